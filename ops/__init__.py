@@ -1,0 +1,1 @@
+"""Fused ops for training in half precision."""

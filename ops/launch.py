@@ -1,0 +1,46 @@
+"""The one door through which kernels are launched, so that launches can be recorded and counted."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+
+@dataclass(frozen=True)
+class Launch:
+    kernel: Any
+    grid: tuple[int, ...]
+    args: tuple[Any, ...]
+    options: dict[str, Any]  # the kernel's constants, and num_warps
+
+
+_recordings: list[list[Launch]] = []
+
+
+@contextmanager
+def record_launches() -> Iterator[list[Launch]]:
+    """Collects the launches made inside. On `meta` tensors the real launchers run and their kernels do not."""
+    launches: list[Launch] = []
+    _recordings.append(launches)
+    try:
+        yield launches
+    finally:
+        _recordings.pop()
+
+
+def is_recording() -> bool:
+    return bool(_recordings)
+
+
+def launch(kernel: Any, grid: tuple[int, ...], device: torch.device, *args: Any, **options: Any) -> None:
+    for launches in _recordings:
+        launches.append(Launch(kernel, grid, args, options))
+    if device.type == "meta" or 0 in grid:
+        return
+    if device.type == "cuda" and device.index != torch.cuda.current_device():
+        with torch.cuda.device(device):  # Triton launches on the current device, not on its arguments'
+            kernel[grid](*args, **options)
+    else:
+        kernel[grid](*args, **options)

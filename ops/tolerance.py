@@ -1,0 +1,21 @@
+"""How far a fused result may be from the exact one: the project's one table of tolerances."""
+
+import torch
+
+# An op may err by this multiple of stock PyTorch's own error on the same inputs...
+STOCK_ERROR_MULTIPLE = 3.0
+
+# ...plus this share of the result, since stock PyTorch is sometimes exact by luck. For the 16-bit types it is one
+# rounding. fp32 results are chains of fp32 operations, and a GPU's exp, log and division are good to 2 ulp or so.
+_FLOOR = {
+    torch.float16: 2.0**-11,
+    torch.bfloat16: 2.0**-8,
+    torch.float32: 2.0**-21,
+    torch.float64: 2.0**-48,
+}
+
+
+def error_floor(dtype: torch.dtype, backend: str) -> float:
+    """The relative error that a result of this type is always allowed."""
+    truncates = dtype == torch.bfloat16 and backend == "triton-interpreter"  # where hardware rounds to nearest
+    return _FLOOR[dtype] * (2 if truncates else 1)

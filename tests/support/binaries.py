@@ -1,0 +1,92 @@
+"""Compiles recorded launches into real GPU binaries, with no GPU, and reads their resource use."""
+
+import importlib
+import multiprocessing
+import re
+import subprocess
+import tempfile
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
+
+from ops.launch import record_launches
+
+TARGETS = {
+    "sm_80": ("cuda", 80, 32),
+    "sm_90": ("cuda", 90, 32),
+    "sm_100": ("cuda", 100, 32),
+    "gfx90a": ("hip", "gfx90a", 64),
+    "gfx942": ("hip", "gfx942", 64),
+}
+
+
+@dataclass(frozen=True)
+class Binary:
+    kernel: str
+    target: str
+    options: dict
+    threads: int
+    spilled: int  # bytes of stack and local memory (NVIDIA), or of scratch (AMD)
+    assembly: str  # SASS or AMDGCN
+
+    def __repr__(self):
+        return f"{self.kernel} for {self.target} with {self.options}"
+
+
+def compile_launches(workload):
+    """Every distinct launch that `workload()` makes on meta tensors, compiled for every target.
+
+    `workload` is a module-level function. It runs in a new process, because this one may be interpreting.
+    """
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(_compile_all, workload.__module__, workload.__name__).result()
+
+
+def _compile_all(module, function):
+    from triton.backends.compiler import GPUTarget
+
+    with record_launches() as launches:
+        getattr(importlib.import_module(module), function)()
+    binaries = {}
+    for name, target in TARGETS.items():
+        for launch in launches:
+            source, options = _specialise(launch, GPUTarget(*target))
+            key = (name, source.hash(), options.hash())
+            if key not in binaries:
+                binaries[key] = _compile(launch, source, options, name, GPUTarget(*target))
+    return list(binaries.values())
+
+
+def _specialise(launch, target):
+    """Binds the arguments as Triton does at a real launch: types, alignment, and integers equal to 1."""
+    from triton.compiler import ASTSource, make_backend
+    from triton.runtime.jit import create_function_from_signature
+
+    backend, kernel = make_backend(target), launch.kernel
+    bind = create_function_from_signature(kernel.signature, kernel.params, backend)
+    bound = bind(*launch.args, **launch.options)
+    options, signature, constants, hints = kernel._pack_args(backend, dict(launch.options), *bound)
+    return ASTSource(kernel, signature, constants, hints), options
+
+
+def _compile(launch, source, options, name, target):
+    import triton
+
+    compiled = triton.compile(source, target=target, options=options.__dict__)
+    if target.backend == "cuda":
+        with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
+            cubin.write(compiled.asm["cubin"])
+            cubin.flush()
+            command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", "--dump-sass", cubin.name]
+            assembly = subprocess.run(command, check=True, capture_output=True, text=True).stdout
+        sizes = re.search(r"STACK:(\d+) .*LOCAL:(\d+)", assembly).groups()
+    else:
+        assembly = compiled.asm["amdgcn"]
+        sizes = re.search(r"\.private_segment_fixed_size:\s+(\d+)", assembly).groups()
+    threads = options.num_warps * target.warp_size
+    return Binary(launch.kernel.__name__, name, launch.options, threads, sum(map(int, sizes)), assembly)
+
+
+def assert_fit_every_target(binaries):
+    assert {binary.target for binary in binaries} == set(TARGETS)
+    assert [binary for binary in binaries if binary.spilled] == []
+    assert [binary for binary in binaries if binary.threads > 1024] == []

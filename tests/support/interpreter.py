@@ -1,0 +1,24 @@
+"""Lets one test process run both the portable forms and the interpreted kernels.
+
+Triton decides between compiling and interpreting when a kernel is defined; the ops decide at each call.
+So the kernels are defined with the interpreter on, and it is then switched off until a test asks for it.
+"""
+
+import importlib
+import importlib.util
+import os
+import pkgutil
+
+import torch
+
+import ops.kernels
+
+AVAILABLE = importlib.util.find_spec("triton") is not None and not torch.cuda.is_available()
+
+
+def load_kernels():
+    if AVAILABLE:
+        os.environ["TRITON_INTERPRET"] = "1"
+        for module in pkgutil.iter_modules(ops.kernels.__path__):
+            importlib.import_module(f"ops.kernels.{module.name}")
+    os.environ.pop("TRITON_INTERPRET", None)
