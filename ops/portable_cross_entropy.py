@@ -1,0 +1,117 @@
+"""The loss in PyTorch ops, for devices without Triton. Same interface and results as `kernels.cross_entropy`.
+
+Values that exist once per row keep the class axis, with size 1, so that they broadcast against the logits.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+from .accuracy import portable_hits
+
+
+def forward(
+    logits: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    dim: int,
+    ignore_index: int,
+    smoothing: float,
+    reduction: str,
+    with_softmax: bool,
+    with_hits: bool,
+) -> tuple[Tensor, Tensor | None, Tensor | None, tuple[Tensor, ...]]:
+    """The loss, the softmax and the hits if asked for, and the tensors that `backward` needs."""
+    widened = logits.to(torch.promote_types(logits.dtype, torch.float32))
+    log_probs = widened.log_softmax(dim)
+    weight = along_classes(weight, log_probs, dim)
+    classes = logits.shape[dim]
+    hits = None
+    saved: tuple[Tensor, ...]
+
+    if target.is_floating_point():
+        shares = target.to(log_probs.dtype)
+        if smoothing:
+            shares = shares.mul(1 - smoothing).add_(smoothing / classes)
+        if weight is not None:
+            shares = shares * weight
+        mass = shares.sum(dim, keepdim=True)
+        # nansum drops 0 * -inf. The first term brings back the NaNs that were in the inputs.
+        losses = mass * _zero_or_nan(log_probs.narrow(dim, 0, 1)) - (shares * log_probs).nansum(dim, keepdim=True)
+        divisor = log_probs.new_full((), max(1, losses.numel()))
+        saved = (log_probs, divisor, shares, mass)
+    else:
+        target = target.unsqueeze(dim)
+        labels = target.clamp(0, classes - 1)
+        valid, counted = labels == target, target != ignore_index
+        picked = torch.where(valid, log_probs.gather(dim, labels), math.nan)
+        fault = _zero_or_nan(picked)
+        losses = picked * (smoothing - 1) if smoothing < 1 else fault
+        if weight is not None:
+            label_weight = weight.take(labels)
+            losses = torch.where(label_weight != 0, losses * label_weight, fault)
+        if smoothing:
+            terms = log_probs.sum(dim, True) if weight is None else (log_probs * weight).nansum(dim, True)
+            losses = losses.sub(terms, alpha=smoothing / classes)
+        losses = torch.where(counted, losses, 0)
+        if weight is None:
+            divisor = counted.sum().clamp_(min=1)
+        else:
+            divisor = torch.where(counted.any(), (torch.where(valid, label_weight, 1) * counted).sum(), 1)
+        saved = (log_probs, divisor, labels, counted, fault)
+        if with_hits:
+            hits = portable_hits(widened, labels, valid, counted, (1, 5))
+
+    loss = losses.sum(dim) if reduction == "none" else losses.sum()
+    if reduction == "mean":
+        loss.div_(divisor)
+    return loss, widened.softmax(dim).to(logits.dtype) if with_softmax else None, hits, saved
+
+
+def backward(
+    grad_loss: Tensor,
+    logits: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    saved: tuple[Tensor, ...],
+    dim: int,
+    ignore_index: int,
+    smoothing: float,
+    reduction: str,
+) -> Tensor:
+    """The gradient of the logits, computed in fp32 and rounded once."""
+    log_probs, divisor, *rest = saved
+    if reduction == "none":
+        grad_loss = grad_loss.unsqueeze(dim)
+    elif reduction == "mean":
+        grad_loss = grad_loss / divisor
+    grad = log_probs.exp()
+
+    if target.is_floating_point():
+        shares, mass = rest
+        return grad.mul_(mass).sub_(shares).mul_(grad_loss).to(logits.dtype)
+
+    labels, counted, fault = rest
+    uniform = smoothing / logits.shape[dim]
+    grad.nan_to_num_()  # an ignored row gets 0 whatever it holds; `fault` restores the NaNs of the others
+    if (weight := along_classes(weight, log_probs, dim)) is None:
+        grad.scatter_add_(dim, labels, torch.full_like(fault, smoothing - 1))
+        if smoothing:
+            grad.sub_(uniform)
+    else:
+        label_share = weight.take(labels) * (1 - smoothing)
+        grad.mul_(label_share + uniform * weight.sum()).scatter_add_(dim, labels, -label_share)
+        if smoothing:
+            grad.sub_(weight, alpha=uniform)
+    return grad.mul_(torch.where(counted, grad_loss + fault, 0)).to(logits.dtype)
+
+
+def along_classes(weight: Tensor | None, like: Tensor, dim: int) -> Tensor | None:
+    """Class weights in the type of `like`, shaped to broadcast against it."""
+    return None if weight is None else weight.to(like.dtype).view(-1, *[1] * (like.ndim - dim - 1))
+
+
+def _zero_or_nan(log_probs: Tensor) -> Tensor:
+    """Unlike a product with 0, this takes -inf to 0."""
+    return log_probs.clamp(min=0)
