@@ -1,0 +1,99 @@
+"""NVIDIA apex's cross-entropy and SGD, made to behave as torch's do.
+
+apex is optional and built from source, so nothing here imports it until it is called.
+"""
+
+import importlib
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import Optimizer, ParamsT
+
+IGNORE_INDEX = -100
+BUILD_COMMAND = (
+    "APEX_CPP_EXT=1 APEX_CUDA_EXT=1 APEX_XENTROPY=1 pip install --no-build-isolation git+https://github.com/NVIDIA/apex"
+)
+
+
+def require_apex() -> None:
+    """Raises ImportError, with the way to build apex, unless it is installed with the extensions used here."""
+    try:
+        # `import apex` proves nothing: it works without the extensions, and for another package of that name.
+        for module in ("apex.optimizers", "amp_C", "apex.contrib.xentropy"):
+            importlib.import_module(module)
+    except ImportError as error:
+        cause = str(error).partition("\n")[0]
+        raise ImportError(
+            f"NVIDIA's apex is not installed with its extensions ({cause}).\n"
+            f"PyPI's `apex` is an unrelated package; build NVIDIA's with: {BUILD_COMMAND}"
+        ) from error
+
+
+def cross_entropy(logits: Tensor, target: Tensor, *, label_smoothing: float = 0.0) -> Tensor:
+    """The fp32 mean loss of (N, C) logits against N class indices, as `F.cross_entropy` gives it.
+
+    As in `softmax_cross_entropy`, a label out of range gives NaN, and a batch with every label ignored gives 0.
+    """
+    require_apex()
+    from apex.contrib.xentropy import SoftmaxCrossEntropyLoss
+
+    if logits.dim() != 2 or target.shape != logits.shape[:1] or target.dtype != torch.int64:
+        raise ValueError(
+            "apex's loss takes (N, C) logits and N int64 class indices, "
+            f"not {tuple(logits.shape)} logits and a {tuple(target.shape)} {target.dtype} target"
+        )
+    if logits.dtype == torch.bfloat16:
+        logits = logits.float()  # apex takes bf16 in its forward pass, and refuses it in its backward pass
+
+    # apex reads logits[label] before it looks for padding, so it only ever gets labels in range, and we do the masking.
+    in_range = target.clamp(0, logits.shape[1] - 1)
+    losses = SoftmaxCrossEntropyLoss.apply(
+        logits.contiguous(),  # apex writes the gradient row by row, whatever strides it gave it
+        in_range,
+        label_smoothing,
+        IGNORE_INDEX,  # padding_idx, whose default drops class 0
+        logits.dtype == torch.float16,  # half_to_float
+    )
+    counted = target != IGNORE_INDEX
+    losses = losses.where(in_range == target, torch.nan).where(counted, 0.0)
+    return losses.sum() / counted.sum().clamp(min=1)
+
+
+def make_sgd(
+    params: ParamsT,
+    lr: float,
+    momentum: float = 0,
+    dampening: float = 0,
+    weight_decay: float = 0,
+    nesterov: bool = False,
+) -> Optimizer:
+    """apex's FusedSGD, fit to stand wherever a `torch.optim.SGD` does."""
+    require_apex()
+    from apex.optimizers import FusedSGD
+
+    apex_sgd = type("ApexSGD", (_TorchConventions, FusedSGD), {})
+    return apex_sgd(params, lr=lr, momentum=momentum, dampening=dampening, weight_decay=weight_decay, nesterov=nesterov)
+
+
+class _TorchConventions(Optimizer):
+    """Overrides the places where apex's FusedSGD departs from `torch.optim.SGD`. The step stays apex's."""
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        super().add_param_group(param_group)
+        skipped = {param.dtype for param in self.param_groups[-1]["params"]} - {torch.float16, torch.float32}
+        if skipped:
+            self.param_groups.pop()
+            raise TypeError(f"apex's FusedSGD would never update {skipped.pop()} parameters; keep the weights in fp32")
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        Optimizer.zero_grad(self, set_to_none)  # apex's takes no argument
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if any(group.get("maximize") for group in state_dict["param_groups"]):
+            raise ValueError("this state was saved with maximize=True, which apex's FusedSGD would ignore")
+        super().load_state_dict(state_dict)
+        for param, state in self.state.items():
+            # apex pairs elements by their place in memory, so momentum needs the strides of its parameter.
+            if (momentum := state.pop("momentum_buffer", None)) is not None:
+                state["momentum_buffer"] = torch.empty_like(param).copy_(momentum)
