@@ -1,0 +1,38 @@
+"""Questions about where a tensor's elements lie, for ops that treat memory as one flat run."""
+
+from torch import Tensor
+
+
+def is_dense(tensor: Tensor) -> bool:
+    """Whether the elements fill one run of memory, in any order of dimensions, with no gaps and no repeats."""
+    if tensor.is_contiguous():
+        return True
+    return tensor.permute(sorted(range(tensor.ndim), key=tensor.stride, reverse=True)).is_contiguous()
+
+
+def same_order(a: Tensor, b: Tensor) -> bool:
+    """Whether two tensors of one shape are laid out alike. A dimension of size 1 may have any stride."""
+    if a.stride() == b.stride() or (a.is_contiguous() and b.is_contiguous()):
+        return True
+    return all(size == 1 or x == y for size, x, y in zip(a.shape, a.stride(), b.stride(), strict=True))
+
+
+def ordered_like(tensor: Tensor, model: Tensor) -> Tensor:
+    """`tensor` laid out as the dense `model` is, copied only if it has to be."""
+    if same_order(tensor, model):
+        return tensor
+    return tensor.new_empty_strided(model.shape, model.stride()).copy_(tensor)
+
+
+def may_overlap(a: Tensor, b: Tensor) -> bool:
+    """Whether the two ranges of addresses intersect. Interleaved views do, even with no element in common."""
+    if a.is_meta and a.untyped_storage() is not b.untyped_storage():  # every meta storage starts at address 0
+        return False
+    return max(a.data_ptr(), b.data_ptr()) < min(_end_address(a), _end_address(b))
+
+
+def _end_address(tensor: Tensor) -> int:
+    if tensor.is_contiguous():
+        return tensor.data_ptr() + tensor.nbytes
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return tensor.data_ptr() + (last + 1) * tensor.element_size()
