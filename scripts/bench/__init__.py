@@ -1,0 +1,22 @@
+"""`halfstep bench NAME`: benchmarks that time halfstep beside the alternatives."""
+
+import argparse
+import importlib
+
+# Each is a module of this package with a `main(argv)`, imported only when it is asked for.
+BENCHMARKS = {
+    "ops": "each fused op beside stock PyTorch, torch.compile, apex and Liger-Kernel",
+}
+
+
+def main(argv: list[str]) -> int:
+    parser = argparse.ArgumentParser(
+        prog="halfstep bench",
+        description="Times halfstep beside the alternatives.",
+        epilog="`halfstep bench NAME --help` lists a benchmark's options.",
+    )
+    names = parser.add_subparsers(dest="name", title="benchmarks", required=True)
+    for name, summary in BENCHMARKS.items():
+        names.add_parser(name, help=summary, add_help=False)
+    name = parser.parse_args(argv[:1]).name
+    return importlib.import_module(f".{name}", __name__).main(argv[1:])

@@ -1,0 +1,158 @@
+"""Times rival forms of one piece of work fairly: in turns, after warm-up, on the device's own clock."""
+
+import gc
+import statistics
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+
+Step = Callable[[], object]
+Contender = Callable[[], Step]  # sets up state of its own, and returns the work to time
+Mode = Literal["eager", "graphed"]
+
+WARMUP_CALLS = 3
+CALLS_PER_GRAPH = 10  # an op is a small part of a training step's graph, so it should not pay for a whole launch
+
+
+class Unavailable(Exception):
+    """A contender cannot run here, through no fault. The message is the reason shown."""
+
+
+@dataclass(frozen=True)
+class Timing:
+    """Seconds per call, over the rounds."""
+
+    median: float
+    lower_quartile: float
+    upper_quartile: float
+
+    @classmethod
+    def of(cls, samples: list[float]) -> "Timing":
+        lower, median, upper = statistics.quantiles(samples, n=4, method="inclusive")
+        return cls(median, lower, upper)
+
+    @property
+    def spread(self) -> float:
+        """The interquartile range, as a share of the median."""
+        return (self.upper_quartile - self.lower_quartile) / self.median
+
+
+@dataclass(frozen=True)
+class Untimed:
+    reason: str
+    failed: bool  # rather than unavailable
+
+    @classmethod
+    def because_of(cls, error: Exception) -> "Untimed":
+        message = str(error).strip().partition("\n")[0]
+        if isinstance(error, Unavailable):
+            return cls(message, failed=False)
+        return cls(f"failed: {type(error).__name__}: {message}", failed=True)
+
+
+def modes_of(device: torch.device) -> tuple[Mode, ...]:
+    return ("eager", "graphed") if device.type == "cuda" else ("eager",)
+
+
+def time_interleaved(
+    contenders: Mapping[str, Contender], device: torch.device, mode: Mode, *, rounds: int, turn_seconds: float
+) -> dict[str, Timing | Untimed]:
+    """Gives each contender one turn a round, so that a drifting clock speed or a busy neighbour hits all alike.
+
+    A turn repeats the work for about `turn_seconds`. A contender that raises drops out, and the rest go on.
+    """
+    turns: dict[str, Callable[[], float]] = {}
+    untimed: dict[str, Untimed] = {}
+    for name, contender in contenders.items():
+        try:
+            turns[name] = _prepare_turn(contender(), device, mode, turn_seconds)
+        except Exception as error:
+            untimed[name] = Untimed.because_of(error)
+
+    samples: dict[str, list[float]] = {name: [] for name in turns}
+    with _garbage_collector_paused():
+        for round_index in range(rounds):
+            order = [name for name in turns if name not in untimed]
+            for name in reversed(order) if round_index % 2 else order:  # so that none always follows the same rival
+                try:
+                    samples[name].append(turns[name]())
+                except Exception as error:
+                    untimed[name] = Untimed.because_of(error)
+    return {name: untimed.get(name) or Timing.of(samples[name]) for name in contenders}
+
+
+def _prepare_turn(step: Step, device: torch.device, mode: Mode, turn_seconds: float) -> Callable[[], float]:
+    """Warms `step` up, and returns a function that takes one turn and gives its seconds per call."""
+    work, calls = (_Graph(step), CALLS_PER_GRAPH) if mode == "graphed" else (step, 1)
+    _seconds_for(work, WARMUP_CALLS, device)
+    repeats = max(1, round(turn_seconds * WARMUP_CALLS / _seconds_for(work, WARMUP_CALLS, device)))
+    return lambda: _seconds_for(work, repeats, device) / (repeats * calls)
+
+
+def _seconds_for(work: Step, repeats: int, device: torch.device) -> float:
+    if device.type != "cuda":
+        began = time.perf_counter()
+        for _ in range(repeats):
+            work()
+        return time.perf_counter() - began
+
+    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    torch.cuda.synchronize()  # with work still queued the host would get a head start, which hides its launch costs
+    start.record()
+    for _ in range(repeats):
+        work()
+    end.record()
+    end.synchronize()
+    return start.elapsed_time(end) / 1000
+
+
+class _Graph:
+    """CALLS_PER_GRAPH calls of a step, captured as one CUDA graph. Calling it replays them."""
+
+    def __init__(self, step: Step) -> None:
+        self._step = step  # owns the tensors whose addresses the graph holds
+        self._graph = torch.cuda.CUDAGraph()
+        stream = torch.cuda.Stream()
+        stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(stream):  # `torch.cuda.graph` does not restore the stream if its capture fails
+            try:
+                for _ in range(WARMUP_CALLS):
+                    step()
+                _require_no_host_wait(step)
+                with torch.cuda.graph(self._graph, stream=stream):
+                    for _ in range(CALLS_PER_GRAPH):
+                        step()
+            finally:
+                torch.cuda.synchronize()
+
+    def __call__(self) -> None:
+        self._graph.replay()
+
+
+def _require_no_host_wait(step: Step) -> None:
+    """Finds the usual obstacle to a capture beforehand: a capture that fails can leave CUDA unusable for the rest."""
+    previous = torch.cuda.get_sync_debug_mode()
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        step()
+    except RuntimeError as error:
+        if "synchronizing" in str(error):
+            raise Unavailable("cannot be graphed: the host waits for the device") from error
+        raise
+    finally:
+        torch.cuda.set_sync_debug_mode(previous)
+
+
+@contextmanager
+def _garbage_collector_paused() -> Iterator[None]:
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
