@@ -1,6 +1,11 @@
 """Questions about where a tensor's elements lie, for ops that treat memory as one flat run."""
 
+from collections.abc import Sequence
+
+import torch
 from torch import Tensor
+
+_CPU_RUN = 2**18  # elements to a thread
 
 
 def is_dense(tensor: Tensor) -> bool:
@@ -22,6 +27,16 @@ def ordered_like(tensor: Tensor, model: Tensor) -> Tensor:
     if same_order(tensor, model):
         return tensor
     return tensor.new_empty_strided(model.shape, model.stride()).copy_(tensor)
+
+
+def flat_runs(dense: Tensor) -> Sequence[Tensor]:
+    """1-D views that cover the tensor in memory order.
+
+    On a CPU they are short enough for a temporary to stay in cache, and for the allocator to reuse its memory.
+    """
+    count, length = dense.numel(), _CPU_RUN * torch.get_num_threads()
+    flat = dense if dense.ndim == 1 else dense.as_strided((count,), (1,))
+    return flat.split(length) if count > length and dense.is_cpu else (flat,)
 
 
 def may_overlap(a: Tensor, b: Tensor) -> bool:

@@ -5,25 +5,26 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .sgd_state import CLIP_EPSILON, DynamicScale, Momentum, Scaling, Slot
+from .memory_layout import flat_runs
+from .sgd_state import CLIP_EPSILON, DynamicScale, Scaling, Slot
 
 
 def step(
     slots: list[Slot], grads: list[Tensor | None], groups: list[dict[str, Any]], table: Tensor, scaling: Scaling
 ) -> None:
-    skip, multiplier = _plan([grad for grad in grads if grad is not None and grad.numel()], scaling, table.device)
+    runs = (run for grad in grads if grad is not None and grad.numel() for run in flat_runs(grad))
+    skip, multiplier = _plan(list(runs), scaling, table.device)
     counters = []
-    for (param, group, momentum), grad in zip(slots, grads, strict=True):
+    for slot, grad in zip(slots, grads, strict=True):
         if grad is None:
             continue
-        if multiplier is not None:  # given the scale, torch's fused update would write the result back to `.grad`
-            grad = grad * multiplier
-        if param.is_cpu:
-            _update_on_cpu(param, grad, momentum, groups[group], skip)
+        group = groups[slot.group]
+        if grad.is_cpu:
+            _update_on_cpu(slot, grad, multiplier, group, skip)
         else:
-            _update_from_table(param, grad, momentum, table[group], skip)
-        if momentum is not None and groups[group]["momentum"] != 0:
-            counters.append(momentum.updates)
+            _update_from_table(slot, grad, multiplier, table[slot.group], skip)
+        if slot.momentum is not None and group["momentum"] != 0:
+            counters.append(slot.momentum.updates)
     if counters:
         torch._foreach_add_(counters, [(~skip).int()] * len(counters))
         torch._foreach_clamp_max_(counters, 2)
@@ -43,36 +44,38 @@ def _plan(grads: list[Tensor], scaling: Scaling, device: torch.device) -> tuple[
     return skip, multiplier
 
 
-def _update_on_cpu(param: Tensor, grad: Tensor, momentum: Momentum | None, group: dict[str, Any], skip: Tensor) -> None:
-    """One pass of torch's fused update, which takes host values: a CPU has no graph to freeze them."""
-    buffers = [] if momentum is None or group["momentum"] == 0 else [momentum.buffer]
+def _update_on_cpu(slot: Slot, grad: Tensor, multiplier: Tensor | None, group: dict[str, Any], skip: Tensor) -> None:
+    """Through torch's fused update, which takes host values: a CPU has no graph to freeze them."""
+    tensors = [slot.param, grad]
+    variants = [(0.0, skip)]  # a dampening, and when not to apply it
+    if slot.momentum is not None and group["momentum"] != 0:
+        tensors.append(slot.momentum.buffer)
+        if group["dampening"] != 0:
+            first = slot.momentum.updates == 0
+            variants = [(0.0, skip | ~first), (group["dampening"], skip | first)]
+    for param_run, grad_run, *buffer_run in zip(*map(flat_runs, tensors), strict=True):
+        if multiplier is not None:  # given the scale instead, torch would write the result back to `.grad`
+            grad_run = grad_run * multiplier
+        for dampening, unless in variants:
+            torch._fused_sgd_(
+                [param_run],
+                [grad_run],
+                buffer_run,
+                lr=group["lr"],
+                momentum=group["momentum"],
+                dampening=dampening,
+                weight_decay=group["weight_decay"],
+                nesterov=group["nesterov"],
+                maximize=False,
+                is_first_step=False,  # the buffer starts at zero, so a first step is just an undampened one
+                found_inf=unless.float(),
+            )
 
-    def update(dampening: float, unless: Tensor) -> None:
-        torch._fused_sgd_(
-            [param],
-            [grad],
-            buffers,
-            lr=group["lr"],
-            momentum=group["momentum"],
-            dampening=dampening,
-            weight_decay=group["weight_decay"],
-            nesterov=group["nesterov"],
-            maximize=False,
-            is_first_step=False,  # the buffer starts at zero, so a first step is an undampened one
-            found_inf=unless.float(),
-        )
 
-    if momentum is None or group["dampening"] == 0:
-        update(0, unless=skip)
-    else:
-        first = momentum.updates == 0
-        update(0, unless=skip | ~first)
-        update(group["dampening"], unless=skip | first)
-
-
-def _update_from_table(param: Tensor, grad: Tensor, momentum: Momentum | None, row: Tensor, skip: Tensor) -> None:
+def _update_from_table(slot: Slot, grad: Tensor, multiplier: Tensor | None, row: Tensor, skip: Tensor) -> None:
+    param, _, momentum = slot
     lr, weight_decay, decay, gain, nesterov = row.unbind()
-    direction = torch.addcmul(grad, param, weight_decay)
+    direction = torch.addcmul(grad if multiplier is None else grad * multiplier, param, weight_decay)
     if momentum is not None:
         unused = decay == 0
         gain = torch.where(unused | (momentum.updates == 0), 1, gain)
@@ -84,17 +87,13 @@ def _update_from_table(param: Tensor, grad: Tensor, momentum: Momentum | None, r
 
 def _any_overflow(grads: list[Tensor], loss_scale: Tensor) -> Tensor:
     """The extremes show any inf or NaN in one read, and unlike a sum they cannot overflow by themselves."""
-    extremes = torch.stack([extreme for grad in grads for extreme in _flat(grad).aminmax()])
+    extremes = torch.stack([extreme for grad in grads for extreme in grad.aminmax()])
     return ~(extremes / loss_scale).isfinite().all()
 
 
 def _global_norm(grads: list[Tensor], multiplier: Tensor | None) -> Tensor:
     squares = (grad.square() if multiplier is None else (grad * multiplier).square_() for grad in grads)
     return torch.stack([square.sum() for square in squares]).sum().sqrt()
-
-
-def _flat(dense: Tensor) -> Tensor:
-    return dense.as_strided((dense.numel(),), (1,))
 
 
 def _move_scale(scale: DynamicScale, overflowed: Tensor) -> None:

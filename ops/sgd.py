@@ -254,6 +254,8 @@ def _check_parameters(params: list[Tensor], state: dict[Tensor, Any]) -> None:
             raise ValueError(f"{name} is on {param.device} and the first on {params[0].device}: use one device")
         if param.layout != torch.strided or not is_dense(param):
             raise ValueError(f"{name} has gaps or repeats in memory: make it contiguous")
+        if param.numel() and not param.is_meta and param.data_ptr() == 0:
+            raise TypeError(f"{name} is a {type(param).__name__} with no memory of its own: use torch.optim.SGD")
         buffer = state.get(param, {}).get(_BUFFER)
         if buffer is not None and buffer.shape != param.shape:
             raise ValueError(f"{name} has momentum of shape {tuple(buffer.shape)}")

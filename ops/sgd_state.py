@@ -57,7 +57,7 @@ class Hyperparameters:
         self._sent: list[tuple[float, ...]] = []
 
     def send(self, groups: list[dict[str, Any]]) -> None:
-        rows = [
+        rows: list[tuple[float, ...]] = [
             (
                 0.0 if isinstance(group["lr"], Tensor) else float(group["lr"]),
                 float(group["weight_decay"]),

@@ -8,12 +8,11 @@ import torch
 from torch import Tensor
 
 from .backend import uses_kernels
-from .memory_layout import is_dense, may_overlap, ordered_like, same_order
+from .memory_layout import flat_runs, is_dense, may_overlap, ordered_like, same_order
 
 Weight = float | Tensor
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
-_CPU_CHUNK = 2**16  # elements to a thread: the fp32 partial sum stays in its cache from one term to the next
 
 
 def weighted_sum(tensors: Sequence[Tensor], weights: Sequence[Weight], *, out: Tensor | None = None) -> Tensor:
@@ -66,12 +65,9 @@ def _sum_into(out: Tensor, tensors: Sequence[Tensor], weights: Sequence[Weight])
         from .kernels.weighted_sum import sum_into
 
         sum_into(out, [ordered_like(tensor, out) for tensor in tensors], weights)
-        return out
-    chunk = _CPU_CHUNK * torch.get_num_threads()
-    if out.is_cpu and out.numel() > chunk and all(same_order(tensor, out) for tensor in tensors):
-        runs = (tensor.as_strided((out.numel(),), (1,)).split(chunk) for tensor in (out, *tensors))
-        for out_chunk, *chunks in zip(*runs, strict=True):
-            _portable_sum_into(out_chunk, chunks, weights)
+    elif out.dtype.itemsize == 2 and all(same_order(tensor, out) for tensor in tensors):
+        for out_run, *runs in zip(*map(flat_runs, (out, *tensors)), strict=True):  # keeps the fp32 temporary small
+            _portable_sum_into(out_run, runs, weights)
     else:
         _portable_sum_into(out, tensors, weights)
     return out
