@@ -1,0 +1,287 @@
+"""FusedSGD's three kernels: measure the gradients, plan the step, update the weights.
+
+`measure` and `update` run a program for each block of each parameter, and find their memory through tables of
+addresses. `plan` is one program between them. It writes all the state that blocks share, so that no program reads
+what another writes in the same launch.
+"""
+# mypy: allow-untyped-defs
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ..backend import backend_of
+from ..launch import launch
+from ..sgd_state import CLIP_EPSILON, Hyperparameters, Scaling, Slot, is_capturing, upload
+
+BLOCK = 4096
+NUM_WARPS = 8
+INTERPRETER_BLOCK = 2**16  # for large models: the interpreter's cost goes by programs more than by elements
+RESERVED_CAPTURES = 32
+
+# The columns of the parameter table. The first three are addresses, and the momentum's are 0 where there is none.
+PARAM = tl.constexpr(0)
+BUFFER = tl.constexpr(1)
+UPDATES = tl.constexpr(2)
+NUMEL = tl.constexpr(3)
+GROUP = tl.constexpr(4)
+FIRST_BLOCK = tl.constexpr(5)
+COLUMNS = tl.constexpr(6)
+
+LR = tl.constexpr(Hyperparameters.COLUMNS.index("lr"))
+WEIGHT_DECAY = tl.constexpr(Hyperparameters.COLUMNS.index("weight_decay"))
+MOMENTUM = tl.constexpr(Hyperparameters.COLUMNS.index("momentum"))
+GAIN = tl.constexpr(Hyperparameters.COLUMNS.index("1 - dampening"))
+NESTEROV = tl.constexpr(Hyperparameters.COLUMNS.index("nesterov"))
+SETTINGS = tl.constexpr(len(Hyperparameters.COLUMNS))
+
+# What `plan` tells `update`.
+SKIP = tl.constexpr(0)
+MULTIPLIER = tl.constexpr(1)
+
+EPSILON = tl.constexpr(CLIP_EPSILON)
+
+
+@triton.jit
+def _locate(owners, table, grads, BLOCK: tl.constexpr):
+    """This program's row of the table, its gradient's address, its first element, and the elements from there on."""
+    owner = tl.load(owners + tl.program_id(0))
+    row = table + owner * COLUMNS
+    start = (tl.program_id(0) - tl.load(row + FIRST_BLOCK)) * BLOCK
+    return row, tl.load(grads + owner), start, tl.load(row + NUMEL) - start
+
+
+@triton.jit
+def _pointers(address, start, BLOCK: tl.constexpr, ALIGNED: tl.constexpr):
+    first = (address + start * 4).to(tl.pointer_type(tl.float32))
+    if ALIGNED:  # the compiler knows nothing of an address that was loaded from memory
+        first = tl.multiple_of(first, 16)
+    return first + tl.arange(0, BLOCK)
+
+
+@triton.jit
+def _reciprocal(scale):
+    return tl.div_rn(tl.full((), 1.0, tl.float32), scale)
+
+
+@triton.jit
+def measure_kernel(owners, table, grads, loss_scale, squares, BLOCK: tl.constexpr):
+    """Each block's sum of squared, unscaled gradients. NaN means overflow; inf only that the sum is large."""
+    _, address, start, remaining = _locate(owners, table, grads, BLOCK)
+    if (address != 0) & (remaining >= BLOCK) & (address % 16 == 0):
+        grad = tl.load(_pointers(address, start, BLOCK, True))
+    else:
+        mask = (address != 0) & (tl.arange(0, BLOCK) < remaining)
+        grad = tl.load(_pointers(address, start, BLOCK, False), mask=mask, other=0.0)
+    grad *= _reciprocal(tl.load(loss_scale))
+    square = tl.where(tl.abs(grad) < float("inf"), grad * grad, float("nan"))
+    tl.store(squares + tl.program_id(0), tl.sum(square))
+
+
+@triton.jit
+def _total(values, count, CHUNK: tl.constexpr):
+    sums = tl.zeros((CHUNK,), tl.float32)
+    start = 0
+    while start < count:
+        offsets = start + tl.arange(0, CHUNK)
+        sums += tl.load(values + offsets, mask=offsets < count, other=0.0)
+        start += CHUNK
+    return tl.sum(sums)
+
+
+@triton.jit
+def _count_update(table, grads, hyperparameters, param_count, CHUNK: tl.constexpr):
+    """Counts this step for each momentum buffer that it will write."""
+    start = 0
+    while start < param_count:
+        index = start + tl.arange(0, CHUNK)
+        inside = index < param_count
+        row = table + index * COLUMNS
+        address = tl.load(row + UPDATES, mask=inside, other=0)
+        momentum = tl.load(hyperparameters + tl.load(row + GROUP, mask=inside, other=0) * SETTINGS + MOMENTUM)
+        written = (address != 0) & (momentum != 0) & (tl.load(grads + index, mask=inside, other=0) != 0)
+        updates = address.to(tl.pointer_type(tl.int32))
+        tl.store(updates, tl.minimum(tl.load(updates, mask=written, other=0) + 1, 2), mask=written)
+        start += CHUNK
+
+
+@triton.jit(do_not_specialize=["param_count", "square_count", "growth_interval"])
+def plan_kernel(
+    plan,
+    table,
+    grads,
+    hyperparameters,
+    param_count,
+    squares,
+    square_count,
+    max_grad_norm,
+    loss_scale,
+    found_inf,
+    overflowed=None,
+    skipped_steps=None,
+    clean_steps=None,
+    growth_interval=0,
+    growth_factor=1.0,
+    backoff_factor=1.0,
+    min_scale=1.0,
+    max_scale=1.0,
+):
+    """Launched as one warp: with more, one could store the new scale before another had loaded the old."""
+    scale = tl.load(loss_scale)
+    multiplier = _reciprocal(scale)
+    total = _total(squares, square_count, 1024)
+    if max_grad_norm > 0:
+        clip = tl.div_rn(tl.full((), max_grad_norm, tl.float32), tl.sqrt_rn(total) + EPSILON)
+        multiplier *= tl.where(clip > 1, 1.0, clip)  # tl.minimum would hide a NaN
+
+    if overflowed is None:
+        skip = tl.load(found_inf) != 0
+    else:
+        skip = total != total
+        clean = tl.where(skip, 0, tl.load(clean_steps) + 1)
+        grows = clean >= growth_interval
+        scale *= tl.where(skip, backoff_factor, tl.where(grows, growth_factor, 1.0))
+        tl.store(loss_scale, tl.minimum(tl.maximum(scale, min_scale), max_scale))
+        tl.store(clean_steps, tl.where(grows, 0, clean))
+        tl.store(overflowed, skip)
+        tl.store(skipped_steps, tl.load(skipped_steps) + skip.to(tl.int64))
+
+    tl.store(plan + SKIP, skip.to(tl.float32))
+    tl.store(plan + MULTIPLIER, multiplier)
+    if skip == 0:
+        _count_update(table, grads, hyperparameters, param_count, 256)
+
+
+@triton.jit
+def _update_run(row, grad_address, start, mask, settings, multiplier, SIZE: tl.constexpr, ALIGNED: tl.constexpr):
+    lr, weight_decay = tl.load(settings + LR), tl.load(settings + WEIGHT_DECAY)
+    momentum, buffer_address = tl.load(settings + MOMENTUM), tl.load(row + BUFFER)
+    params = _pointers(tl.load(row + PARAM), start, SIZE, ALIGNED)
+    grads = _pointers(grad_address, start, SIZE, ALIGNED)
+    # Each branch does its own loads, so that all of them are in flight together. The explicit fma keeps the rounding
+    # the same whether or not the memory is aligned.
+    if (momentum != 0) & (buffer_address != 0):
+        buffers = _pointers(buffer_address, start, SIZE, ALIGNED)
+        param, grad, velocity = tl.load(params, mask), tl.load(grads, mask), tl.load(buffers, mask)
+        is_first = tl.load(tl.load(row + UPDATES).to(tl.pointer_type(tl.int32))) == 1
+        direction = tl.fma(weight_decay, param, grad * multiplier)
+        velocity = tl.fma(tl.where(is_first, 1.0, tl.load(settings + GAIN)), direction, momentum * velocity)
+        direction = tl.where(tl.load(settings + NESTEROV) != 0, tl.fma(momentum, velocity, direction), velocity)
+        tl.store(buffers, velocity, mask)
+        tl.store(params, tl.fma(-lr, direction, param), mask)
+    else:
+        param, grad = tl.load(params, mask), tl.load(grads, mask)
+        tl.store(params, tl.fma(-lr, tl.fma(weight_decay, param, grad * multiplier), param), mask)
+
+
+@triton.jit
+def update_kernel(owners, table, grads, hyperparameters, plan, BLOCK: tl.constexpr):
+    row, grad_address, start, remaining = _locate(owners, table, grads, BLOCK)
+    settings = hyperparameters + tl.load(row + GROUP) * SETTINGS
+    multiplier = tl.load(plan + MULTIPLIER)
+    aligned = (grad_address | tl.load(row + PARAM) | tl.load(row + BUFFER)) % 16 == 0
+    if (grad_address != 0) & (tl.load(plan + SKIP) == 0):
+        if aligned & (remaining >= BLOCK):  # a mask would break the 16-byte accesses into single elements
+            _update_run(row, grad_address, start, None, settings, multiplier, BLOCK, True)
+        else:  # in quarters, or this path's addresses would take so many registers that both lose occupancy
+            done = 0
+            while done < tl.minimum(remaining, BLOCK):
+                mask = done + tl.arange(0, BLOCK // 4) < remaining
+                _update_run(row, grad_address, start + done, mask, settings, multiplier, BLOCK // 4, False)
+                done += BLOCK // 4
+
+
+class KernelStep:
+    """The tables for one arrangement of parameters in memory, and the launches that use them."""
+
+    def __init__(self, slots: list[Slot]) -> None:
+        self._device = device = slots[0].param.device
+        self._block = BLOCK
+        if backend_of("optimizer", device) == "triton-interpreter":
+            if device.type != "cpu":
+                raise RuntimeError("Triton's interpreter cannot follow addresses on a GPU: unset TRITON_INTERPRET")
+            if sum(slot.param.numel() for slot in slots) > 256 * BLOCK:
+                self._block = INTERPRETER_BLOCK
+        self._rows, owners = self._tabulate(slots)
+        self._table = upload(torch.empty((len(slots), COLUMNS.value), dtype=torch.int64, device=device), self._rows)
+        self._owners = upload(torch.empty(len(owners), dtype=torch.int32, device=device), owners)
+        self._squares = torch.empty(len(owners), dtype=torch.float32, device=device)
+        self._plan = torch.empty(2, dtype=torch.float32, device=device)
+        self._one = torch.ones((), dtype=torch.float32, device=device)
+        self._zero = torch.zeros((), dtype=torch.float32, device=device)
+        self._grad_table = GradientTable(len(slots), device)
+
+    def serves(self, slots: list[Slot]) -> bool:
+        return slots[0].param.device == self._device and self._tabulate(slots)[0] == self._rows
+
+    def step(self, grads: list[Tensor | None], hyperparameters: Tensor, scaling: Scaling) -> None:
+        device, blocks = self._device, self._owners.numel()
+        addresses = self._grad_table.addresses_of(grads)
+        loss_scale = self._one if scaling.loss_scale is None else scaling.loss_scale
+        found_inf = self._zero if scaling.found_inf is None else scaling.found_inf
+        dynamic = scaling.dynamic
+        tables = (self._owners, self._table, addresses)
+        sizes = {"BLOCK": self._block, "num_warps": NUM_WARPS}
+
+        measures = dynamic is not None or scaling.max_grad_norm is not None
+        if measures:
+            launch(measure_kernel, (blocks,), device, *tables, loss_scale, self._squares, **sizes)
+        arguments: list[object] = [self._plan, self._table, addresses, hyperparameters, len(grads)]
+        arguments += [
+            self._squares,
+            blocks if measures else 0,
+            float(scaling.max_grad_norm or 0),
+            loss_scale,
+            found_inf,
+        ]
+        if dynamic is not None:
+            arguments += [dynamic.overflowed, dynamic.skipped_steps, dynamic.clean_steps, dynamic.growth_interval]
+            arguments += [dynamic.growth_factor, dynamic.backoff_factor, dynamic.minimum, dynamic.maximum]
+        launch(plan_kernel, (1,), device, *arguments, num_warps=1)
+        launch(update_kernel, (blocks,), device, *tables, hyperparameters, self._plan, **sizes)
+
+    def _tabulate(self, slots: list[Slot]) -> tuple[list[tuple[int, ...]], list[int]]:
+        """The parameter table, and for each block the row that owns it."""
+        rows: list[tuple[int, ...]] = []
+        owners: list[int] = []
+        for index, (param, group, momentum) in enumerate(slots):
+            buffer, updates = (0, 0) if momentum is None else (momentum.buffer.data_ptr(), momentum.updates.data_ptr())
+            rows.append((param.data_ptr(), buffer, updates, param.numel(), group, len(owners)))
+            owners += [index] * triton.cdiv(param.numel(), self._block)
+        return rows, owners
+
+
+class GradientTable:
+    """The gradients' addresses on the device, with 0 for a parameter that has none. They may move at any step."""
+
+    def __init__(self, count: int, device: torch.device) -> None:
+        self._table = torch.empty(count, dtype=torch.int64, device=device)
+        self._sent: list[int] = []
+        # Pinned now, because whether memory can be pinned during a capture depends on the version of torch.
+        self._spare_sources = self._pin_sources()
+        self._captured_sources: list[Tensor] = []
+
+    def addresses_of(self, grads: list[Tensor | None]) -> Tensor:
+        addresses = [0 if grad is None else grad.data_ptr() or 1 for grad in grads]  # an empty one is there, unread
+        if is_capturing(self._table.device):
+            return self._capture_upload(addresses)
+        if addresses != self._sent:
+            upload(self._table, addresses)
+            self._sent = addresses
+        return self._table
+
+    def _capture_upload(self, addresses: list[int]) -> Tensor:
+        """The copy becomes part of the graph and runs at each replay, so its source must live on unchanged.
+
+        Its target is the graph's own, which lets eager steps and several graphs take turns.
+        """
+        if not self._spare_sources:
+            self._spare_sources = self._pin_sources()
+        source = self._spare_sources.pop().copy_(torch.tensor(addresses, dtype=torch.int64, device="cpu"))
+        self._captured_sources.append(source)
+        return torch.empty_like(self._table).copy_(source, non_blocking=True)
+
+    def _pin_sources(self) -> list[Tensor]:
+        shape = (RESERVED_CAPTURES, self._table.numel())
+        return list(torch.empty(shape, dtype=torch.int64, device="cpu", pin_memory=self._table.is_cuda))
