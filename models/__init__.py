@@ -1,0 +1,5 @@
+"""The ResNet family, with torchvision's parameter names."""
+
+from .resnet import ARCHITECTURES, ResNet, build_model
+
+__all__ = ["ARCHITECTURES", "ResNet", "build_model"]

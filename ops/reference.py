@@ -1,0 +1,35 @@
+"""The stock PyTorch twin of each fused op, as a good PyTorch user would write it."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+
+def cross_entropy(logits: Tensor, target: Tensor, *, label_smoothing: float = 0.0) -> Tensor:
+    return F.cross_entropy(logits, target, label_smoothing=label_smoothing)
+
+
+def count_hits(logits: Tensor, target: Tensor, *, topk: tuple[int, ...] = (1,)) -> Tensor:
+    """The hits for each k, then the number of rows."""
+    best = logits.detach().topk(min(max(topk), logits.shape[1])).indices
+    hit = best == target[:, None]
+    return torch.stack([*(hit[:, :k].sum() for k in topk), target.new_full((), len(target))])
+
+
+def normalize_images(pixels: Tensor, mean: Tensor, std: Tensor) -> Tensor:
+    """uint8 (N, H, W, 3) to fp32 (N, 3, H, W), channels-last. `mean` and `std` are in grey levels."""
+    return pixels.float().sub_(mean).div_(std).permute(0, 3, 1, 2)
+
+
+class BatchNormAct(nn.BatchNorm2d):
+    """BatchNorm, then an optional residual add, then an optional ReLU."""
+
+    def __init__(self, channels: int, *, relu: bool = True) -> None:
+        super().__init__(channels)
+        self.relu = relu
+
+    def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        x = super().forward(x)
+        if residual is not None:
+            x += residual
+        return x.relu_() if self.relu else x
