@@ -1,0 +1,1 @@
+"""From image files to uint8 batches: index, decode, augment, sample, load."""

@@ -1,0 +1,2 @@
+class DataError(Exception):
+    """A data set that cannot be used as it is. The message names the cause and the fix."""
