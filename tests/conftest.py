@@ -1,4 +1,5 @@
 import os
+import sys
 from pathlib import Path
 
 import pytest
@@ -6,6 +7,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from tests.support import interpreter
+from tests.support.runs import tiny_run, write_class_folders
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=20, suppress_health_check=list(HealthCheck)
@@ -47,3 +49,21 @@ def test_data():
     if "HALFSTEP_TEST_DATA" not in os.environ:
         pytest.skip("HALFSTEP_TEST_DATA is not set")
     return Path(os.environ["HALFSTEP_TEST_DATA"]).resolve()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _private_environment(tmp_path_factory):
+    os.environ["HALFSTEP_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+
+
+@pytest.fixture(scope="session")
+def photos(tmp_path_factory):
+    """A tiny data set of class folders: 48 training and 13 validation images in 3 classes."""
+    return write_class_folders(tmp_path_factory.mktemp("photos"))
+
+
+@pytest.fixture
+def tiny(photos, tmp_path):
+    """Overrides for a run of 2 epochs of 4 steps, which takes a second or two."""
+    return tiny_run(photos, tmp_path / "run")

@@ -1,0 +1,1 @@
+"""Hydra's config groups. Their schema is in engine/config.py."""

@@ -1,0 +1,45 @@
+# Later entries win: the demo shrinks the recipe, and the command line overrides everything.
+defaults:
+  - schema
+  - _self_
+  - model: resnet50
+  - ops: fused
+  - precision: fp16
+  - recipe: classic
+  - data: demo
+  - experiment: null
+  - override hydra/job_logging: none
+  - override hydra/hydra_logging: none
+
+# A run makes its own folder, once for all ranks, so Hydra makes none.
+hydra:
+  output_subdir: null
+  job:
+    chdir: false
+  run:
+    dir: .
+  sweep:
+    dir: ${sweep_dir:${run.dir}}
+    subdir: .
+  help:
+    app_name: halfstep
+    template: |
+      halfstep trains ResNet50 and ResNeXt101 in fp16 on fused ops.
+
+        halfstep KEY=VALUE...               train (python train.py KEY=VALUE... in a checkout)
+        halfstep --multirun KEY=A,B...      one run for each combination, each in its own folder
+        torchrun --nproc-per-node=8 -m halfstep KEY=VALUE...
+        halfstep bench --help               benchmarks
+
+      For example:
+
+        halfstep                            the demo
+        halfstep experiment=resnet50_fp16 data.root=/data/imagenet
+        halfstep data=folder data.root=photos ops=reference
+
+      == Groups (GROUP=OPTION) ==
+
+      $APP_CONFIG_GROUPS
+      == Keys (KEY=VALUE); docs/configuration.md explains each ==
+
+      $CONFIG

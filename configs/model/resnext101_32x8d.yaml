@@ -1,0 +1,1 @@
+name: resnext101_32x8d

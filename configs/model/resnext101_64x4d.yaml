@@ -1,0 +1,1 @@
+name: resnext101_64x4d

@@ -1,0 +1,3 @@
+loss: apex
+accuracy: reference
+optimizer: apex

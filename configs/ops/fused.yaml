@@ -1,0 +1,3 @@
+loss: fused
+accuracy: fused
+optimizer: fused

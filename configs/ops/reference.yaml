@@ -1,0 +1,3 @@
+loss: reference
+accuracy: reference
+optimizer: reference

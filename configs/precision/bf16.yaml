@@ -1,0 +1,2 @@
+name: bf16
+loss_scaling: false

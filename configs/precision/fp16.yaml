@@ -1,0 +1,2 @@
+name: fp16
+loss_scaling: true

@@ -1,0 +1,2 @@
+name: fp32
+loss_scaling: false

@@ -1,0 +1,1 @@
+"""The trainer: config, step, loop, ranks, checkpoints and reporting."""

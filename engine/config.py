@@ -1,0 +1,106 @@
+"""The schema of the configuration. docs/configuration.md explains each key."""
+
+from dataclasses import dataclass, field
+
+from omegaconf import II, MISSING
+
+
+@dataclass
+class ModelConfig:
+    name: str = MISSING
+    zero_init_residual: bool = False
+
+
+@dataclass
+class OpsConfig:
+    loss: str = MISSING
+    accuracy: str = MISSING
+    optimizer: str = MISSING
+
+
+@dataclass
+class PrecisionConfig:
+    name: str = MISSING
+    loss_scaling: bool = MISSING
+    initial_scale: float = 65536.0
+    growth_interval: int = 2000
+
+
+@dataclass
+class SyntheticConfig:
+    num_classes: int = 1000
+    train_images: int = 1_281_167
+    val_images: int = 256
+
+
+@dataclass
+class DataConfig:
+    name: str = MISSING
+    root: str | None = None
+    image_size: int = 224
+    eval_size: int | None = None
+    eval_resize: int | None = None
+    workers: int | None = None
+    synthetic: SyntheticConfig = field(default_factory=SyntheticConfig)
+
+
+@dataclass
+class RecipeConfig:
+    """A recipe as it was published. `train` and `optim` follow it, rescaled, wherever they are unset."""
+
+    name: str = MISSING
+    epochs: int = MISSING
+    batch_size: int = MISSING
+    lr: float = MISSING
+    warmup_epochs: float = 0.0
+    milestones: list[float] = field(default_factory=list)
+
+
+@dataclass
+class TrainConfig:
+    epochs: int = II("recipe.epochs")
+    batch_size: int = II("recipe.batch_size")
+    accumulate: int = 1
+    max_steps: int | None = None
+    label_smoothing: float = 0.0
+
+
+@dataclass
+class OptimConfig:
+    lr: float | None = None
+    schedule: str = MISSING
+    milestones: list[float] | None = None
+    gamma: float = 0.1
+    warmup_epochs: float | None = None
+    warmup_from: float = 0.01
+    momentum: float = MISSING
+    nesterov: bool = False
+    weight_decay: float = MISSING
+    norm_weight_decay: float = II("optim.weight_decay")
+    max_grad_norm: float | None = None
+
+
+@dataclass
+class LogConfig:
+    every_steps: int = 50
+
+
+@dataclass
+class RunConfig:
+    dir: str | None = None
+
+
+@dataclass
+class Config:
+    model: ModelConfig = field(default_factory=ModelConfig)
+    ops: OpsConfig = field(default_factory=OpsConfig)
+    precision: PrecisionConfig = field(default_factory=PrecisionConfig)
+    data: DataConfig = field(default_factory=DataConfig)
+    recipe: RecipeConfig = field(default_factory=RecipeConfig)
+    train: TrainConfig = field(default_factory=TrainConfig)
+    optim: OptimConfig = field(default_factory=OptimConfig)
+    log: LogConfig = field(default_factory=LogConfig)
+    run: RunConfig = field(default_factory=RunConfig)
+    device: str = "auto"
+    seed: int = 0
+    deterministic: bool = False

@@ -1,0 +1,76 @@
+"""The training loop."""
+
+from contextlib import closing
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from engine import checkpoint
+from engine.config import Config
+from engine.feed import Feed
+from engine.meter import Score
+from engine.pace import WARMUP_STEPS, Stopwatch, paced, peak_memory
+from engine.reporter import Reporter
+from engine.schedule import Schedule
+from engine.step import Learner
+from engine.world import World
+
+
+@dataclass
+class Loop:
+    config: Config
+    world: World
+    feed: Feed
+    learner: Learner
+    schedule: Schedule
+    reporter: Reporter
+    folder: Path
+    best: Score | None = None
+    stopwatch: Stopwatch = field(init=False)
+
+    def run(self, steps: range) -> Score:
+        """Trains over `steps`, and returns the last validation score."""
+        self.stopwatch = Stopwatch(self.config.train.batch_size)
+        with closing(self.feed.train(steps)) as stream:
+            for step, batches in enumerate(paced(self.stopwatch.time_loading(stream), self.world.device), steps.start):
+                if step == 0:
+                    self.reporter.first_batch(batches[0].pixels)
+                lr = self.schedule.lr(step)
+                self.learner.step(batches, lr)
+                self.reporter.step_done()
+
+                done = step + 1
+                ends_epoch = done % self.feed.sampler.steps_per_epoch == 0 or done == steps.stop
+                if ends_epoch or done % self.config.log.every_steps == 0 or done == steps.start + WARMUP_STEPS:
+                    self._log(done, lr)
+                if ends_epoch:
+                    score = self._evaluate_and_save(done)
+                    self.stopwatch.restart()
+        return score
+
+    def _log(self, step: int, lr: float) -> None:
+        score = self.learner.meter.collect(self.world)
+        scaler = self.learner.updater.scaler_state()
+        scalars = {
+            **score.scalars("train"),
+            "optim/lr": lr,
+            "optim/loss_scale": scaler.get("scale", 1.0),
+            "optim/skipped_steps": scaler.get("skipped_steps", 0),
+            **self.stopwatch.lap(),
+            "perf/peak_memory": peak_memory(self.world.device),
+        }
+        self.reporter.trained(step, scalars)
+
+    def _evaluate_and_save(self, step: int) -> Score:
+        score = self.learner.evaluate(paced(self.feed.val(), self.world.device))
+        self.reporter.evaluated(step, score)
+        names = ["last.pt"]
+        if self.best is None or score.correct1 > self.best.correct1:
+            self.best = score
+            names.insert(0, "best.pt")  # first, so that last.pt never records a best that was not saved
+        best, paths = self.best, [self.folder / "checkpoints" / name for name in names]
+        self.world.on_main(
+            lambda: checkpoint.save(
+                checkpoint.snapshot(self.learner, self.config, self.feed.classes, step, score, best), paths
+            )
+        )
+        return score

@@ -1,0 +1,73 @@
+"""How fast a run goes, and how far the host may run ahead of the device."""
+
+import sys
+import time
+from collections import deque
+from collections.abc import Iterable, Iterator
+from typing import TypeVar
+
+import torch
+
+T = TypeVar("T")
+
+WARMUP_STEPS = 3  # these start workers, tune cuDNN and build kernels, and are left out of the run's throughput
+
+
+class Stopwatch:
+    """Times windows of steps. Call `lap` just after a read from the device, when no work is still queued."""
+
+    def __init__(self, batch_size: int) -> None:
+        self.batch_size = batch_size
+        self._laps: list[tuple[int, float]] = []  # steps and seconds
+        self.restart()
+
+    def restart(self) -> None:
+        self._started, self._steps, self._waited = time.perf_counter(), 0, 0.0
+
+    def time_loading(self, steps: Iterable[T]) -> Iterator[T]:
+        asked = time.perf_counter()
+        for step in steps:
+            self._waited += time.perf_counter() - asked
+            self._steps += 1
+            yield step
+            asked = time.perf_counter()
+
+    def lap(self) -> dict[str, float]:
+        steps, seconds, waited = self._steps, time.perf_counter() - self._started, self._waited
+        self._laps.append((steps, seconds))
+        self.restart()
+        return {
+            "perf/ips": steps * self.batch_size / seconds,
+            "perf/batch_cost": seconds / steps,
+            "perf/reader_cost": waited / steps,
+        }
+
+    def images_per_second(self) -> float:
+        """Over the whole run after its warm-up, or over the warm-up if there is nothing else."""
+        warm, done = [], 0
+        for steps, seconds in self._laps:
+            if done >= WARMUP_STEPS:
+                warm.append((steps, seconds))
+            done += steps
+        laps = warm or self._laps
+        return sum(steps for steps, _ in laps) * self.batch_size / sum(seconds for _, seconds in laps)
+
+
+def paced(items: Iterable[T], device: torch.device, in_flight: int = 2) -> Iterator[T]:
+    """Holds the host back once it has queued `in_flight` items' work, which bounds the batches held in memory."""
+    queued: deque[torch.cuda.Event] = deque()
+    for item in items:
+        yield item
+        if device.type == "cuda":
+            queued.append(torch.cuda.current_stream(device).record_event())
+            if len(queued) >= in_flight:
+                queued.popleft().synchronize()
+
+
+def peak_memory(device: torch.device) -> float:
+    """In GiB: what tensors took on a GPU, or the process's resident memory on a CPU."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device) / 2**30
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**30 if sys.platform == "darwin" else 2**20)

@@ -1,0 +1,43 @@
+"""A run's curves, for TensorBoard and as metrics.jsonl. Every path writes the same tags, so runs overlay."""
+
+from pathlib import Path
+
+from torch import Tensor
+from torch.utils.tensorboard import SummaryWriter
+from torch.utils.tensorboard.summary import hparams
+
+from engine.config import Config
+from engine.files import to_json
+from engine.settings import flatten
+
+_HPARAM_METRICS = ("val/top1", "val/top5", "perf/ips")
+
+
+class Records:
+    def __init__(self, folder: Path, config: Config) -> None:
+        self._batch_size = config.train.batch_size
+        # A run that died before its first checkpoint may have left curves here; purging hides them.
+        self._board = SummaryWriter(str(folder), purge_step=0)
+        self._lines = (folder / "metrics.jsonl").open("w", buffering=1)
+        settings = {
+            key: value if isinstance(value, bool | int | float | str) else str(value)
+            for key, value in flatten(config).items()
+            if not key.startswith(("recipe.", "data.synthetic.", "run.")) or key == "recipe.name"
+        }
+        # SummaryWriter.add_hparams would start a second run, apart from the curves.
+        for summary in hparams(settings, dict.fromkeys(_HPARAM_METRICS, 0)):
+            self._board._get_file_writer().add_summary(summary, 0)
+
+    def add_scalars(self, step: int, epoch: float, scalars: dict[str, float]) -> None:
+        images = step * self._batch_size
+        for tag, value in scalars.items():
+            self._board.add_scalar(tag, value, images)
+        self._board.flush()
+        self._lines.write(to_json({"step": step, "epoch": epoch, "images": images, **scalars}))
+
+    def add_images(self, pixels: Tensor) -> None:
+        self._board.add_images("train/images", pixels[:32].cpu(), 0, dataformats="NHWC")
+
+    def close(self) -> None:
+        self._board.close()
+        self._lines.close()

@@ -1,0 +1,63 @@
+"""Everything that a run tells its user. Only rank 0 speaks."""
+
+from pathlib import Path
+
+from torch import Tensor
+
+from engine.config import Config
+from engine.console import RunProgress
+from engine.meter import Score
+from engine.records import Records
+
+
+class Reporter:
+    """The silent reporter of the other ranks."""
+
+    def say(self, line: str) -> None: ...
+
+    def first_batch(self, pixels: Tensor) -> None: ...
+
+    def step_done(self) -> None: ...
+
+    def trained(self, step: int, scalars: dict[str, float]) -> None: ...
+
+    def evaluated(self, step: int, score: Score) -> None: ...
+
+    def close(self) -> None: ...
+
+
+class MainReporter(Reporter):
+    def __init__(self, folder: Path, config: Config, steps: range, steps_per_epoch: int) -> None:
+        self._epochs, self._steps_per_epoch = config.train.epochs, steps_per_epoch
+        self._records = Records(folder, config)
+        self._progress = RunProgress(steps)
+
+    def say(self, line: str) -> None:
+        self._progress.say(line)
+
+    def first_batch(self, pixels: Tensor) -> None:
+        self._records.add_images(pixels)
+
+    def step_done(self) -> None:
+        self._progress.advance()
+
+    def trained(self, step: int, scalars: dict[str, float]) -> None:
+        self._records.add_scalars(step, step / self._steps_per_epoch, scalars)
+        self._progress.show(
+            step,
+            f"{self._epoch(step)}  loss {scalars['train/loss']:.3f}  top-1 {scalars['train/top1']:.1f}%  "
+            f"{scalars['perf/ips']:,.0f} images/s",
+        )
+
+    def evaluated(self, step: int, score: Score) -> None:
+        self._records.add_scalars(step, step / self._steps_per_epoch, score.scalars("val"))
+        self.say(
+            f"{self._epoch(step)}  validation: loss {score.loss:.3f}  top-1 {score.top1:.2f}%  top-5 {score.top5:.2f}%"
+        )
+
+    def close(self) -> None:
+        self._progress.close()
+        self._records.close()
+
+    def _epoch(self, step: int) -> str:
+        return f"epoch {(step - 1) // self._steps_per_epoch + 1}/{self._epochs}"

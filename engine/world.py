@@ -1,0 +1,90 @@
+"""The ranks of a job and the device that each one uses."""
+
+import atexit
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from data.errors import DataError
+from engine.errors import UserError
+
+T = TypeVar("T")
+
+_DEVICE_FILES = Path("/dev")
+
+
+@dataclass(frozen=True)
+class World:
+    device: torch.device
+    rank: int = 0
+    size: int = 1
+    local_size: int = 1  # the ranks on this node
+
+    @property
+    def is_main(self) -> bool:
+        return self.rank == 0
+
+    @property
+    def cores(self) -> int:
+        """This rank's share of the cores that the job may use."""
+        usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        return max(1, usable // self.local_size)
+
+    def sum_(self, tensor: torch.Tensor) -> torch.Tensor:
+        if self.size > 1:
+            dist.all_reduce(tensor)
+        return tensor
+
+    def on_main(self, action: Callable[[], T]) -> T:
+        """Runs `action` on rank 0. Every rank gets its result, or its complaint."""
+        if self.size == 1:
+            return action()
+        outcome: list[Any] = [None]
+        if self.is_main:
+            try:
+                outcome[0] = action()
+            except (UserError, DataError) as error:
+                outcome[0] = error
+        dist.broadcast_object_list(outcome)
+        if isinstance(outcome[0], Exception):
+            raise outcome[0]
+        return outcome[0]
+
+
+def join_world(device_setting: str) -> World:
+    """Picks this process's device and, under torchrun, joins the other ranks."""
+    device = _pick_device(device_setting, int(os.environ.get("LOCAL_RANK", 0)))
+    size = int(os.environ.get("WORLD_SIZE", 1))
+    if size == 1:
+        return World(device)
+    if not dist.is_initialized():  # the jobs of a sweep share one group
+        on_gpu = device.type == "cuda"
+        dist.init_process_group("nccl" if on_gpu else "gloo", device_id=device if on_gpu else None)
+        atexit.register(dist.destroy_process_group)
+    return World(device, dist.get_rank(), size, int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+
+
+def _pick_device(setting: str, local_rank: int) -> torch.device:
+    if setting == "cpu":
+        return torch.device("cpu")
+    if not torch.cuda.is_available():
+        if setting == "auto" and not _machine_has_gpu():
+            return torch.device("cpu")
+        built_for_gpu = torch.version.cuda or torch.version.hip
+        fix = "Check the driver (nvidia-smi, rocm-smi)" if built_for_gpu else "Install a CUDA or ROCm build of torch"
+        raise UserError(f"torch {torch.__version__} cannot use a GPU here. {fix}, or set device=cpu.")
+    if local_rank >= (count := torch.cuda.device_count()):
+        raise UserError(f"this node has more ranks than its {count} GPUs. Set --nproc-per-node={count}.")
+    torch.cuda.set_device(local_rank)
+    return torch.device("cuda", local_rank)
+
+
+def _machine_has_gpu() -> bool:
+    if any(os.environ.get(f"{vendor}_VISIBLE_DEVICES") in ("", "-1") for vendor in ("CUDA", "HIP", "ROCR")):
+        return False  # hidden on purpose
+    return any(_DEVICE_FILES.glob("nvidia[0-9]*")) or (_DEVICE_FILES / "kfd").exists()

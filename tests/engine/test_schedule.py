@@ -1,0 +1,37 @@
+import pytest
+import torch
+from torch.optim import lr_scheduler
+
+from engine.cli import load_config
+from engine.schedule import Schedule
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # torch's schedulers, stepped with no training
+
+
+def ours(*overrides, steps_per_epoch):
+    schedule = Schedule.from_config(load_config(["data=synthetic", *overrides]), steps_per_epoch)
+    return [schedule.lr(step) for step in range(schedule.total_steps)]
+
+
+def torchs(make_scheduler, steps):
+    scheduler = make_scheduler(torch.optim.SGD([torch.zeros(1)], lr=0.1))
+    rates = []
+    for _ in range(steps):
+        rates += scheduler.get_last_lr()
+        scheduler.step()
+    return rates
+
+
+@pytest.mark.parametrize(("recipe", "epochs"), [("classic", 90), ("paddle", 120)])
+def test_the_step_recipes_are_steplr(recipe, epochs):
+    expected = torchs(lambda optimizer: lr_scheduler.StepLR(optimizer, 30 * 7), epochs * 7)
+    assert ours(f"recipe={recipe}", steps_per_epoch=7) == pytest.approx(expected)
+
+
+def test_warm_up_and_cosine_are_torchs():
+    def make(optimizer):
+        phases = [lr_scheduler.LinearLR(optimizer, 0.01, total_iters=15), lr_scheduler.CosineAnnealingLR(optimizer, 85)]
+        return lr_scheduler.SequentialLR(optimizer, phases, [15])
+
+    rates = ours("optim.schedule=cosine", "optim.warmup_epochs=1.5", "train.epochs=10", steps_per_epoch=10)
+    assert rates == pytest.approx(torchs(make, 100))

@@ -1,0 +1,103 @@
+"""Small data sets, real processes, and reading a run's files back."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image
+
+ROOT = Path(__file__).parents[2]
+COLOURS = {"blue": (30, 30, 200), "green": (30, 200, 30), "red": (200, 30, 30)}
+
+
+def write_class_folders(root, train=(16, 16, 16), val=(5, 4, 4)):
+    rng = np.random.default_rng(0)
+    for split, counts in {"train": train, "val": val}.items():
+        for (name, colour), count in zip(COLOURS.items(), counts, strict=True):
+            (root / split / name).mkdir(parents=True)
+            for number in range(count):
+                pixels = rng.normal(colour, 30, (rng.integers(30, 60), rng.integers(30, 60), 3))
+                Image.fromarray(pixels.clip(0, 255).astype(np.uint8)).save(root / split / name / f"{name}{number}.jpg")
+    return root
+
+
+def tiny_run(root, folder):
+    return [
+        "model=resnet18",
+        "model.zero_init_residual=true",
+        "device=cpu",
+        "data=folder",
+        f"data.root='{root}'",
+        "data.image_size=16",
+        "data.workers=0",
+        "train.batch_size=12",
+        "train.epochs=2",
+        "optim.schedule=cosine",
+        "precision.initial_scale=1024",
+        f"run.dir='{folder}'",
+    ]
+
+
+def train(*overrides):
+    """Runs in this process, and returns the result."""
+    from engine.cli import load_config
+    from engine.run import run
+
+    return run(load_config(overrides))
+
+
+def start(*arguments, cwd=None, env=None, ranks=1, launcher=()):
+    """Starts `python ARGUMENTS`, under torchrun if there are several ranks."""
+    if ranks > 1 and not launcher:
+        launcher = [f"--nproc-per-node={ranks}", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+    torchrun = ["-m", "torch.distributed.run", *launcher] if launcher else []
+    return subprocess.Popen(
+        [sys.executable, *torchrun, *map(str, arguments)],
+        cwd=cwd,
+        env=os.environ | {"OMP_NUM_THREADS": "1"} | (env or {}),
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+    )
+
+
+def finish(process, code=0):
+    try:
+        stdout, stderr = process.communicate(timeout=400)
+    finally:
+        process.terminate()
+    assert process.returncode == code, stdout + stderr
+    return subprocess.CompletedProcess(process.args, code, stdout, stderr)
+
+
+def halfstep(*arguments, code=0, **options):
+    return finish(start(ROOT / "__main__.py", *arguments, **options), code)
+
+
+def free_port():
+    with socket.socket() as listener:
+        listener.bind(("127.0.0.1", 0))
+        return listener.getsockname()[1]
+
+
+def result_of(folder):
+    return json.loads((folder / "result.json").read_text())
+
+
+def metrics_of(folder):
+    return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+
+
+def checkpoint_of(folder, name="last"):
+    return torch.load(folder / "checkpoints" / f"{name}.pt", weights_only=True)
+
+
+def events_of(folder):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    return EventAccumulator(str(folder)).Reload()

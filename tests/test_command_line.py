@@ -1,0 +1,119 @@
+"""The product as users start it: real processes, torchrun, and an installed wheel."""
+
+import os
+import pty
+import shutil
+import subprocess
+import sys
+import time
+import zipfile
+
+import pytest
+import torch
+
+from engine.cli import load_config
+from engine.run_dir import create_run_dir
+from tests.support.runs import ROOT, checkpoint_of, finish, free_port, halfstep, metrics_of, result_of, start, train
+
+
+def test_help_lists_groups_and_keys_and_writes_nothing(tmp_path):
+    page = finish(start(ROOT / "train.py", "--help", cwd=tmp_path)).stdout
+    assert "ops: apex, fused, reference" in page
+    assert "batch_size" in page
+    assert not any(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("arguments", "expected"),
+    [
+        ("train.epoch=3", "Did you mean train.epochs?"),
+        ("trian", "neither KEY=VALUE nor a command"),
+        ("seed=1,2", "--multirun"),
+        ("--multirun seed=1,x", "seed"),
+        ("data=folder data.root=nowhere", "nowhere is not a folder"),
+    ],
+)
+def test_a_mistake_ends_in_one_line(arguments, expected, tmp_path):
+    (line,) = halfstep(*arguments.split(), code=1, cwd=tmp_path).stderr.splitlines()
+    assert expected in line
+
+
+def test_a_sweep_gives_each_job_a_folder(tiny, tmp_path):
+    log = halfstep("--multirun", *tiny, "ops=fused,reference", "train.max_steps=1", cwd=tmp_path).stdout
+    assert [result_of(tmp_path / "run" / job)["backends"]["loss"] for job in "01"] == ["portable", "reference"]
+    assert [path.name for path in tmp_path.iterdir()] == ["run"]
+    assert "step 1/1" in log
+    assert "\x1b" not in log
+
+
+def test_a_terminal_gets_a_bar_with_the_time_left(tiny):
+    ours, theirs = pty.openpty()
+    command = [sys.executable, ROOT / "train.py", *tiny, "train.max_steps=2"]
+    with subprocess.Popen(command, stdout=theirs, env=os.environ | {"TERM": "xterm", "COLUMNS": "140"}) as process:
+        os.close(theirs)
+        screen = subprocess.run(["cat"], stdin=ours, capture_output=True).stdout.decode()
+    os.close(ours)
+    assert process.returncode == 0
+    assert "━" in screen
+    assert "left" in screen
+
+
+def test_two_jobs_in_one_second_get_two_folders(monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(time, "strftime", lambda _: "now")
+    folders = [create_run_dir(load_config()).name for _ in range(2)]
+    assert folders == ["now_resnet50_fp16_fused", "now_resnet50_fp16_fused_2"]
+
+
+def test_the_interpreter_runs_the_real_kernels(tiny, tmp_path, interpreted):
+    result = train(*tiny, "train.max_steps=1")
+    assert set(result["backends"].values()) == {"triton-interpreter"}
+    assert result["skipped_steps"] == 0
+    assert metrics_of(tmp_path / "run")[0]["train/loss"] == pytest.approx(1.1, abs=0.3)
+
+
+def test_three_ranks_on_two_nodes_train_like_one_that_accumulates(tiny, tmp_path):
+    """Accumulating gives BatchNorm the same small batches that the ranks have, so the weights must agree."""
+    settings = [*tiny, "precision=fp32", "train.max_steps=3", "train.batch_size=48", "train.epochs=3"]
+    cluster = ["--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+    nodes = [
+        start(
+            *(ROOT / "train.py", *settings, "run.dir=null"),
+            launcher=[*cluster, f"--node-rank={node}", f"--nproc-per-node={ranks}"],
+            cwd=tmp_path,
+        )
+        for node, ranks in enumerate([2, 1])
+    ]
+    train(*settings, "train.accumulate=3")
+    logs = [finish(node).stdout for node in nodes]
+    assert "48 = 3 ranks × 1 accumulated × 16 images" in logs[0]
+    (folder,) = (tmp_path / "runs").iterdir()
+    assert result_of(folder)["val_images"] == 13  # although two of the ranks have none
+    ranks, alone = checkpoint_of(folder)["model"], checkpoint_of(tmp_path / "run")["model"]
+    for name in alone:
+        if name.endswith(("weight", "bias")):
+            torch.testing.assert_close(ranks[name], alone[name], rtol=1e-4, atol=1e-5)
+
+
+def test_the_wheel_installs_one_name_and_trains_elsewhere(tmp_path):
+    leftovers = shutil.ignore_patterns(".*", "build", "runs", "*.egg-info", "__pycache__")
+    source = shutil.copytree(ROOT, tmp_path / "source", ignore=leftovers)
+    finish(start("-m", "build", "--wheel", "--no-isolation", "--outdir", tmp_path, source))
+    (wheel,) = tmp_path.glob("*.whl")
+    packed = set(zipfile.ZipFile(wheel).namelist())
+    wanted = [path.relative_to(source) for pattern in ("*.py", "*.yaml") for path in source.rglob(pattern)]
+    assert {f"halfstep/{path}" for path in wanted if path.parts[0] not in ("tests", "build")} <= packed
+    assert {name.split("/")[0] for name in packed if ".dist-info" not in name} == {"halfstep"}
+
+    finish(start("-m", "pip", "install", "--no-deps", "--no-index", "--target", tmp_path / "site", wheel))
+    installed = {"env": {"PYTHONPATH": str(tmp_path / "site")}, "cwd": tmp_path}
+    finish(
+        start(
+            tmp_path / "site" / "bin" / "halfstep", "model=resnet18", "train.max_steps=1", "run.dir=demo", **installed
+        )
+    )
+    assert result_of(tmp_path / "demo")["num_classes"] == 10
+    imported = finish(
+        start("-c", "from halfstep import ops; print(ops.FusedSGD.__module__, ops.__file__)", **installed)
+    )
+    assert imported.stdout.split() == ["halfstep.ops.sgd", str(tmp_path / "site/halfstep/ops/__init__.py")]

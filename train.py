@@ -1,0 +1,27 @@
+"""Trains one model: `python train.py KEY=VALUE...`, or the same under torchrun."""
+
+import hydra
+from omegaconf import DictConfig
+
+from engine.cli import job_config, plain_errors, register_with_hydra
+
+register_with_hydra()
+
+
+@hydra.main(config_path="pkg://configs", config_name="config", version_base="1.3")
+@plain_errors()  # here too, or Hydra would add a line of its own
+def train(settings: DictConfig) -> None:
+    config = job_config(settings)
+
+    from engine.run import run  # after the config is checked, so that a typo does not wait for torch to load
+
+    run(config)
+
+
+@plain_errors()
+def main() -> None:
+    train()
+
+
+if __name__ == "__main__":
+    main()
