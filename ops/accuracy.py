@@ -44,24 +44,28 @@ def count_hits(logits: Tensor, target: Tensor, *, topk: Sequence[int] = (1,), ig
 
 def portable_hits(logits: Tensor, labels: Tensor, valid: Tensor, counted: Tensor, topk: tuple[int, ...]) -> Tensor:
     """`count_hits` in PyTorch ops. `labels` are clamped into range; they and the two masks are (N, 1, ...)."""
-    chunk = max(1, _CHUNK_ELEMENTS // max(1, math.prod(logits.shape[1:])))
-    if logits.is_cpu and len(logits) > chunk:
-        ranks = torch.cat([_ranks(*pair) for pair in zip(logits.split(chunk), labels.split(chunk), strict=True)])
-    else:
-        ranks = _ranks(logits, labels)
-    ranks = torch.where(valid & counted, ranks, math.nan)
-    return torch.stack([*(ranks < k for k in topk), counted]).flatten(1).sum(1)
+    beaten = _count_beaten(logits, labels).mul_(valid & counted)
+    return torch.stack([*(beaten > max(0, logits.shape[1] - k) for k in topk), counted]).flatten(1).sum(1)
 
 
-def _ranks(logits: Tensor, labels: Tensor) -> Tensor:
-    """How many classes come before each label in a stable descending sort; NaN for a row that holds one."""
-    logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
-    own = logits.gather(1, labels)
-    classes = torch.arange(logits.shape[1], dtype=logits.dtype, device=logits.device)
-    classes = classes.view(-1, *[1] * (logits.ndim - 2))
-    # On a CPU, comparisons are vectorised only when they write their inputs' type.
-    ahead = logits.clamp(0, 0)  # 0, or NaN
-    scratch = torch.empty_like(ahead)
-    earlier = torch.lt(classes, labels.to(logits.dtype), out=torch.empty_like(ahead))
-    ahead.addcmul_(torch.eq(logits, own, out=scratch), earlier)
-    return ahead.add_(torch.gt(logits, own, out=scratch)).sum(1, keepdim=True)
+def _count_beaten(logits: Tensor, labels: Tensor) -> Tensor:
+    """How many classes a stable descending sort puts at or after each label; 0 for a row that holds a NaN."""
+    rows, classes, *map_shape = logits.shape
+    dtype = torch.float64 if logits.dtype == torch.float64 or classes > 2**24 else torch.float32  # counts stay exact
+    index = torch.arange(classes, dtype=dtype, device=logits.device).view(-1, *[1] * len(map_shape))
+    step = max(1, _CHUNK_ELEMENTS // max(1, classes * math.prod(map_shape))) if logits.is_cpu else rows
+    # On a CPU, a comparison is vectorised only when it writes its inputs' type, hence floats and not booleans.
+    scratch = index.new_empty((4, min(step, rows), classes, *map_shape))
+
+    def count(logits: Tensor, labels: Tensor) -> Tensor:
+        widened, lower, tied, later = scratch[:, : logits.shape[0]].unbind()
+        logits = logits if logits.dtype == dtype else widened.copy_(logits)
+        own = logits.gather(1, labels).minimum(logits.amax(1, keepdim=True))  # NaN if any logit is
+        torch.lt(logits, own, out=lower)
+        torch.eq(logits, own, out=tied)
+        torch.ge(index, labels.to(dtype), out=later)
+        return lower.addcmul_(tied, later).sum(1, keepdim=True)
+
+    if rows <= step:
+        return count(logits, labels)
+    return torch.cat([count(*chunk) for chunk in zip(logits.split(step), labels.split(step), strict=True)])

@@ -56,7 +56,7 @@ def forward(
             losses = losses.sub(terms, alpha=smoothing / classes)
         losses = torch.where(counted, losses, 0)
         if weight is None:
-            divisor = counted.sum().clamp_(min=1)
+            divisor = counted.count_nonzero().clamp_(min=1)
         else:
             divisor = torch.where(counted.any(), (torch.where(valid, label_weight, 1) * counted).sum(), 1)
         saved = (log_probs, divisor, labels, counted, fault)
@@ -86,7 +86,7 @@ def backward(
         grad_loss = grad_loss.unsqueeze(dim)
     elif reduction == "mean":
         grad_loss = grad_loss / divisor
-    grad = log_probs.exp()
+    grad = log_probs.softmax(dim)  # equal to exp(), and faster on a CPU
 
     if target.is_floating_point():
         shares, mass = rest
@@ -96,14 +96,13 @@ def backward(
     uniform = smoothing / logits.shape[dim]
     grad.nan_to_num_()  # an ignored row gets 0 whatever it holds; `fault` restores the NaNs of the others
     if (weight := along_classes(weight, log_probs, dim)) is None:
-        grad.scatter_add_(dim, labels, torch.full_like(fault, smoothing - 1))
         if smoothing:
             grad.sub_(uniform)
+        grad.scatter_add_(dim, labels, torch.full_like(fault, smoothing - 1))
     else:
         label_share = weight.take(labels) * (1 - smoothing)
-        grad.mul_(label_share + uniform * weight.sum()).scatter_add_(dim, labels, -label_share)
-        if smoothing:
-            grad.sub_(weight, alpha=uniform)
+        shares = (uniform * weight).expand_as(grad).scatter_add(dim, labels, label_share)
+        grad.mul_(label_share + uniform * weight.sum()).sub_(shares)
     return grad.mul_(torch.where(counted, grad_loss + fault, 0)).to(logits.dtype)
 
 
