@@ -9,6 +9,7 @@ where log_sum = log(sum(exp(logit - maximum))). No term of the loss is negative,
 
 `kept` is 1 - smoothing and `uniform` is smoothing / classes. Class weights, the softmax output and the mean are
 switches at run time, so that there are few variants to compile; the pointer of one that is off is never followed.
+The switches are integers because Triton 3.6's interpreter cannot take a bool.
 """
 
 import torch
@@ -52,7 +53,7 @@ def _expm1(x):
 
 @triton.jit
 def _label_weight(weight_ptr, label, valid, weighted):
-    return tl.load(weight_ptr + label, mask=valid & weighted, other=1.0).to(tl.float32)
+    return tl.load(weight_ptr + label, mask=valid & (weighted != 0), other=1.0).to(tl.float32)
 
 
 @triton.jit
@@ -66,7 +67,7 @@ def _dense_shares(target_rows, class_stride, weight_ptr, column, classes, kept, 
     return shares
 
 
-@triton.jit(do_not_specialize=["rows", "ignore_index"])
+@triton.jit(do_not_specialize=["rows", "ignore_index", "weighted", "with_softmax"])
 def cross_entropy_forward_kernel(
     logits_ptr, outer_stride, class_stride, inner_stride,
     target_ptr, target_outer_stride, target_class_stride, target_inner_stride,
@@ -117,7 +118,7 @@ def cross_entropy_forward_kernel(
         scored = tl.zeros([ROWS], tl.int1)
     else:
         label_weight = _label_weight(weight_ptr, label, valid, weighted)
-        mass = tl.where(weighted, mass + kept * label_weight, 1.0)  # the sum would miss 1 by its roundings
+        mass = tl.where(weighted != 0, mass + kept * label_weight, 1.0)  # the sum would miss 1 by its roundings
         mass = tl.where(valid, mass, float("nan"))  # which reaches both the loss and the gradient
         loss = mass * log_sum + shortfall + _times(kept * label_weight, maximum - label_logit)
         counted &= owned
@@ -145,7 +146,7 @@ def cross_entropy_forward_kernel(
             store_tile(softmax_rows, softmax_class_stride, column, classes, owned, softmax)
 
 
-@triton.jit(do_not_specialize=["programs"])
+@triton.jit(do_not_specialize=["programs", "mean"])
 def cross_entropy_reduce_kernel(partials_ptr, loss_ptr, divisor_ptr, hits_ptr, programs, mean, BLOCK: tl.constexpr):
     """One program adds up the others' partial sums, in a fixed order and in fp64, where counts are exact."""
     field = tl.arange(0, 8)
@@ -159,14 +160,14 @@ def cross_entropy_reduce_kernel(partials_ptr, loss_ptr, divisor_ptr, hits_ptr, p
     loss = tl.sum(tl.where(field == 0, totals, 0.0))
     weight = tl.sum(tl.where(field == 1, totals, 0.0))
     counted = tl.sum(tl.where(field == 4, totals, 0.0))
-    divisor = tl.where((counted > 0) & mean, weight, 1.0)
+    divisor = tl.where((counted > 0) & (mean != 0), weight, 1.0)
     tl.store(loss_ptr, loss / divisor)
     tl.store(divisor_ptr, divisor)
     is_count = (field >= 2) & (field < PARTIALS)
     tl.store(hits_ptr + field - 2, tl.where(is_count, totals, 0.0).to(tl.int64), mask=is_count)
 
 
-@triton.jit(do_not_specialize=["grad_loss_stride", "rows", "ignore_index"])
+@triton.jit(do_not_specialize=["grad_loss_stride", "rows", "ignore_index", "weighted", "mean"])
 def cross_entropy_backward_kernel(
     logits_ptr, outer_stride, class_stride, inner_stride,
     target_ptr, target_outer_stride, target_class_stride, target_inner_stride,
@@ -233,7 +234,7 @@ def forward(
         cross_entropy_forward_kernel, (programs,), device,
         *_strided(folded), *_strided(_fold_target(target, folded)), *_strided(softmax),
         stats if weight is None else weight.contiguous(), loss, stats, partials,
-        rows, classes, inner, ignore_index, 1 - smoothing, smoothing / classes, weight is not None, bool(with_softmax),
+        rows, classes, inner, ignore_index, 1 - smoothing, smoothing / classes, int(weight is not None), int(with_softmax),
         SOFT=target.is_floating_point(), **tile,
     )  # fmt: skip
 
@@ -242,7 +243,7 @@ def forward(
         loss, hits = loss.new_empty(()), loss.new_empty(3, dtype=torch.int64)
         launch(
             cross_entropy_reduce_kernel, (1,), device,
-            partials, loss, divisor, hits, programs, reduction == "mean",
+            partials, loss, divisor, hits, programs, int(reduction == "mean"),
             BLOCK=256, num_warps=4,
         )  # fmt: skip
     if with_softmax:
@@ -276,7 +277,8 @@ def backward(
         cross_entropy_backward_kernel, (programs, splits), logits.device,
         *_strided(folded), *_strided(_fold_target(target, folded)), *_strided(grad),
         stats if weight is None else weight.contiguous(), stats, divisor, grad_loss, grad_loss_stride,
-        rows, classes, inner, ignore_index, 1 - smoothing, smoothing / classes, weight is not None, reduction == "mean",
+        rows, classes, inner, ignore_index, 1 - smoothing, smoothing / classes,
+        int(weight is not None), int(reduction == "mean"),
         SOFT=target.is_floating_point(), **tile,
     )  # fmt: skip
     return grad.view(logits.shape)

@@ -70,7 +70,7 @@ def test_the_reduction_adds_up_any_number_of_programs_exactly(interpreted):
 
     partials = torch.tensor([3.0, 2, 1, 2**20, 2**20 + 1]).repeat(601, 1)  # counts past what fp32 can hold
     loss, divisor, hits = torch.empty(()), torch.empty(()), torch.empty(3, dtype=torch.int64)
-    cross_entropy_reduce_kernel[(1,)](partials, loss, divisor, hits, len(partials), True, BLOCK=256)
+    cross_entropy_reduce_kernel[(1,)](partials, loss, divisor, hits, len(partials), 1, BLOCK=256)
     assert (loss, divisor, hits.tolist()) == (1.5, 1202, [601, 601 * 2**20, 601 * (2**20 + 1)])
 
 
