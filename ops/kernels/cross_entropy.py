@@ -234,7 +234,8 @@ def forward(
         cross_entropy_forward_kernel, (programs,), device,
         *_strided(folded), *_strided(_fold_target(target, folded)), *_strided(softmax),
         stats if weight is None else weight.contiguous(), loss, stats, partials,
-        rows, classes, inner, ignore_index, 1 - smoothing, smoothing / classes, int(weight is not None), int(with_softmax),
+        rows, classes, inner, ignore_index, 1 - smoothing, smoothing / classes,
+        int(weight is not None), int(with_softmax),
         SOFT=target.is_floating_point(), **tile,
     )  # fmt: skip
 
