@@ -9,7 +9,7 @@ from torch import Tensor
 from .backend import uses_kernels
 from .rows import checked_labels, class_axis
 
-_CHUNK_ELEMENTS = 2**16  # the portable form's temporaries then stay in a CPU's cache
+_CHUNK_ELEMENTS = 2**19  # few enough for a CPU's cache to hold the temporaries, and enough to pay for waking threads
 
 
 def accuracy(logits: Tensor, target: Tensor, *, topk: Sequence[int] = (1,), ignore_index: int = -100) -> Tensor:

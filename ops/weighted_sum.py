@@ -65,8 +65,8 @@ def _sum_into(out: Tensor, tensors: Sequence[Tensor], weights: Sequence[Weight])
         from .kernels.weighted_sum import sum_into
 
         sum_into(out, [ordered_like(tensor, out) for tensor in tensors], weights)
-    elif out.dtype.itemsize == 2 and all(same_order(tensor, out) for tensor in tensors):
-        for out_run, *runs in zip(*map(flat_runs, (out, *tensors)), strict=True):  # keeps the fp32 temporary small
+    elif all(same_order(tensor, out) for tensor in tensors):
+        for out_run, *runs in zip(*map(flat_runs, (out, *tensors)), strict=True):  # each run is summed in cache
             _portable_sum_into(out_run, runs, weights)
     else:
         _portable_sum_into(out, tensors, weights)
