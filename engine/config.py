@@ -81,6 +81,12 @@ class OptimConfig:
 
 
 @dataclass
+class AuditConfig:
+    at_start: bool | None = None
+    every_steps: int | None = None
+
+
+@dataclass
 class LogConfig:
     every_steps: int = 50
 
@@ -99,6 +105,7 @@ class Config:
     recipe: RecipeConfig = field(default_factory=RecipeConfig)
     train: TrainConfig = field(default_factory=TrainConfig)
     optim: OptimConfig = field(default_factory=OptimConfig)
+    audit: AuditConfig = field(default_factory=AuditConfig)
     log: LogConfig = field(default_factory=LogConfig)
     run: RunConfig = field(default_factory=RunConfig)
     device: str = "auto"

@@ -43,6 +43,11 @@ class Feed:
             for _ in steps:
                 yield [next(batches) for _ in range(self.sampler.accumulate)]
 
+    def first_batch(self) -> Batch:
+        """Loaded in this process, which is quicker than starting workers for one batch."""
+        batch = self.train_images.load(next(self.sampler.requests(range(1))))
+        return Batch(*(tensor.to(self.world.device) for tensor in batch))
+
     def val(self) -> Generator[Batch]:
         requests = eval_requests(len(self.val_images), self.sampler.micro_batch_size, self.world.rank, self.world.size)
         return self._load(self.val_images, requests)

@@ -4,7 +4,9 @@ from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from data.batches import Batch
 from engine import checkpoint
+from engine.auditor import Auditor
 from engine.config import Config
 from engine.feed import Feed
 from engine.meter import Score
@@ -22,6 +24,7 @@ class Loop:
     feed: Feed
     learner: Learner
     schedule: Schedule
+    auditor: Auditor
     reporter: Reporter
     folder: Path
     best: Score | None = None
@@ -42,6 +45,8 @@ class Loop:
                 ends_epoch = done % self.feed.sampler.steps_per_epoch == 0 or done == steps.stop
                 if ends_epoch or done % self.config.log.every_steps == 0 or done == steps.start + WARMUP_STEPS:
                     self._log(done, lr)
+                if self.auditor.is_due(done):
+                    self._audit(done, batches[0])
                 if ends_epoch:
                     score = self._evaluate_and_save(done)
                     self.stopwatch.restart()
@@ -59,6 +64,10 @@ class Loop:
             "perf/peak_memory": peak_memory(self.world.device),
         }
         self.reporter.trained(step, scalars)
+
+    def _audit(self, step: int, batch: Batch) -> None:
+        with self.stopwatch.paused(self.world.device):
+            self.reporter.audited(step, self.auditor.during_training(batch, self.learner.model.state_dict()))
 
     def _evaluate_and_save(self, step: int) -> Score:
         score = self.learner.evaluate(paced(self.feed.val(), self.world.device))

@@ -43,7 +43,7 @@ class OpSet:
     def score(self, logits: Tensor, labels: Tensor, label_smoothing: float = 0.0) -> tuple[Tensor, Tensor]:
         """The mean loss, and [top-1 hits, top-5 hits, images]."""
         loss, accuracy = self.choices["loss"], self.choices["accuracy"]
-        if loss == accuracy == "fused":
+        if loss == accuracy == "fused" and backend_of("loss", self.device) == backend_of("accuracy", self.device):
             return ops.cross_entropy_with_hits(logits, labels, label_smoothing=label_smoothing)
         count_hits = ops.count_hits if accuracy == "fused" else reference.count_hits
         return _LOSSES[loss](logits, labels, label_smoothing=label_smoothing), count_hits(logits, labels, topk=(1, 5))

@@ -4,6 +4,7 @@ import sys
 import time
 from collections import deque
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import TypeVar
 
 import torch
@@ -23,6 +24,14 @@ class Stopwatch:
 
     def restart(self) -> None:
         self._started, self._steps, self._waited = time.perf_counter(), 0, 0.0
+
+    @contextmanager
+    def paused(self, device: torch.device) -> Iterator[None]:
+        if device.type == "cuda":
+            torch.cuda.synchronize(device)  # the steps that are still queued belong to the lap
+        paused_at = time.perf_counter()
+        yield
+        self._started += time.perf_counter() - paused_at
 
     def time_loading(self, steps: Iterable[T]) -> Iterator[T]:
         asked = time.perf_counter()

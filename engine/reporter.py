@@ -4,6 +4,7 @@ from pathlib import Path
 
 from torch import Tensor
 
+from engine.audit import Report
 from engine.config import Config
 from engine.console import RunProgress
 from engine.meter import Score
@@ -22,6 +23,8 @@ class Reporter:
     def trained(self, step: int, scalars: dict[str, float]) -> None: ...
 
     def evaluated(self, step: int, score: Score) -> None: ...
+
+    def audited(self, step: int, report: Report) -> None: ...
 
     def close(self) -> None: ...
 
@@ -54,6 +57,14 @@ class MainReporter(Reporter):
         self.say(
             f"{self._epoch(step)}  validation: loss {score.loss:.3f}  top-1 {score.top1:.2f}%  top-5 {score.top5:.2f}%"
         )
+
+    def audited(self, step: int, report: Report) -> None:
+        self._records.add_scalars(step, step / self._steps_per_epoch, report.scalars())
+        if report.unproven:
+            self.say(f"audit  inconclusive at step {step}: only zeros or overflows for {', '.join(report.unproven)}")
+        elif step == 0:
+            shares = ", ".join(f"{op} {worst.load:.0%}" for op, worst in sorted(report.worst().items()))
+            self.say(f"audit  passed {len(report.findings)} comparisons with fp64. Share of each limit used: {shares}")
 
     def close(self) -> None:
         self._progress.close()

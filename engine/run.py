@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from engine.auditor import Auditor
 from engine.config import Config
 from engine.feed import Feed
 from engine.files import to_json, write_text
@@ -24,6 +25,8 @@ def run(config: Config) -> dict[str, Any]:
     configure_torch(config)
     world = join_world(config.device)
     feed = Feed(config, world)
+    auditor = Auditor(config, world, feed)
+    first_audit = auditor.before_training()
     learner = Learner(config, len(feed.classes), world)
     steps_per_epoch = feed.sampler.steps_per_epoch
     schedule = Schedule.from_config(config, steps_per_epoch)
@@ -31,8 +34,10 @@ def run(config: Config) -> dict[str, Any]:
 
     folder = world.on_main(lambda: create_run_dir(config))
     with closing(MainReporter(folder, config, steps, steps_per_epoch) if world.is_main else Reporter()) as reporter:
-        loop = Loop(config, world, feed, learner, schedule, reporter, folder)
+        loop = Loop(config, world, feed, learner, schedule, auditor, reporter, folder)
         reporter.say(_introduction(loop))
+        if first_audit:
+            reporter.audited(steps.start, first_audit)
         result = _result(loop, steps.stop, loop.run(steps))
         world.on_main(lambda: write_text(folder / "result.json", to_json(result, indent=2)))
         reporter.say(f"done: top-1 {result['top1']:.2f}%, {result['ips']:,.0f} images/s. Results are in {folder}")
@@ -85,6 +90,7 @@ def _result(loop: Loop, steps: int, score: Score) -> dict[str, Any]:
         "skipped_steps": loop.learner.updater.scaler_state().get("skipped_steps", 0),
         "ips": loop.stopwatch.images_per_second(),
         "backends": loop.learner.ops.backends(),
+        "audit": "passed" if loop.auditor.passed else None,
         "ranks": loop.world.size,
         "device": torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu",
         "torch": str(torch.__version__),

@@ -35,7 +35,8 @@ _RULES: dict[str, Rule] = {
     **{f"ops.{op}": _one_of(*options_of("ops")) for op in ("loss", "accuracy", "optimizer")},
     "precision.initial_scale": ((lambda value: 1 <= value <= 2**24), "between 1 and 16777216"),
     "precision.growth_interval": _at_least(1),
-    "data.image_size": _at_least(8),
+    # Up to 16 px the last stage starts from one pixel, where oneDNN's bf16 weight gradient is uninitialised memory.
+    "data.image_size": _at_least(24),
     "data.eval_size": _at_least(8),
     "data.eval_resize": _at_least(8),
     "data.workers": _at_least(0),
@@ -62,6 +63,7 @@ _RULES: dict[str, Rule] = {
     "optim.weight_decay": _at_least(0),
     "optim.norm_weight_decay": _at_least(0),
     "optim.max_grad_norm": _POSITIVE,
+    "audit.every_steps": _at_least(1),
     "log.every_steps": _at_least(1),
     "device": _one_of("auto", "cuda", "cpu"),
     "seed": ((lambda value: 0 <= value < 2**63), "between 0 and 2^63"),

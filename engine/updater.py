@@ -28,6 +28,9 @@ class Updater(ABC):
     def scaler_state(self) -> dict[str, Any]:
         """GradScaler's state and `skipped_steps`; empty without loss scaling. It waits for the device."""
 
+    @abstractmethod
+    def load_scaler_state(self, state: dict[str, Any]) -> None: ...
+
 
 class FusedUpdater(Updater):
     optimizer: ops.FusedSGD
@@ -51,6 +54,10 @@ class FusedUpdater(Updater):
 
     def scaler_state(self) -> dict[str, Any]:
         return self.scaler.state_dict() if self.scaler else {}
+
+    def load_scaler_state(self, state: dict[str, Any]) -> None:
+        if self.scaler:
+            self.scaler.load_state_dict(state)
 
 
 class StockUpdater(Updater):
@@ -89,3 +96,7 @@ class StockUpdater(Updater):
 
     def scaler_state(self) -> dict[str, Any]:
         return self.scaler.state_dict() | {"skipped_steps": self.skipped_steps} if self.scaler.is_enabled() else {}
+
+    def load_scaler_state(self, state: dict[str, Any]) -> None:
+        self.scaler.load_state_dict(state)
+        self.skipped_steps = state.get("skipped_steps", 0)

@@ -40,6 +40,13 @@ class World:
             dist.all_reduce(tensor)
         return tensor
 
+    def gather(self, value: T) -> list[T]:
+        """Every rank's `value`, in rank order."""
+        values = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value)
+        return values
+
     def on_main(self, action: Callable[[], T]) -> T:
         """Runs `action` on rank 0. Every rank gets its result, or its complaint."""
         if self.size == 1:

@@ -17,6 +17,7 @@ class Architecture:
     bottleneck: bool = True
     groups: int = 1
     group_width: int = 64  # channels a group in the first stage
+    stem_width: int = 64
 
 
 ARCHITECTURES = {
@@ -71,9 +72,9 @@ class Bottleneck(nn.Module):
 class ResNet(nn.Module):
     def __init__(self, architecture: Architecture, num_classes: int, norm: NormLayer = BatchNormAct) -> None:
         super().__init__()
-        self.conv1, self.bn1 = _conv(3, 64, 7, stride=2), norm(64)
+        self.conv1, self.bn1 = _conv(3, architecture.stem_width, 7, stride=2), norm(architecture.stem_width)
         self.maxpool = nn.MaxPool2d(3, stride=2, padding=1)
-        self.layer1, channels = _stage(architecture, 0, 64, norm)
+        self.layer1, channels = _stage(architecture, 0, architecture.stem_width, norm)
         self.layer2, channels = _stage(architecture, 1, channels, norm)
         self.layer3, channels = _stage(architecture, 2, channels, norm)
         self.layer4, channels = _stage(architecture, 3, channels, norm)
@@ -97,7 +98,7 @@ class ResNet(nn.Module):
 
 def _stage(architecture: Architecture, level: int, inputs: int, norm: NormLayer) -> tuple[nn.Sequential, int]:
     """The blocks of one resolution, and the channels that they put out."""
-    outputs = (256 if architecture.bottleneck else 64) << level
+    outputs = (architecture.stem_width * (4 if architecture.bottleneck else 1)) << level
     width = (architecture.groups * architecture.group_width) << level
     blocks = nn.Sequential()
     for position in range(architecture.depths[level]):

@@ -25,5 +25,10 @@ def backend_of(op: str, device: torch.device) -> Backend:
     return "triton" if device.type == "cuda" else "portable"  # ROCm devices are "cuda" too
 
 
+def fall_back(op: str) -> None:
+    """From now on `op` runs in portable form in this process."""
+    _without_kernels.add(op)
+
+
 def uses_kernels(op: str, device: torch.device) -> bool:
     return backend_of(op, device) != "portable"

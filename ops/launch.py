@@ -16,6 +16,15 @@ class Launch:
     options: dict[str, Any]  # the kernel's constants, and num_warps
 
 
+class KernelBuildError(RuntimeError):
+    """Triton could not build or load a kernel on this machine."""
+
+    def __init__(self, kernel: Any, cause: Exception) -> None:
+        self.module = kernel.fn.__module__.rpartition(".")[2]
+        reason = str(cause).strip().rpartition("\n")[2] or type(cause).__name__
+        super().__init__(f"Triton cannot build {kernel.fn.__name__}: {reason}")
+
+
 _recordings: list[list[Launch]] = []
 
 
@@ -39,8 +48,11 @@ def launch(kernel: Any, grid: tuple[int, ...], device: torch.device, *args: Any,
         launches.append(Launch(kernel, grid, args, options))
     if device.type == "meta" or 0 in grid:
         return
-    if device.type == "cuda" and device.index != torch.cuda.current_device():
-        with torch.cuda.device(device):  # Triton launches on the current device, not on its arguments'
+    try:
+        if device.type == "cuda" and device.index != torch.cuda.current_device():
+            with torch.cuda.device(device):  # Triton launches on the current device, not on its arguments'
+                kernel[grid](*args, **options)
+        else:
             kernel[grid](*args, **options)
-    else:
-        kernel[grid](*args, **options)
+    except Exception as error:  # a missing C compiler, ptxas and the driver each fail with a type of their own
+        raise KernelBuildError(kernel, error) from error

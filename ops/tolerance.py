@@ -14,8 +14,19 @@ _FLOOR = {
     torch.float64: 2.0**-48,
 }
 
+# Rounding errors average out, and a wrong formula's do not. A bias is allowed this many standard errors.
+BIAS_SIGMAS = 4.0
+
 
 def error_floor(dtype: torch.dtype, backend: str) -> float:
     """The relative error that a result of this type is always allowed."""
-    truncates = dtype == torch.bfloat16 and backend == "triton-interpreter"  # where hardware rounds to nearest
-    return _FLOOR[dtype] * (2 if truncates else 1)
+    return _FLOOR[dtype] * (2 if _truncates(dtype, backend) else 1)
+
+
+def bias_floor(dtype: torch.dtype, backend: str) -> float:
+    """The share by which all the elements of a result may be too large or too small together."""
+    return error_floor(dtype, backend) if _truncates(dtype, backend) else _FLOOR[torch.float32]
+
+
+def _truncates(dtype: torch.dtype, backend: str) -> bool:
+    return dtype == torch.bfloat16 and backend == "triton-interpreter"  # where hardware rounds to nearest

@@ -6,6 +6,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from models.resnet import ARCHITECTURES, Architecture
 from tests.support import interpreter
 from tests.support.runs import tiny_run, write_class_folders
 
@@ -61,6 +62,12 @@ def _private_environment(tmp_path_factory):
 def photos(tmp_path_factory):
     """A tiny data set of class folders: 48 training and 13 validation images in 3 classes."""
     return write_class_folders(tmp_path_factory.mktemp("photos"))
+
+
+@pytest.fixture
+def small_resnet(monkeypatch):
+    """Makes `model=resnet18` a network of the same kind that the interpreter gets through quickly."""
+    monkeypatch.setitem(ARCHITECTURES, "resnet18", Architecture((1, 1, 1, 1), bottleneck=False, stem_width=8))
 
 
 @pytest.fixture

@@ -70,7 +70,7 @@ def test_torchvision_loads_the_checkpoint_and_gets_our_validation_loss(runs, pho
     assert {value.dtype for value in checkpoint["model"].values()} == {torch.float32, torch.int64}
     model = torchvision.models.resnet18(num_classes=3).eval()
     model.load_state_dict(checkpoint["model"], strict=True)
-    steps = [transforms.Resize(18), transforms.CenterCrop(16), transforms.ToTensor(), transforms.Normalize(MEAN, STD)]
+    steps = [transforms.Resize(27), transforms.CenterCrop(24), transforms.ToTensor(), transforms.Normalize(MEAN, STD)]
     val = torchvision.datasets.ImageFolder(photos / "val", transforms.Compose(steps), loader=Image.open)
     loss = torch.nn.functional.cross_entropy(model(torch.stack([image for image, _ in val])), torch.tensor(val.targets))
     assert loss.item() == pytest.approx(result_of(runs["fused"])["loss"], rel=0.02)

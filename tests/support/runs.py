@@ -33,7 +33,7 @@ def tiny_run(root, folder):
         "device=cpu",
         "data=folder",
         f"data.root='{root}'",
-        "data.image_size=16",
+        "data.image_size=24",
         "data.workers=0",
         "train.batch_size=12",
         "train.epochs=2",

@@ -1,0 +1,84 @@
+"""Measures one fused result against the exact one, with stock PyTorch's error as the yardstick."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ops.tolerance import BIAS_SIGMAS, STOCK_ERROR_MULTIPLE, bias_floor, error_floor
+
+
+@dataclass(frozen=True)
+class Results:
+    """One quantity, computed three ways from the same inputs."""
+
+    quantity: str
+    fused: Tensor
+    stock: Tensor
+    exact: Tensor
+    # What each element's error is relative to: the size of the terms that it was summed from. This shows a fault in
+    # small elements, and forgives cancellation. By default, the root mean square of `exact`.
+    scale: Tensor | None = None
+    where: str = ""  # a layer's or a parameter's name
+
+
+@dataclass(frozen=True)
+class Finding:
+    op: str
+    quantity: str
+    where: str
+    shape: tuple[int, ...]
+    error: float  # root mean square, relative
+    stock_error: float
+    allowed_error: float
+    bias: float  # the share by which the result is too large
+    stock_bias: float
+    allowed_bias: float
+
+    @property
+    def load(self) -> float:
+        """The share of its allowance that the op uses. Above 1 it fails."""
+        if self.error == 0:
+            return 0.0
+        if not math.isfinite(self.error) or self.allowed_error == 0:
+            return math.inf
+        return max(self.error / self.allowed_error, abs(self.bias) / self.allowed_bias)
+
+    def __str__(self) -> str:
+        return (
+            f"its {self.quantity}{f' at {self.where}' if self.where else ''}, of shape {self.shape}, is off by "
+            f"{self.error:.1e} with a bias of {self.bias:+.1e} (stock PyTorch: {self.stock_error:.1e} and "
+            f"{self.stock_bias:+.1e}; allowed: {self.allowed_error:.1e} and {self.allowed_bias:.1e})"
+        )
+
+
+@torch.no_grad()
+def compare(op: str, backend: str, results: Results) -> Finding | None:
+    """None when the comparison would prove nothing, because the exact result is all zeros or overflows."""
+    dtype, exact = results.fused.dtype, results.exact.double()
+    if not exact.to(dtype).isfinite().all() or not (exact.any() or results.fused.any()):
+        return None
+    scale = exact.square().mean().sqrt() if results.scale is None else results.scale.double()
+    # Below the smallest normal number, rounding errors stop shrinking.
+    scale = scale.clamp(min=torch.finfo(dtype if dtype.is_floating_point else torch.float32).smallest_normal)
+    signal = exact / scale
+    error, bias = _error_and_bias((results.fused - exact) / scale, signal)
+    stock_error, stock_bias = _error_and_bias(((results.stock - exact) / scale).nan_to_num_(0, 0, 0), signal)
+    allowed_error = allowed_bias = 0.0  # counts must be exact
+    if dtype.is_floating_point:
+        allowed_error = STOCK_ERROR_MULTIPLE * stock_error + error_floor(dtype, backend)
+        # Unbiased errors average out, each weighted as in the fit. What is left of them is not held against the op.
+        energy = signal.square().sum().clamp(min=1e-300)
+        noise = allowed_error / energy.sqrt().item()
+        allowed_bias = STOCK_ERROR_MULTIPLE * abs(stock_bias) + BIAS_SIGMAS * noise + bias_floor(dtype, backend)
+    return Finding(
+        op, results.quantity, results.where, tuple(results.fused.shape),
+        error, stock_error, allowed_error, bias, stock_bias, allowed_bias,
+    )  # fmt: skip
+
+
+def _error_and_bias(error: Tensor, signal: Tensor) -> tuple[float, float]:
+    """The error's size, and the least-squares `bias` in error = bias × signal."""
+    bias = (error * signal).sum() / signal.square().sum().clamp(min=1e-300)
+    return error.square().mean().sqrt().item(), bias.item()

@@ -1,0 +1,69 @@
+"""The check of the optimizer step."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim.sgd import sgd
+
+from data.batches import Batch
+from engine.audit.compare import Results
+from engine.audit.registry import Record, audits
+from engine.step import Learner
+
+
+@audits("optimizer", kernels="sgd")
+def tap_optimizer(learner: Learner, _batch: Batch, record: Record) -> None:
+    optimizer, max_grad_norm = learner.updater.optimizer, learner.ops.config.optim.max_grad_norm
+    names = {parameter: name for name, parameter in learner.model.named_parameters()}
+    loss_scale = learner.updater.scaler_state().get("scale", 1.0)
+
+    def state_of(parameter: Tensor) -> list[Tensor]:
+        momentum = optimizer.state.get(parameter, {}).get("momentum_buffer")
+        return [parameter.detach()] if momentum is None else [parameter.detach(), momentum]
+
+    # The copies wait on the host, and come back one at a time, to spare the device's memory.
+    before = {parameter: [tensor.to("cpu", copy=True) for tensor in state_of(parameter)] for parameter in names}
+
+    @torch.no_grad()
+    def check(*_: object) -> None:
+        grads = {parameter: parameter.grad for parameter in names if parameter.grad is not None}
+        if not all(grad.isfinite().all() for grad in grads.values()):
+            return
+        stock_factor, exact_factor = (
+            _gradient_factor(grads.values(), loss_scale, max_grad_norm, dtype)
+            for dtype in (torch.float32, torch.float64)
+        )
+        for group in optimizer.param_groups:
+            for parameter in group["params"]:
+                old, grad = [tensor.to(parameter.device) for tensor in before.pop(parameter)], grads[parameter]
+                stock = _stock_step(old, grad * stock_factor, group)
+                exact = _stock_step(old, grad.double() * exact_factor, group)
+                # With every term positive, the same step gives the size of what each result is summed from.
+                sizes = [tensor.abs() for tensor in old]
+                terms = _stock_step(sizes, grad.abs() * stock_factor, group | {"lr": -group["lr"]})
+                quantities = zip(("weight", "momentum"), state_of(parameter), stock, exact, terms, strict=False)
+                for quantity, fused, stock_result, exact_result, size in quantities:
+                    record(Results(quantity, fused, stock_result, exact_result, size, names[parameter]))
+
+    optimizer.register_step_post_hook(check)
+
+
+def _gradient_factor(
+    grads: Iterable[Tensor], loss_scale: float, max_norm: float | None, dtype: torch.dtype
+) -> Tensor | float:
+    """What unscales and clips the gradients."""
+    if max_norm is None:
+        return 1 / loss_scale
+    norm = torch.stack([(grad.to(dtype) / loss_scale).norm() for grad in grads]).norm()
+    return (max_norm / (norm + 1e-6)).clamp(max=1) / loss_scale
+
+
+def _stock_step(state: list[Tensor], grad: Tensor, group: dict[str, Any]) -> list[Tensor]:
+    """The weight and any momentum after torch's SGD step, in the type of `grad`."""
+    weight, *momentum = (tensor.to(grad.dtype, copy=True) for tensor in state)
+    settings = {key: group[key] for key in ("lr", "momentum", "dampening", "weight_decay", "nesterov")}
+    buffers: list[Tensor | None] = [*momentum]
+    sgd([weight], [grad], buffers, maximize=False, foreach=False, **settings)
+    return [weight, *momentum]

@@ -1,0 +1,34 @@
+"""The fused ops that the audit knows."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from data.batches import Batch
+from engine.audit.compare import Results
+from engine.step import Learner
+
+Record = Callable[[Results], None]
+Tap = Callable[[Learner, Batch, Record], None]
+
+
+@dataclass(frozen=True)
+class Check:
+    tap: Tap
+    kernels: str  # the op's module in ops/kernels
+
+
+CHECKS: dict[str, Check] = {}
+
+
+def audits(op: str, *, kernels: str) -> Callable[[Tap], Tap]:
+    """Registers the check of `ops.<op>`.
+
+    The decorated function hooks into a scratch learner, which then takes one step on the batch and is thrown away.
+    It calls `record` with each result that the op produces during that step.
+    """
+
+    def register(tap: Tap) -> Tap:
+        CHECKS[op] = Check(tap, kernels)
+        return tap
+
+    return register

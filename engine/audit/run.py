@@ -1,0 +1,142 @@
+"""Takes one watched step on a scratch copy of the model, so that the run itself is never touched."""
+
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from data.batches import Batch
+from engine.audit import optimizer, scores  # noqa: F401 (they register their checks)
+from engine.audit.compare import Finding, Results, compare
+from engine.audit.registry import CHECKS
+from engine.config import Config
+from engine.errors import UserError
+from engine.step import Learner
+from engine.world import World
+from ops.backend import fall_back
+from ops.launch import KernelBuildError
+
+MAX_IMAGES = 32
+
+
+class AuditFailure(UserError):
+    pass
+
+
+@dataclass(frozen=True)
+class Report:
+    findings: list[Finding]
+    unproven: list[str]  # results that were only ever zeros or overflows, such as "loss gradient"
+    fallbacks: dict[str, str]  # the ops whose kernels cannot be built here, and why
+
+    def worst(self) -> dict[str, Finding]:
+        """For each op, the finding that is nearest to its limit."""
+        return {finding.op: finding for finding in sorted(self.findings, key=lambda finding: finding.load)}
+
+    def scalars(self) -> dict[str, float]:
+        return {
+            f"audit/{op}/{name}": value
+            for op, worst in sorted(self.worst().items())
+            for name, value in {
+                "error": worst.error,
+                "stock_error": worst.stock_error,
+                "bias": worst.bias,
+                "share_of_limit": worst.load,
+            }.items()
+        }
+
+
+def audit(
+    config: Config, num_classes: int, device: torch.device, batch: Batch, weights: dict[str, Tensor] | None = None
+) -> Report:
+    """Audits the fused ops of `config`, on `weights` if given. Raises AuditFailure if one is wrong."""
+    images = max(2, min(len(batch.labels) // 2, MAX_IMAGES))  # half a batch leaves room for the fp64 copies
+    batch = Batch(batch.pixels[:images], batch.labels[:images])
+    fallbacks: dict[str, str] = {}
+    with _leaving_no_trace(device):
+        while True:
+            try:
+                findings, unproven = _watch_a_step(_scratch_learner(config, num_classes, device, weights), batch)
+                break
+            except KernelBuildError as error:
+                op = next(op for op, check in CHECKS.items() if check.kernels == error.module)
+                fall_back(op)
+                fallbacks[op] = str(error)
+    report = Report(findings, unproven, fallbacks)
+    if failed := [worst for worst in report.worst().values() if worst.load > 1]:
+        raise AuditFailure(
+            "\n".join(
+                f"the fused {worst.op} failed its audit: {worst}.\nTo train without it, add ops.{worst.op}=reference."
+                for worst in failed
+            )
+        )
+    return report
+
+
+@contextmanager
+def _leaving_no_trace(device: torch.device) -> Iterator[None]:
+    autotunes = torch.backends.cudnn.benchmark
+    torch.backends.cudnn.benchmark = False  # tuning for a batch size that is used once takes time and memory
+    try:
+        with torch.random.fork_rng([device] if device.type == "cuda" else []):
+            yield
+    finally:
+        torch.backends.cudnn.benchmark = autotunes
+        gc.collect()  # the taps and the scratch learner refer to each other
+        torch.cuda.empty_cache()
+
+
+@torch.no_grad()
+def _scratch_learner(
+    config: Config, num_classes: int, device: torch.device, weights: dict[str, Tensor] | None
+) -> Learner:
+    learner = Learner(config, num_classes, World(device))
+    if weights is not None:
+        learner.model.load_state_dict(weights)
+        return learner
+    # Fresh norm layers are all ones and zeros, which hides mistakes and, in a residual branch, zeroes the gradients.
+    for name, module in learner.model.named_modules():
+        if isinstance(module, nn.BatchNorm2d):
+            module.weight.uniform_(*((0.1, 0.5) if name.startswith("layer") else (0.5, 1.5)))
+            module.bias.normal_(0, 0.1)
+    return learner
+
+
+def _watch_a_step(learner: Learner, batch: Batch) -> tuple[list[Finding], list[str]]:
+    _warm_up(learner, batch)
+    backends = learner.ops.backends()
+    fused = [op for op, choice in learner.ops.choices.items() if choice == "fused"]
+    findings: list[Finding] = []
+    seen: dict[str, set[str]] = {op: set() for op in fused}
+
+    def record(op: str, results: Results) -> None:
+        seen[op].add(results.quantity)
+        if finding := compare(op, backends[op], results):
+            findings.append(finding)
+
+    for op in fused:
+        CHECKS[op].tap(learner, batch, partial(record, op))
+    learner.step([batch], lr=torch.empty(()).uniform_(0.05, 0.5).item())
+    expected = {f"{op} {quantity}" for op in fused for quantity in seen[op] or {"results"}}
+    return findings, sorted(expected - {f"{finding.op} {finding.quantity}" for finding in findings})
+
+
+def _warm_up(learner: Learner, batch: Batch) -> None:
+    """Finds a loss scale that does not overflow and gives the momentum random values. The weights stay as they are."""
+    updater = learner.updater
+    while True:
+        before = updater.scaler_state()
+        learner.step([batch], lr=0.0)
+        after = updater.scaler_state()
+        if after.get("skipped_steps") == before.get("skipped_steps") or before["scale"] <= 1:
+            break
+        updater.load_scaler_state(after | {"scale": max(1.0, before["scale"] / 8)})
+    if before:
+        updater.load_scaler_state(before)  # the scale that just worked, even if it was due to grow
+    for state in updater.optimizer.state.values():
+        if (momentum := state.get("momentum_buffer")) is not None:
+            momentum.copy_(torch.randn_like(momentum) * momentum.square().mean().sqrt())

@@ -1,0 +1,69 @@
+"""The checks of the loss and the accuracy."""
+
+from collections.abc import Callable, Iterator
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from data.batches import Batch
+from engine.audit.compare import Results
+from engine.audit.registry import Record, audits
+from engine.step import Learner
+
+
+@audits("loss", kernels="cross_entropy")
+def tap_loss(learner: Learner, batch: Batch, record: Record) -> None:
+    smoothing = learner.label_smoothing
+    incoming = learner.updater.scale(torch.ones((), device=learner.world.device))  # the loss scale
+
+    def run(loss_of: Callable[[Tensor], Tensor], logits: Tensor) -> tuple[Tensor, Tensor]:
+        logits = logits.detach().requires_grad_()
+        loss = loss_of(logits)
+        return loss, torch.autograd.grad(loss * incoming, logits)[0]
+
+    def check(logits: Tensor, labels: Tensor) -> None:
+        fused = run(lambda x: learner.ops.score(x, labels, smoothing)[0], logits)
+        stock = run(lambda x: F.cross_entropy(x.float(), labels, label_smoothing=smoothing), logits)
+        exact = run(lambda x: F.cross_entropy(x, labels, label_smoothing=smoothing), logits.double())
+        # The gradient is softmax - target. Measured against their sum, unlikely classes weigh as much as the others.
+        terms = 2 * logits.double().softmax(1) * incoming / len(labels) - exact[1]
+        record(Results("value", fused[0], stock[0], exact[0], scale=exact[0].clamp(min=1)))
+        record(Results("gradient", fused[1], stock[1], exact[1], scale=terms))
+
+    _on_logits(learner, batch, check)
+
+
+@audits("accuracy", kernels="accuracy")
+def tap_accuracy(learner: Learner, batch: Batch, record: Record) -> None:
+    def check(logits: Tensor, labels: Tensor) -> None:
+        is_label = _ranking(logits) == labels[:, None]
+        exact = torch.stack([is_label[:, :1].sum(), is_label[:, :5].sum()])
+        record(Results("top-1 and top-5 counts", learner.ops.score(logits, labels)[1][:2], exact, exact))
+
+    _on_logits(learner, batch, check)
+
+
+def _on_logits(learner: Learner, batch: Batch, check: Callable[[Tensor, Tensor], None]) -> None:
+    def hook(_model: object, _inputs: object, logits: Tensor) -> None:
+        if logits.isfinite().all():
+            for case in _cases(logits.detach(), batch.labels):
+                check(*case)
+
+    learner.model.register_forward_hook(hook)
+
+
+def _cases(logits: Tensor, labels: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+    """The step's own logits and labels, then what they lack while the model is untrained."""
+    yield logits, labels
+    wide = logits.float()
+    spread = wide.std(1, correction=0, keepdim=True).clamp(min=1e-6)
+    confident = (4 * (wide - wide.mean(1, keepdim=True)) / spread).to(logits.dtype)  # tiny gradients, as late in a run
+    ranking = _ranking(confident)
+    for rank in (0, 1, 4, 5):  # either side of top-1 and of top-5
+        yield confident, ranking[:, min(rank, logits.shape[1] - 1)].contiguous()
+
+
+def _ranking(logits: Tensor) -> Tensor:
+    """Classes from best to worst. Not by topk, which breaks ties as it likes."""
+    return logits.argsort(dim=1, descending=True, stable=True)
