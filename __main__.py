@@ -4,7 +4,7 @@ import importlib
 import sys
 from pathlib import Path
 
-COMMANDS = ("bench",)
+COMMANDS = ("bench", "parity")
 
 
 def main() -> None:

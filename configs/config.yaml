@@ -29,6 +29,7 @@ hydra:
         halfstep KEY=VALUE...               train (python train.py KEY=VALUE... in a checkout)
         halfstep --multirun KEY=A,B...      one run for each combination, each in its own folder
         torchrun --nproc-per-node=8 -m halfstep KEY=VALUE...
+        halfstep parity KEY=VALUE...        test whether the fused and reference paths reach the same top-1
         halfstep bench --help               benchmarks
 
       For example:

@@ -1,0 +1,85 @@
+"""The two variants that are compared, and the settings that each comes to."""
+
+import re
+import shlex
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from hydra.core.override_parser.types import Quote, QuotedString
+
+from engine.cli import load_config
+from engine.config import Config
+from engine.errors import UserError
+from engine.settings import flatten
+
+Settings = dict[str, Any]  # by dotted key
+
+# These change where a run writes, what it logs or how fast it loads, and never what it learns. The data set is
+# recognised by its sizes and classes, wherever it lies.
+_HARMLESS = ("run.", "log.", "audit.", "checkpoint.", "data.workers", "data.root")
+_SHARED_BY_ARMS = ("seed", "run.dir", "data.name", "data.root", "data.synthetic.")
+
+
+@dataclass(frozen=True)
+class Arm:
+    role: str  # baseline or candidate
+    variant: str  # overrides, as the user wrote them
+
+    @property
+    def overrides(self) -> list[str]:
+        try:
+            return shlex.split(self.variant)
+        except ValueError as error:
+            raise UserError(f"cannot read --{self.role} {shlex.quote(self.variant)}: {error}.") from error
+
+    def run_folder(self, study: Path, seed: int) -> Path:
+        """Its path within the study is the run's name in TensorBoard."""
+        return study / re.sub(r"[^\w.=-]+", "_", f"{self.role} {self.variant}".strip())[:80] / f"seed_{seed}"
+
+
+def configs_of(arms: Sequence[Arm], shared: Sequence[str]) -> dict[Arm, Config]:
+    """Each arm's config. Arms that cannot be compared are refused."""
+    if overruled := keys_of(shared).intersection(*(keys_of(arm.overrides) for arm in arms)):
+        raise UserError(f"{min(overruled)}= is what the two arms compare. Set it in --baseline or --candidate.")
+    configs = {arm: load_config([*shared, *arm.overrides]) for arm in arms}
+    compared = differing(*map(flatten, configs.values()))
+    if unshared := [key for key in compared if key.startswith(_SHARED_BY_ARMS)]:
+        raise UserError(f"both arms need the same {unshared[0]}. Set it outside --baseline and --candidate.")
+    if not any(map(affects_result, compared)):
+        variants = " and ".join(f"--{arm.role} {shlex.quote(arm.variant)}" for arm in arms)
+        raise UserError(f"{variants} train the same thing here, so there is nothing to compare.")
+    return configs
+
+
+def affects_result(key: str) -> bool:
+    return key != "seed" and not key.startswith(_HARMLESS)
+
+
+def settings_of(config: Config | dict[str, Any]) -> Settings:
+    """What decides a run's result, but for its seed."""
+    return {key: value for key, value in flatten(config).items() if affects_result(key)}
+
+
+def differing(first: Settings, second: Settings) -> list[str]:
+    return [key for key in first | second if first.get(key) != second.get(key)]
+
+
+def has_fused_ops(settings: Settings) -> bool:
+    return any(key.startswith("ops.") and value == "fused" for key, value in settings.items())
+
+
+def key_of(override: str) -> str:
+    return override.partition("=")[0].lstrip("+~")
+
+
+def keys_of(overrides: Iterable[str]) -> set[str]:
+    return set(map(key_of, overrides))
+
+
+def as_override(key: str, value: Any) -> str:
+    """An override that Hydra reads back as exactly `value`."""
+    if isinstance(value, str):
+        value = QuotedString(value.replace("${", r"\${"), Quote.single).with_quotes()
+    return f"{key}={'null' if value is None else value}"

@@ -1,0 +1,89 @@
+"""The command from end to end: gets the runs, scores them, and writes the reports."""
+
+import dataclasses
+import hashlib
+import shlex
+from argparse import Namespace
+from collections.abc import Sequence
+from pathlib import Path
+
+from engine.cli import load_config
+from engine.errors import UserError
+from engine.files import to_json, write_text
+from scripts.parity import report
+from scripts.parity.arms import Arm, configs_of, differing, key_of, keys_of, settings_of
+from scripts.parity.board import gather_curves
+from scripts.parity.findings import Question, conclude
+from scripts.parity.matching import Pair, pair_by_settings
+from scripts.parity.plot import save_plot
+from scripts.parity.runs import find_runs
+from scripts.parity.scoring import PLACEMENT, Evaluator
+from scripts.parity.statistics import Verdict
+from scripts.parity.study import PLAN_FILE, Study, locked
+
+
+def compare(options: Namespace, command: str) -> Verdict:
+    arms = [Arm("baseline", options.baseline), Arm("candidate", options.candidate)]
+    question = Question(arms, options.margin, command)
+    in_variants = keys_of(override for arm in arms for override in arm.overrides)
+    if misplaced := in_variants & {"seed", "run.dir"}:
+        raise UserError(f"both arms need the same {min(misplaced)}. Set it outside --baseline and --candidate.")
+    if "audit.at_start" in in_variants | keys_of(options.overrides):
+        raise UserError("a study sets audit.at_start itself. It audits every run unless you add --skip-audit.")
+    return _judge_runs(question, options) if options.runs else _train_and_judge(question, options)
+
+
+def _train_and_judge(question: Question, options: Namespace) -> Verdict:
+    configs = configs_of(question.arms, options.overrides)
+    config = configs[question.arms[0]]
+    baseline, candidate = map(settings_of, configs.values())
+    identity = (baseline, candidate, config.data.root, config.seed, options.ranks)
+    folder = _choose_folder(options, config.run.dir, config.model.name, identity)
+    seeds = range(config.seed, config.seed + options.seeds)
+    study = Study(folder, configs, options.overrides, seeds, question.margin, options.ranks, not options.skip_audit)
+
+    print(f"Comparing, in {folder}")
+    for key in differing(baseline, candidate):
+        print(f"  {key}: {baseline[key]} against {candidate[key]}")
+    with locked(folder) as lock:
+        plan, pairs = study.complete(lock)
+        notes = ["halfstep's code has changed since this study began. Runs that had finished were not repeated."]
+        question = dataclasses.replace(question, look=plan.looks, notes=notes if plan.source_has_changed else [])
+        return _score_and_report(question, pairs, folder, options.overrides)
+
+
+def _judge_runs(question: Question, options: Namespace) -> Verdict:
+    if "seed" in keys_of(options.overrides):
+        raise UserError("--runs judges every seed that it finds, so seed= does not go with it.")
+    about_runs = [override for override in options.overrides if key_of(override) != "device"]
+    pairs = pair_by_settings(find_runs(options.runs), question.arms, about_runs)
+    run_dir = load_config([override for override in options.overrides if key_of(override) == "run.dir"]).run.dir
+    identity = sorted(path.resolve() for path in options.runs)
+    folder = _choose_folder(options, run_dir, pairs[0].baseline.settings["model.name"], identity)
+    if (folder / PLAN_FILE).exists():
+        raise UserError(f"{folder} holds a study, whose report this would replace. Choose another --dir.")
+    with locked(folder):
+        gather_curves(folder, question.arms, pairs)
+        return _score_and_report(question, pairs, folder, options.overrides)
+
+
+def _choose_folder(options: Namespace, run_dir: str | None, model: str, identity: object) -> Path:
+    """By default it is named after the study, so that the same command finds it again."""
+    if run_dir and options.dir:
+        raise UserError("--dir and run.dir= both name the study's folder. Keep one.")
+    digest = hashlib.sha256(ascii((options.baseline, options.candidate, options.margin, identity)).encode()).hexdigest()
+    folder = Path(options.dir or run_dir or f"runs/parity_{model}_{digest[:8]}").expanduser()
+    if (folder / "report.md").exists() and not (folder / "parity.json").exists():
+        raise UserError(f"{folder} holds a report.md that is not a study's. Choose another --dir.")
+    return folder
+
+
+def _score_and_report(question: Question, pairs: Sequence[Pair], folder: Path, overrides: Sequence[str]) -> Verdict:
+    placement = [override for override in overrides if key_of(override) in PLACEMENT]
+    findings = conclude(question, pairs, Evaluator(placement, folder / "scores.json").mark)
+    write_text(folder / "parity.json", to_json(dataclasses.asdict(findings), indent=2))
+    save_plot(findings, folder / "parity.png")
+    write_text(folder / "report.md", report.markdown(findings, plot="parity.png"))
+    print(f"\n{report.summary(findings)}\n")
+    print(f"The report is {folder / 'report.md'}. For the curves: tensorboard {shlex.quote(f'--logdir={folder}')}")
+    return findings.verdict

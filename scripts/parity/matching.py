@@ -1,0 +1,132 @@
+"""Puts runs into pairs, and refuses those that differ in anything but what is compared."""
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+from engine.config import Config
+from engine.errors import UserError
+from engine.settings import flatten, options_of
+from scripts.parity.arms import Arm, Settings, as_override, configs_of, differing, keys_of, settings_of
+from scripts.parity.runs import Run
+
+_DEFAULTS = flatten(Config())
+
+
+class Pair(NamedTuple):
+    baseline: Run
+    candidate: Run
+
+
+def pair_by_settings(runs: Sequence[Run], arms: Sequence[Arm], shared: Sequence[str]) -> list[Pair]:
+    """For runs trained elsewhere: each belongs to the arm whose settings it has."""
+    recorded = {key for run in runs for key in run.settings}  # keys that are newer than every run say nothing
+    expected = {
+        arm: {key: value for key, value in settings.items() if key in recorded}
+        for arm, settings in _expected_beside(runs[0], arms, shared).items()
+    }
+    by_arm: dict[Arm, list[Run]] = {arm: [] for arm in arms}
+    for run in runs:
+        arm = min(arms, key=lambda arm: len(departures(run.settings, expected[arm])))
+        if found := departures(run.settings, expected[arm]):
+            beside = "" if run is runs[0] else f" beside {runs[0].folder}"
+            raise UserError(
+                f"{run.folder} is neither arm. As the {arm.role} ({arm.variant}){beside}, it has {listed(found)}.\n"
+                "Runs may differ only in their seed and in what --baseline and --candidate say."
+            )
+        by_arm[arm].append(run)
+    return pair_by_seed(by_arm)
+
+
+def pair_by_seed(by_arm: dict[Arm, list[Run]]) -> list[Pair]:
+    for arm, runs in by_arm.items():
+        if not runs:
+            raise UserError(f"no run is the {arm.role} ({arm.variant}). Add its runs, or set --{arm.role}.")
+        _require_alike(runs)
+    baselines, candidates = map(_by_seed, by_arm.values())
+    if single := baselines.keys() ^ candidates.keys():
+        run = (baselines | candidates)[min(single)]
+        raise UserError(f"{run.folder} has no partner: the other arm has no run with seed={run.seed}.")
+    pairs = [Pair(baselines[seed], candidates[seed]) for seed in sorted(baselines)]
+    for run in (*baselines.values(), *candidates.values()):
+        _require_same_circumstances(run, pairs[0].baseline)
+    return pairs
+
+
+def departures(actual: Settings, expected: Settings) -> list[str]:
+    """In words, each expected setting that `actual` does not have."""
+    found = {key: actual.get(key, _before_it_existed(key)) for key in expected}
+    return [
+        f"{key}={found[key]}, not {value}"
+        for key, value in expected.items()
+        if not _same(found[key], value) and (key, value) != ("device", "auto")
+    ]
+
+
+def listed(differences: Sequence[str], most: int = 6) -> str:
+    return "; ".join(differences[:most]) + (f"; and {len(differences) - most} more" if len(differences) > most else "")
+
+
+def _expected_beside(witness: Run, arms: Sequence[Arm], shared: Sequence[str]) -> dict[Arm, Settings]:
+    """Each arm's settings, where whatever the arms do not decide is as in `witness`.
+
+    The configs are composed as the trainer composes them, so derived keys follow the compared ones.
+    """
+    named = keys_of([*shared, *(override for arm in arms for override in arm.overrides)])
+    groups = [
+        f"{group}={witness.settings[f'{group}.name']}"
+        for group in ("model", "precision", "data", "recipe")
+        if group not in named and witness.settings.get(f"{group}.name") in options_of(group)
+    ]
+    given = [*groups, as_override("data.root", witness.data_root), *shared]
+    baseline, candidate = map(settings_of, configs_of(arms, given).values())
+    compared = differing(baseline, candidate)
+    inherited = [
+        as_override(key, witness.settings[key])
+        for key in baseline
+        if key in witness.settings
+        and key not in (*compared, *named)
+        and not key.endswith(".name")
+        and not (key.startswith("ops.") and "ops" in named)
+    ]
+    from_a_later_release = {key: value for key, value in witness.settings.items() if key not in baseline}
+    configs = configs_of(arms, [*inherited, *given])
+    return {arm: settings_of(config) | from_a_later_release for arm, config in configs.items()}
+
+
+def _before_it_existed(key: str) -> Any:
+    """What a run did that is older than `key`: it had no such fused op, and left any other feature alone."""
+    return "reference" if key.startswith(("ops.", "backends.")) else _DEFAULTS.get(key)
+
+
+def _same(first: Any, second: Any) -> bool:
+    if isinstance(first, float) and isinstance(second, float):
+        return math.isclose(first, second, rel_tol=1e-12)  # a derived rate and the same one typed out
+    return first == second
+
+
+def _require_alike(runs: Sequence[Run]) -> None:
+    """Within an arm even the backends must agree: one run whose kernel fell back would dilute the others."""
+    first, *others = [run.settings | flatten({"backends": run.result["backends"]}) for run in runs]
+    for run, facts in zip(runs[1:], others, strict=True):
+        if found := departures(facts, {key: _before_it_existed(key) for key in facts} | first):
+            raise UserError(f"{run.folder} cannot share an arm with {runs[0].folder}: it has {listed(found)}.")
+
+
+def _require_same_circumstances(run: Run, other: Run) -> None:
+    # The number of ranks sets how many images each BatchNorm sees.
+    if run.result["ranks"] != other.result["ranks"]:
+        difference = f"ranks={run.result['ranks']}, not {other.result['ranks']}"
+    elif run.data_set != other.data_set:
+        difference = f"other data: {run.data_set.difference_from(other.data_set)}"
+    else:
+        return
+    raise UserError(f"{run.folder} cannot be compared with {other.folder}: it has {difference}.")
+
+
+def _by_seed(runs: Iterable[Run]) -> dict[int, Run]:
+    by_seed: dict[int, Run] = {}
+    for run in runs:
+        if (twin := by_seed.setdefault(run.seed, run)) is not run:
+            raise UserError(f"{twin.folder} and {run.folder} are the same arm with seed={run.seed}. Leave one out.")
+    return by_seed

@@ -1,0 +1,135 @@
+"""The findings in words: a few lines for the terminal, and report.md."""
+
+import math
+import re
+from collections.abc import Iterable, Sequence
+
+from scripts.parity.findings import ArmFindings, Estimate, Findings
+from scripts.parity.scoring import EVALUATOR
+
+
+def summary(findings: Findings) -> str:
+    arms = (findings.baseline, findings.candidate)
+    lines = [
+        *((arm.role, f"{arm.variant}: top-1 {_with_spread(arm.top1)}, {arm.ips.mean:,.0f} images/s") for arm in arms),
+        ("gaps", "  ".join(f"{new.top1 - old.top1:+.2f}" for old, new in zip(*(a.runs for a in arms), strict=True))),
+        ("mean gap", f"{_with_interval(findings.top1_gap)} points, at {_confidence(findings)} confidence"),
+        ("speed", f"{_throughput(findings)} the baseline's"),
+        ("audit", findings.audit),
+        *(("note", note) for note in findings.notes),
+        ("verdict", f"{findings.verdict}. {findings.reason}"),
+    ]
+    return "\n".join(f"{label:<11}{text}" for label, text in lines)
+
+
+def markdown(findings: Findings, plot: str) -> str:
+    baseline, candidate = findings.baseline, findings.candidate
+    interval = f"{_confidence(findings)} interval"
+    blocks = [
+        f"# Parity: {findings.verdict}",
+        findings.reason,
+        "\n".join(f"- {note}" for note in findings.notes),
+        _table(
+            ["Candidate against baseline", f"Mean ({interval})"],
+            [
+                ["Top-1 gap, in points", _with_interval(findings.top1_gap)],
+                ["Top-5 gap, in points", _with_interval(findings.top5_gap)],
+                ["Throughput", _throughput(findings)],
+            ],
+        ),
+        f"Margin: ±{findings.margin:g} points of top-1. Equivalence test: p = {_number(findings.p_value, '.2g')}, "
+        f"against {findings.alpha:g}. Audit: {findings.audit}.",
+        f"![Top-1 by epoch, the gap by epoch, the final gap and the throughput]({plot})",
+        "## Arms",
+        _arms_table(baseline, candidate),
+        "± is the standard deviation between seeds.",
+        "## Seeds",
+        f"Each run's last checkpoint, scored with {_code(' '.join(EVALUATOR))} on {findings.val_images:,} images.",
+        _seeds_table(baseline, candidate),
+        "## The gap by epoch",
+        "From each run's own evaluations, in its own precision and on its own ops. The verdict does not use them.",
+        _table(
+            ["Epoch", f"Top-1 gap ({interval})"],
+            ([f"{epoch:.4g}", _with_interval(gap)] for epoch, gap in findings.top1_gap_by_epoch.items()),
+        ),
+        "## Command",
+        _code_block(findings.command),
+        "## Shared settings",
+        _code_block("\n".join(f"{k}={v}" for k, v in ({"ranks": findings.ranks} | findings.shared_settings).items())),
+    ]
+    return "\n\n".join(filter(None, blocks)) + "\n"
+
+
+def _arms_table(baseline: ArmFindings, candidate: ArmFindings) -> str:
+    def column(arm: ArmFindings) -> dict[str, str]:
+        return {
+            "Overrides": _code(arm.variant),
+            **{_code(key): _code(str(value)) for key, value in arm.compared.items()},
+            "Backends": _code(", ".join(f"{op}: {backend}" for op, backend in arm.backends.items())),
+            "Device": _code(", ".join(arm.devices)),
+            "Top-1": _with_spread(arm.top1),
+            "Top-5": _with_spread(arm.top5),
+            "Images/s": _with_spread(arm.ips, ",.1f"),
+        }
+
+    left, right = column(baseline), column(candidate)
+    return _table(["", "Baseline", "Candidate"], ([label, left[label], right[label]] for label in left))
+
+
+def _seeds_table(baseline: ArmFindings, candidate: ArmFindings) -> str:
+    return _table(
+        ["Seed", "Baseline top-1", "Candidate top-1", "Gap", "Baseline top-5", "Candidate top-5", "Gap", "Throughput"],
+        (
+            [
+                str(old.seed),
+                *(f"{run.top1:.2f}{' (diverged)' * run.diverged}" for run in (old, new)),
+                f"{new.top1 - old.top1:+.2f}",
+                *(f"{run.top5:.2f}" for run in (old, new)),
+                f"{new.top5 - old.top5:+.2f}",
+                f"{new.ips / old.ips:.3f}×",
+            ]
+            for old, new in zip(baseline.runs, candidate.runs, strict=True)
+        ),
+    )
+
+
+def _confidence(findings: Findings) -> str:
+    return f"{100 * findings.confidence:.4g}%"
+
+
+def _throughput(findings: Findings) -> str:
+    ratio = findings.throughput_ratio
+    return f"{ratio.mean:.3f}×" + (f" ({ratio.low:.3f} to {ratio.high:.3f})" if math.isfinite(ratio.high) else "")
+
+
+def _with_interval(gap: Estimate) -> str:
+    return f"{gap.mean:+.2f} " + (f"({gap.low:+.2f} to {gap.high:+.2f})" if math.isfinite(gap.high) else "(unbounded)")
+
+
+def _with_spread(estimate: Estimate, style: str = ".2f") -> str:
+    return f"{estimate.mean:{style}}" + (f" ± {estimate.spread:{style}}" if math.isfinite(estimate.spread) else "")
+
+
+def _number(value: float, style: str) -> str:
+    return f"{value:{style}}" if math.isfinite(value) else "n/a"
+
+
+def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    lines = [header, ["---"] * len(header), *rows]
+    return "\n".join("| " + " | ".join(cell.replace("|", r"\|") for cell in line) + " |" for line in lines)
+
+
+def _code(text: str) -> str:
+    """Text from the user or from a run's files, in a span that nothing inside it can end."""
+    text, fence = " ".join(text.split()), _fence(text, shortest=1)
+    padding = " " * ("`" in text)
+    return f"{fence}{padding}{text}{padding}{fence}" if text else "none"
+
+
+def _code_block(text: str) -> str:
+    fence = _fence(text, shortest=3)
+    return f"{fence}\n{text}\n{fence}"
+
+
+def _fence(text: str, shortest: int) -> str:
+    return "`" * max([shortest, *(len(ticks) + 1 for ticks in re.findall("`+", text))])

@@ -1,0 +1,104 @@
+"""One evaluator for both arms: stock PyTorch in fp32, so that no op under test marks its own work."""
+
+import dataclasses
+import hashlib
+import json
+import math
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from data.batches import Batch
+from engine.cli import load_config
+from engine.config import Config
+from engine.errors import UserError
+from engine.feed import Feed
+from engine.files import to_json, write_text
+from engine.pace import paced
+from engine.run import configure_torch
+from engine.step import Learner
+from engine.world import join_world
+from scripts.parity.arms import as_override, settings_of
+from scripts.parity.runs import DataSet, Run
+
+EVALUATOR = ("ops=reference", "precision=fp32")
+PLACEMENT = ("data.root", "data.workers", "device")  # the keys that say where the evaluator runs
+
+_BATCH_SIZE = 64
+
+
+@dataclass(frozen=True)
+class Marks:
+    top1: float
+    top5: float
+    diverged: bool
+    guessing_top1: float  # what always naming the commonest class would score
+
+
+class Evaluator:
+    def __init__(self, placement: Sequence[str], cache: Path) -> None:
+        """`placement` holds overrides of the PLACEMENT keys."""
+        self._placement = placement
+        self._cache = cache
+        self._marks = _read_cache(cache)
+        self._opened: dict[tuple[str, ...], tuple[Feed, Learner]] = {}
+
+    def mark(self, run: Run) -> Marks:
+        overrides = self._overrides(run)
+        with run.checkpoint.open("rb") as checkpoint:
+            digest = hashlib.file_digest(checkpoint, "sha256")
+        digest.update(ascii(overrides).encode())
+        if (key := digest.hexdigest()) not in self._marks:
+            print(f"Scoring {run.checkpoint}", flush=True)
+            self._marks[key] = self._evaluate(run, overrides)
+            write_text(self._cache, to_json({key: dataclasses.asdict(marks) for key, marks in self._marks.items()}))
+        return self._marks[key]
+
+    def _overrides(self, run: Run) -> tuple[str, ...]:
+        data_keys = [key for key in settings_of(Config()) if key.startswith("data.") and key in run.settings]
+        return (
+            *EVALUATOR,
+            *(as_override(key, run.settings[key]) for key in ("model.name", *data_keys)),
+            as_override("data.root", run.data_root),
+            f"train.batch_size={min(_BATCH_SIZE, run.data_set.train_images)}",
+            *self._placement,
+        )
+
+    def _evaluate(self, run: Run, overrides: tuple[str, ...]) -> Marks:
+        if overrides not in self._opened:
+            self._opened[overrides] = _open(load_config(overrides), run)
+        feed, learner = self._opened[overrides]
+        try:
+            learner.model.load_state_dict(run.weights())
+        except RuntimeError as error:
+            raise UserError(f"{run.checkpoint} does not hold the model that its config.yaml describes.") from error
+        labels: Counter[int] = Counter()
+
+        def counted() -> Iterator[Batch]:
+            for batch in paced(feed.val(), feed.world.device):
+                labels.update(batch.labels.tolist())
+                yield batch
+
+        score = learner.evaluate(counted())
+        return Marks(score.top1, score.top5, not math.isfinite(score.loss), 100 * max(labels.values()) / score.images)
+
+
+def _open(config: Config, run: Run) -> tuple[Feed, Learner]:
+    configure_torch(config)
+    world = join_world(config.device)
+    feed = Feed(config, world)
+    here = DataSet(len(feed.train_images), len(feed.val_images), feed.classes)
+    if here != run.data_set:
+        raise UserError(
+            f"{config.data.root or config.data.name} is not the data of {run.folder}: "
+            f"{here.difference_from(run.data_set)}. Point data.root at the same data set."
+        )
+    return feed, Learner(config, len(feed.classes), world)
+
+
+def _read_cache(path: Path) -> dict[str, Marks]:
+    try:
+        return {key: Marks(**marks) for key, marks in json.loads(path.read_bytes()).items()}
+    except (OSError, AttributeError, TypeError, ValueError):
+        return {}

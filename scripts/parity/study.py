@@ -1,0 +1,161 @@
+"""Trains a study's runs into its folder, going on from those that have finished."""
+
+import dataclasses
+import fcntl
+import hashlib
+import itertools
+import json
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from engine.config import Config
+from engine.errors import UserError
+from engine.feed import Feed
+from engine.files import to_json, write_text
+from engine.world import World
+from scripts.parity import launch
+from scripts.parity.arms import Arm, has_fused_ops, settings_of
+from scripts.parity.matching import Pair, departures, listed, pair_by_seed
+from scripts.parity.runs import UNFINISHED, DataSet, is_finished, load_run
+from scripts.parity.statistics import FEWEST_SEEDS
+
+PLAN_FILE = "study.json"
+
+_PROJECT = Path(__file__).parents[2]
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What is fixed before the first run, so that the results cannot shape the question."""
+
+    terms: dict[str, str | float]  # by the option that sets each
+    sizes: list[int]  # every --seeds that the study has had
+    source: str  # a digest of the code that trains
+
+    @property
+    def looks(self) -> int:
+        """How many chances of a pass the study has had, with this one."""
+        return max(1, sum(size >= FEWEST_SEEDS for size in self.sizes))
+
+    @property
+    def source_has_changed(self) -> bool:
+        return self.source != _source_digest()
+
+
+@dataclass(frozen=True)
+class Study:
+    folder: Path
+    configs: dict[Arm, Config]
+    shared: Sequence[str]  # the overrides of both arms
+    seeds: range
+    margin: float
+    ranks: int
+    audit: bool
+
+    def complete(self, lock: int) -> tuple[Plan, list[Pair]]:
+        plan = self._agree_on_plan()
+        for number, (arm, seed) in enumerate(self.schedule(), 1):
+            folder = arm.run_folder(self.folder, seed)
+            heading = f"[{number}/{2 * len(self.seeds)}] {arm.role} ({arm.variant}), seed {seed}"
+            if is_finished(folder):
+                print(f"{heading}: already finished", flush=True)
+                continue
+            print(f"\n{heading}", flush=True)
+            if folder.exists():
+                self._set_aside(folder)
+            overrides = [*self.shared, *arm.overrides, f"seed={seed}", f"audit.at_start={self.audit}"]
+            launch.train(folder, overrides, self.ranks, lock)
+        runs = {arm: [load_run(arm.run_folder(self.folder, seed)) for seed in self.seeds] for arm in self.configs}
+        return plan, pair_by_seed(runs)
+
+    def schedule(self) -> Iterator[tuple[Arm, int]]:
+        """Fused ops go first, so that a failed audit costs no training.
+
+        Then the arms take turns to lead, so that a machine that warms up or gets busy slows both alike.
+        """
+        baseline, candidate = self.configs
+        arms = [candidate, baseline] if has_fused_ops(settings_of(self.configs[candidate])) else [baseline, candidate]
+        for seed in self.seeds:
+            yield from ((arm, seed) for arm in arms)
+            arms.reverse()
+
+    def _agree_on_plan(self) -> Plan:
+        terms: dict[str, str | float] = {f"--{arm.role}": arm.variant for arm in self.configs}
+        terms |= {"--margin": self.margin, "--ranks": self.ranks, "seed": self.seeds.start}
+        plan, path = Plan(terms, [len(self.seeds)], _source_digest()), self.folder / PLAN_FILE
+        data_set = self._open_data()
+        # Until a run has finished there is nothing to protect, and the user may be correcting a mistake.
+        if any(self.folder.glob("*/seed_*/result.json")):
+            earlier = _read_plan(path)
+            changes = departures(earlier.terms, terms) or self._changes_to_runs(data_set)
+            if len(self.seeds) < earlier.sizes[-1]:
+                changes.append(f"--seeds={earlier.sizes[-1]}, not {len(self.seeds)}")
+            if changes:
+                raise UserError(
+                    f"the study in {self.folder} has {listed(changes)}.\nRepeat its command, or choose another --dir."
+                )
+            plan = dataclasses.replace(earlier, sizes=sorted({*earlier.sizes, len(self.seeds)}))
+        write_text(path, to_json(dataclasses.asdict(plan), indent=2))
+        return plan
+
+    def _open_data(self) -> DataSet:
+        """Meets mistakes in either arm's data and batch size now, and not after the other arm's run."""
+        for config in self.configs.values():
+            feed = Feed(config, World(torch.device("cpu"), size=self.ranks))
+        return DataSet(len(feed.train_images), len(feed.val_images), feed.classes)
+
+    def _changes_to_runs(self, data_set: DataSet) -> list[str]:
+        for arm, seed in self.schedule():
+            if is_finished(folder := arm.run_folder(self.folder, seed)):
+                run = load_run(folder)
+                if changes := departures(run.settings, settings_of(self.configs[arm])):
+                    return changes
+                if run.data_set != data_set:
+                    return [f"other data: {run.data_set.difference_from(data_set)}"]
+        return []
+
+    def _set_aside(self, run: Path) -> None:
+        names = (self.folder / UNFINISHED / f"{run.parent.name}_{run.name}_{n}" for n in itertools.count(1))
+        kept = next(name for name in names if not name.exists())
+        kept.parent.mkdir(exist_ok=True)
+        for events in run.glob("*tfevents*"):  # under this name TensorBoard would show the stump among the real runs
+            events.rename(events.with_name(events.name.replace("tfevents", "unfinished")))
+        run.rename(kept)
+        print(f"An unfinished attempt is kept in {kept}", flush=True)
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[int]:
+    """Makes `folder`, and keeps other studies out of it. Gives the lock's file descriptor."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock = (folder / ".lock").open("w")
+    except OSError as error:
+        raise UserError(f"cannot write to {folder}: {error.strerror}. Choose another --dir.") from error
+    with lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            print(f"Waiting for the other process that is using {folder}", flush=True)
+            fcntl.flock(lock, fcntl.LOCK_EX)
+        except OSError:
+            pass  # some cluster file systems have no locks
+        yield lock.fileno()
+
+
+def _read_plan(path: Path) -> Plan:
+    try:
+        return Plan(**json.loads(path.read_bytes()))
+    except (OSError, TypeError, ValueError) as error:
+        raise UserError(
+            f"{path.parent} holds runs, but no readable {path.name}. Judge them with --runs, or choose another --dir."
+        ) from error
+
+
+def _source_digest() -> str:
+    files = (path for part in ("data", "engine", "models", "ops") for path in sorted((_PROJECT / part).rglob("*.py")))
+    return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()

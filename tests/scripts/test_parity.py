@@ -1,0 +1,323 @@
+"""One real study, of a loss whose gradient points uphill, and what can be done with its runs."""
+
+import dataclasses
+import json
+import os
+import shutil
+import signal
+import time
+from pathlib import Path
+
+import pytest
+from omegaconf import OmegaConf
+from PIL import Image
+
+from engine.cli import load_config
+from engine.errors import UserError
+from scripts.parity import main, report
+from scripts.parity.arms import Arm, as_override, settings_of
+from scripts.parity.findings import Question, conclude
+from scripts.parity.matching import Pair, pair_by_settings
+from scripts.parity.runs import DataSet, find_runs
+from scripts.parity.scoring import Marks
+from scripts.parity.study import Plan
+from tests.support.runs import ROOT, events_of, result_of, start, tiny_run
+
+BASELINE, CANDIDATE = "baseline_ops=reference", "candidate_ops=fused"
+ARMS = [Arm("baseline", "ops=reference"), Arm("candidate", "ops=fused")]
+SEEDS = [7, 8]
+
+BROKEN_LOSS = f"""
+import sys
+
+if sys.orig_argv[1].endswith("train.py"):
+    sys.path.insert(0, {str(ROOT)!r})
+    import ops
+
+    def uphill(*args, sound=ops.cross_entropy_with_hits, **kwargs):
+        loss, hits = sound(*args, **kwargs)
+        return 2 * loss.detach() - loss, hits
+
+    ops.cross_entropy_with_hits = uphill
+"""
+
+
+@dataclasses.dataclass
+class Study:
+    folder: Path
+    overrides: list[str]
+    broken: dict[str, str]  # the environment that plants the fault
+    code: int = -1
+    first_result_written: int = 0
+
+    @property
+    def arguments(self):
+        return ["--seeds=2", *self.overrides, "--margin", "5", "seed=7", "--skip-audit"]
+
+    @property
+    def findings(self):
+        return json.loads((self.folder / "parity.json").read_text())
+
+
+@pytest.fixture(scope="module")
+def study(photos, tmp_path_factory):
+    """Killed outright as its second run starts, and then finished by the same command."""
+    home = tmp_path_factory.mktemp("parity")
+    (home / "sitecustomize.py").write_text(BROKEN_LOSS)
+    folder = home / "a study, [b] `c`"
+    study = Study(folder, tiny_run(photos, folder), {"PYTHONPATH": str(home)})
+    second_run = folder / BASELINE / "seed_7"
+    with start(ROOT / "__main__.py", "parity", *study.arguments, env=study.broken) as process:
+        while not (second_run / "stderr.log").exists():
+            assert process.poll() is None, process.stderr.read()
+            time.sleep(0.05)
+        process.send_signal(signal.SIGKILL)
+    study.first_result_written = (folder / CANDIDATE / "seed_7" / "result.json").stat().st_mtime_ns
+    # What a run leaves when it is killed later, without the time that it takes to get there.
+    (second_run / "checkpoints").mkdir(exist_ok=True)
+    (second_run / "checkpoints" / "last.pt").write_text("a week of training")
+    (second_run / "events.out.tfevents.1").touch()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PYTHONPATH", str(home))
+        study.code = main(study.arguments)
+    return study
+
+
+@pytest.fixture(scope="module")
+def runs(study):
+    """Three seeds of the baseline and then three of the candidate. The third is a copy, to save its training."""
+    found = find_runs([study.folder])
+    third = [dataclasses.replace(run, seed=9, folder=run.folder.with_name("seed_9")) for run in found[::2]]
+    return sorted([*found, *third], key=lambda run: run.folder)
+
+
+@pytest.fixture
+def elsewhere(study, tmp_path):
+    """The study's runs as a cluster would leave them: under job numbers, with another data.root and other logging."""
+    for job, run in enumerate(sorted(study.folder.glob("*/seed_*"))):
+        copy = shutil.copytree(run, tmp_path / "jobs" / str(job), ignore=shutil.ignore_patterns("checkpoints", "ev*"))
+        (copy / "checkpoints").symlink_to(run / "checkpoints")
+        config = OmegaConf.load(copy / "config.yaml")
+        config.data.root, config.data.workers, config.log.every_steps = f"/scratch/{job}", job, job + 1
+        OmegaConf.save(config, copy / "config.yaml")
+    return tmp_path / "jobs"
+
+
+def changed(run, settings=None, without=None, **result):
+    kept = {key: value for key, value in run.settings.items() if key != without}
+    return dataclasses.replace(run, settings=kept | (settings or {}), result=run.result | result)
+
+
+def findings_if(runs, baseline, candidate, *, images=50_000, diverged=False, arms=ARMS, **question):
+    """The findings if the runs had these top-1 scores."""
+    runs = [dataclasses.replace(run, data_set=DataSet(48, images, [])) for run in runs]
+    top1 = {run.folder: score for run, score in zip(runs, [*baseline, *candidate], strict=True)}
+    pairs = list(map(Pair, runs[: len(baseline)], runs[len(baseline) :]))
+    return conclude(Question(arms, 0.3, "", **question), pairs, lambda run: Marks(top1[run.folder], 99, diverged, 10))
+
+
+def test_a_badly_broken_fused_op_ends_in_different(study):
+    findings = study.findings
+    assert (study.code, findings["verdict"], findings["seeds"]) == (3, "different", SEEDS)
+    assert findings["top1_gap"]["high"] < -5
+    assert list(findings["top1_gap_by_epoch"]) == ["1.0", "2.0"]
+    assert findings["candidate"]["backends"]["loss"] == "portable"
+    own = [result_of(study.folder / BASELINE / f"seed_{seed}") for seed in SEEDS]
+    assert [(run["top1"], run["ips"]) for run in findings["baseline"]["runs"]] == [(r["top1"], r["ips"]) for r in own]
+
+
+def test_the_report_has_the_verdict_a_plot_and_the_skipped_audit(study):
+    page = (study.folder / "report.md").read_text()
+    assert page.startswith("# Parity: different")
+    assert "Audit: skipped in 2 of the 2 runs" in page
+    assert "](parity.png)" in page
+    assert Image.open(study.folder / "parity.png").format == "PNG"
+
+
+def test_the_arms_take_turns_to_lead_and_fused_ops_go_first(study):
+    results = sorted(study.folder.glob("*/seed_*/result.json"), key=os.path.getmtime)
+    assert [path.parts[-3] for path in results] == [CANDIDATE, BASELINE, BASELINE, CANDIDATE]
+
+
+def test_a_pair_trains_on_the_same_batches_and_other_seeds_on_others(study):
+    def first_batch(arm, seed):
+        return events_of(study.folder / arm / f"seed_{seed}").Images("train/images")[0].encoded_image_string
+
+    assert first_batch(BASELINE, 7) == first_batch(CANDIDATE, 7) != first_batch(CANDIDATE, 8)
+
+
+def test_a_killed_study_keeps_both_its_finished_and_its_unfinished_run(study):
+    assert (study.folder / CANDIDATE / "seed_7" / "result.json").stat().st_mtime_ns == study.first_result_written
+    (kept,) = study.folder.glob("unfinished/*/checkpoints/last.pt")
+    assert kept.read_text() == "a week of training"
+
+
+def test_tensorboard_finds_each_run_under_its_arm_and_nothing_else(study):
+    names = {str(path.parent.relative_to(study.folder)) for path in study.folder.rglob("*tfevents*")}
+    assert names == {f"{arm}/seed_{seed}" for arm in (BASELINE, CANDIDATE) for seed in SEEDS}
+
+
+def test_a_finished_study_is_reported_again_with_no_training_or_scoring(study, capsys):
+    gap = study.findings["top1_gap"]
+    assert main([*study.arguments, "log.every_steps=1"]) == 3
+    said = capsys.readouterr().out
+    assert (said.count("already finished"), said.count("Scoring")) == (4, 0)
+    assert study.findings["top1_gap"] == gap
+
+
+@pytest.mark.parametrize(
+    ("change", "expected"),
+    [
+        ("optim.momentum=0.5", "optim.momentum=0.9, not 0.5"),
+        ("--margin=50", "--margin=5.0, not 50.0"),
+        ("--seeds=1", "--seeds=2, not 1"),
+        ("--ranks=2", "--ranks=1, not 2"),
+    ],
+)
+def test_a_changed_command_in_the_same_folder_is_refused(study, change, expected):
+    with pytest.raises(UserError, match=expected):
+        main([*study.arguments, change])
+
+
+def test_adding_seeds_is_another_look_unless_there_were_too_few_to_pass():
+    assert [Plan({}, sizes, "").looks for sizes in ([1], [5], [2, 5], [3, 5, 8])] == [1, 1, 1, 3]
+
+
+def test_the_audit_stops_a_study_before_anything_is_trained(study, tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", study.broken["PYTHONPATH"])
+    with pytest.raises(UserError, match=r"ops\.loss=reference"):
+        main([*study.overrides, f"run.dir='{tmp_path}'"])
+    assert [path.parent.name for path in tmp_path.glob("*/seed_*")] == [CANDIDATE]
+    assert not list(tmp_path.rglob("*.pt"))
+
+
+def test_runs_from_elsewhere_get_the_same_findings_and_their_curves(study, elsewhere, photos, tmp_path):
+    verdict = tmp_path / "verdict"
+    assert main(["--margin=5", f"--dir={verdict}", "--runs", str(elsewhere), f"data.root={photos}", "device=cpu"]) == 3
+    findings = json.loads((verdict / "parity.json").read_text())
+    for figure in ("top1_gap", "top5_gap", "top1_gap_by_epoch", "throughput_ratio"):
+        assert findings[figure] == study.findings[figure]
+    gathered, original = (events_of(folder / CANDIDATE / "seed_8") for folder in (verdict, study.folder))
+    for tag in ("val/top1", "perf/ips"):
+        assert [(p.step, p.value) for p in gathered.Scalars(tag)] == [(p.step, p.value) for p in original.Scalars(tag)]
+
+
+def test_runs_are_not_scored_on_other_data(elsewhere, photos, tmp_path):
+    other = shutil.copytree(photos, tmp_path / "other")
+    (other / "val" / "red" / "red0.jpg").unlink()
+    with pytest.raises(UserError, match="12 validation images, not 48 and 13"):
+        main([f"--dir={tmp_path / 'verdict'}", f"data.root={other}", "device=cpu", "--runs", str(elsewhere)])
+
+
+@pytest.mark.parametrize(
+    ("file", "content", "expected"),
+    [("result.json", None, "has not finished"), ("result.json", "{}", "top1"), ("config.yaml", "[", "damaged")],
+)
+def test_an_unfinished_or_damaged_run_is_never_just_left_out(elsewhere, file, content, expected):
+    path = elsewhere / "2" / file
+    path.write_text(content) if content else path.unlink()
+    with pytest.raises(UserError, match=expected):
+        find_runs([elsewhere])
+
+
+@pytest.mark.parametrize(
+    ("change", "expected"),
+    [
+        ({"settings": {"optim.lr": 0.5}}, "optim.lr=0.5, not 0.004"),
+        ({"settings": {"ops.accuracy": "reference"}}, "ops.accuracy=reference, not fused"),
+        ({"settings": {"from.a_later_release": True}}, "from.a_later_release=True, not None"),
+        ({"without": "ops.loss"}, "ops.loss=reference, not fused"),
+        ({"ranks": 8}, "ranks=8, not 1"),
+        ({"backends": {"loss": "reference"}}, "backends.loss=reference, not portable"),
+    ],
+)
+def test_runs_that_differ_in_anything_else_are_refused(runs, change, expected):
+    with pytest.raises(UserError, match=expected):
+        pair_by_settings([*runs[:-1], changed(runs[-1], **change)], ARMS, [])
+
+
+@pytest.mark.parametrize(
+    ("chosen", "expected"),
+    [([0, 1, 3], "no run with seed=8"), ([0, 1], "no run is the candidate"), ([0, 0, 3], "the same arm with seed=7")],
+)
+def test_runs_that_do_not_pair_up_are_refused(runs, chosen, expected):
+    with pytest.raises(UserError, match=expected):
+        pair_by_settings([changed(runs[index]) for index in chosen], ARMS, [])
+
+
+def test_runs_older_than_a_key_are_judged(runs):
+    older = [changed(run, without="ops.accuracy") for run in runs]
+    older[0] = changed(older[0], without="optim.nesterov")
+    assert [(old.seed, new.seed) for old, new in pair_by_settings(older, ARMS, [])] == [(7, 7), (8, 8), (9, 9)]
+
+
+def test_derived_keys_follow_the_compared_ones(study, runs):
+    arms = [Arm("baseline", "train.batch_size=12"), Arm("candidate", "train.batch_size=24")]
+    doubled = changed(runs[3], settings_of(load_config([*study.overrides, "ops=reference", "train.batch_size=24"])))
+    assert doubled.settings["optim.lr"] == 2 * runs[0].settings["optim.lr"]
+    assert pair_by_settings([doubled, runs[0]], arms, []) == [(runs[0], doubled)]
+    with pytest.raises(UserError, match=r"optim\.lr=0\.5"):
+        pair_by_settings([changed(doubled, {"optim.lr": 0.5}), runs[0]], arms, [])
+
+
+@pytest.mark.parametrize(
+    ("baseline", "candidate", "circumstances", "verdict", "reason"),
+    [
+        ([76, 77, 75], [76.1, 76.9, 75], {}, "equivalent", "within 0.3 points"),
+        ([76, 77, 75], [76.1, 76.9, 75], {"look": 2}, "equivalent", "within 0.3 points"),
+        ([76, 77, 75], [76.1, 76.9, 75], {"look": 3}, "inconclusive", "seeds in all"),
+        ([76, 77, 75], [73.8, 74.9, 72.7], {}, "different", "below the baseline's"),
+        ([76, 77, 75], [76.5, 76.6, 75], {}, "inconclusive", "If there is no true gap, a verdict needs about 26"),
+        ([76, 77, 75], [76, 77, 75], {"images": 100}, "inconclusive", "seeds in all"),
+        ([10, 10, 10], [10, 10, 10], {}, "inconclusive", "too close to guessing"),
+        ([76, 77, 75], [76, 77, 75], {"diverged": True}, "inconclusive", "diverged"),
+    ],
+)
+def test_only_real_evidence_is_a_pass(runs, baseline, candidate, circumstances, verdict, reason):
+    findings = findings_if(runs, baseline, candidate, **circumstances)
+    assert findings.verdict == verdict
+    assert reason in findings.reason
+
+
+def test_a_candidate_that_fell_back_to_the_reference_does_not_pass(runs):
+    fallen = [changed(run, backends=runs[0].result["backends"]) for run in runs]
+    assert "same backends" in findings_if(fallen, [76, 77, 75], [76, 77, 75]).reason
+
+
+def test_one_seed_is_reported_as_too_few(runs):
+    findings = findings_if(runs[::3], [76], [76])
+    assert (findings.verdict, findings.seeds_needed) == ("inconclusive", 3)
+    assert "nan" not in report.markdown(findings, "plot.png") + report.summary(findings)
+
+
+def test_the_users_text_stays_text(runs):
+    text = "a|b `c` <img> it's ${d} \\"
+    arms = [ARMS[0], Arm("candidate", text)]
+    page = report.markdown(findings_if(runs, [76, 77, 75], [76, 77, 75], arms=arms), "plot.png")
+    assert "| `` a\\|b `c` <img> it's ${d} \\ `` |" in page
+    assert load_config([as_override("run.dir", text)]).run.dir == text
+
+
+@pytest.mark.parametrize(
+    ("arguments", "expected"),
+    [
+        (["--margin=nan"], "between 0 and 100"),
+        (["--seeds=0"], "1 or more"),
+        (["runs/a"], "put --runs before"),
+        (["--runs", "nowhere"], "no run in nowhere"),
+        (["--runs", ".", "--seeds=3"], "trains nothing"),
+        (["ops=apex"], "Set it in --baseline or --candidate"),
+        (["--baseline=ops.loss=fused"], "nothing to compare"),
+        (["--candidate=ops=reference data.workers=3"], "nothing to compare"),
+        (["--candidate=seed=1"], "same seed"),
+        (["--candidate=data=synthetic"], "same data.name"),
+        (["--candidate='"], "cannot read --candidate"),
+        (["audit.at_start=false"], "--skip-audit"),
+        (["--dir=a", "run.dir=b"], "Keep one"),
+    ],
+)
+def test_a_mistake_is_explained_and_writes_nothing(arguments, expected, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(UserError, match=expected):
+        main(arguments)
+    assert not any(tmp_path.iterdir())
