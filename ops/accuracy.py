@@ -44,28 +44,23 @@ def count_hits(logits: Tensor, target: Tensor, *, topk: Sequence[int] = (1,), ig
 
 def portable_hits(logits: Tensor, labels: Tensor, valid: Tensor, counted: Tensor, topk: tuple[int, ...]) -> Tensor:
     """`count_hits` in PyTorch ops. `labels` are clamped into range; they and the two masks are (N, 1, ...)."""
-    beaten = _count_beaten(logits, labels).mul_(valid & counted)
+    step = max(1, _CHUNK_ELEMENTS // max(1, math.prod(logits.shape[1:])))
+    if logits.is_cpu and logits.shape[0] > step:
+        beaten = torch.cat([_count_beaten(*rows) for rows in zip(logits.split(step), labels.split(step), strict=True)])
+    else:
+        beaten = _count_beaten(logits, labels)
+    beaten.mul_(valid & counted)
     return torch.stack([*(beaten > max(0, logits.shape[1] - k) for k in topk), counted]).flatten(1).sum(1)
 
 
 def _count_beaten(logits: Tensor, labels: Tensor) -> Tensor:
     """How many classes a stable descending sort puts at or after each label; 0 for a row that holds a NaN."""
-    rows, classes, *map_shape = logits.shape
+    _, classes, *map_shape = logits.shape
     dtype = torch.float64 if logits.dtype == torch.float64 or classes > 2**24 else torch.float32  # counts stay exact
     index = torch.arange(classes, dtype=dtype, device=logits.device).view(-1, *[1] * len(map_shape))
-    step = max(1, _CHUNK_ELEMENTS // max(1, classes * math.prod(map_shape))) if logits.is_cpu else rows
-    # On a CPU, a comparison is vectorised only when it writes its inputs' type, hence floats and not booleans.
-    scratch = index.new_empty((4, min(step, rows), classes, *map_shape))
-
-    def count(logits: Tensor, labels: Tensor) -> Tensor:
-        widened, lower, tied, later = scratch[:, : logits.shape[0]].unbind()
-        logits = logits if logits.dtype == dtype else widened.copy_(logits)
-        own = logits.gather(1, labels).minimum(logits.amax(1, keepdim=True))  # NaN if any logit is
-        torch.lt(logits, own, out=lower)
-        torch.eq(logits, own, out=tied)
-        torch.ge(index, labels.to(dtype), out=later)
-        return lower.addcmul_(tied, later).sum(1, keepdim=True)
-
-    if rows <= step:
-        return count(logits, labels)
-    return torch.cat([count(*chunk) for chunk in zip(logits.split(step), labels.split(step), strict=True)])
+    # One float temporary, reused: on a CPU fresh memory is dear, and a comparison into booleans is not vectorised.
+    work = logits.to(dtype, copy=True)
+    start = labels + work.amax(1, keepdim=True).clamp_(0, 0)  # NaN if any logit is
+    work.sub_(work.gather(1, labels)).sign_()  # equal infinities tie as well, since torch's sign of NaN is 0
+    # Any index passes for a lower logit, none for a higher one, and those from the label on for a tie.
+    return torch.add(start, work, alpha=classes, out=work).le_(index).sum(1, keepdim=True)

@@ -4,6 +4,7 @@ Values that exist once per row keep the class axis, with size 1, so that they br
 """
 
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -23,14 +24,13 @@ def forward(
     with_hits: bool,
 ) -> tuple[Tensor, Tensor | None, Tensor | None, tuple[Tensor, ...]]:
     """The loss, the softmax and the hits if asked for, and the tensors that `backward` needs."""
-    widened = logits.to(torch.promote_types(logits.dtype, torch.float32))
-    log_probs = widened.log_softmax(dim)
-    weight = along_classes(weight, log_probs, dim)
     classes = logits.shape[dim]
     hits = None
     saved: tuple[Tensor, ...]
 
     if target.is_floating_point():
+        log_probs = _widened(torch.log_softmax, logits, dim)
+        weight = along_classes(weight, log_probs, dim)
         shares = target.to(log_probs.dtype)
         if smoothing:
             shares = shares.mul(1 - smoothing).add_(smoothing / classes)
@@ -40,11 +40,15 @@ def forward(
         # nansum drops 0 * -inf. The first term brings back the NaNs that were in the inputs.
         losses = mass * _zero_or_nan(log_probs.narrow(dim, 0, 1)) - (shares * log_probs).nansum(dim, keepdim=True)
         divisor = log_probs.new_full((), max(1, losses.numel()))
-        saved = (log_probs, divisor, shares, mass)
+        saved = (divisor, shares, mass)
     else:
         target = target.unsqueeze(dim)
         labels = target.clamp(0, classes - 1)
         valid, counted = labels == target, target != ignore_index
+        if with_hits:  # first, so that `log_probs` can take over the memory of its temporary
+            hits = portable_hits(logits, labels, valid, counted, (1, 5))
+        log_probs = _widened(torch.log_softmax, logits, dim)
+        weight = along_classes(weight, log_probs, dim)
         picked = torch.where(valid, log_probs.gather(dim, labels), math.nan)
         fault = _zero_or_nan(picked)
         losses = picked * (smoothing - 1) if smoothing < 1 else fault
@@ -59,14 +63,12 @@ def forward(
             divisor = counted.count_nonzero().clamp_(min=1)
         else:
             divisor = torch.where(counted.any(), (torch.where(valid, label_weight, 1) * counted).sum(), 1)
-        saved = (log_probs, divisor, labels, counted, fault)
-        if with_hits:
-            hits = portable_hits(widened, labels, valid, counted, (1, 5))
+        saved = (divisor, labels, counted, fault)
 
     loss = losses.sum(dim) if reduction == "none" else losses.sum()
     if reduction == "mean":
         loss.div_(divisor)
-    return loss, widened.softmax(dim).to(logits.dtype) if with_softmax else None, hits, saved
+    return loss, _widened(torch.softmax, logits, dim).to(logits.dtype) if with_softmax else None, hits, saved
 
 
 def backward(
@@ -81,12 +83,12 @@ def backward(
     reduction: str,
 ) -> Tensor:
     """The gradient of the logits, computed in fp32 and rounded once."""
-    log_probs, divisor, *rest = saved
+    divisor, *rest = saved
     if reduction == "none":
         grad_loss = grad_loss.unsqueeze(dim)
     elif reduction == "mean":
         grad_loss = grad_loss / divisor
-    grad = log_probs.softmax(dim)  # equal to exp(), and faster on a CPU
+    grad = _widened(torch.softmax, logits, dim)
 
     if target.is_floating_point():
         shares, mass = rest
@@ -95,7 +97,7 @@ def backward(
     labels, counted, fault = rest
     uniform = smoothing / logits.shape[dim]
     grad.nan_to_num_()  # an ignored row gets 0 whatever it holds; `fault` restores the NaNs of the others
-    if (weight := along_classes(weight, log_probs, dim)) is None:
+    if (weight := along_classes(weight, grad, dim)) is None:
         if smoothing:
             grad.sub_(uniform)
         grad.scatter_add_(dim, labels, torch.full_like(fault, smoothing - 1))
@@ -109,6 +111,13 @@ def backward(
 def along_classes(weight: Tensor | None, like: Tensor, dim: int) -> Tensor | None:
     """Class weights in the type of `like`, shaped to broadcast against it."""
     return None if weight is None else weight.to(like.dtype).view(-1, *[1] * (like.ndim - dim - 1))
+
+
+def _widened(function: Callable[..., Tensor], logits: Tensor, dim: int) -> Tensor:
+    """A softmax or its log in at least fp32, with one allocation: on a CPU a second costs as much as the arithmetic."""
+    dtype = torch.promote_types(logits.dtype, torch.float32)
+    copy = logits.to(dtype, memory_format=torch.contiguous_format, copy=True)
+    return function(copy, dim, out=copy)
 
 
 def _zero_or_nan(log_probs: Tensor) -> Tensor:

@@ -14,17 +14,19 @@ def step(
 ) -> None:
     runs = (run for grad in grads if grad is not None and grad.numel() for run in flat_runs(grad))
     skip, multiplier = _plan(list(runs), scaling, table.device)
-    counters = []
+    members: list[list[tuple[Slot, Tensor]]] = [[] for _ in groups]
     for slot, grad in zip(slots, grads, strict=True):
-        if grad is None:
-            continue
-        group = groups[slot.group]
-        if grad.is_cpu:
-            _update_on_cpu(slot, grad, multiplier, group, skip)
-        else:
-            _update_from_table(slot, grad, multiplier, table[slot.group], skip)
-        if slot.momentum is not None and group["momentum"] != 0:
-            counters.append(slot.momentum.updates)
+        if grad is not None:
+            members[slot.group].append((slot, grad))
+    counters = []
+    for index, (group, pairs) in enumerate(zip(groups, members, strict=True)):
+        if not table.is_cpu:
+            for slot, grad in pairs:
+                _update_from_table(slot, grad, multiplier, table[index], skip)
+        elif pairs:
+            _update_on_cpu(pairs, multiplier, group, skip)
+        if group["momentum"] != 0:
+            counters += [slot.momentum.updates for slot, _ in pairs if slot.momentum is not None]
     if counters:
         torch._foreach_add_(counters, [(~skip).int()] * len(counters))
         torch._foreach_clamp_max_(counters, 2)
@@ -44,32 +46,39 @@ def _plan(grads: list[Tensor], scaling: Scaling, device: torch.device) -> tuple[
     return skip, multiplier
 
 
-def _update_on_cpu(slot: Slot, grad: Tensor, multiplier: Tensor | None, group: dict[str, Any], skip: Tensor) -> None:
-    """Through torch's fused update, which takes host values: a CPU has no graph to freeze them."""
-    tensors = [slot.param, grad]
-    variants = [(0.0, skip)]  # a dampening, and when not to apply it
-    if slot.momentum is not None and group["momentum"] != 0:
-        tensors.append(slot.momentum.buffer)
-        if group["dampening"] != 0:
-            first = slot.momentum.updates == 0
-            variants = [(0.0, skip | ~first), (group["dampening"], skip | first)]
-    for param_run, grad_run, *buffer_run in zip(*map(flat_runs, tensors), strict=True):
-        if multiplier is not None:  # given the scale instead, torch would write the result back to `.grad`
-            grad_run = grad_run * multiplier
-        for dampening, unless in variants:
-            torch._fused_sgd_(
-                [param_run],
-                [grad_run],
-                buffer_run,
-                lr=group["lr"],
-                momentum=group["momentum"],
-                dampening=dampening,
-                weight_decay=group["weight_decay"],
-                nesterov=group["nesterov"],
-                maximize=False,
-                is_first_step=False,  # the buffer starts at zero, so a first step is just an undampened one
-                found_inf=unless.float(),
-            )
+def _update_on_cpu(
+    pairs: list[tuple[Slot, Tensor]], multiplier: Tensor | None, group: dict[str, Any], skip: Tensor
+) -> None:
+    """Through torch's fused update, which takes host values: a CPU has no graph to freeze them.
+
+    It writes the multiplied gradients back, which costs much less than a temporary for each.
+    """
+    params, grads = [slot.param for slot, _ in pairs], [grad for _, grad in pairs]
+    momenta = [slot.momentum for slot, _ in pairs if slot.momentum is not None and group["momentum"] != 0]
+
+    def update(part: slice, dampening: float, unless: Tensor) -> None:
+        torch._fused_sgd_(
+            params[part],
+            grads[part],
+            [momentum.buffer for momentum in momenta[part]],
+            lr=group["lr"],
+            momentum=group["momentum"],
+            dampening=dampening,
+            weight_decay=group["weight_decay"],
+            nesterov=group["nesterov"],
+            maximize=False,
+            is_first_step=False,  # the buffer starts at zero, so a first step is just an undampened one
+            grad_scale=None if multiplier is None else multiplier.reciprocal(),
+            found_inf=unless.float(),
+        )
+
+    if not momenta or group["dampening"] == 0:
+        update(slice(None), 0.0, skip)
+        return
+    for index, momentum in enumerate(momenta):
+        first = momentum.updates == 0
+        update(slice(index, index + 1), 0.0, skip | ~first)
+        update(slice(index, index + 1), group["dampening"], skip | first)
 
 
 def _update_from_table(slot: Slot, grad: Tensor, multiplier: Tensor | None, row: Tensor, skip: Tensor) -> None:

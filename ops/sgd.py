@@ -22,7 +22,7 @@ class FusedSGD(torch.optim.Optimizer):
     """torch.optim.SGD for fp32 parameters on one device, in at most three launches and with no host read.
 
     With `max_grad_norm`, the unscaled gradients of all groups are clipped together, as by `clip_grad_norm_`.
-    A step never writes to `.grad`.
+    On a CPU a step may leave `.grad` unscaled and clipped, as GradScaler and `clip_grad_norm_` do.
     """
 
     _step_supports_amp_scaling = True  # GradScaler then sets `grad_scale` and `found_inf` instead of syncing

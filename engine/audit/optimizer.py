@@ -25,10 +25,16 @@ def tap_optimizer(learner: Learner, _batch: Batch, record: Record) -> None:
 
     # The copies wait on the host, and come back one at a time, to spare the device's memory.
     before = {parameter: [tensor.to("cpu", copy=True) for tensor in state_of(parameter)] for parameter in names}
+    grads: dict[Tensor, Tensor] = {}
+
+    def copy_gradients(*_: object) -> None:
+        """The step may unscale them in place."""
+        for parameter in names:
+            if parameter.grad is not None:
+                grads[parameter] = parameter.grad.to("cpu", copy=True)
 
     @torch.no_grad()
     def check(*_: object) -> None:
-        grads = {parameter: parameter.grad for parameter in names if parameter.grad is not None}
         if not all(grad.isfinite().all() for grad in grads.values()):
             return
         stock_factor, exact_factor = (
@@ -37,7 +43,7 @@ def tap_optimizer(learner: Learner, _batch: Batch, record: Record) -> None:
         )
         for group in optimizer.param_groups:
             for parameter in group["params"]:
-                old, grad = [tensor.to(parameter.device) for tensor in before.pop(parameter)], grads[parameter]
+                *old, grad = (tensor.to(parameter.device) for tensor in (*before.pop(parameter), grads.pop(parameter)))
                 stock = _stock_step(old, grad * stock_factor, group)
                 exact = _stock_step(old, grad.double() * exact_factor, group)
                 # With every term positive, the same step gives the size of what each result is summed from.
@@ -47,6 +53,7 @@ def tap_optimizer(learner: Learner, _batch: Batch, record: Record) -> None:
                 for quantity, fused, stock_result, exact_result, size in quantities:
                     record(Results(quantity, fused, stock_result, exact_result, size, names[parameter]))
 
+    optimizer.register_step_pre_hook(copy_gradients)
     optimizer.register_step_post_hook(check)
 
 

@@ -115,8 +115,9 @@ def test_matches_fp64(device, rules, size, max_grad_norm, scale, without):
 def test_portable_update_for_accelerators_matches_fp64(rule, monkeypatch):
     trio, scaler = Trio("cpu", **rule), LossScaler("cpu")
 
-    def from_table(slot, grad, multiplier, group, skip):
-        portable_sgd._update_from_table(slot, grad, multiplier, trio.ours._hyperparameters.table[slot.group], skip)
+    def from_table(pairs, multiplier, group, skip):
+        for slot, grad in pairs:
+            portable_sgd._update_from_table(slot, grad, multiplier, trio.ours._hyperparameters.table[slot.group], skip)
 
     monkeypatch.setattr(portable_sgd, "_update_on_cpu", from_table)
     for _ in range(3):
@@ -180,12 +181,17 @@ def test_without_a_scaler_a_nan_is_not_hidden(device):
     assert all(param.isnan().all() for param in params_of(optimizer))
 
 
-def test_gradients_are_left_as_they_were(device):
+def test_the_kernels_leave_the_gradients_and_a_cpu_unscales_and_clips_them(device):
     optimizer = FusedSGD(make_params(device), **SETTINGS, max_grad_norm=1)
-    set_grads(optimizer, 1)
+    set_grads(optimizer, 1, scale=65536)
     before = [param.grad.clone() for param in params_of(optimizer)]
     LossScaler(device).step(optimizer)
-    assert_identical([param.grad for param in params_of(optimizer)], before)
+    after = [param.grad for param in params_of(optimizer)]
+    if optimizer._kernels is None and device.type == "cpu":
+        norm = torch.nn.utils.get_total_norm(before)
+        torch.testing.assert_close(after, [grad / norm for grad in before])
+    else:
+        assert_identical(after, before)
 
 
 def test_gradients_may_move_lose_alignment_or_have_other_strides(device):
