@@ -56,8 +56,14 @@ class Study:
     ranks: int
     audit: bool
 
-    def complete(self, lock: int) -> tuple[Plan, list[Pair]]:
-        plan = self._agree_on_plan()
+    def open_data(self) -> DataSet:
+        """Meets mistakes in either arm's data and batch size now, and not after the other arm's run."""
+        for config in self.configs.values():
+            feed = Feed(config, World(torch.device("cpu"), size=self.ranks))
+        return DataSet(len(feed.train_images), len(feed.val_images), feed.classes)
+
+    def complete(self, data_set: DataSet, lock: int) -> tuple[Plan, list[Pair]]:
+        plan = self._agree_on_plan(data_set)
         for number, (arm, seed) in enumerate(self.schedule(), 1):
             folder = arm.run_folder(self.folder, seed)
             heading = f"[{number}/{2 * len(self.seeds)}] {arm.role} ({arm.variant}), seed {seed}"
@@ -83,11 +89,10 @@ class Study:
             yield from ((arm, seed) for arm in arms)
             arms.reverse()
 
-    def _agree_on_plan(self) -> Plan:
+    def _agree_on_plan(self, data_set: DataSet) -> Plan:
         terms: dict[str, str | float] = {f"--{arm.role}": arm.variant for arm in self.configs}
         terms |= {"--margin": self.margin, "--ranks": self.ranks, "seed": self.seeds.start}
         plan, path = Plan(terms, [len(self.seeds)], _source_digest()), self.folder / PLAN_FILE
-        data_set = self._open_data()
         # Until a run has finished there is nothing to protect, and the user may be correcting a mistake.
         if any(self.folder.glob("*/seed_*/result.json")):
             earlier = _read_plan(path)
@@ -101,12 +106,6 @@ class Study:
             plan = dataclasses.replace(earlier, sizes=sorted({*earlier.sizes, len(self.seeds)}))
         write_text(path, to_json(dataclasses.asdict(plan), indent=2))
         return plan
-
-    def _open_data(self) -> DataSet:
-        """Meets mistakes in either arm's data and batch size now, and not after the other arm's run."""
-        for config in self.configs.values():
-            feed = Feed(config, World(torch.device("cpu"), size=self.ranks))
-        return DataSet(len(feed.train_images), len(feed.val_images), feed.classes)
 
     def _changes_to_runs(self, data_set: DataSet) -> list[str]:
         for arm, seed in self.schedule():

@@ -313,6 +313,7 @@ def test_the_users_text_stays_text(runs):
         (["--candidate=data=synthetic"], "same data.name"),
         (["--candidate='"], "cannot read --candidate"),
         (["audit.at_start=false"], "--skip-audit"),
+        (["data=synthetic", "--ranks=3"], "Try train.batch_size=255"),
         (["--dir=a", "run.dir=b"], "Keep one"),
     ],
 )
