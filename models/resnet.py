@@ -4,11 +4,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ops.reference import BatchNormAct
 
 NormLayer = Callable[..., BatchNormAct]
+# A block's input, once for its branch and once for its shortcut. The norm layer that made it adds their gradients.
+Fork = tuple[Tensor, Tensor]
 
 
 @dataclass(frozen=True)
@@ -43,6 +46,17 @@ def _shortcut(inputs: int, outputs: int, stride: int, norm: NormLayer) -> nn.Mod
     return nn.Sequential(_conv(inputs, outputs, 1, stride), norm(outputs, relu=False))
 
 
+class Stem(nn.Conv2d):
+    """The first convolution. Its weight has three input channels, and is padded to match a padded input."""
+
+    def __init__(self, outputs: int) -> None:
+        super().__init__(3, outputs, 7, stride=2, padding=3, bias=False)
+
+    def forward(self, images: Tensor) -> Tensor:
+        weight = self.weight if images.shape[1] == 3 else F.pad(self.weight, (0, 0, 0, 0, 0, 1))
+        return F.conv2d(images, weight, None, self.stride, self.padding)
+
+
 class BasicBlock(nn.Module):
     def __init__(self, inputs: int, outputs: int, stride: int, norm: NormLayer) -> None:
         super().__init__()
@@ -50,9 +64,9 @@ class BasicBlock(nn.Module):
         self.conv2, self.bn2 = _conv(outputs, outputs, 3), norm(outputs)
         self.downsample = _shortcut(inputs, outputs, stride, norm)
 
-    def forward(self, x: Tensor) -> Tensor:
-        branch = self.bn1(self.conv1(x))
-        return self.bn2(self.conv2(branch), self.downsample(x))
+    def forward(self, x: Fork) -> Fork:
+        branch = self.bn1(self.conv1(x[0]))
+        return self.bn2(self.conv2(branch), self.downsample(x[1]), fork=True)
 
 
 class Bottleneck(nn.Module):
@@ -63,16 +77,16 @@ class Bottleneck(nn.Module):
         self.conv3, self.bn3 = _conv(width, outputs, 1), norm(outputs)
         self.downsample = _shortcut(inputs, outputs, stride, norm)
 
-    def forward(self, x: Tensor) -> Tensor:
-        branch = self.bn1(self.conv1(x))
+    def forward(self, x: Fork) -> Fork:
+        branch = self.bn1(self.conv1(x[0]))
         branch = self.bn2(self.conv2(branch))
-        return self.bn3(self.conv3(branch), self.downsample(x))
+        return self.bn3(self.conv3(branch), self.downsample(x[1]), fork=True)
 
 
 class ResNet(nn.Module):
     def __init__(self, architecture: Architecture, num_classes: int, norm: NormLayer = BatchNormAct) -> None:
         super().__init__()
-        self.conv1, self.bn1 = _conv(3, architecture.stem_width, 7, stride=2), norm(architecture.stem_width)
+        self.conv1, self.bn1 = Stem(architecture.stem_width), norm(architecture.stem_width)
         self.maxpool = nn.MaxPool2d(3, stride=2, padding=1)
         self.layer1, channels = _stage(architecture, 0, architecture.stem_width, norm)
         self.layer2, channels = _stage(architecture, 1, channels, norm)
@@ -85,8 +99,9 @@ class ResNet(nn.Module):
                 nn.init.kaiming_normal_(module.weight, mode="fan_out", nonlinearity="relu")
 
     def forward(self, images: Tensor) -> Tensor:
+        """`images` have three channels, or a fourth of padding for the tensor cores."""
         x = self.maxpool(self.bn1(self.conv1(images)))
-        x = self.layer4(self.layer3(self.layer2(self.layer1(x))))
+        x, _ = self.layer4(self.layer3(self.layer2(self.layer1((x, x)))))
         return self.fc(self.avgpool(x).flatten(1))
 
     def zero_residuals(self) -> None:

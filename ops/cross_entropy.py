@@ -112,7 +112,7 @@ class _CrossEntropy(torch.autograd.Function):
         dim, _ignore_index, smoothing, reduction = ctx.settings
         grad_logits = grad_target = None
         if grad_loss is not None and ctx.needs_input_grad[0]:
-            grad_logits = ctx.form.backward(grad_loss, logits, target, weight, tuple(saved), *ctx.settings)
+            grad_logits = ctx.form.backward(grad_loss, logits, target, weight, saved, *ctx.settings)
         if grad_loss is not None and ctx.needs_input_grad[1]:
             grad_target = _soft_label_gradient(grad_loss, logits, weight, dim, smoothing, reduction)
         if grad_softmax is not None:

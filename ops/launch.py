@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,6 +27,7 @@ class KernelBuildError(RuntimeError):
 
 
 _recordings: list[list[Launch]] = []
+_dry = ContextVar("dry", default=False)
 
 
 @contextmanager
@@ -39,11 +41,23 @@ def record_launches() -> Iterator[list[Launch]]:
         _recordings.pop()
 
 
+@contextmanager
+def dry_run() -> Iterator[None]:
+    """Launchers allocate their results and launch nothing, as torch.compile needs for its shape inference."""
+    token = _dry.set(True)
+    try:
+        yield
+    finally:
+        _dry.reset(token)
+
+
 def is_recording() -> bool:
     return bool(_recordings)
 
 
 def launch(kernel: Any, grid: tuple[int, ...], device: torch.device, *args: Any, **options: Any) -> None:
+    if _dry.get():
+        return
     for launches in _recordings:
         launches.append(Launch(kernel, grid, args, options))
     if device.type == "meta" or 0 in grid:

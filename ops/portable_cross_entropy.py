@@ -76,7 +76,7 @@ def backward(
     logits: Tensor,
     target: Tensor,
     weight: Tensor | None,
-    saved: tuple[Tensor, ...],
+    saved: list[Tensor],
     dim: int,
     ignore_index: int,
     smoothing: float,

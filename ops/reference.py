@@ -1,5 +1,7 @@
 """The stock PyTorch twin of each fused op, as a good PyTorch user would write it."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -28,8 +30,21 @@ class BatchNormAct(nn.BatchNorm2d):
         super().__init__(channels)
         self.relu = relu
 
-    def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        x = super().forward(x)
+    def forward(self, x: Tensor, residual: Tensor | None = None, *, fork: bool = False) -> Any:
+        """With `fork`, returns the output once for each of its two consumers."""
+        outputs = self.compute(x, residual)
+        return outputs if fork else outputs[0]
+
+    def compute(self, x: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor]:
+        return self.add_and_activate(super().forward(x), residual)
+
+    def add_and_activate(self, y: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor]:
         if residual is not None:
-            x += residual
-        return x.relu_() if self.relu else x
+            y += residual
+        if self.relu:
+            y.relu_()
+        return y, y
+
+
+class SyncBatchNormAct(BatchNormAct, nn.SyncBatchNorm):
+    """The same on torch's SyncBatchNorm, whose `forward` comes next in the method order. It needs GPUs."""

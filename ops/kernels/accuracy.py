@@ -1,11 +1,14 @@
 # mypy: allow-untyped-defs
 """Top-k hits for several k from one pass over the logits."""
 
+from collections.abc import Sequence
+
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from ..launch import launch
+from .opaque import opaque
 from .rows import count_ahead, fold, load_labels, load_tile, plan, program_rows, row_offsets
 
 
@@ -35,7 +38,8 @@ def accuracy_kernel(
     tl.store(counts_ptr + COUNTS - 1, tl.sum(counted.to(tl.int32)))
 
 
-def count_hits(logits: Tensor, labels: Tensor, topk: tuple[int, ...], ignore_index: int) -> Tensor:
+@opaque()
+def count_hits(logits: Tensor, labels: Tensor, topk: Sequence[int], ignore_index: int) -> Tensor:
     """int64 hits for each k, then the rows counted, for (N, C, ...) logits."""
     folded, labels = fold(logits, 1), labels.reshape(-1)
     rows, programs, tile = plan(folded)
@@ -46,6 +50,6 @@ def count_hits(logits: Tensor, labels: Tensor, topk: tuple[int, ...], ignore_ind
         labels, labels.stride(0),
         counts,
         rows, *folded.shape[1:], ignore_index,
-        TOPK=topk, COUNTS=len(topk) + 1, **tile,
+        TOPK=tuple(topk), COUNTS=len(topk) + 1, **tile,
     )  # fmt: skip
     return counts.sum(0)

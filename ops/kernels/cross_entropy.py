@@ -19,6 +19,7 @@ from torch import Tensor
 
 from ..launch import launch
 from ..rows import shape_of_rows
+from .opaque import opaque
 from .rows import count_ahead, fold, load_labels, load_tile, plan, program_rows, row_offsets, store_tile
 
 # The running maximum starts here and not at -inf, so that a leading tile of -inf logits does not give inf - inf.
@@ -222,6 +223,23 @@ def forward(
     with_hits: bool,
 ) -> tuple[Tensor, Tensor | None, Tensor | None, tuple[Tensor, ...]]:
     """The loss, the softmax and the hits if asked for, and the tensors that `backward` needs."""
+    loss, softmax, hits, *saved = _forward(
+        logits, target, weight, dim, ignore_index, smoothing, reduction, with_softmax
+    )
+    return loss, softmax if with_softmax else None, hits if with_hits else None, tuple(saved)
+
+
+@opaque()
+def _forward(
+    logits: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    dim: int,
+    ignore_index: int,
+    smoothing: float,
+    reduction: str,
+    with_softmax: bool,
+) -> list[Tensor]:
     folded, device = fold(logits, dim), logits.device
     _, classes, inner = folded.shape
     rows, programs, tile = plan(folded)
@@ -239,9 +257,9 @@ def forward(
         SOFT=target.is_floating_point(), **tile,
     )  # fmt: skip
 
-    hits = None
+    hits = loss.new_empty(3, dtype=torch.int64)
     if reduction != "none":
-        loss, hits = loss.new_empty(()), loss.new_empty(3, dtype=torch.int64)
+        loss = loss.new_empty(())
         launch(
             cross_entropy_reduce_kernel, (1,), device,
             partials, loss, divisor, hits, programs, int(reduction == "mean"),
@@ -249,15 +267,16 @@ def forward(
         )  # fmt: skip
     if with_softmax:
         softmax = softmax.view(logits.shape).detach()  # autograd forbids in-place changes to a Function's views
-    return loss, softmax if with_softmax else None, hits if with_hits else None, (stats, divisor)
+    return [loss, softmax, hits, stats, divisor]
 
 
+@opaque()
 def backward(
     grad_loss: Tensor,
     logits: Tensor,
     target: Tensor,
     weight: Tensor | None,
-    saved: tuple[Tensor, ...],
+    saved: list[Tensor],
     dim: int,
     ignore_index: int,
     smoothing: float,

@@ -24,6 +24,7 @@ class Binary:
     kernel: str
     target: str
     options: dict
+    arguments: tuple  # the names of those that are not compiled in as constants
     threads: int
     spilled: int  # bytes of stack and local memory (NVIDIA), or of scratch (AMD)
     assembly: str  # SASS or AMDGCN
@@ -82,8 +83,9 @@ def _compile(launch, source, options, name, target):
     else:
         assembly = compiled.asm["amdgcn"]
         sizes = re.search(r"\.private_segment_fixed_size:\s+(\d+)", assembly).groups()
+    arguments = tuple(argument for argument, kind in source.signature.items() if kind != "constexpr")
     threads = options.num_warps * target.warp_size
-    return Binary(launch.kernel.__name__, name, launch.options, threads, sum(map(int, sizes)), assembly)
+    return Binary(launch.kernel.__name__, name, launch.options, arguments, threads, sum(map(int, sizes)), assembly)
 
 
 def assert_fit_every_target(binaries):

@@ -21,4 +21,24 @@ def load_kernels():
         os.environ["TRITON_INTERPRET"] = "1"
         for module in pkgutil.iter_modules(ops.kernels.__path__):
             importlib.import_module(f"ops.kernels.{module.name}")
+        _patch_once_a_launch()
     os.environ.pop("TRITON_INTERPRET", None)
+
+
+def _patch_once_a_launch():
+    """The interpreter swaps in its own triton.language at every helper call, which takes half of its time."""
+    from triton.runtime import interpreter
+
+    patch, launch, patched = interpreter._patch_lang, interpreter.GridExecutor.__call__, set()
+
+    def patch_once(function):
+        if function.__module__ not in patched:
+            patched.add(function.__module__)
+            return patch(function)
+        return None  # only a launch's first call uses the result
+
+    def launch_afresh(*args, **options):
+        patched.clear()
+        return launch(*args, **options)
+
+    interpreter._patch_lang, interpreter.GridExecutor.__call__ = patch_once, launch_afresh

@@ -11,6 +11,8 @@ import numpy as np
 import torch
 from PIL import Image
 
+from data.batches import Batch
+
 ROOT = Path(__file__).parents[2]
 COLOURS = {"blue": (30, 30, 200), "green": (30, 200, 30), "red": (200, 30, 30)}
 
@@ -24,6 +26,12 @@ def write_class_folders(root, train=(16, 16, 16), val=(5, 4, 4)):
                 pixels = rng.normal(colour, 30, (rng.integers(30, 60), rng.integers(30, 60), 3))
                 Image.fromarray(pixels.clip(0, 255).astype(np.uint8)).save(root / split / name / f"{name}{number}.jpg")
     return root
+
+
+def random_batch(device, images=4, seed=0):
+    generator = torch.Generator().manual_seed(seed)
+    pixels = torch.randint(256, (images, 32, 32, 3), dtype=torch.uint8, generator=generator)
+    return Batch(pixels.to(device), torch.randint(10, (images,), generator=generator).to(device))
 
 
 def tiny_run(root, folder):

@@ -1,0 +1,324 @@
+# mypy: allow-untyped-defs
+"""BatchNorm, residual add and ReLU on channels-last tensors, which are matrices of (pixels, channels).
+
+Each direction reads the activations twice: once to reduce over the pixels, and once to write the result. A program
+owns a strip of channels over a span of rows, and walks down it a tile at a time. It leaves its partial sums in memory,
+and a small kernel adds them up in a fixed order, so the results are the same at every run.
+
+Backward needs to know where the ReLU was open. Without a residual it works that out again from the input, which it
+reads anyway. With one, forward leaves a bit for each element.
+"""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ..backend import backend_of
+from ..launch import launch
+from .opaque import opaque
+
+# 64 channels of fp16 are one cache line, and each thread moves 16 bytes at a time. See rows.py for `maxnreg`.
+TILE = {"ROWS": 64, "CHANNELS": 64, "num_warps": 8, "maxnreg": 128}
+UNALIGNED_TILE = TILE | {"ROWS": 16}  # for channel counts that force an address for every element
+TOTALS_TILE = {"SPANS": 128, "CHANNELS": 8, "num_warps": 4, "maxnreg": 128}
+INTERPRETED_AS_ON_A_GPU = 128  # with more rows or channels than this, the interpreter gets larger tiles
+PROGRAMS = 1024  # several for each multiprocessor of the largest cards. Fixed, so that every card sums in one order
+
+
+@triton.jit
+def _strip(rows, channels, span, CHANNELS: tl.constexpr):
+    """This program's channels, its first row, and how many rows it has."""
+    first_row = tl.program_id(1).to(tl.int64) * span
+    channel = tl.program_id(0) * CHANNELS + tl.arange(0, CHANNELS)
+    return channel, first_row, tl.minimum(rows - first_row, span).to(tl.int32)
+
+
+@triton.jit
+def _tile(channel, channels, first_row, count, done, ROWS: tl.constexpr):
+    """The offsets of the tile `done` rows down the strip, and which of its elements exist."""
+    row = tl.arange(0, ROWS)[:, None]
+    offsets = (first_row + done) * channels + (row * channels + channel[None, :])
+    return offsets, (done + row < count) & (channel[None, :] < channels)
+
+
+@triton.jit
+def _load(pointers, inside):
+    return tl.load(pointers, mask=inside, other=0.0).to(tl.float32)
+
+
+@triton.jit
+def _per_channel(pointer, channel, channels):
+    return _load(pointer + channel, channel < channels)[None, :]
+
+
+@triton.jit
+def _inverse_std(variance, eps):
+    return tl.div_rn(tl.full(variance.shape, 1.0, tl.float32), tl.sqrt_rn(variance + eps))
+
+
+@triton.jit
+def _gate_bytes(gates_ptr, rows, first_row, count, done, ROWS: tl.constexpr, CHANNELS: tl.constexpr):
+    """Where a tile's ReLU bits are. They are stored strip by strip, so that a tile's are one run of memory."""
+    row = tl.arange(0, ROWS)[:, None]
+    first = (tl.program_id(0).to(tl.int64) * rows + first_row + done) * (CHANNELS // 8)
+    return gates_ptr + first + (row * (CHANNELS // 8) + tl.arange(0, CHANNELS // 8)[None, :]), done + row < count
+
+
+@triton.jit
+def _is_closed(z, dtype: tl.constexpr):
+    """Judged on the rounded value, as by a ReLU of its own. False for a NaN, which then passes in both directions."""
+    return z.to(dtype).to(tl.float32) <= 0
+
+
+@triton.jit
+def _store_partials(partials_ptr, channel, channels, first, second):
+    partials_ptr += tl.program_id(1) * 2 * channels + channel
+    tl.store(partials_ptr, first, mask=channel < channels)
+    tl.store(partials_ptr + channels, second, mask=channel < channels)
+
+
+@triton.jit
+def _load_partials(partials_ptr, channel, channels, index, spans):
+    pointers = partials_ptr + index * 2 * channels + channel[None, :]
+    inside = (index < spans) & (channel[None, :] < channels)
+    return _load(pointers, inside).to(tl.float64), _load(pointers + channels, inside).to(tl.float64)
+
+
+@triton.jit(do_not_specialize=["rows", "span"])
+def moments_kernel(
+    x_ptr, partials_ptr, rows, channels, span,
+    ROWS: tl.constexpr, CHANNELS: tl.constexpr, maxnreg: tl.constexpr,
+):  # fmt: skip
+    """Each span's mean, and its sum of squares about that mean."""
+    channel, first_row, count = _strip(rows, channels, span, CHANNELS)
+    # Sums about a first guess at the mean do not cancel, however large the mean is against the spread.
+    offsets, inside = _tile(channel, channels, first_row, count, 0, ROWS)
+    guess = tl.sum(_load(x_ptr + offsets, inside), 0) / tl.minimum(count, ROWS)
+    sums = tl.zeros([ROWS, CHANNELS], tl.float32)
+    squares = tl.zeros([ROWS, CHANNELS], tl.float32)
+    for done in range(0, count, ROWS):
+        offsets, inside = _tile(channel, channels, first_row, count, done, ROWS)
+        centred = tl.where(inside, _load(x_ptr + offsets, inside) - guess[None, :], 0.0)
+        sums += centred
+        squares += centred * centred
+    total = tl.sum(sums, 0)
+    miss = total / count
+    _store_partials(partials_ptr, channel, channels, guess + miss, tl.sum(squares, 0) - total * miss)
+
+
+@triton.jit(do_not_specialize=["rows", "span", "spans"])
+def statistics_kernel(
+    partials_ptr, mean_ptr, variance_ptr, running_mean_ptr, running_variance_ptr, batches_ptr,
+    rows, channels, span, spans, momentum,
+    SPANS: tl.constexpr, CHANNELS: tl.constexpr, maxnreg: tl.constexpr,
+):  # fmt: skip
+    """Merges the spans' moments, in fp64 where that cannot cancel either, and moves the running statistics."""
+    channel = tl.program_id(0) * CHANNELS + tl.arange(0, CHANNELS)
+    sums = tl.zeros([SPANS, CHANNELS], tl.float64)
+    squares = tl.zeros([SPANS, CHANNELS], tl.float64)
+    for done in range(0, spans, SPANS):
+        index = done + tl.arange(0, SPANS)[:, None]
+        span_mean, span_squares = _load_partials(partials_ptr, channel, channels, index, spans)
+        weighted = span_mean * tl.minimum(rows - index.to(tl.int64) * span, span).to(tl.float64)
+        sums += weighted
+        squares += span_squares + weighted * span_mean
+    count = rows.to(tl.float64)
+    mean = tl.sum(sums, 0) / count
+    variance = tl.sum(squares, 0) / count - mean * mean
+    variance = tl.where(variance < 0, 0.0, variance)  # tl.maximum would hide a NaN
+    inside = channel < channels
+    tl.store(mean_ptr + channel, mean.to(tl.float32), mask=inside)
+    tl.store(variance_ptr + channel, variance.to(tl.float32), mask=inside)
+    if running_mean_ptr is not None:
+        _blend(running_mean_ptr + channel, mean, momentum, inside)
+        _blend(running_variance_ptr + channel, variance * count / (count - 1), momentum, inside)
+    if batches_ptr is not None:  # noqa: SIM102 (the outer test is settled at compile time)
+        if tl.program_id(0) == 0:
+            tl.atomic_add(batches_ptr, 1, sem="relaxed")
+
+
+@triton.jit
+def _blend(pointers, value, momentum, inside):
+    old = tl.load(pointers, mask=inside, other=0.0)
+    tl.debug_barrier()  # several warps hold each channel, and all must have read it before one writes
+    tl.store(pointers, old + momentum * (value.to(tl.float32) - old), mask=inside)
+
+
+@triton.jit(do_not_specialize=["rows", "span"])
+def normalize_kernel(
+    x_ptr, residual_ptr, y_ptr, gates_ptr, mean_ptr, variance_ptr, weight_ptr, bias_ptr, rows, channels, span, eps,
+    RELU: tl.constexpr, ROWS: tl.constexpr, CHANNELS: tl.constexpr, maxnreg: tl.constexpr,
+):  # fmt: skip
+    channel, first_row, count = _strip(rows, channels, span, CHANNELS)
+    mean, bias = _per_channel(mean_ptr, channel, channels), _per_channel(bias_ptr, channel, channels)
+    inverse_std = _inverse_std(_per_channel(variance_ptr, channel, channels), eps)
+    scale = _per_channel(weight_ptr, channel, channels) * inverse_std
+    for done in range(0, count, ROWS):
+        offsets, inside = _tile(channel, channels, first_row, count, done, ROWS)
+        z = tl.fma(_load(x_ptr + offsets, inside) - mean, scale, bias)  # backward must round just like this
+        if residual_ptr is not None:
+            z += _load(residual_ptr + offsets, inside)
+        if RELU:
+            closed = _is_closed(z, y_ptr.dtype.element_ty)
+            z = tl.where(closed, 0.0, z)
+            if gates_ptr is not None:
+                bits = tl.reshape(closed.to(tl.int32), [ROWS, CHANNELS // 8, 8]) << tl.arange(0, 8)[None, None, :]
+                pointers, exist = _gate_bytes(gates_ptr, rows, first_row, count, done, ROWS, CHANNELS)
+                tl.store(pointers, tl.sum(bits, 2).to(tl.uint8), mask=exist)
+        tl.store(y_ptr + offsets, z, mask=inside)
+
+
+@triton.jit(do_not_specialize=["rows", "span"])
+def gradient_sums_kernel(
+    grad_ptr, other_grad_ptr, x_ptr, gates_ptr, gated_ptr, partials_ptr,
+    mean_ptr, variance_ptr, weight_ptr, bias_ptr, rows, channels, span, eps,
+    RELU: tl.constexpr, ROWS: tl.constexpr, CHANNELS: tl.constexpr, maxnreg: tl.constexpr,
+):  # fmt: skip
+    """Adds the two gradients of a forked output, passes them back through the ReLU, and sums them over each span."""
+    channel, first_row, count = _strip(rows, channels, span, CHANNELS)
+    mean, bias = _per_channel(mean_ptr, channel, channels), _per_channel(bias_ptr, channel, channels)
+    inverse_std = _inverse_std(_per_channel(variance_ptr, channel, channels), eps)
+    scale = _per_channel(weight_ptr, channel, channels) * inverse_std
+    sums = tl.zeros([ROWS, CHANNELS], tl.float32)
+    products = tl.zeros([ROWS, CHANNELS], tl.float32)
+    for done in range(0, count, ROWS):
+        offsets, inside = _tile(channel, channels, first_row, count, done, ROWS)
+        grad, centred = _load(grad_ptr + offsets, inside), _load(x_ptr + offsets, inside) - mean
+        if other_grad_ptr is not None:  # rounded, so that these are the sums of what the next kernel reads
+            grad = (grad + _load(other_grad_ptr + offsets, inside)).to(x_ptr.dtype.element_ty).to(tl.float32)
+        if gates_ptr is not None:
+            pointers, exist = _gate_bytes(gates_ptr, rows, first_row, count, done, ROWS, CHANNELS)
+            bits = tl.load(pointers, mask=exist, other=0).to(tl.int32)[:, :, None] >> tl.arange(0, 8)[None, None, :]
+            grad = tl.where(tl.reshape(bits & 1, [ROWS, CHANNELS]) != 0, 0.0, grad)
+        elif RELU:
+            grad = tl.where(_is_closed(tl.fma(centred, scale, bias), x_ptr.dtype.element_ty), 0.0, grad)
+        if gated_ptr is not None:
+            tl.store(gated_ptr + offsets, grad, mask=inside)
+        sums += grad
+        products += grad * centred
+    _store_partials(partials_ptr, channel, channels, tl.sum(sums, 0), tl.sum(products * inverse_std, 0))
+
+
+@triton.jit(do_not_specialize=["spans"])
+def parameter_gradients_kernel(
+    partials_ptr, grad_bias_ptr, grad_weight_ptr, channels, spans,
+    SPANS: tl.constexpr, CHANNELS: tl.constexpr, maxnreg: tl.constexpr,
+):  # fmt: skip
+    channel = tl.program_id(0) * CHANNELS + tl.arange(0, CHANNELS)
+    sums = tl.zeros([SPANS, CHANNELS], tl.float64)
+    products = tl.zeros([SPANS, CHANNELS], tl.float64)
+    for done in range(0, spans, SPANS):
+        first, second = _load_partials(partials_ptr, channel, channels, done + tl.arange(0, SPANS)[:, None], spans)
+        sums += first
+        products += second
+    tl.store(grad_bias_ptr + channel, tl.sum(sums, 0).to(tl.float32), mask=channel < channels)
+    tl.store(grad_weight_ptr + channel, tl.sum(products, 0).to(tl.float32), mask=channel < channels)
+
+
+@triton.jit(do_not_specialize=["rows", "span"])
+def input_gradient_kernel(
+    grad_ptr, x_ptr, grad_x_ptr, grad_bias_ptr, grad_weight_ptr,
+    mean_ptr, variance_ptr, weight_ptr, bias_ptr, rows, channels, span, eps, per_row,
+    RELU: tl.constexpr, ROWS: tl.constexpr, CHANNELS: tl.constexpr, maxnreg: tl.constexpr,
+):  # fmt: skip
+    channel, first_row, count = _strip(rows, channels, span, CHANNELS)
+    mean, bias = _per_channel(mean_ptr, channel, channels), _per_channel(bias_ptr, channel, channels)
+    inverse_std = _inverse_std(_per_channel(variance_ptr, channel, channels), eps)
+    scale = _per_channel(weight_ptr, channel, channels) * inverse_std
+    through_mean = _per_channel(grad_bias_ptr, channel, channels) * per_row
+    through_variance = _per_channel(grad_weight_ptr, channel, channels) * per_row * inverse_std
+    for done in range(0, count, ROWS):
+        offsets, inside = _tile(channel, channels, first_row, count, done, ROWS)
+        grad, centred = _load(grad_ptr + offsets, inside), _load(x_ptr + offsets, inside) - mean
+        if RELU:
+            grad = tl.where(_is_closed(tl.fma(centred, scale, bias), x_ptr.dtype.element_ty), 0.0, grad)
+        tl.store(grad_x_ptr + offsets, (grad - through_mean - centred * through_variance) * scale, mask=inside)
+
+
+class _Plan:
+    """How an (N, C, H, W) tensor is shared out between programs."""
+
+    def __init__(self, x: Tensor) -> None:
+        self.device, self.channels = x.device, x.shape[1]
+        self.rows = x.numel() // self.channels
+        self.tile: dict[str, Any] = UNALIGNED_TILE if self.channels % 16 else TILE
+        self.totals_tile: dict[str, Any] = TOTALS_TILE
+        if backend_of("norm", x.device) == "triton-interpreter":  # whose cost goes by tiles more than by elements
+            width = min(max(triton.next_power_of_2(self.channels), 8), 2048)
+            self.totals_tile = TOTALS_TILE | {"SPANS": 8, "CHANNELS": width}
+            if self.rows > INTERPRETED_AS_ON_A_GPU or self.channels > INTERPRETED_AS_ON_A_GPU:
+                self.tile = TILE | {"ROWS": min(2**17 // width, triton.next_power_of_2(self.rows)), "CHANNELS": width}
+        self.strips = -(-self.channels // self.tile["CHANNELS"])
+        tiles = -(-self.rows // self.tile["ROWS"])
+        self.span = max(1, -(-tiles * self.strips // PROGRAMS)) * self.tile["ROWS"]
+        self.spans = -(-self.rows // self.span)
+
+    def floats(self, *shape: int) -> Tensor:
+        return torch.empty((*shape, self.channels), dtype=torch.float32, device=self.device)
+
+    def over_activations(self, kernel: Any, tensors: tuple[Tensor | None, ...], *floats: float, **flags: bool) -> None:
+        sizes = (self.rows, self.channels, self.span)
+        launch(kernel, (self.strips, self.spans), self.device, *tensors, *sizes, *floats, **flags, **self.tile)
+
+    def over_partials(self, kernel: Any, *args: object) -> None:
+        launch(kernel, (-(-self.channels // self.totals_tile["CHANNELS"]),), self.device, *args, **self.totals_tile)
+
+
+@opaque("running_mean", "running_variance", "batches")
+def statistics(
+    x: Tensor, running_mean: Tensor | None, running_variance: Tensor | None, batches: Tensor | None, momentum: float
+) -> tuple[Tensor, Tensor]:
+    """The batch's mean and biased variance. Moves the running statistics and counts the batch, where given."""
+    plan = _Plan(x)
+    partials, mean, variance = plan.floats(plan.spans, 2), plan.floats(), plan.floats()
+    plan.over_activations(moments_kernel, (x, partials))
+    plan.over_partials(
+        statistics_kernel, partials, mean, variance, running_mean, running_variance, batches,
+        plan.rows, plan.channels, plan.span, plan.spans, momentum,
+    )  # fmt: skip
+    return mean, variance
+
+
+@opaque()
+def normalize(
+    x: Tensor, residual: Tensor | None, affine: list[Tensor], eps: float, relu: bool, with_gates: bool
+) -> tuple[Tensor, Tensor]:
+    """The output and the ReLU's bits, which are empty unless asked for. `affine` is mean, variance, weight and bias."""
+    plan, y = _Plan(x), torch.empty_like(x)
+    gates = x.new_empty((plan.strips * with_gates, plan.rows, plan.tile["CHANNELS"] // 8), dtype=torch.uint8)
+    plan.over_activations(normalize_kernel, (x, residual, y, gates if with_gates else None, *affine), eps, RELU=relu)
+    return y, gates
+
+
+@opaque()
+def parameter_gradients(
+    grad: Tensor,
+    other_grad: Tensor | None,
+    x: Tensor,
+    gates: Tensor | None,
+    affine: list[Tensor],
+    eps: float,
+    relu: bool,
+    with_gated: bool,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The gradients of the bias and the weight, and the whole gradient behind the ReLU (empty unless asked for)."""
+    plan = _Plan(x)
+    partials, grad_bias, grad_weight = plan.floats(plan.spans, 2), plan.floats(), plan.floats()
+    gated = torch.empty_like(x) if with_gated else x.new_empty(0)
+    tensors = (grad, other_grad, x, gates, gated if with_gated else None, partials, *affine)
+    plan.over_activations(gradient_sums_kernel, tensors, eps, RELU=relu)
+    plan.over_partials(parameter_gradients_kernel, partials, grad_bias, grad_weight, plan.channels, plan.spans)
+    return grad_bias, grad_weight, gated
+
+
+@opaque()
+def input_gradient(
+    grad: Tensor, x: Tensor, sums: list[Tensor], affine: list[Tensor], eps: float, per_row: float, relu: bool
+) -> Tensor:
+    """`sums` are the gradients of the bias and the weight, and `per_row` turns them into means."""
+    grad_x = torch.empty_like(x)
+    _Plan(x).over_activations(input_gradient_kernel, (grad, x, grad_x, *sums, *affine), eps, per_row, RELU=relu)
+    return grad_x

@@ -1,0 +1,58 @@
+"""The norm and input kernels, compiled as the two models launch them."""
+
+import re
+
+import pytest
+import torch
+
+from engine.precision import autocast
+from models import build_model
+from ops import FusedBatchNormAct, normalize_images
+from tests.support.binaries import assert_fit_every_target, compile_launches
+
+pytest.importorskip("triton")
+
+META = torch.device("meta")
+
+
+def both_models():
+    with META:
+        for name in ("resnet50", "resnext101_32x4d"):
+            model = build_model(name, 1000, norm=FusedBatchNormAct)
+            for batch in (256, 3):
+                with autocast(META, torch.float16):
+                    images = normalize_images(
+                        torch.empty(batch, 224, 224, 3, dtype=torch.uint8), *torch.empty(2, 4)[:, :3]
+                    )
+                    model.train()(images).sum().backward()
+                    with torch.no_grad():
+                        model.eval()(images)
+
+
+def other_types_and_odd_sizes():
+    with META:
+        for dtype, channels in ((torch.bfloat16, 1), (torch.float32, 64), (torch.float16, 67)):
+            x = torch.empty(2, channels, 3, 3, dtype=dtype, requires_grad=True)
+            sum(FusedBatchNormAct(channels)(x, x, fork=True)).sum().backward()
+            normalize_images(torch.empty(1, 1, channels, 3, dtype=torch.uint8), *torch.empty(2, 3), dtype=dtype)
+
+
+def test_every_layer_of_both_models_compiles_and_moves_16_bytes_at_a_time():
+    binaries = compile_launches(both_models)
+    assert_fit_every_target(binaries)
+    assert len({binary.kernel for binary in binaries}) == 7
+    for binary in binaries:
+        if binary.kernel in ("statistics_kernel", "parameter_gradients_kernel"):
+            continue  # they touch no activations
+        nvidia = binary.target.startswith("sm")
+        loads, stores = (r"LDG\S*\.128", r"STG\S*\.128") if nvidia else (r"_load_dwordx4", r"_store_dwordx4")
+        assert re.search(loads, binary.assembly), binary
+        if binary.kernel not in ("moments_kernel", "gradient_sums_kernel"):
+            assert re.search(stores, binary.assembly), binary
+        # A thread has two bytes of ReLU bits a tile. Any other narrow access would be to the activations.
+        narrow = r"(?:LDG|STG)\S*\.(?:U16|64)\b" if nvidia else r"(?:global|buffer)_\w+_(?:u?short|dwordx2)"
+        assert len(re.findall(narrow, binary.assembly)) <= ("gates_ptr" in binary.arguments), binary
+
+
+def test_other_types_and_odd_sizes_compile():
+    assert_fit_every_target(compile_launches(other_types_and_odd_sizes))
