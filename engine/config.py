@@ -16,6 +16,8 @@ class OpsConfig:
     loss: str = MISSING
     accuracy: str = MISSING
     optimizer: str = MISSING
+    norm: str = MISSING
+    input: str = MISSING
 
 
 @dataclass
@@ -63,6 +65,8 @@ class TrainConfig:
     accumulate: int = 1
     max_steps: int | None = None
     label_smoothing: float = 0.0
+    sync_batch_norm: bool = False
+    compress_gradients: bool = False
 
 
 @dataclass
@@ -92,6 +96,11 @@ class LogConfig:
 
 
 @dataclass
+class ProfileConfig:
+    steps: list[int] | None = None
+
+
+@dataclass
 class RunConfig:
     dir: str | None = None
 
@@ -107,7 +116,10 @@ class Config:
     optim: OptimConfig = field(default_factory=OptimConfig)
     audit: AuditConfig = field(default_factory=AuditConfig)
     log: LogConfig = field(default_factory=LogConfig)
+    profile: ProfileConfig = field(default_factory=ProfileConfig)
     run: RunConfig = field(default_factory=RunConfig)
     device: str = "auto"
+    cuda_graph: bool | None = None
+    compile: bool = False
     seed: int = 0
     deterministic: bool = False

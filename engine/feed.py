@@ -14,6 +14,7 @@ from data.loader import load_batches
 from data.sampler import Request, TrainSampler, eval_requests
 from engine.config import Config, DataConfig, TrainConfig
 from engine.errors import UserError
+from engine.transfer import Transfer
 from engine.world import World
 
 
@@ -21,6 +22,7 @@ class Feed:
     def __init__(self, config: Config, world: World) -> None:
         _check_shares(config.train, world.size)
         self.world = world
+        self._transfer = Transfer(world.device)
         self.classes, self.train_images, self.val_images = _open(config.data, world.device)
         self.workers = _worker_count(config.data, world)
         self.sampler = TrainSampler(
@@ -45,18 +47,22 @@ class Feed:
 
     def first_batch(self) -> Batch:
         """Loaded in this process, which is quicker than starting workers for one batch."""
-        batch = self.train_images.load(next(self.sampler.requests(range(1))))
-        return Batch(*(tensor.to(self.world.device) for tensor in batch))
+        return self._transfer(self.train_images.load(next(self.sampler.requests(range(1)))))
 
     def val(self) -> Generator[Batch]:
         requests = eval_requests(len(self.val_images), self.sampler.micro_batch_size, self.world.rank, self.world.size)
         return self._load(self.val_images, requests)
 
+    def advice(self) -> str:
+        """What to change when the loader cannot keep up."""
+        if self.workers < self.world.cores - 1:
+            return f"Raise data.workers from {self.workers}: this rank has {self.world.cores} cores."
+        return f"This rank's {self.world.cores} cores are all in use: give it more, or put the data on a faster disk."
+
     def _load(self, source: BatchSource, requests: Iterable[Request]) -> Generator[Batch]:
-        device = self.world.device
-        with closing(load_batches(source, requests, workers=self.workers, pinned=device.type == "cuda")) as batches:
-            for batch in batches:
-                yield Batch(*(tensor.to(device, non_blocking=True) for tensor in batch))
+        pinned = self.world.device.type == "cuda"
+        with closing(load_batches(source, requests, workers=self.workers, pinned=pinned)) as batches:
+            yield from map(self._transfer, batches)
 
 
 def cache_folder() -> Path:

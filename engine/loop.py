@@ -11,10 +11,14 @@ from engine.config import Config
 from engine.feed import Feed
 from engine.meter import Score
 from engine.pace import WARMUP_STEPS, Stopwatch, paced, peak_memory
+from engine.profiler import profiled
 from engine.reporter import Reporter
 from engine.schedule import Schedule
 from engine.step import Learner
+from engine.stepper import Stepper
 from engine.world import World
+
+STARVED = 0.25  # the share of a step that the host may wait for the loader without a warning
 
 
 @dataclass
@@ -28,17 +32,21 @@ class Loop:
     reporter: Reporter
     folder: Path
     best: Score | None = None
+    _warned_of_loader: bool = False
+    stepper: Stepper = field(init=False)
     stopwatch: Stopwatch = field(init=False)
 
     def run(self, steps: range) -> Score:
         """Trains over `steps`, and returns the last validation score."""
+        self.stepper = Stepper(self.learner)
         self.stopwatch = Stopwatch(self.config.train.batch_size)
         with closing(self.feed.train(steps)) as stream:
-            for step, batches in enumerate(paced(self.stopwatch.time_loading(stream), self.world.device), steps.start):
+            numbered = enumerate(paced(self.stopwatch.time_loading(stream), self.world.device), steps.start)
+            for step, batches in profiled(numbered, self.config.profile, self.world, self.folder):
                 if step == 0:
                     self.reporter.first_batch(batches[0].pixels)
                 lr = self.schedule.lr(step)
-                self.learner.step(batches, lr)
+                self.stepper.step(batches, lr)
                 self.reporter.step_done()
 
                 done = step + 1
@@ -64,6 +72,16 @@ class Loop:
             "perf/peak_memory": peak_memory(self.world.device),
         }
         self.reporter.trained(step, scalars)
+        if not self._warned_of_loader and self.stopwatch.is_warm:
+            self._warn_if_starved(scalars["perf/reader_cost"] / scalars["perf/batch_cost"])
+
+    def _warn_if_starved(self, share_waited: float) -> None:
+        share_waited = max(self.world.gather(share_waited))  # the slowest rank holds up the rest
+        if share_waited > STARVED:
+            self._warned_of_loader = True
+            self.reporter.say(
+                f"warning: {share_waited:.0%} of each step is spent waiting for images. {self.feed.advice()}"
+            )
 
     def _audit(self, step: int, batch: Batch) -> None:
         with self.stopwatch.paused(self.world.device):

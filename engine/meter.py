@@ -36,6 +36,13 @@ class Meter:
         self.loss_sum.addcmul_(mean_loss.detach(), hits[2])
         self.hits.add_(hits)
 
+    def state_dict(self) -> dict[str, Tensor]:
+        return {"loss_sum": self.loss_sum, "hits": self.hits}
+
+    def load_state_dict(self, state: dict[str, Tensor]) -> None:
+        self.loss_sum.copy_(state["loss_sum"])
+        self.hits.copy_(state["hits"])
+
     def collect(self, world: World) -> Score:
         """The score over all ranks since the last call. It waits for the device."""
         correct1, correct5, images = world.sum_(self.hits).tolist()

@@ -2,17 +2,22 @@
 
 import dataclasses
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 import ops
+from data.augment import MEAN, STD
 from engine.config import Config
 from engine.errors import UserError
+from engine.precision import DTYPES
 from engine.updater import FusedUpdater, StockUpdater, Updater
+from engine.world import World
+from models.resnet import NormLayer
 from ops import apex, reference
-from ops.backend import backend_of
+from ops.backend import backend_of, uses_kernels
 
 _LOSSES: dict[str, Callable[..., Any]] = {
     "fused": ops.softmax_cross_entropy,
@@ -23,9 +28,11 @@ _APEX_OPS = ("loss", "optimizer")
 
 
 class OpSet:
-    def __init__(self, config: Config, device: torch.device) -> None:
+    def __init__(self, config: Config, world: World) -> None:
         self.config = config
-        self.device = device
+        self.device = world.device
+        self.mean, self.std = (255 * torch.tensor(values, device=world.device) for values in (MEAN, STD))
+        self._sync_norm = config.train.sync_batch_norm and world.size > 1
         self.choices = {
             op: "reference" if choice == "apex" and op not in _APEX_OPS else choice
             for op, choice in dataclasses.asdict(config.ops).items()
@@ -39,6 +46,19 @@ class OpSet:
     def backends(self) -> dict[str, str]:
         """For each op, what really runs."""
         return {op: backend_of(op, self.device) if choice == "fused" else choice for op, choice in self.choices.items()}
+
+    def normalize(self, pixels: Tensor) -> Tensor:
+        # Padding the input pays only where tensor cores read it.
+        if self.choices["input"] == "fused" and uses_kernels("input", self.device):
+            return ops.normalize_images(pixels, self.mean, self.std, dtype=DTYPES[self.config.precision.name])
+        return reference.normalize_images(pixels, self.mean, self.std)
+
+    def norm_layer(self) -> NormLayer:
+        if self.choices["norm"] == "fused":
+            return partial(ops.FusedBatchNormAct, sync=self._sync_norm)
+        if self._sync_norm and self.device.type != "cuda":
+            raise UserError("torch's SyncBatchNorm needs GPUs. On CPUs, train.sync_batch_norm needs ops.norm=fused.")
+        return reference.SyncBatchNormAct if self._sync_norm else reference.BatchNormAct
 
     def score(self, logits: Tensor, labels: Tensor, label_smoothing: float = 0.0) -> tuple[Tensor, Tensor]:
         """The mean loss, and [top-1 hits, top-5 hits, images]."""

@@ -19,7 +19,7 @@ class Stopwatch:
 
     def __init__(self, batch_size: int) -> None:
         self.batch_size = batch_size
-        self._laps: list[tuple[int, float]] = []  # steps and seconds
+        self._cold, self._warm = [0.0, 0.0], [0.0, 0.0]  # steps and seconds, during the warm-up and after it
         self.restart()
 
     def restart(self) -> None:
@@ -43,7 +43,8 @@ class Stopwatch:
 
     def lap(self) -> dict[str, float]:
         steps, seconds, waited = self._steps, time.perf_counter() - self._started, self._waited
-        self._laps.append((steps, seconds))
+        totals = self._cold if self._cold[0] < WARMUP_STEPS else self._warm
+        totals[:] = totals[0] + steps, totals[1] + seconds
         self.restart()
         return {
             "perf/ips": steps * self.batch_size / seconds,
@@ -51,15 +52,15 @@ class Stopwatch:
             "perf/reader_cost": waited / steps,
         }
 
+    @property
+    def is_warm(self) -> bool:
+        """Whether the last lap began after the warm-up."""
+        return self._warm[0] > 0
+
     def images_per_second(self) -> float:
         """Over the whole run after its warm-up, or over the warm-up if there is nothing else."""
-        warm, done = [], 0
-        for steps, seconds in self._laps:
-            if done >= WARMUP_STEPS:
-                warm.append((steps, seconds))
-            done += steps
-        laps = warm or self._laps
-        return sum(steps for steps, _ in laps) * self.batch_size / sum(seconds for _, seconds in laps)
+        steps, seconds = self._warm if self.is_warm else self._cold
+        return steps * self.batch_size / seconds
 
 
 def paced(items: Iterable[T], device: torch.device, in_flight: int = 2) -> Iterator[T]:

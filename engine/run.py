@@ -1,6 +1,5 @@
 """A whole run: builds the parts from a config, trains, and writes result.json."""
 
-import os
 from contextlib import closing
 from typing import Any
 
@@ -17,13 +16,14 @@ from engine.reporter import MainReporter, Reporter
 from engine.run_dir import create_run_dir
 from engine.schedule import Schedule
 from engine.step import Learner
+from engine.tuning import tune_process
 from engine.world import join_world
 
 
 def run(config: Config) -> dict[str, Any]:
     """Trains as `config` says, and returns what it writes to result.json."""
-    configure_torch(config)
     world = join_world(config.device)
+    tune_process(config, world.device)
     feed = Feed(config, world)
     auditor = Auditor(config, world, feed)
     first_audit = auditor.before_training()
@@ -42,15 +42,6 @@ def run(config: Config) -> dict[str, Any]:
         world.on_main(lambda: write_text(folder / "result.json", to_json(result, indent=2)))
         reporter.say(f"done: top-1 {result['top1']:.2f}%, {result['ips']:,.0f} images/s. Results are in {folder}")
     return result
-
-
-def configure_torch(config: Config) -> None:
-    if config.deterministic:
-        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-    if config.deterministic != torch.are_deterministic_algorithms_enabled():  # the setter imports torch's compiler
-        torch.use_deterministic_algorithms(config.deterministic)
-    torch.backends.cudnn.benchmark = not config.deterministic
-    torch.backends.cudnn.allow_tf32 = config.precision.name != "fp32"
 
 
 def _introduction(loop: Loop) -> str:
@@ -90,6 +81,7 @@ def _result(loop: Loop, steps: int, score: Score) -> dict[str, Any]:
         "skipped_steps": loop.learner.updater.scaler_state().get("skipped_steps", 0),
         "ips": loop.stopwatch.images_per_second(),
         "backends": loop.learner.ops.backends(),
+        "cuda_graph": loop.stepper.replays_cuda_graph,
         "audit": "passed" if loop.auditor.passed else None,
         "ranks": loop.world.size,
         "device": torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu",

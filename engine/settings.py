@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from engine.config import Config
+from engine.config import Config, OpsConfig
 from engine.errors import UserError
 
 Rule = tuple[Callable[[Any], bool], str]  # a test, and what it asks for
@@ -32,7 +32,7 @@ _EPOCH_LIST: Rule = (lambda values: all(0 < value < math.inf for value in values
 
 _RULES: dict[str, Rule] = {
     **{f"{group}.name": _one_of(*options_of(group)) for group in ("model", "precision", "data")},
-    **{f"ops.{op}": _one_of(*options_of("ops")) for op in ("loss", "accuracy", "optimizer")},
+    **{f"ops.{op}": _one_of(*options_of("ops")) for op in vars(OpsConfig())},
     "precision.initial_scale": ((lambda value: 1 <= value <= 2**24), "between 1 and 16777216"),
     "precision.growth_interval": _at_least(1),
     # Up to 16 px the last stage starts from one pixel, where oneDNN's bf16 weight gradient is uninitialised memory.
@@ -65,6 +65,7 @@ _RULES: dict[str, Rule] = {
     "optim.max_grad_norm": _POSITIVE,
     "audit.every_steps": _at_least(1),
     "log.every_steps": _at_least(1),
+    "profile.steps": ((lambda steps: len(steps) == 2 and 1 <= steps[0] <= steps[1]), "[FIRST,LAST], such as [20,22]"),
     "device": _one_of("auto", "cuda", "cpu"),
     "seed": ((lambda value: 0 <= value < 2**63), "between 0 and 2^63"),
 }
@@ -119,5 +120,13 @@ def _check_combinations(config: Config) -> None:
         raise UserError(f"data={data.name} needs to know where the images are. Add data.root=PATH.")
     if data.root and not reads_root:
         raise UserError(f"data={data.name} does not read data.root. To train on {data.root}, add data=folder.")
+    if config.cuda_graph and config.ops.optimizer != "fused":
+        raise UserError("cuda_graph=true needs ops.optimizer=fused: the other optimizers' steps wait for the host.")
+    if config.cuda_graph and config.train.sync_batch_norm:
+        raise UserError("cuda_graph=true would put train.sync_batch_norm's all-reduces in the graph. Drop one of them.")
+    if config.train.compress_gradients and not config.precision.loss_scaling:
+        raise UserError(
+            "train.compress_gradients=true needs a loss scale to keep gradients in range. Use precision=fp16."
+        )
     if config.optim.nesterov and config.optim.momentum == 0:
         raise UserError("optim.nesterov=true needs momentum. Set optim.momentum above 0.")

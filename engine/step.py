@@ -1,13 +1,12 @@
 """One training step and one evaluation pass. On the fused path neither reads from the device along the way."""
 
 from collections.abc import Iterable, Sequence
-from contextlib import nullcontext
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
+from torch.utils._pytree import tree_map_only
 
-from data.augment import MEAN, STD
 from data.batches import Batch
 from engine.config import Config
 from engine.meter import Meter, Score
@@ -15,54 +14,83 @@ from engine.opset import OpSet
 from engine.precision import DTYPES, autocast
 from engine.world import World
 from models import build_model
-from ops.reference import normalize_images
+
+
+class Objective(nn.Module):
+    """From a batch to its loss and hits. One module, so that DDP and torch.compile each take in all of it."""
+
+    def __init__(self, model: nn.Module, ops: OpSet, label_smoothing: float) -> None:
+        super().__init__()
+        self.model, self.ops, self.label_smoothing = model, ops, label_smoothing
+
+    def forward(self, pixels: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+        return self.ops.score(self.model(self.ops.normalize(pixels)), labels, self.label_smoothing)
 
 
 class Learner:
-    """A model with all that it takes to train it."""
+    """A model with all that it takes to train it on this rank. engine/stepper.py joins the ranks."""
 
     def __init__(self, config: Config, num_classes: int, world: World) -> None:
-        self.world = world
+        self.config, self.world = config, world
         self.dtype = DTYPES[config.precision.name]
-        self.label_smoothing = config.train.label_smoothing
-        self.ops = OpSet(config, world.device)
+        self.ops = OpSet(config, world)
         torch.manual_seed(config.seed)
-        self.model = build_model(config.model.name, num_classes, zero_init_residual=config.model.zero_init_residual)
-        self.model.to(world.device)
+        self.model = build_model(
+            config.model.name,
+            num_classes,
+            norm=self.ops.norm_layer(),
+            zero_init_residual=config.model.zero_init_residual,
+        ).to(world.device)
         self.updater = self.ops.updater(self.model)
         self.meter = Meter(world.device)
-        self._mean, self._std = 255 * torch.tensor([MEAN, STD], device=world.device)
-        # Buffers are averaged before each evaluation, which is the only time that they are read.
-        self._ddp = (
-            DistributedDataParallel(self.model, broadcast_buffers=False, gradient_as_bucket_view=True)
-            if world.size > 1
-            else None
-        )
+        self.objective: nn.Module = Objective(self.model, self.ops, config.train.label_smoothing)
+        if config.compile:
+            self.objective.compile(dynamic=False)
 
     def step(self, batches: Sequence[Batch], lr: float) -> None:
         self.updater.set_lr(lr)
-        for position, batch in enumerate(batches, 1):
-            with self._ddp.no_sync() if self._ddp and position < len(batches) else nullcontext():
-                loss, hits = self._forward(self._ddp or self.model, batch, self.label_smoothing)
-                self.updater.scale(loss / len(batches) if len(batches) > 1 else loss).backward()
-            self.meter.add(loss, hits)
+        for batch in batches:
+            self.add_gradients(batch)
+        self.update()
+
+    def add_gradients(self, batch: Batch) -> None:
+        with autocast(self.world.device, self.dtype):
+            loss, hits = self.objective(*batch)
+        self.meter.add(loss, hits)
+        shares = self.config.train.accumulate
+        self.updater.scale(loss / shares if shares > 1 else loss).backward()
+
+    def update(self) -> None:
         self.updater.step()
         self.updater.optimizer.zero_grad()
 
     @torch.no_grad()
     def evaluate(self, batches: Iterable[Batch]) -> Score:
         self._average_buffers()
-        self.model.eval()
-        meter = Meter(self.world.device)
+        # Not through DDP, since the ranks' batch counts differ, nor compiled, since the last batch's size does.
+        objective, meter = Objective(self.model, self.ops, label_smoothing=0.0).eval(), Meter(self.world.device)
         for batch in batches:
-            meter.add(*self._forward(self.model, batch))  # not through DDP: the ranks' batch counts differ
+            with autocast(self.world.device, self.dtype):
+                meter.add(*objective(*batch))
         self.model.train()
         return meter.collect(self.world)
 
-    def _forward(self, model: nn.Module, batch: Batch, label_smoothing: float = 0.0) -> tuple[Tensor, Tensor]:
-        with autocast(self.world.device, self.dtype):
-            logits = model(normalize_images(batch.pixels, self._mean, self._std))
-            return self.ops.score(logits, batch.labels, label_smoothing)
+    def state_dict(self) -> dict[str, Any]:
+        """A copy of all that a step changes, as plain contiguous CPU tensors. It waits for the device."""
+        state = {
+            "model": dict(self.model.state_dict()),
+            "optimizer": self.updater.optimizer.state_dict(),
+            "scaler": self.updater.scaler_state(),
+            "meter": self.meter.state_dict(),
+        }
+        return tree_map_only(Tensor, lambda t: t.to("cpu", memory_format=torch.contiguous_format, copy=True), state)
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Copies into the tensors that are there, so a captured graph stays valid."""
+        self.model.load_state_dict(state["model"])
+        self.updater.optimizer.load_state_dict(state["optimizer"])
+        self.updater.load_scaler_state(state["scaler"])
+        self.meter.load_state_dict(state["meter"])
 
     def _average_buffers(self) -> None:
         """Gives every rank the same running statistics, so that all evaluate the model that is saved."""

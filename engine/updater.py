@@ -43,6 +43,10 @@ class FusedUpdater(Updater):
             else None
         )
 
+    def set_lr(self, lr: float) -> None:
+        super().set_lr(lr)
+        self.optimizer.sync_hyperparameters()  # a replayed step cannot do this for itself
+
     def scale(self, loss: Tensor) -> Tensor:
         return self.scaler.scale(loss) if self.scaler else loss
 

@@ -40,6 +40,12 @@ class World:
             dist.all_reduce(tensor)
         return tensor
 
+    def broadcast_(self, tensor: torch.Tensor) -> None:
+        if self.size > 1:
+            dense = tensor.contiguous()
+            dist.broadcast(dense, 0)
+            tensor.copy_(dense)
+
     def gather(self, value: T) -> list[T]:
         """Every rank's `value`, in rank order."""
         values = [value] * self.size

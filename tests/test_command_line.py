@@ -65,7 +65,7 @@ def test_two_jobs_in_one_second_get_two_folders(monkeypatch, tmp_path):
     assert folders == ["now_resnet50_fp16_fused", "now_resnet50_fp16_fused_2"]
 
 
-def test_the_interpreter_runs_the_real_kernels(tiny, tmp_path, interpreted):
+def test_the_interpreter_runs_the_real_kernels(tiny, tmp_path, interpreted, small_resnet):
     result = train(*tiny, "train.max_steps=1")
     assert set(result["backends"].values()) == {"triton-interpreter"}
     assert result["skipped_steps"] == 0

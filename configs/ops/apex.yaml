@@ -1,3 +1,5 @@
 loss: apex
 accuracy: reference
 optimizer: apex
+norm: reference
+input: reference

@@ -1,3 +1,5 @@
 loss: fused
 accuracy: fused
 optimizer: fused
+norm: fused
+input: fused

@@ -1,3 +1,5 @@
 loss: reference
 accuracy: reference
 optimizer: reference
+norm: reference
+input: reference

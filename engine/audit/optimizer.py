@@ -15,7 +15,7 @@ from engine.step import Learner
 
 @audits("optimizer", kernels="sgd")
 def tap_optimizer(learner: Learner, _batch: Batch, record: Record) -> None:
-    optimizer, max_grad_norm = learner.updater.optimizer, learner.ops.config.optim.max_grad_norm
+    optimizer, max_grad_norm = learner.updater.optimizer, learner.config.optim.max_grad_norm
     names = {parameter: name for name, parameter in learner.model.named_parameters()}
     loss_scale = learner.updater.scaler_state().get("scale", 1.0)
 

@@ -3,14 +3,14 @@
 import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
 from torch import Tensor, nn
 
 from data.batches import Batch
-from engine.audit import optimizer, scores  # noqa: F401 (they register their checks)
+from engine.audit import layers, optimizer, scores  # noqa: F401 (they register their checks)
 from engine.audit.compare import Finding, Results, compare
 from engine.audit.registry import CHECKS
 from engine.config import Config
@@ -94,7 +94,9 @@ def _leaving_no_trace(device: torch.device) -> Iterator[None]:
 def _scratch_learner(
     config: Config, num_classes: int, device: torch.device, weights: dict[str, Tensor] | None
 ) -> Learner:
-    learner = Learner(config, num_classes, World(device))
+    # The ops as they are, on this rank alone and on one batch.
+    train = replace(config.train, sync_batch_norm=False, accumulate=1)
+    learner = Learner(replace(config, train=train, compile=False), num_classes, World(device))
     if weights is not None:
         learner.model.load_state_dict(weights)
         return learner

@@ -14,7 +14,7 @@ from engine.step import Learner
 
 @audits("loss", kernels="cross_entropy")
 def tap_loss(learner: Learner, batch: Batch, record: Record) -> None:
-    smoothing = learner.label_smoothing
+    smoothing = learner.config.train.label_smoothing
     incoming = learner.updater.scale(torch.ones((), device=learner.world.device))  # the loss scale
 
     def run(loss_of: Callable[[Tensor], Tensor], logits: Tensor) -> tuple[Tensor, Tensor]:

@@ -18,7 +18,7 @@ Settings = dict[str, Any]  # by dotted key
 
 # These change where a run writes, what it logs or how fast it loads, and never what it learns. The data set is
 # recognised by its sizes and classes, wherever it lies.
-_HARMLESS = ("run.", "log.", "audit.", "checkpoint.", "data.workers", "data.root")
+_HARMLESS = ("run.", "log.", "audit.", "profile.", "checkpoint.", "data.workers", "data.root")
 _SHARED_BY_ARMS = ("seed", "run.dir", "data.name", "data.root", "data.synthetic.")
 
 

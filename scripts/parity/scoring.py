@@ -16,8 +16,8 @@ from engine.errors import UserError
 from engine.feed import Feed
 from engine.files import to_json, write_text
 from engine.pace import paced
-from engine.run import configure_torch
 from engine.step import Learner
+from engine.tuning import tune_process
 from engine.world import join_world
 from scripts.parity.arms import as_override, settings_of
 from scripts.parity.runs import DataSet, Run
@@ -85,8 +85,8 @@ class Evaluator:
 
 
 def _open(config: Config, run: Run) -> tuple[Feed, Learner]:
-    configure_torch(config)
     world = join_world(config.device)
+    tune_process(config, world.device)
     feed = Feed(config, world)
     here = DataSet(len(feed.train_images), len(feed.val_images), feed.classes)
     if here != run.data_set:

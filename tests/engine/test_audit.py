@@ -104,7 +104,32 @@ def decay_after_momentum(monkeypatch):
     plant_in_optimizer(monkeypatch, slice(None), decay_afterwards=True)
 
 
+def plant_in_norm(monkeypatch, change):
+    real = ops.FusedBatchNormAct.compute
+    monkeypatch.setattr(ops.FusedBatchNormAct, "compute", lambda *args: change(real, *args))
+
+
+def biased_running_variance(monkeypatch):
+    def change(real, layer, x, residual):
+        outputs = real(layer, x, residual)
+        if layer.training:
+            layer.running_var.data -= layer.momentum * x.detach().float().var((0, 2, 3)) / x[:, 0].numel()
+        return outputs
+
+    plant_in_norm(monkeypatch, change)
+
+
+def shortcut_gradient_lost(monkeypatch):
+    def change(real, *args):
+        first, second = real(*args)
+        return first, second.detach() + 0 * second
+
+    plant_in_norm(monkeypatch, change)
+
+
 FAULTS = [
+    (biased_running_variance, "norm"),
+    (shortcut_gradient_lost, "norm"),
     (gradient_rounded_before_scaling, "loss"),
     (gradient_too_large, "loss"),
     (smoothing_over_the_other_classes, "loss"),
@@ -127,6 +152,13 @@ def test_a_planted_fault_is_caught_and_named(device, monkeypatch, plant, op):
 def test_the_override_that_it_names_works(monkeypatch, plant, op):
     plant(monkeypatch)
     assert set(run_audit(f"ops.{op}=reference").worst()) == set(CHECKS) - {op}
+
+
+def test_swapped_colours_are_caught(monkeypatch, interpreted):
+    real = ops.normalize_images
+    monkeypatch.setattr(ops, "normalize_images", lambda pixels, *args, **kwargs: real(pixels.flip(3), *args, **kwargs))
+    with pytest.raises(AuditFailure, match="the fused input failed"):
+        run_audit("ops=reference", "ops.input=fused")
 
 
 def test_a_bias_smaller_than_the_rounding_error_is_caught(monkeypatch):

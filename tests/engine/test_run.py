@@ -1,3 +1,4 @@
+import json
 import re
 import sys
 
@@ -13,6 +14,7 @@ from data.errors import DataError
 from engine import world
 from engine.errors import UserError
 from engine.files import atomic_write, to_json
+from engine.pace import Stopwatch
 from tests.support.apex import apex_from
 from tests.support.runs import ROOT, checkpoint_of, events_of, metrics_of, result_of, tiny_run, train
 
@@ -155,3 +157,19 @@ def test_a_failed_write_leaves_the_old_file(tmp_path):
 
 def test_json_has_no_nan():
     assert to_json({"loss": float("nan"), "all": [float("inf"), 1.5]}) == '{"loss": null, "all": [null, 1.5]}\n'
+
+
+def test_the_profiler_traces_the_steps_asked_for(tiny, tmp_path, small_resnet):
+    train(*tiny, "profile.steps=[2,3]", "train.max_steps=4")
+    names = {event["name"] for event in json.loads((tmp_path / "run" / "trace-rank0.json").read_text())["traceEvents"]}
+    assert {name for name in names if name.startswith("step ")} == {"step 2", "step 3"}
+    assert "aten::convolution" in names
+
+
+@pytest.mark.parametrize(("waited", "warnings"), [(0.6, 1), (0.05, 0)])
+def test_a_starved_step_is_pointed_out_once(tiny, small_resnet, monkeypatch, capsys, waited, warnings):
+    lap = Stopwatch.lap
+    monkeypatch.setattr(Stopwatch, "lap", lambda self: lap(self) | {"perf/batch_cost": 1, "perf/reader_cost": waited})
+    monkeypatch.setattr(world.World, "cores", 8)
+    train(*tiny, "log.every_steps=1")
+    assert capsys.readouterr().out.count("waiting for images. Raise data.workers from 0") == warnings

@@ -3,11 +3,11 @@ import contextlib
 import pytest
 import torch
 
-from data.batches import Batch
 from engine.cli import load_config
 from engine.step import Learner
 from engine.world import World
 from ops.launch import record_launches
+from tests.support.runs import random_batch
 
 HOST_READ = "meta"  # a tensor there has no values, so any read raises, and the message says so
 
@@ -18,12 +18,6 @@ def make_learner(device, *overrides):
         return Learner(config, 10, World(torch.device(device)))
 
 
-def random_batch(device, images=4, seed=0):
-    generator = torch.Generator().manual_seed(seed)
-    pixels = torch.randint(256, (images, 32, 32, 3), dtype=torch.uint8, generator=generator)
-    return Batch(pixels.to(device), torch.randint(10, (images,), generator=generator).to(device))
-
-
 @pytest.fixture(params=["kernels", "portable"])
 def launches(request):
     with record_launches() if request.param == "kernels" else contextlib.nullcontext() as recorded:
@@ -32,7 +26,7 @@ def launches(request):
 
 @pytest.mark.parametrize("precision", ["fp16", "fp32"])
 def test_a_fused_step_makes_no_host_read(launches, precision):
-    learner = make_learner("meta", f"precision={precision}", "optim.max_grad_norm=1")
+    learner = make_learner("meta", f"precision={precision}", "train.accumulate=2", "optim.max_grad_norm=1")
     for lr in (0.1, 0.2):
         learner.step([random_batch("meta")] * 2, lr)
     assert launches is None or len(launches) >= 10

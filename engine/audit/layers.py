@@ -1,0 +1,115 @@
+"""The checks of the norm layers and of the input."""
+
+import copy
+from collections.abc import Sequence
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from data.batches import Batch
+from engine.audit.compare import Results
+from engine.audit.registry import Record, audits
+from engine.step import Learner
+from ops import reference
+from ops.reference import BatchNormAct
+
+_PIXELS = (0, 2, 3)
+_PIECE = 2**21  # elements of a layer to hold in fp64 at once, as long as that makes at most 8 pieces
+
+
+@audits("input", kernels="images")
+def tap_input(learner: Learner, batch: Batch, record: Record) -> None:
+    mean, std, fused = learner.ops.mean, learner.ops.std, learner.ops.normalize(batch.pixels)
+    stock = reference.normalize_images(batch.pixels, mean, std).to(fused.dtype)
+    exact = ((batch.pixels.double() - mean) / std).permute(0, 3, 1, 2)
+    padding = (0, 0, 0, 0, 0, fused.shape[1] - 3)
+    record(Results("output", fused, F.pad(stock, padding), F.pad(exact, padding)))
+
+
+@audits("norm", kernels="batch_norm")
+def tap_norm(learner: Learner, _batch: Batch, record: Record) -> None:
+    for name, layer in learner.model.named_modules():
+        if isinstance(layer, BatchNormAct):
+            _tap_layer(name, layer, record)
+
+
+def _tap_layer(name: str, layer: BatchNormAct, record: Record) -> None:
+    untouched, compute = copy.deepcopy(layer), layer.compute
+
+    def tapped(x: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor]:
+        first, second = (output.view_as(output) for output in compute(x, residual))  # views keep two gradients apart
+        inputs = [each.detach() for each in (x, residual) if each is not None]
+        torch.autograd.graph.register_multi_grad_hook((first, second), partial(_check, name, untouched, inputs, record))
+        return first, second
+
+    layer.compute = tapped  # type: ignore[method-assign]
+
+
+def _check(
+    name: str, layer: BatchNormAct, inputs: list[Tensor], record: Record, grads: Sequence[Tensor | None]
+) -> None:
+    given = [grad for grad in grads if grad is not None]
+    fused = _both_ways(copy.deepcopy(layer), inputs, given)
+    channels = layer.num_features
+    width = -(-channels // min(8, -(-inputs[0].numel() // _PIECE)))
+    for start in range(0, channels, width):
+        piece = slice(start, start + width)
+        own_inputs = [each[:, piece] for each in inputs]
+        # Whether a ReLU is open at 1e-8 is a matter of rounding, so all gradients go through the fused op's gates.
+        exact_gated = torch.stack([grad[:, piece].double() for grad in given]).sum(0)
+        if layer.relu:
+            exact_gated.masked_fill_(fused["output"][:, piece] <= 0, 0)
+        stock_gated = exact_gated.to(given[0].dtype)
+        # The other gradients are sums of that one as it was rounded, which is checked by itself.
+        gated = fused["residual gradient"][:, piece] if len(inputs) == 2 else stock_gated
+        stock, exact = (_reference(layer, piece, own_inputs, gated, dtype) for dtype in (gated.dtype, torch.float64))
+        stock["residual gradient"], exact["residual gradient"] = stock_gated, exact_gated
+        scales = _scales(layer, piece, own_inputs[0], gated, exact)
+        where = name if width == channels else f"{name}, channels from {start}"
+        for quantity, value in fused.items():
+            value = value[:, piece] if value.ndim == 4 else value[piece]
+            record(Results(quantity, value, stock[quantity], exact[quantity], scales.get(quantity), where))
+    inputs.clear()  # the hook outlives this layer's backward pass, and should not keep its activations
+
+
+@torch.enable_grad()
+def _both_ways(layer: BatchNormAct, inputs: Sequence[Tensor], grads: Sequence[Tensor]) -> dict[str, Tensor]:
+    leaves = [each.detach().requires_grad_() for each in inputs]
+    with torch.no_grad():
+        results = {"evaluation output": layer.eval()(*leaves)}
+    outputs = layer.train()(*leaves, fork=True)
+    gradients = torch.autograd.grad(outputs[: len(grads)], [layer.weight, layer.bias, *leaves], grads)
+    names = ("weight gradient", "bias gradient", "input gradient", "residual gradient")
+    return results | {
+        "output": outputs[0].detach(),
+        "running mean": layer.get_buffer("running_mean"),
+        "running variance": layer.get_buffer("running_var"),
+        **dict(zip(names, gradients, strict=False)),
+    }
+
+
+def _reference(
+    layer: BatchNormAct, piece: slice, inputs: Sequence[Tensor], gated: Tensor, dtype: torch.dtype
+) -> dict[str, Tensor]:
+    twin = BatchNormAct(gated.shape[1], relu=False).to(gated.device, torch.promote_types(dtype, torch.float32))
+    twin.load_state_dict({key: value[piece] if value.ndim else value for key, value in layer.state_dict().items()})
+    *inputs, gated = (each.to(dtype).contiguous(memory_format=torch.channels_last) for each in (*inputs, gated))
+    results = _both_ways(twin, inputs, [gated])
+    return results | {name: results[name].relu_() for name in ("output", "evaluation output") if layer.relu}
+
+
+@torch.no_grad()
+def _scales(layer: BatchNormAct, piece: slice, x: Tensor, gated: Tensor, exact: dict[str, Tensor]) -> dict[str, Tensor]:
+    """For the results that can cancel, the size of their terms in each channel."""
+    variance = x.double().var(_PIXELS, correction=0)
+    length = gated.double().square().sum(_PIXELS).sqrt()
+    typical = length / (x.numel() / x.shape[1]) ** 0.5
+    return {
+        "running mean": exact["running mean"].abs() + (layer.momentum or 0) * variance.sqrt(),
+        "running variance": exact["running variance"],
+        "weight gradient": exact["weight gradient"].abs() + length,
+        "bias gradient": exact["bias gradient"].abs() + length,
+        "input gradient": (typical * layer.weight[piece].abs() * (variance + layer.eps).rsqrt())[:, None, None],
+    }

@@ -1,0 +1,47 @@
+"""Records work as a CUDA graph. This is all of the graphed step that only a GPU can reach."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import torch
+
+Work = Callable[[], None]
+
+
+class Recorder:
+    """For devices with no graphs, where to replay is to run again. It lets a CPU take the graphed step's route."""
+
+    @contextmanager
+    def session(self) -> Iterator[None]:
+        """Warm-up and capture both go inside."""
+        yield
+
+    def record(self, work: Work) -> Work:
+        return work
+
+
+class CudaRecorder(Recorder):
+    def __init__(self) -> None:
+        self._stream = torch.cuda.Stream()
+
+    @contextmanager
+    def session(self) -> Iterator[None]:
+        # Autograd and cuBLAS remember the stream that they first ran on, so the warm-up uses the capture's.
+        torch.cuda.synchronize()
+        torch.cuda.empty_cache()  # memory cached for another stream is of no use to this one
+        try:
+            with torch.cuda.stream(self._stream):  # torch.cuda.graph does not restore the stream if it fails
+                yield
+        finally:
+            torch.cuda.synchronize()
+
+    def record(self, work: Work) -> Work:
+        graph = torch.cuda.CUDAGraph()
+        # The loader's pinning thread and NCCL's watchdog make calls of their own, which a global capture forbids.
+        with torch.cuda.graph(graph, stream=self._stream, capture_error_mode="thread_local"):
+            work()
+        return graph.replay
+
+
+def recorder_for(device: torch.device) -> Recorder:
+    return CudaRecorder() if device.type == "cuda" else Recorder()

@@ -1,0 +1,114 @@
+"""The whole training step as a graph: forward, loss, metrics, backward and update.
+
+With several ranks it is two graphs, and the gradients are all-reduced between them. Capturing NCCL would need its
+error handling off, and hangs at teardown.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from data.batches import Batch
+from engine import capture
+from engine.flat_gradients import FlatGradients
+from engine.step import Learner
+
+# cuDNN's atomics let two eager steps differ by a percent or so. A frozen input shows as tens of percent.
+REPLAY_TOLERANCE = 0.1
+
+
+class GraphedStep:
+    def __init__(self, learner: Learner) -> None:
+        self.learner = learner
+        world, compress = learner.world, learner.config.train.compress_gradients
+        self._recorder = capture.recorder_for(world.device)
+        self._flat = FlatGradients(learner.model.parameters(), world, compress) if world.size > 1 else None
+        self._inputs: list[Batch] = []
+        self._replays: list[capture.Work] = []
+        for parameter in learner.model.parameters():
+            world.broadcast_(parameter.detach())  # as DDP does: one seed need not give two CPUs the same weights
+
+    def fits(self, batches: Sequence[Batch]) -> bool:
+        return [batch.pixels.shape for batch in batches] == [batch.pixels.shape for batch in self._inputs]
+
+    def step(self, batches: Sequence[Batch], lr: float) -> None:
+        self._load(batches, lr)
+        self._replays[0]()
+        if self._flat:
+            self._flat.all_reduce()
+            self._replays[1]()
+
+    def capture(self, batches: Sequence[Batch], start: dict[str, Any]) -> None:
+        """Captures the step for batches of this shape, and checks it. The caller restores the learner to `start`."""
+        self.release()
+        self._inputs = [Batch(batch.pixels.clone(), batch.labels.clone()) for batch in batches]
+        phases = [self._gradients, self._update] if self._flat else [self._whole_step]
+        # Between the two trials, everything that varies from step to step is changed.
+        other_batches = [Batch(255 - batch.pixels, batch.labels.roll(1)) for batch in batches]
+        trials: list[tuple[Sequence[Batch], float, float]] = [(batches, 0.03, 2.0), (other_batches, 0.1, 8.0)]
+        with self._recorder.session():
+            expected = [self._try(phases, start, *trial) for trial in trials]  # which is the warm-up too
+            self._replays = [self._recorder.record(phase) for phase in phases]
+        for trial, eager in zip(trials, expected, strict=True):
+            _check_replay(self._try(self._replays, start, *trial), eager)
+
+    def release(self) -> None:
+        self._inputs, self._replays = [], []
+
+    def _gradients(self) -> None:
+        for batch in self._inputs:
+            self.learner.add_gradients(batch)
+        if self._flat:
+            self._flat.pack()
+
+    def _update(self) -> None:
+        if self._flat:
+            self._flat.unpack()
+        self.learner.update()
+
+    def _whole_step(self) -> None:
+        self._gradients()
+        self._update()
+
+    def _load(self, batches: Sequence[Batch], lr: float) -> None:
+        for static, batch in zip(self._inputs, batches, strict=True):
+            static.pixels.copy_(batch.pixels)
+            static.labels.copy_(batch.labels)
+        self.learner.updater.set_lr(lr)
+
+    def _try(
+        self,
+        phases: Sequence[Callable[[], None]],
+        start: dict[str, Any],
+        batches: Sequence[Batch],
+        lr: float,
+        scale: float,
+    ) -> dict[str, Tensor]:
+        """How one step from `start`, on this rank alone, changes each part of the state."""
+        before = start | {"scaler": start["scaler"] and start["scaler"] | {"scale": scale}}
+        self.learner.load_state_dict(before)
+        self._load(batches, lr)
+        for phase in phases:
+            phase()
+        old, new = _parts(before), _parts(self.learner.state_dict())
+        return {name: new[name] - old[name] for name in old}
+
+
+def _parts(state: dict[str, Any]) -> dict[str, Tensor]:
+    model = state["model"]
+    return {
+        "weights": torch.cat([model[name].flatten() for name in model if name.endswith(("weight", "bias"))]),
+        "running statistics": torch.cat([model[name] for name in model if ".running_" in name]),
+        "loss": state["meter"]["loss_sum"],
+        "image count": state["meter"]["hits"][2].float(),
+        "loss scaler": torch.tensor([float(value) for value in state["scaler"].values()]),
+    }
+
+
+def _check_replay(replayed: dict[str, Tensor], eager: dict[str, Tensor]) -> None:
+    for name, expected in eager.items():
+        error, size = (replayed[name] - expected).norm(), expected.norm()
+        if size.isfinite() and not error <= REPLAY_TOLERANCE * size:
+            raise RuntimeError(f"a replay's change to the {name} is {error / size:.0%} off an eager step's")

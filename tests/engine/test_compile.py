@@ -1,0 +1,29 @@
+import functools
+
+import pytest
+import torch
+from torch._dynamo.testing import CompileCounterWithBackend
+
+from engine.cli import load_config
+from engine.step import Learner
+from engine.world import World
+from tests.support.runs import random_batch
+
+
+@pytest.mark.parametrize("ops", ["fused", "reference"])
+def test_the_model_and_the_loss_are_one_graph_with_eager_results(device, ops, small_resnet, monkeypatch, request):
+    if ops == "reference" and "interpreter" in request.node.name:
+        pytest.skip("the reference has no kernels")
+    # On a CPU, Inductor's C++ would take minutes to build. What this project can break comes before it.
+    backend = CompileCounterWithBackend("inductor" if device.type == "cuda" else "aot_eager")
+    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend=backend, fullgraph=True))
+    torch.compiler.reset()
+    settings = ["data=synthetic", "model=resnet18", f"ops={ops}", "precision.initial_scale=64"]
+    settings += ["precision=fp32"] * (device.type == "cuda")  # Inductor rounds at other places
+    torch.backends.cudnn.allow_tf32 = False
+    learners = [Learner(load_config([*settings, f"compile={on}"]), 10, World(device)) for on in (True, False)]
+    for learner in learners:
+        for step in range(2):
+            learner.step([random_batch(device, seed=step)], 0.01)
+    assert backend.frame_count == 1
+    torch.testing.assert_close(*(learner.state_dict() for learner in learners), rtol=1e-3, atol=1e-4)

@@ -1,0 +1,119 @@
+import os
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.multiprocessing
+
+from engine import capture
+from engine.cli import load_config
+from engine.step import Learner
+from engine.stepper import Stepper
+from engine.world import World
+from models.resnet import ARCHITECTURES, Architecture
+from tests.support.graphs import TapeRecorder
+from tests.support.runs import random_batch
+
+pytestmark = pytest.mark.usefixtures("small_resnet")
+
+
+@pytest.fixture(params=["tape", pytest.param("gpu", marks=pytest.mark.gpu)])
+def device(request, monkeypatch):
+    if request.param == "gpu":
+        monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)
+        return torch.device("cuda", 0)
+    request.getfixturevalue("interpreted")
+    monkeypatch.setattr(capture, "recorder_for", lambda _: TapeRecorder())
+    return torch.device("cpu")
+
+
+def make_stepper(world, *overrides):
+    config = load_config(["data=synthetic", "model=resnet18", "precision.initial_scale=64", *overrides])
+    return Stepper(Learner(config, 10, world))
+
+
+def test_replays_are_eager_steps_through_an_overflow_and_a_new_shape(device, capsys):
+    # The norm kernels have tests of their own, and would take most of the interpreter's time here.
+    settings = ["precision.growth_interval=2", f"ops.norm={'fused' if device.type == 'cuda' else 'reference'}"]
+    graphed, eager = (make_stepper(World(device), *settings, f"cuda_graph={choice}") for choice in ("true", "false"))
+    for stepper in (graphed, eager):
+        updater = stepper.learner.updater
+        for step, images in enumerate([4, 4, 4, 4, 6]):
+            if step in (2, 3):
+                updater.load_scaler_state(updater.scaler_state() | {"scale": 2.0**24 if step == 2 else 32.0})
+            stepper.step([random_batch(device, images, seed=step)], lr=0.01 * (step + 1))
+    assert capsys.readouterr().err == ""
+    assert graphed.learner.updater.scaler_state()["skipped_steps"] == 1
+    torch.testing.assert_close(graphed.learner.state_dict(), eager.learner.state_dict(), rtol=0, atol=0)
+
+
+def test_a_graph_that_freezes_the_learning_rate_is_dropped(device, capsys):
+    stepper = make_stepper(World(device), "cuda_graph=true", "ops=reference", "ops.optimizer=fused")
+    learner = stepper.learner
+    update = learner.update
+
+    def update_with_a_host_value():
+        update()
+        learner.model.fc.weight.data.add_(10 * learner.updater.optimizer.param_groups[0]["lr"])
+
+    learner.update = update_with_a_host_value
+    stepper.step([random_batch(device)], 0.1)
+    assert "without a CUDA graph, which failed on rank 0: RuntimeError: a replay's change to the weights" in (
+        capsys.readouterr().err
+    )
+    assert learner.meter.collect(learner.world).images == 4
+
+
+def train_on_one_rank(rank, folder):
+    os.dup2(os.open(folder / f"stderr{rank}", os.O_WRONLY | os.O_CREAT), 2)
+    torch.set_num_threads(1)
+    ARCHITECTURES["resnet18"] = Architecture((1, 1, 1, 1), bottleneck=False, stem_width=8)
+    dist.init_process_group("gloo", init_method=f"file://{folder}/rendezvous", rank=rank, world_size=2)
+    world = World(torch.device("cpu"), rank, 2)
+
+    def train(*overrides, accumulate=1, steps=3):
+        stepper = make_stepper(world, f"train.accumulate={accumulate}", *overrides)
+        for step in range(steps):
+            stepper.step([random_batch("cpu", seed=100 * step + 10 * rank + part) for part in range(accumulate)], 0.05)
+        return stepper.learner.state_dict()
+
+    results = {
+        (route, variant): train(f"cuda_graph={route == 'graph'}", *overrides, accumulate=accumulate)
+        for route in ("ddp", "graph")
+        for variant, overrides, accumulate in [
+            ("plain", [], 1),
+            ("accumulated", [], 2),
+            ("compressed", ["train.compress_gradients=true"], 1),
+        ]
+    }
+    results["synced"] = train("train.sync_batch_norm=true", "precision=fp32", steps=1)
+    if rank == 1:
+        capture.Recorder.record = lambda *_: 1 / 0
+    results["failed capture"] = train("cuda_graph=true")
+    torch.save(results, folder / f"rank{rank}.pt")
+    dist.destroy_process_group()
+
+
+@pytest.fixture(scope="module")
+def two_ranks(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("ranks")
+    torch.multiprocessing.spawn(train_on_one_rank, args=(folder,), nprocs=2)
+    return [torch.load(folder / f"rank{rank}.pt") | {"log": (folder / f"stderr{rank}").read_text()} for rank in (0, 1)]
+
+
+def test_two_ranks(two_ranks, subtests):
+    for results in two_ranks:
+        for variant in ("plain", "accumulated", "compressed"):
+            with subtests.test(f"the graph's route gives DDP's results: {variant}"):
+                torch.testing.assert_close(results["graph", variant], results["ddp", variant], rtol=1e-5, atol=1e-6)
+        with subtests.test("compression rounds the gradients"):
+            assert not torch.equal(*(results["ddp", kind]["model"]["fc.weight"] for kind in ("plain", "compressed")))
+        with subtests.test("when one rank's capture fails, all say why and go on with DDP"):
+            assert "failed on rank 1: ZeroDivisionError" in results["log"]
+            torch.testing.assert_close(results["failed capture"], results["ddp", "plain"], rtol=0, atol=0)
+    with subtests.test("synced norms train like one rank with the whole batch"):
+        alone = make_stepper(World(torch.device("cpu")), "precision=fp32")
+        halves = [random_batch("cpu", seed=10 * rank) for rank in (0, 1)]
+        alone.step([type(halves[0])(*map(torch.cat, zip(*halves, strict=True)))], 0.05)
+        expected = alone.learner.state_dict()["model"]
+        torch.testing.assert_close(two_ranks[0]["synced"]["model"], expected, rtol=1e-4, atol=1e-5)
