@@ -3,9 +3,8 @@
 import argparse
 import dataclasses
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 
 import torch
 from rich import box
@@ -17,6 +16,7 @@ from ops.backend import backend_of
 
 from . import op_cases
 from .op_cases import COMPILED, COPY, OURS, STOCK, Case
+from .options import at_least, json_file
 from .report import describe_environment, format_seconds, print_environment, write_json
 from .timing import Mode, Timing, Untimed, modes_of, time_interleaved
 
@@ -160,8 +160,6 @@ def main(argv: list[str]) -> int:
     args = parser.parse_args(argv)
     if args.device == "cuda" and not torch.cuda.is_available():
         parser.error("torch finds no GPU; leave out --device to time the CPU")
-    if args.json and (args.json.is_dir() or not args.json.parent.is_dir()):
-        parser.error(f"--json needs a file in a folder that exists, not {args.json}")
     on_gpu = args.device != "cpu" and torch.cuda.is_available()
     device = torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
     settings = Settings(**{field.name: getattr(args, field.name) for field in dataclasses.fields(Settings)})
@@ -194,30 +192,18 @@ def _parser() -> argparse.ArgumentParser:
     add = parser.add_argument
     add("--ops", nargs="+", choices=OPS, metavar="OP", help=f"any of {', '.join(OPS)} (default: all)")
     add("--device", choices=("auto", "cuda", "cpu"), default="auto", help="default: a GPU if there is one")
-    add("--classes", nargs="+", type=_at_least(1), metavar="N", help=f"class counts to sweep (default: {sweeps})")
+    add("--classes", nargs="+", type=at_least(1), metavar="N", help=f"class counts to sweep (default: {sweeps})")
     add(
         "--elements",
-        type=_at_least(1),
+        type=at_least(1),
         metavar="N",
         help=f"floats in each tensor of the weighted sum (default: on cuda, {op_cases.FULL_SUM_ELEMENTS} if they fit; "
         f"on cpu, {CPU_SUM_ELEMENTS})",
     )
     add("--precision", choices=PRECISIONS, help="the type of the logits (default: %(default)s)")
     add("--no-compile", dest="compile", action="store_false", help="leave out torch.compile, which is slow to start")
-    add("--rounds", type=_at_least(2), metavar="N", help="turns that each contender takes (default: %(default)s)")
-    add("--turn-seconds", type=_at_least(0.0), metavar="S", help="how long a turn lasts (default: %(default)s)")
-    add("--json", type=Path, metavar="PATH", help="also write the results to this file")
+    add("--rounds", type=at_least(2), metavar="N", help="turns that each contender takes (default: %(default)s)")
+    add("--turn-seconds", type=at_least(0.0), metavar="S", help="how long a turn lasts (default: %(default)s)")
+    add("--json", type=json_file, metavar="PATH", help="also write the results to this file")
     parser.set_defaults(**dataclasses.asdict(Settings()))
     return parser
-
-
-def _at_least(least: float) -> Callable[[str], float]:
-    """An argparse type for finite numbers of the same type as `least`."""
-
-    def number(text: str) -> float:
-        value = type(least)(text)
-        if not least <= value < float("inf"):
-            raise argparse.ArgumentTypeError(f"must be {least} or more")
-        return value
-
-    return number

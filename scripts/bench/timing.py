@@ -22,6 +22,14 @@ class Unavailable(Exception):
     """A contender cannot run here, through no fault. The message is the reason shown."""
 
 
+class Stopped(Exception):
+    """A contender in another process could not go on, and has said why."""
+
+    def __init__(self, outcome: "Untimed") -> None:
+        super().__init__(outcome.reason)
+        self.outcome = outcome
+
+
 @dataclass(frozen=True)
 class Timing:
     """Seconds per call, over the rounds."""
@@ -48,6 +56,8 @@ class Untimed:
 
     @classmethod
     def because_of(cls, error: Exception) -> "Untimed":
+        if isinstance(error, Stopped):
+            return error.outcome
         message = str(error).strip().partition("\n")[0]
         if isinstance(error, Unavailable):
             return cls(message, failed=False)
@@ -72,7 +82,13 @@ def time_interleaved(
             turns[name] = _prepare_turn(contender(), device, mode, turn_seconds)
         except Exception as error:
             untimed[name] = Untimed.because_of(error)
+    outcomes = take_turns(turns, rounds) | untimed
+    return {name: outcomes[name] for name in contenders}
 
+
+def take_turns(turns: Mapping[str, Callable[[], float]], rounds: int) -> dict[str, Timing | Untimed]:
+    """Each turn returns the seconds that it measured."""
+    untimed: dict[str, Untimed] = {}
     samples: dict[str, list[float]] = {name: [] for name in turns}
     with _garbage_collector_paused():
         for round_index in range(rounds):
@@ -82,18 +98,18 @@ def time_interleaved(
                     samples[name].append(turns[name]())
                 except Exception as error:
                     untimed[name] = Untimed.because_of(error)
-    return {name: untimed.get(name) or Timing.of(samples[name]) for name in contenders}
+    return {name: untimed.get(name) or Timing.of(samples[name]) for name in turns}
 
 
 def _prepare_turn(step: Step, device: torch.device, mode: Mode, turn_seconds: float) -> Callable[[], float]:
     """Warms `step` up, and returns a function that takes one turn and gives its seconds per call."""
     work, calls = (_Graph(step), CALLS_PER_GRAPH) if mode == "graphed" else (step, 1)
-    _seconds_for(work, WARMUP_CALLS, device)
-    repeats = max(1, round(turn_seconds * WARMUP_CALLS / _seconds_for(work, WARMUP_CALLS, device)))
-    return lambda: _seconds_for(work, repeats, device) / (repeats * calls)
+    seconds_for(work, WARMUP_CALLS, device)
+    repeats = max(1, round(turn_seconds * WARMUP_CALLS / seconds_for(work, WARMUP_CALLS, device)))
+    return lambda: seconds_for(work, repeats, device) / (repeats * calls)
 
 
-def _seconds_for(work: Step, repeats: int, device: torch.device) -> float:
+def seconds_for(work: Step, repeats: int, device: torch.device) -> float:
     if device.type != "cuda":
         began = time.perf_counter()
         for _ in range(repeats):
