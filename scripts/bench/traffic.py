@@ -1,0 +1,86 @@
+"""`halfstep bench traffic`: a step's bytes, launches and host reads, on the fused and the reference path."""
+
+import argparse
+import importlib.util
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import torch
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from engine.errors import UserError
+from engine.precision import DTYPES
+from models import ARCHITECTURES
+
+from .options import MODELS, at_least, json_file
+from .report import describe_environment, write_json
+from .traffic_counter import CATEGORIES, LAYERS, Traffic, count_step
+from .workload import Workload
+
+PATHS = ("reference", "fused")
+METHOD = (
+    "Counted, not timed, from the torch ops and Triton launches of a real step on the meta device: each operand once "
+    "per pass, with two passes each way for stock BatchNorm, and no caches. A torch op is one launch, though a "
+    "library may make several of it. Fused batch norm includes its ReLU and adds."
+)
+
+
+@dataclass(frozen=True)
+class Result:
+    workload: Workload
+    paths: dict[str, Traffic]
+
+
+def print_result(result: Result, console: Console) -> None:
+    table = Table("", box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for heading in ("MB an image", "launches"):
+        for path in result.paths:
+            table.add_column(f"{heading}\n{path}", justify="right")
+
+    def add_row(label: str, categories: Iterable[str], style: str | None = None) -> None:
+        costs = [traffic.total(categories) for traffic in result.paths.values()]
+        megabytes = [f"{cost.bytes / result.workload.batch_size / 1e6:,.1f}" for cost in costs]
+        table.add_row(label, *megabytes, *(f"{cost.launches:,}" for cost in costs), style=style)
+
+    for category in LAYERS:
+        add_row(category, [category])
+    add_row("these layers", LAYERS, "bold")
+    table.add_section()
+    for category in CATEGORIES[len(LAYERS) :]:
+        add_row(category, [category])
+    add_row("whole step", CATEGORIES, "bold")
+    console.print(Text(str(result.workload), style="bold"), table)
+    reads = ", ".join(f"{path} {traffic.host_reads}" for path, traffic in result.paths.items())
+    console.print(f"Host reads a step: {reads}\n")
+
+
+def main(argv: list[str]) -> int:
+    args = _parser().parse_args(argv)
+    if importlib.util.find_spec("triton") is None:
+        raise UserError("counting the fused path needs Triton, which comes with torch's CUDA and ROCm builds.")
+    console, results = Console(highlight=False), []
+    for model in args.models:
+        workload = Workload(model, args.precision, args.batch_size, args.image_size)
+        results.append(Result(workload, {path: count_step(workload, f"ops={path}") for path in PATHS}))
+        print_result(results[-1], console)
+    console.print(METHOD)
+    if args.json:
+        write_json(args.json, describe_environment(torch.device("meta")), {"method": METHOD}, results)
+    return 0
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="halfstep bench traffic",
+        description="Counts the bytes, launches and host reads of the step that a GPU would run. It needs no GPU.",
+    )
+    add = parser.add_argument
+    add("--models", nargs="+", choices=ARCHITECTURES, default=MODELS, metavar="M", help=f"default: {' '.join(MODELS)}")
+    add("--precision", choices=DTYPES, default="fp16", help="default: %(default)s")
+    add("--batch-size", type=at_least(2), default=256, metavar="N", help="default: %(default)s")
+    add("--image-size", type=at_least(24), default=224, metavar="PX", help="default: %(default)s")
+    add("--json", type=json_file, metavar="PATH", help="also write the results to this file")
+    return parser
