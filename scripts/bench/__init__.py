@@ -5,7 +5,10 @@ import importlib
 
 # Each is a module of this package with a `main(argv)`, imported only when it is asked for.
 BENCHMARKS = {
+    "loader": "images a second on one core, beside torchvision and DALI",
     "ops": "each fused op beside stock PyTorch, torch.compile, apex and Liger-Kernel",
+    "step": "the whole training step beside stock loops, and with each fusion switched off",
+    "traffic": "a step's bytes, launches and host reads, counted without a GPU",
 }
 
 

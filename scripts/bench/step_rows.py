@@ -1,0 +1,182 @@
+"""The training loops that `halfstep bench step` times: halfstep's own, and those a good PyTorch user would write."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, fields
+from functools import partial
+from typing import Protocol
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from data.augment import MEAN, STD
+from engine.capture import recorder_for
+from engine.config import OpsConfig
+from engine.precision import DTYPES, autocast
+from engine.step import Learner
+from engine.stepper import Stepper
+from engine.tuning import keep_freed_memory, tune_process
+from engine.world import World
+from models import ARCHITECTURES
+from ops import apex
+
+from .timing import WARMUP_CALLS
+from .workload import CLASSES, LOSS_SCALE, LR, Workload
+
+
+class TrainingLoop(Protocol):
+    """Owns its process: building one changes process-wide settings."""
+
+    @property
+    def model(self) -> nn.Module: ...
+
+    def step(self) -> None: ...
+
+    def describe(self) -> str:
+        """What really ran, where the row's name does not settle that."""
+
+
+class HalfstepLoop:
+    def __init__(self, workload: Workload, world: World, overrides: tuple[str, ...] = ()) -> None:
+        config = workload.config(*overrides)
+        tune_process(config, world.device)
+        self._stepper = Stepper(Learner(config, CLASSES, world))
+        self._batch = workload.batch(world.device, world.rank)
+        self.model = self._stepper.learner.model
+
+    def step(self) -> None:
+        self._stepper.step([self._batch], LR)
+
+    def describe(self) -> str:
+        backends = ", ".join(f"{op}: {backend}" for op, backend in self._stepper.learner.ops.backends().items())
+        return f"{backends}; {'replayed as a CUDA graph' if self._stepper.replays_cuda_graph else 'no CUDA graph'}"
+
+
+class StockLoop:
+    """It is spared the accuracy that halfstep's step counts, and never reads its loss."""
+
+    def __init__(
+        self,
+        workload: Workload,
+        world: World,
+        *,
+        make_sgd: Callable[..., torch.optim.Optimizer] = torch.optim.SGD,
+        loss: Callable[[Tensor, Tensor], Tensor] = F.cross_entropy,
+        compile_mode: str | None = None,
+        graphed: bool = False,
+        keeps_freed_memory: bool = False,
+    ) -> None:
+        torch.backends.cudnn.benchmark = True
+        torch.backends.cudnn.allow_tf32 = workload.precision != "fp32"  # so that fp32 means the same in every row
+        if keeps_freed_memory:
+            keep_freed_memory()
+        torch.manual_seed(0)
+        self._device, self._dtype = world.device, DTYPES[workload.precision]
+        self._batch = workload.batch(world.device, world.rank)
+        self.model = _torchvision_model(workload.model).to(world.device).to(memory_format=torch.channels_last)
+        self._optimizer = make_sgd(self.model.parameters(), lr=LR, momentum=0.9, weight_decay=1e-4)
+        self._scaler = torch.amp.GradScaler(world.device.type, LOSS_SCALE, enabled=self._dtype == torch.float16)
+        objective: nn.Module = _StockObjective(self.model, loss).to(world.device)
+        if world.size > 1:
+            objective = DistributedDataParallel(objective, gradient_as_bucket_view=True)
+        self._objective = torch.compile(objective, mode=compile_mode, dynamic=False) if compile_mode else objective
+        self._replay = self._capture() if graphed else None
+
+    def step(self) -> None:
+        (self._replay or self._run_step)()
+
+    def describe(self) -> str:
+        return ""
+
+    def _run_step(self) -> None:
+        with autocast(self._device, self._dtype):
+            loss = self._objective(*self._batch)
+        self._scaler.scale(loss).backward()
+        self._scaler.step(self._optimizer)
+        self._scaler.update()
+        self._optimizer.zero_grad()
+
+    def _capture(self) -> Callable[[], None]:
+        recorder = recorder_for(self._device)
+        with recorder.session():
+            for _ in range(WARMUP_CALLS):
+                self._run_step()
+            return recorder.record(self._run_step)
+
+
+class _StockObjective(nn.Module):
+    """From uint8 pixels to the loss, in one module so that torch.compile can fuse all of it."""
+
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, model: nn.Module, loss: Callable[[Tensor, Tensor], Tensor]) -> None:
+        super().__init__()
+        self.model, self.loss = model, loss
+        self.register_buffer("mean", 255 * torch.tensor(MEAN))
+        self.register_buffer("std", 255 * torch.tensor(STD))
+
+    def forward(self, pixels: Tensor, labels: Tensor) -> Tensor:
+        return self.loss(self.model((pixels - self.mean).div_(self.std).permute(0, 3, 1, 2)), labels)
+
+
+def _torchvision_model(name: str) -> nn.Module:
+    from torchvision.models import resnet  # its ResNet class builds ResNeXt101-32x4d, which has no function there
+
+    shape = ARCHITECTURES[name]
+    block = resnet.Bottleneck if shape.bottleneck else resnet.BasicBlock
+    return resnet.ResNet(block, shape.depths, CLASSES, groups=shape.groups, width_per_group=shape.group_width)
+
+
+def _apex_loss(logits: Tensor, labels: Tensor) -> Tensor:
+    from apex.contrib.xentropy import SoftmaxCrossEntropyLoss  # directly: our adapter's guards are not apex's cost
+
+    half = logits.dtype == torch.float16
+    return SoftmaxCrossEntropyLoss.apply(
+        logits if half else logits.float(), labels, 0.0, apex.IGNORE_INDEX, half
+    ).mean()
+
+
+@dataclass(frozen=True)
+class Row:
+    label: str
+    build: Callable[[Workload, World], TrainingLoop]
+    only_on: str | None = None  # a device type
+
+
+_with_fused_sgd = partial(StockLoop, make_sgd=partial(torch.optim.SGD, fused=True))
+
+OURS = "halfstep"
+# The slowest to start come last, so that a time limit costs the fewest rows.
+RIVALS = {
+    "stock": Row("stock loop", StockLoop),
+    "stock-malloc": Row("stock loop, our malloc setting", partial(StockLoop, keeps_freed_memory=True), "cpu"),
+    "stock-graph": Row("fused SGD in a CUDA graph", partial(_with_fused_sgd, graphed=True), "cuda"),
+    "apex": Row("apex's loss and SGD", partial(StockLoop, make_sgd=apex.make_sgd, loss=_apex_loss)),
+    "compile": Row("torch.compile", partial(_with_fused_sgd, compile_mode="default")),
+    "compile-graph": Row(
+        "torch.compile, CUDA graphs", partial(_with_fused_sgd, compile_mode="reduce-overhead"), "cuda"
+    ),
+}
+ABLATIONS = {
+    "no-graph": Row("cuda_graph=false", partial(HalfstepLoop, overrides=("cuda_graph=false",)), "cuda"),
+    **{
+        f"no-{op.name}": Row(f"ops.{op.name}=reference", partial(HalfstepLoop, overrides=(f"ops.{op.name}=reference",)))
+        for op in fields(OpsConfig)
+    },
+}
+ROWS = {OURS: Row(OURS, HalfstepLoop), **RIVALS, **ABLATIONS}
+
+
+def why_unavailable(name: str, device_type: str, ranks: int) -> str | None:
+    if ROWS[name].only_on not in (None, device_type):
+        return "needs a GPU" if device_type == "cpu" else "applies only to a CPU"
+    if name == "stock-graph" and ranks > 1:
+        return "a whole-step graph would have to capture NCCL"
+    if name == "apex":
+        try:
+            apex.require_apex()
+        except ImportError:
+            return "not installed"
+    return None

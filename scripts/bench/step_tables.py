@@ -1,0 +1,88 @@
+"""How `halfstep bench step` shows its results."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from engine.world import World
+
+from .step_heats import Outcome
+from .step_rows import ABLATIONS, OURS, RIVALS, ROWS
+from .timing import Timing, Untimed
+from .workload import Workload
+
+
+@dataclass(frozen=True)
+class Result:
+    workload: Workload
+    rows: dict[str, Outcome]
+    on_one_rank: dict[str, Outcome]  # under torchrun, where it is each row's yardstick
+
+
+def print_result(result: Result, world: World, console: Console) -> None:
+    rivals, ablations = ([row for row in result.rows if row in group] for group in (RIVALS, ABLATIONS))
+    title = f"{result.workload}{f', on each of {world.size} ranks' if world.size > 1 else ''}"
+    if rivals or not ablations:
+        _print_table(title, [OURS, *rivals], result, world, console)
+    if ablations:
+        _print_table(f"{title}: one fusion off at a time", [OURS, *ablations], result, world, console)
+
+
+def describe_method(rounds: int, world: World) -> str:
+    ratio = (
+        "Scaling is the speed of each rank over that of one rank alone."
+        if world.size > 1
+        else "Our lead is halfstep's speed over the row's in the same rounds."
+    )
+    memory = (
+        "Memory is the peak after warm-up; compare what is reserved, since allocated misses what a graph holds."
+        if world.device.type == "cuda"
+        else "Memory is the process's peak."
+    )
+    return (
+        f"Each row has its own process and one uint8 batch on the device. Rows that fit in memory together take turns "
+        f"for {rounds} rounds: medians, with the interquartile range over the median as the spread. {ratio} {memory} "
+        "Rivals use torchvision's model, channels-last and autocast; compiled ones also torch's fused SGD."
+    )
+
+
+def _print_table(title: str, rows: Sequence[str], result: Result, world: World, console: Console) -> None:
+    table = Table("", box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    comparison = ["one rank", "scaling"] if world.size > 1 else ["our lead"]
+    memory = ["reserved\nGiB", "allocated\nGiB"] if world.device.type == "cuda" else ["resident\nGiB"]
+    for heading in ("images/s", "spread", *comparison, *memory):
+        table.add_column(heading, justify="right")
+
+    footnotes = []
+    for row in rows:
+        label, outcome, alone = ROWS[row].label, result.rows[row], result.on_one_rank.get(row)
+        if isinstance(outcome.timing, Timing):
+            cells = [_format_speed(outcome), f"{outcome.timing.spread:.0%}", *_compare(row, outcome, alone, world.size)]
+            cells += [f"{gib:.1f}" for gib in (outcome.held_gib, outcome.allocated_gib) if gib is not None]
+            table.add_row(label, *cells, style="bold" if row == OURS else None)
+        else:
+            footnotes.append(f"{label}: {outcome.timing.reason}")
+        if alone and isinstance(alone.timing, Untimed):
+            footnotes.append(f"{label}, on one rank: {alone.timing.reason}")
+        if outcome.ran and row in (OURS, "no-optimizer"):  # the stock optimizer takes the graph with it
+            footnotes.append(f"{label} ran {outcome.ran}")
+
+    console.print(Text(f"\n{title}", style="bold"), table)
+    for footnote in footnotes:
+        console.print(Text(footnote, style="dim"))
+
+
+def _compare(row: str, outcome: Outcome, alone: Outcome | None, ranks: int) -> list[str]:
+    relative = outcome.relative_speed
+    if alone:
+        return [_format_speed(alone), f"{relative / ranks:.0%}" if relative else ""]
+    return [f"{1 / relative:.2f}×" if relative and row != OURS else ""]
+
+
+def _format_speed(outcome: Outcome) -> str:
+    speed = outcome.images_per_second
+    return "" if speed is None else f"{speed:,.{0 if speed >= 1000 else 1 if speed >= 10 else 2}f}"

@@ -1,0 +1,142 @@
+"""One row of `halfstep bench step`, alive in a process of its own, where it steps when it is told to."""
+
+import contextlib
+import multiprocessing
+import os
+import re
+import signal
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from engine.pace import peak_memory
+from engine.world import World
+
+from .step_rows import ROWS, TrainingLoop
+from .timing import WARMUP_CALLS, Stopped, Untimed, seconds_for
+from .workload import Workload
+
+OUT_OF_TIME = Untimed("out of time", failed=False)
+PATIENCE_SECONDS = 1200.0  # beyond any compilation, and within the half hour for which the other ranks wait
+
+
+@dataclass(frozen=True)
+class Job:
+    row: str
+    workload: Workload
+    ranks: int = 1
+
+
+@dataclass(frozen=True)
+class Reading:
+    """Memory is in GiB. On a GPU its peaks are those since the warm-up, whose autotuning tries huge workspaces."""
+
+    seconds_per_step: float
+    held: float  # reserved on a GPU, which includes a graph's pool; resident on a CPU
+    allocated: float | None  # on a GPU. It misses the activations of a replayed graph
+    free: float  # on the whole device
+    ran: str
+
+
+class Worker:
+    """Every rank has one for each job, and all call it in step. Those beyond the job's ranks have no process."""
+
+    def __init__(self, job: Job, device: torch.device, peers: World) -> None:
+        self._peers = peers
+        self._process = None
+        if peers.rank < job.ranks:
+            context = multiprocessing.get_context("spawn")
+            self._pipe, theirs = context.Pipe()
+            self._process = context.Process(target=_serve, args=(theirs, job, World(device, peers.rank, job.ranks)))
+            self._process.start()
+            theirs.close()  # or its death would not show as the end of the pipe
+
+    def run(self, steps: int, within: float | None = None) -> Reading:
+        """Times `steps` steps, after building and warming up the first time. Raises Stopped on all ranks or none."""
+        replies = [reply for reply in self._peers.gather(self._ask(steps, within)) if reply]
+        if stops := [reply for reply in replies if isinstance(reply, Untimed)]:
+            self.close()
+            raise Stopped(stops[0])
+        return max(replies, key=lambda reading: reading.seconds_per_step)
+
+    def close(self) -> None:
+        if self._process:
+            self._process.kill()  # it has nothing to save, and may be hung
+            self._process.join()
+            self._pipe.close()
+            self._process = None
+
+    def _ask(self, steps: int, within: float | None) -> Any:
+        if self._process is None:
+            return None
+        if within is not None and within <= 0:
+            return OUT_OF_TIME
+        try:
+            self._pipe.send(steps)
+            if self._pipe.poll(PATIENCE_SECONDS if within is None else min(within, PATIENCE_SECONDS)):
+                return self._pipe.recv()
+        except (EOFError, ConnectionError):
+            self._process.join()
+            return Untimed(f"failed: its process ended with code {self._process.exitcode}", failed=True)
+        hung = within is None or within > PATIENCE_SECONDS
+        return Untimed(f"failed: no answer in {PATIENCE_SECONDS:.0f} s", failed=True) if hung else OUT_OF_TIME
+
+
+def _serve(pipe: Connection, job: Job, world: World) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent answers Ctrl-C, and ends its workers
+    loop = None
+    with contextlib.suppress(EOFError, ConnectionError):
+        while True:
+            steps = pipe.recv()
+            reply: Reading | Untimed
+            try:
+                loop = loop or _warmed_up(job, world)
+                reply = _take_turn(loop, steps, world.device)
+            except Exception as error:
+                reply = Untimed.because_of(error)
+            pipe.send(reply)
+
+
+def _warmed_up(job: Job, world: World) -> TrainingLoop:
+    on_gpu = world.device.type == "cuda"
+    if on_gpu:
+        torch.cuda.set_device(world.device)
+    if world.size > 1:  # each job is a process group of its own, which meets in the store that torchrun set up
+        shared = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
+        dist.init_process_group(
+            "nccl" if on_gpu else "gloo",
+            store=dist.PrefixStore(repr(job), shared),
+            rank=world.rank,
+            world_size=world.size,
+            device_id=world.device if on_gpu else None,
+        )
+    loop = ROWS[job.row].build(job.workload, world)
+    for _ in range(WARMUP_CALLS):
+        loop.step()
+    if on_gpu:
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
+    return loop
+
+
+def _take_turn(loop: TrainingLoop, steps: int, device: torch.device) -> Reading:
+    if device.type == "cuda":
+        loop.step()  # the device has been idle, or in another process's hands
+    seconds = seconds_for(loop.step, steps, device) / steps
+    if not next(loop.model.parameters()).isfinite().all():
+        raise FloatingPointError("the weights are no longer finite")
+    if device.type != "cuda":
+        return Reading(seconds, peak_memory(device), None, _free_host_memory(), loop.describe())
+    held, free = torch.cuda.max_memory_reserved(device), torch.cuda.mem_get_info(device)[0]
+    return Reading(seconds, held / 2**30, peak_memory(device), free / 2**30, loop.describe())
+
+
+def _free_host_memory() -> float:
+    """0 where the system does not say, which keeps the fewest rows resident."""
+    meminfo = Path("/proc/meminfo")
+    available = meminfo.exists() and re.search(r"MemAvailable:\s+(\d+) kB", meminfo.read_text())
+    return int(available[1]) / 2**20 if available else 0.0
