@@ -4,7 +4,7 @@ import importlib
 import sys
 from pathlib import Path
 
-COMMANDS = ("bench", "parity")
+COMMANDS = ("bench", "check-data", "doctor", "parity")
 
 
 def main() -> None:

@@ -30,7 +30,9 @@ hydra:
         halfstep --multirun KEY=A,B...      one run for each combination, each in its own folder
         torchrun --nproc-per-node=8 -m halfstep KEY=VALUE...
         halfstep parity KEY=VALUE...        test whether the fused and reference paths reach the same top-1
+        halfstep check-data ROOT            decode a data set, and report its classes and bad files
         halfstep bench --help               benchmarks
+        halfstep doctor                     check and time everything on this machine's GPU
 
       For example:
 

@@ -1,0 +1,224 @@
+"""The doctor's checks. `python -m scripts.doctor.checks NAME DEVICE` runs one, whose last line is its verdict.
+
+Each returns what it found or raises. On a CPU they take the same route at small sizes.
+"""
+
+import json
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+import torch.multiprocessing
+from torch import Tensor
+
+from data.batches import Batch
+from engine.audit import audit
+from engine.errors import UserError
+from engine.graph import REPLAY_TOLERANCE
+from engine.step import Learner
+from engine.stepper import Stepper
+from engine.transfer import Transfer
+from engine.tuning import tune_process
+from engine.world import World, join_world
+from ops.apex import require_apex
+from scripts.bench.options import MODELS
+from scripts.bench.timing import Unavailable
+from scripts.bench.traffic_counter import count_step
+from scripts.bench.workload import CLASSES, LOSS_SCALE, Workload
+
+from .runner import ROOT, SKIPPED_EXIT_CODE
+
+CPU = torch.device("cpu")
+STEPS = 4
+# A replay runs an eager step's own kernels, all deterministic here. A step that sums in another order gets more room.
+SAME_KERNELS_TOLERANCE = 1e-3
+
+
+class CheckFailure(UserError):
+    pass
+
+
+def check_kernels(precision: str, device: torch.device) -> str:
+    shares = []
+    for model in MODELS if device.type == "cuda" else [_workload(device).model]:
+        workload = replace(_workload(device), model=model, precision=precision)
+        config = workload.config()
+        tune_process(config, device)
+        twice = replace(workload, batch_size=2 * workload.batch_size)  # the audit takes half of a batch
+        report = audit(config, CLASSES, device, twice.batch(device))
+        if report.fallbacks:
+            raise CheckFailure("; ".join(f"{op} fell back: {why}" for op, why in report.fallbacks.items()))
+        if report.unproven:
+            raise CheckFailure(f"{model} gave only zeros or overflows for: {', '.join(report.unproven)}")
+        for op, worst in sorted(report.worst().items()):
+            print(f"{model}, {op}: {worst}")
+        shares += [finding.load for finding in report.findings]
+    return f"{len(shares):,} results match fp64; the worst uses {max(shares):.0%} of its allowance"
+
+
+def check_graph(device: torch.device) -> str:
+    graphed, eager = (_train(World(device), f"cuda_graph={choice}") for choice in (True, False))
+    difference = _require_close(graphed, eager, SAME_KERNELS_TOLERANCE, "replayed and eager steps")
+    return f"{STEPS} replays, one of them an overflow, differ from eager steps by {difference:.1e}"
+
+
+def check_no_sync(device: torch.device) -> str:
+    workload, transfer = _workload(device), Transfer(device)
+    batch = Batch(*(tensor.pin_memory() if device.type == "cuda" else tensor for tensor in workload.batch(CPU)))
+    for graphed in (False, True):
+        stepper = _stepper(World(device), f"cuda_graph={graphed}")
+        stepper.step([transfer(batch)], 0.001)  # the first step builds kernels and captures
+        with _waiting_forbidden(device):
+            for lr in (0.002, 0.003):
+                stepper.step([transfer(batch)], lr)
+    if device.type == "cuda":
+        return "neither an eager nor a replayed step waits for the GPU"
+    if reads := count_step(workload).host_reads:  # a CPU has no sync debug mode
+        raise CheckFailure(f"host reads in a step: {reads}")
+    return "a step makes no host read on the meta device"
+
+
+def check_nccl(device: torch.device) -> str:
+    if device.type != "cuda":
+        raise Unavailable("needs a GPU")
+    return _check_ranks("nccl", [torch.device("cuda", index) for index in range(torch.cuda.device_count())])
+
+
+def check_two_ranks(device: torch.device) -> str:
+    """NCCL refuses two ranks on one GPU, so this is the only way for one card to take the route of several."""
+    return _check_ranks("gloo", [device, device])
+
+
+def check_training(device: torch.device) -> str:
+    """The command itself, for what surrounds the step: loader, pinned memory, evaluation and checkpoint."""
+    workload = _workload(device)
+    with tempfile.TemporaryDirectory() as folder:
+        settings = [f"model={workload.model}", f"device={device.type}", f"data.image_size={workload.image_size}"]
+        settings += [f"train.batch_size={workload.batch_size}", f"train.max_steps={2 * STEPS}", "data.workers=2"]
+        settings += ["data=demo", "audit.at_start=false", f"run.dir='{folder}/run'"]
+        if code := subprocess.run([sys.executable, ROOT / "__main__.py", *settings]).returncode:
+            raise CheckFailure(f"the trainer ended with code {code}")
+        result = json.loads(Path(folder, "run", "result.json").read_text())
+    if device.type == "cuda" and not result["cuda_graph"]:
+        raise CheckFailure("the trainer went on without a CUDA graph")
+    return f"{result['steps']} steps, then {result['val_images']} images evaluated and a checkpoint saved"
+
+
+def check_apex(device: torch.device) -> str:
+    try:
+        require_apex()
+    except ImportError as error:
+        raise Unavailable("not installed") from error
+    apex, stock = (_train(World(device), f"ops={path}") for path in ("apex", "reference"))
+    difference = _require_close(apex, stock, REPLAY_TOLERANCE, "apex's steps and torch's")
+    return f"{STEPS} steps with apex differ from torch's by {difference:.1e}"
+
+
+CHECKS: dict[str, Callable[[torch.device], str]] = {
+    **{f"kernels-{precision}": partial(check_kernels, precision) for precision in ("fp16", "bf16", "fp32")},
+    "graph": check_graph,
+    "no-sync": check_no_sync,
+    "nccl": check_nccl,
+    "two-ranks": check_two_ranks,
+    "training": check_training,
+    "apex": check_apex,
+}
+
+
+def _workload(device: torch.device) -> Workload:
+    return Workload("resnet50", "fp16", 32, 224) if device.type == "cuda" else Workload("resnet18", "fp16", 4, 32)
+
+
+def _stepper(world: World, *overrides: str) -> Stepper:
+    # Blocks that start as the identity keep a last-bit difference from growing into a large one within a few steps.
+    config = _workload(world.device).config("deterministic=true", "model.zero_init_residual=true", *overrides)
+    tune_process(config, world.device)
+    return Stepper(Learner(config, CLASSES, world))
+
+
+def _train(world: World, *overrides: str) -> Tensor:
+    """How a few steps move the weights. Each has its own batch, rate and loss scale, and the third overflows."""
+    stepper = _stepper(world, *overrides)
+    model, updater = stepper.learner.model, stepper.learner.updater
+    before = torch.cat([weight.detach().flatten() for weight in model.parameters()])
+    for step in range(STEPS):
+        scale = 2.0**24 if step == 2 else LOSS_SCALE / 2**step
+        updater.load_scaler_state(updater.scaler_state() | {"scale": scale})
+        batch = _workload(world.device).batch(world.device, seed=step * world.size + world.rank)
+        stepper.step([batch], lr=0.001 * (step + 1))
+    if stepper.learner.config.cuda_graph and world.device.type == "cuda" and not stepper.replays_cuda_graph:
+        raise CheckFailure("the step could not be captured")
+    if (skipped := updater.scaler_state()["skipped_steps"]) != 1:
+        raise CheckFailure(f"one step should have overflowed, but {skipped} did")
+    return torch.cat([weight.detach().flatten() for weight in model.parameters()]) - before
+
+
+def _require_close(change: Tensor, expected: Tensor, tolerance: float, what: str) -> float:
+    difference = ((change - expected).norm() / expected.norm()).item()
+    if not difference <= tolerance:
+        raise CheckFailure(f"{what} move the weights differently, by {difference:.1e} (allowed: {tolerance:.0e})")
+    return difference
+
+
+def _check_ranks(backend: str, devices: list[torch.device]) -> str:
+    with tempfile.TemporaryDirectory() as folder:
+        torch.multiprocessing.spawn(_run_rank, (backend, devices, folder), nprocs=len(devices))
+    if len(devices) == 1:
+        return f"{backend} starts, all-reduces and lives beside a capture, but one GPU is only one rank"
+    return f"{len(devices)} ranks over {backend} stay identical, and the graphed route gives DDP's results"
+
+
+def _run_rank(rank: int, backend: str, devices: list[torch.device], folder: str) -> None:
+    world = World(devices[rank], rank, len(devices), len(devices))
+    if world.device.type == "cuda":
+        torch.cuda.set_device(world.device)
+    dist.init_process_group(
+        backend,
+        f"file://{folder}/store",
+        rank=rank,
+        world_size=world.size,
+        device_id=world.device if backend == "nccl" else None,
+    )
+    changes = []
+    for graphed in (False, True):
+        changes.append(_train(world, f"cuda_graph={graphed}"))
+        highest = changes[-1].clone()
+        dist.all_reduce(highest, dist.ReduceOp.MAX)
+        if not torch.equal(highest, changes[-1]):
+            raise CheckFailure(f"the ranks' weights have drifted apart with cuda_graph={graphed}")
+    _require_close(changes[1], changes[0], REPLAY_TOLERANCE, "the graphed route and DDP")
+    dist.destroy_process_group()
+
+
+@contextmanager
+def _waiting_forbidden(device: torch.device) -> Iterator[None]:
+    if device.type == "cuda":
+        torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        if device.type == "cuda":
+            torch.cuda.set_sync_debug_mode("default")
+
+
+def main(name: str, device_type: str) -> int:
+    try:
+        print(CHECKS[name](join_world(device_type).device))
+    except Unavailable as reason:
+        print(reason)
+        return SKIPPED_EXIT_CODE
+    except UserError as error:
+        print(" ".join(str(error).splitlines()))
+        return 1
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main(*sys.argv[1:]))

@@ -1,0 +1,112 @@
+"""The command line of `halfstep doctor`."""
+
+import argparse
+import shutil
+import signal
+import subprocess
+import time
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+from rich.console import Console
+
+from engine.errors import UserError
+from engine.world import World, join_world
+from scripts.bench.options import at_least
+from scripts.bench.report import describe_environment, print_environment
+from scripts.bench.step_worker import OUT_OF_TIME
+
+from .plan import CHECKS, MINUTES, NAMES, plan
+from .report import Report, headline
+from .runner import Verdict, run_tasks
+
+GIB_PER_CHECK = 8
+
+
+def main(argv: list[str]) -> int:
+    """Exits with 1 if a check failed, or if the machine has a GPU that torch cannot use."""
+    args = _parser().parse_args(argv)
+    deadline = time.monotonic() + 60 * args.minutes
+    folder, console = _make_folder(args.out), Console(highlight=False, soft_wrap=True)
+    try:
+        world, verdicts = join_world(args.device), []
+    except UserError as error:
+        world, verdicts = World(torch.device("cpu")), [Verdict("gpu", "failed", str(error))]
+    report = Report(folder, _environment(world.device), verdicts)
+    print_environment(report.environment, console)
+    console.print("", *map(headline, verdicts), sep="\n")
+
+    tasks = [task for task in plan(world.device.type, folder / "tasks", args.minutes) if task.name in args.only]
+    if world.device.type == "cpu" and args.device != "cpu":
+        report.verdicts += [Verdict(task.name, "skipped", "no GPU") for task in tasks]
+        console.print(f"With no GPU, these were skipped: {', '.join(task.name for task in tasks)}.")
+        console.print("--device cpu runs them here at small sizes.")
+        tasks = []
+    report.save()
+
+    terminate = signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the tasks are ended too
+    with closing(run_tasks(tasks, folder / "tasks", deadline, _side_by_side(world))) as outcomes:
+        for verdict in map(_note_unfinished_rows, outcomes):
+            report.verdicts.append(verdict)
+            report.save()  # each time, so that whatever ends this process leaves a report
+            console.print(headline(verdict))
+            if verdict.name not in CHECKS and verdict.output:
+                console.print(f"{verdict.output}\n", markup=False)
+    signal.signal(signal.SIGTERM, terminate)
+    console.print(f"\n{report.tally}. The report is {folder / 'report.txt'}, with report.json beside it.", markup=False)
+    return int(any(verdict.status == "failed" for verdict in report.verdicts))
+
+
+def _make_folder(folder: Path | None) -> Path:
+    folder = (folder or Path("runs", time.strftime("doctor-%Y%m%d-%H%M%S"))).resolve()
+    try:
+        (folder / "tasks").mkdir(parents=True)
+    except OSError as error:
+        raise UserError(f"cannot create {error.filename}: {error.strerror}. Give --out a new folder.") from error
+    return folder
+
+
+def _environment(device: torch.device) -> dict[str, str]:
+    facts = describe_environment(device)
+    facts["C compiler"] = shutil.which("gcc") or shutil.which("clang") or "none found, and Triton needs one on a GPU"
+    if device.type == "cuda":
+        facts["gpus"] = str(torch.cuda.device_count())
+        facts["cuDNN"] = str(torch.backends.cudnn.version())
+        if shutil.which("nvidia-smi"):
+            query = ["nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"]
+            facts["driver"] = subprocess.run(query, capture_output=True, text=True).stdout.partition("\n")[0]
+    return facts
+
+
+def _side_by_side(world: World) -> int:
+    """How many checks to run at once. They time nothing, and spend most of their time compiling."""
+    if world.device.type != "cuda":
+        return 1
+    free_gib = torch.cuda.mem_get_info(world.device)[0] // 2**30
+    return max(1, min(world.cores // 2, free_gib // GIB_PER_CHECK))
+
+
+def _note_unfinished_rows(verdict: Verdict) -> Verdict:
+    """A benchmark ends well even if it had to leave rows out, and says so in its footnotes."""
+    if verdict.name in CHECKS or verdict.status != "passed":
+        return verdict
+    if rows := verdict.output.count(f": {OUT_OF_TIME.reason}") + verdict.output.count(": failed: "):
+        return replace(
+            verdict, status="incomplete", summary=f"rows that ran out of time, or rivals that failed: {rows}"
+        )
+    return replace(verdict, summary="")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="halfstep doctor",
+        description="Reports the environment. On a GPU it also runs every check and benchmark, into one report.",
+    )
+    add = parser.add_argument
+    add("--device", choices=("auto", "cuda", "cpu"), default="auto", help="cpu runs the same tasks at small sizes")
+    add("--only", nargs="+", choices=NAMES, default=NAMES, metavar="TASK", help=f"any of {', '.join(NAMES)}")
+    add("--minutes", type=at_least(0.1), default=MINUTES, metavar="M", help="the time limit (default: %(default)s)")
+    add("--out", type=Path, metavar="FOLDER", help="where the report goes (default: runs/doctor-DATE-TIME)")
+    return parser

@@ -1,0 +1,53 @@
+"""What the doctor runs, most important first, and for how long."""
+
+import sys
+from functools import partial
+from pathlib import Path
+
+from .runner import ROOT, Task
+
+MINUTES = 7.75  # for which the budgets below are meant. With start-up and the report, that stays under 8
+CHECKS = ("kernels-fp16", "graph", "no-sync", "nccl", "two-ranks", "training", "kernels-bf16", "kernels-fp32", "apex")
+CHECK_SECONDS = 150
+_GRACE_SECONDS = 12  # for a benchmark to start, and to print what it has
+
+_UNCOMPILED = "stock stock-graph apex"
+_BENCHMARKS = {
+    "step-resnet50": (f"step --models resnet50 --rows {_UNCOMPILED}", 90),
+    "step-resnext101": (f"step --models resnext101_32x4d --rows {_UNCOMPILED}", 110),
+    "compile-resnet50": ("step --models resnet50 --rows compile compile-graph", 200),
+    "ops": ("ops --no-compile --classes 1000", 60),
+    "ablations": ("step --models resnet50 --rows ablations", 140),
+    "compile-resnext101": ("step --models resnext101_32x4d --rows compile compile-graph", 400),
+}
+_SMALL = {
+    "step": "--batch-size 4 --image-size 32 --rounds 2 --turn-seconds 0",
+    "ops": "--elements 100000 --rounds 2 --turn-seconds 0",
+}
+NAMES = (*CHECKS, "traffic", *_BENCHMARKS)
+
+
+def plan(device_type: str, folder: Path, minutes: float) -> list[Task]:
+    """Budgets stretch with `minutes`. They never shrink, since a check that overruns its own has failed."""
+    stretch = max(1.0, minutes / MINUTES)
+    tasks = [Task(name, partial(_check, name, device_type), CHECK_SECONDS * stretch) for name in CHECKS]
+    tasks.append(Task("traffic", partial(_bench, "traffic", device_type, folder / "traffic.json"), 60 * stretch))
+    for name, (arguments, seconds) in _BENCHMARKS.items():
+        command = partial(_bench, arguments, device_type, folder / f"{name}.json")
+        tasks.append(Task(name, command, seconds * stretch, is_timed=True))
+    return tasks
+
+
+def _check(name: str, device_type: str, _seconds: float) -> list[str]:
+    return [sys.executable, "-m", "scripts.doctor.checks", name, device_type]
+
+
+def _bench(arguments: str, device_type: str, json: Path, seconds: float) -> list[str]:
+    benchmark, *options = arguments.split()
+    if benchmark != "traffic":
+        options += ["--device", device_type]
+    if benchmark == "step":
+        options += ["--turn-seconds", "0.2", "--time-limit", f"{max(1, seconds - _GRACE_SECONDS):.0f}"]
+    if device_type == "cpu":
+        options += _SMALL.get(benchmark, "").split()
+    return [sys.executable, str(ROOT / "__main__.py"), "bench", benchmark, *options, "--json", str(json)]

@@ -1,0 +1,106 @@
+"""Runs each task in a process of its own, so that a crash or a hang costs that task alone."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import time
+from collections import deque
+from collections.abc import Callable, Generator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+ROOT = Path(__file__).parents[2]
+SKIPPED_EXIT_CODE = 77
+LEAST_SHARE = 0.25  # a task is not started with less of its budget than this
+
+Status = Literal["passed", "failed", "skipped", "incomplete"]
+
+
+@dataclass(frozen=True)
+class Task:
+    name: str
+    command: Callable[[float], Sequence[str]]  # given the seconds that it may take
+    budget: float  # seconds
+    is_timed: bool = False  # a benchmark, which needs the machine to itself
+
+
+@dataclass(frozen=True)
+class Verdict:
+    name: str
+    status: Status
+    summary: str
+    seconds: float = 0.0
+    output: str = ""
+
+
+def run_tasks(tasks: Sequence[Task], folder: Path, deadline: float, side_by_side: int) -> Generator[Verdict]:
+    """Starts the tasks in order, and yields their verdicts as they come. `deadline` is on time.monotonic()."""
+    waiting, running = deque(tasks), list[_Running]()
+
+    def has_room_for(task: Task) -> bool:
+        alone = task.is_timed or any(each.task.is_timed for each in running)
+        return len(running) < (1 if alone else side_by_side)
+
+    try:
+        while waiting or running:
+            while waiting and has_room_for(waiting[0]):
+                task = waiting.popleft()
+                seconds = min(task.budget, deadline - time.monotonic())
+                if seconds < LEAST_SHARE * task.budget:
+                    yield Verdict(task.name, "incomplete", "not started: no time was left")
+                else:
+                    running.append(_Running(task, seconds, folder / f"{task.name}.log"))
+            time.sleep(0.05)
+            for each in list(running):
+                if verdict := each.poll():
+                    running.remove(each)
+                    yield verdict
+    finally:
+        for each in running:
+            each.stop()
+
+
+class _Running:
+    def __init__(self, task: Task, seconds: float, log: Path) -> None:
+        self.task, self._seconds, self._log = task, seconds, log
+        self._began = time.monotonic()
+        with log.open("wb") as output:
+            self._process = subprocess.Popen(
+                task.command(seconds),
+                cwd=ROOT,
+                env=os.environ
+                | {"PYTHONUNBUFFERED": "1", "PYTHONFAULTHANDLER": "1", "PYTHONUTF8": "1", "COLUMNS": "100"},
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=subprocess.STDOUT,
+                start_new_session=True,
+            )
+
+    def poll(self) -> Verdict | None:
+        code, elapsed = self._process.poll(), time.monotonic() - self._began
+        if code is None and elapsed < self._seconds:
+            return None
+        self.stop()
+        output = self._log.read_text("utf-8", errors="replace").rstrip()
+        return Verdict(self.task.name, *self._judge(code, output.rpartition("\n")[2]), round(elapsed, 1), output)
+
+    def stop(self) -> None:
+        """Ends the task's whole process group: its ranks and workers would keep the GPU's memory."""
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(self._process.pid, signal.SIGKILL)
+        self._process.wait()
+
+    def _judge(self, code: int | None, last_line: str) -> tuple[Status, str]:
+        if code is None and self._seconds < self.task.budget:
+            return "incomplete", "stopped: no time was left"
+        if code is None:
+            return "failed", f"still running after its {self._seconds:.0f} s"
+        if code < 0:
+            return "failed", f"killed by signal {-code} ({signal.strsignal(-code)})"
+        if code == SKIPPED_EXIT_CODE:
+            return "skipped", last_line
+        if code and self.task.is_timed:  # its output ends in a table's notes, not in a verdict
+            return "failed", f"ended with code {code}"
+        return "failed" if code else "passed", last_line

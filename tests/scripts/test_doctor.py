@@ -1,0 +1,159 @@
+import fcntl
+import json
+import sys
+import time
+
+import pytest
+import torch
+
+from engine import capture, world
+from engine.audit import Report
+from engine.errors import UserError
+from engine.step import Learner
+from scripts import doctor
+from scripts.bench import ops, step, traffic
+from scripts.bench.step_worker import OUT_OF_TIME
+from scripts.bench.timing import Untimed
+from scripts.doctor import checks, command, plan
+from scripts.doctor.runner import Task, Verdict, run_tasks
+from tests.support.apex import apex_from
+
+without_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="this machine has a GPU")
+
+
+def task(name, code, budget=60.0, **options):
+    return Task(name, lambda _seconds: [sys.executable, "-S", "-c", code], budget, **options)
+
+
+def verdicts_of(tasks, folder, seconds=600, side_by_side=1):
+    return {each.name: each for each in run_tasks(tasks, folder, time.monotonic() + seconds, side_by_side)}
+
+
+def test_a_failure_a_crash_and_a_hang_stop_nothing_else(tmp_path):
+    verdicts = verdicts_of(
+        [
+            task("raises", "raise ValueError('planted')"),
+            task("crashes", "import os; os.kill(os.getpid(), 9)"),
+            task("hangs", "import time; time.sleep(600)", budget=0.2),
+            task("skips", "print('not installed'); raise SystemExit(77)"),
+            task("passes", "print('details'); print('all well')"),
+        ],
+        tmp_path,
+    )
+    assert [each.status for each in verdicts.values()] == ["failed", "failed", "failed", "skipped", "passed"]
+    assert verdicts["raises"].summary == "ValueError: planted"
+    assert "signal 9" in verdicts["crashes"].summary
+    assert "still running" in verdicts["hangs"].summary
+    assert (verdicts["passes"].summary, verdicts["passes"].output) == ("all well", "details\nall well")
+
+
+def test_what_a_task_leaves_running_is_ended(tmp_path):
+    lock = tmp_path / "lock"
+    code = (
+        f"import fcntl, os, time; file = open({str(lock)!r}, 'w'); fcntl.flock(file, fcntl.LOCK_EX)\n"
+        "if os.fork() == 0: time.sleep(30); print('alive', file=file, flush=True)"
+    )
+    assert verdicts_of([task("forks", code)], tmp_path)["forks"].status == "passed"
+    with lock.open() as file:
+        fcntl.flock(file, fcntl.LOCK_EX)  # waits for the orphan to end
+        assert file.read() == ""
+
+
+def test_the_time_limit_leaves_tasks_incomplete_and_not_failed(tmp_path):
+    tasks = [task("cut short", "import time; time.sleep(600)", budget=1.0), task("too late", "pass")]
+    assert [each.status for each in verdicts_of(tasks, tmp_path, seconds=0.5).values()] == ["incomplete"] * 2
+
+
+def test_checks_run_together_and_a_benchmark_alone(tmp_path):
+    def meet(name, other):
+        return task(
+            name,
+            f"import os, time; os.chdir({str(tmp_path)!r}); os.mkdir('{name}')\n"
+            f"while not os.path.exists('{other}'): time.sleep(0.01)\n"
+            f"time.sleep(0.2); os.mkdir('{name}-done')",
+        )
+
+    after_both = f"import os; os.chdir({str(tmp_path)!r}); os.rmdir('a-done'); os.rmdir('b-done')"
+    verdicts = verdicts_of([meet("a", "b"), meet("b", "a"), task("c", after_both, is_timed=True)], tmp_path, 600, 3)
+    assert [each.status for each in verdicts.values()] == ["passed"] * 3
+
+
+@pytest.mark.parametrize("device_type", ["cuda", "cpu"])
+def test_every_planned_command_exists(device_type, tmp_path):
+    parsers = {"ops": ops._parser(), "step": step._parser(), "traffic": traffic._parser()}
+    assert set(plan.CHECKS) == set(checks.CHECKS)
+    for each in plan.plan(device_type, tmp_path, plan.MINUTES):
+        if each.name not in plan.CHECKS:
+            benchmark, *options = each.command(each.budget)[3:]
+            assert parsers[benchmark].parse_args(options).json == tmp_path / f"{each.name}.json"
+
+
+@pytest.mark.parametrize("reason", [OUT_OF_TIME, Untimed.because_of(MemoryError())])
+def test_a_benchmark_that_dropped_rows_is_incomplete(reason):
+    verdict = Verdict("compile-resnet50", "passed", "", output=f"torch.compile: {reason.reason}")
+    assert command._note_unfinished_rows(verdict).status == "incomplete"
+
+
+def run_doctor(folder, *arguments):
+    code = doctor.main(["--out", str(folder), *arguments])
+    return code, json.loads((folder / "report.json").read_text())
+
+
+@without_gpu
+def test_without_a_gpu_it_reports_the_environment_and_what_it_skipped(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(world, "_machine_has_gpu", lambda: False)
+    code, report = run_doctor(tmp_path)
+    assert (code, report["environment"]["torch"]) == (0, torch.__version__)
+    assert {each["name"]: each["status"] for each in report["tasks"]} == dict.fromkeys(plan.NAMES, "skipped")
+    assert "--device cpu" in capsys.readouterr().out
+    with pytest.raises(UserError, match="Give --out a new folder"):
+        run_doctor(tmp_path)
+
+
+@without_gpu
+def test_a_gpu_that_torch_cannot_use_is_a_failure(tmp_path, monkeypatch):
+    monkeypatch.setattr(world, "_machine_has_gpu", lambda: True)
+    code, report = run_doctor(tmp_path)
+    assert code == 1
+    assert "cannot use a GPU" in report["tasks"][0]["summary"]
+
+
+def test_the_command_runs_a_check_into_its_report(tmp_path):
+    code, report = run_doctor(tmp_path, "--device=cpu", "--only", "kernels-fp16")
+    assert (code, [each["status"] for each in report["tasks"]]) == (0, ["passed"])
+    assert "results match fp64" in (tmp_path / "report.txt").read_text()
+
+
+@pytest.mark.usefixtures("small_resnet")
+class TestChecks:
+    @pytest.fixture(autouse=True)
+    def _leave_this_process_untuned(self, monkeypatch):
+        monkeypatch.setattr(checks, "tune_process", lambda *_: None)
+
+    @pytest.mark.parametrize("name", ["graph", "no-sync", "apex"])
+    def test_a_sound_build_passes(self, name):
+        with apex_from():
+            assert checks.main(name, "cpu") == 0
+
+    def test_nccl_is_skipped_on_a_cpu(self):
+        assert checks.main("nccl", "cpu") == checks.SKIPPED_EXIT_CODE
+
+    def test_a_fallback_fails_the_kernels(self, monkeypatch, capsys):
+        monkeypatch.setattr(checks, "audit", lambda *_: Report([], [], {"norm": "no ptxas"}))
+        assert checks.main("kernels-fp16", "cpu") == 1
+        assert capsys.readouterr().out == "norm fell back: no ptxas\n"
+
+    def test_a_replay_that_goes_wrong_after_the_captures_own_check_fails_the_graph(self, monkeypatch, capsys):
+        def record_two_good_replays(_recorder, work):
+            replays = iter([work, work, lambda: None])
+            return lambda: next(replays, work)()
+
+        monkeypatch.setattr(capture.Recorder, "record", record_two_good_replays)
+        assert checks.main("graph", "cpu") == 1
+        assert "move the weights differently" in capsys.readouterr().out
+
+    def test_a_host_read_fails_no_sync(self, monkeypatch, capsys):
+        update = Learner.update
+        monkeypatch.setattr(Learner, "update", lambda self: (update(self), self.meter.loss_sum.item()))
+        assert checks.main("no-sync", "cpu") == 1
+        assert capsys.readouterr().out == "host reads in a step: 1\n"
