@@ -1,19 +1,26 @@
-"""Crops and resizes, in uint8 throughout."""
+"""Crops and resizes, in uint8 throughout. Each gives a channels-last (1, 3, H, W) tensor."""
 
 import math
 import random
 
-from PIL import Image
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .decode import Picture
+from .jpeg import Box
 
 MEAN = (0.485, 0.456, 0.406)
 STD = (0.229, 0.224, 0.225)
 
 _AREA = (0.08, 1.0)
 _ASPECT = (3 / 4, 4 / 3)
+_LONGEST = 16  # times the short side
 
 
-def random_box(width: int, height: int, rng: random.Random) -> tuple[int, int, int, int]:
-    """(left, top, right, bottom), distributed as in torchvision's RandomResizedCrop."""
+def random_box(width: int, height: int, rng: random.Random) -> Box:
+    """Distributed as in torchvision's RandomResizedCrop."""
     for _ in range(10):
         area = width * height * rng.uniform(*_AREA)
         aspect = math.exp(rng.uniform(math.log(_ASPECT[0]), math.log(_ASPECT[1])))
@@ -26,13 +33,24 @@ def random_box(width: int, height: int, rng: random.Random) -> tuple[int, int, i
     return left, top, left + w, top + h
 
 
-def random_crop(image: Image.Image, size: int, rng: random.Random) -> Image.Image:
-    image = image.crop(random_box(*image.size, rng)).resize((size, size), Image.Resampling.BILINEAR)
-    return image.transpose(Image.Transpose.FLIP_LEFT_RIGHT) if rng.random() < 0.5 else image
+def random_crop(picture: Picture, size: int, rng: random.Random) -> Tensor:
+    """A training view, flipped half of the time."""
+    image = resize(picture.crop(random_box(picture.width, picture.height, rng), size), size, size)
+    return image.flip(3) if rng.random() < 0.5 else image
 
 
-def centre_crop(image: Image.Image, short_side: int, size: int) -> Image.Image:
+def centre_crop(picture: Picture, short_side: int, size: int) -> Tensor:
     """torchvision's Resize(short_side), then CenterCrop(size)."""
-    width, height = (int(short_side * side / min(image.size)) for side in image.size)
+    shortest = min(picture.width, picture.height)
+    # A strip of 1×30,000 pixels would grow to gigabytes, so its ends, which the crop never reaches, go first.
+    x, y = (max(0, side - _LONGEST * shortest) // 2 for side in (picture.width, picture.height))
+    pixels = picture.crop((x, y, picture.width - x, picture.height - y))
+    height, width = (int(short_side * side / shortest) for side in pixels.shape[:2])
     left, top = round((width - size) / 2), round((height - size) / 2)
-    return image.resize((width, height), Image.Resampling.BILINEAR).crop((left, top, left + size, top + size))
+    return resize(pixels, height, width)[:, :, top : top + size, left : left + size]
+
+
+def resize(pixels: np.ndarray, height: int, width: int) -> Tensor:
+    """Pillow's antialiased bilinear filter, in torch's faster code."""
+    image = torch.from_numpy(pixels)[None].permute(0, 3, 1, 2)
+    return F.interpolate(image, (height, width), mode="bilinear", antialias=True)

@@ -1,62 +1,95 @@
 """Turns a sampler's requests into batches."""
 
 import random
-from collections.abc import Iterable
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import NamedTuple, Protocol
 
-import numpy as np
 import torch
-from PIL import Image
-from torch.utils.data import get_worker_info
+from torch import Tensor
 
 from .augment import centre_crop, random_crop
-from .decode import decode
+from .decode import BadImage, Picture
+from .errors import DataError
 from .index import Split
 from .sampler import Request
 
+MAX_REPLACEMENTS = 50  # for one sample
+
 
 class Batch(NamedTuple):
-    pixels: torch.Tensor  # uint8, (N, H, W, 3)
-    labels: torch.Tensor  # int64, (N,)
+    pixels: Tensor  # uint8, (N, H, W, 3)
+    labels: Tensor  # int64, (N,)
+
+
+class Loaded(NamedTuple):
+    batch: Batch
+    damaged: dict[int, str]  # by sample: the file's name and what is wrong with it
 
 
 class BatchSource(Protocol):
+    @property
+    def size(self) -> int:
+        """The side of the largest image."""
+
     def __len__(self) -> int: ...
 
-    def load(self, request: Request) -> Batch: ...
+    def load(self, request: Request, memory: Tensor | None = None) -> Loaded:
+        """The pixels are written into `memory`, a run of bytes, if that is given."""
 
 
 @dataclass(frozen=True)
-class TrainImages:
+class _Images:
     split: Split
     size: int
+    orient: bool = field(default=False, kw_only=True)
 
     def __len__(self) -> int:
         return len(self.split)
 
-    def load(self, request: Request) -> Batch:
-        images = (
-            random_crop(decode(self.split.path(sample)), self.size, random.Random(seed))
-            for sample, seed in zip(request.samples, request.seeds, strict=True)
-        )
-        return _batch(images, self.split.labels[request.samples], self.size)
+    def _view(self, sample: int, crop: Callable[[Picture], Tensor], damaged: dict[int, str]) -> Tensor | None:
+        try:
+            return crop(Picture(self.split.read(sample), orient=self.orient))[0].permute(1, 2, 0)
+        except (BadImage, OSError) as error:
+            damaged[sample] = describe_fault(self.split, sample, error)
+            return None
 
 
 @dataclass(frozen=True)
-class EvalImages:
-    split: Split
+class TrainImages(_Images):
+    def load(self, request: Request, memory: Tensor | None = None) -> Loaded:
+        """A damaged image is replaced by a random other one, with that one's label."""
+        pixels, samples, damaged = _pixels(memory, len(request.samples), self.size), [], dict[int, str]()
+        for slot, sample, seed in zip(pixels, request.samples, request.seeds, strict=True):
+            rng = random.Random(seed)
+            for _ in range(MAX_REPLACEMENTS):
+                if (view := self._view(sample, partial(random_crop, size=self.size, rng=rng), damaged)) is not None:
+                    break
+                sample = rng.randrange(len(self))
+            else:
+                raise DataError(
+                    f"{MAX_REPLACEMENTS} training images in a row cannot be read, such as "
+                    f"{next(iter(damaged.values()))}\nCheck that the data is still there, with halfstep check-data."
+                )
+            slot.copy_(view)
+            samples.append(sample)
+        return Loaded(Batch(pixels, torch.from_numpy(self.split.labels[samples])), damaged)
+
+
+@dataclass(frozen=True)
+class EvalImages(_Images):
     short_side: int
-    size: int
 
-    def __len__(self) -> int:
-        return len(self.split)
-
-    def load(self, request: Request) -> Batch:
-        images = (
-            centre_crop(decode(self.split.path(sample)), self.short_side, self.size) for sample in request.samples
-        )
-        return _batch(images, self.split.labels[request.samples], self.size)
+    def load(self, request: Request, memory: Tensor | None = None) -> Loaded:
+        """A damaged image is left out, for the caller to count as wrong."""
+        pixels, damaged = _pixels(memory, len(request.samples), self.size), dict[int, str]()
+        crop, samples = partial(centre_crop, short_side=self.short_side, size=self.size), list[int]()
+        for sample in request.samples:
+            if (view := self._view(sample, crop, damaged)) is not None:
+                pixels[len(samples)] = view
+                samples.append(sample)
+        return Loaded(Batch(pixels[: len(samples)], torch.from_numpy(self.split.labels[samples])), damaged)
 
 
 @dataclass(frozen=True)
@@ -72,21 +105,20 @@ class SyntheticImages:
     def __len__(self) -> int:
         return self.images
 
-    def load(self, request: Request) -> Batch:
+    def load(self, request: Request, memory: Tensor | None = None) -> Loaded:
         count = len(request.samples)
         if count not in self._batches:
-            generator = torch.Generator().manual_seed(request.samples[0])
+            generator = torch.Generator().manual_seed(0)
             pixels = torch.randint(256, (count, self.size, self.size, 3), dtype=torch.uint8, generator=generator)
             labels = torch.randint(self.num_classes, (count,), generator=generator)
             self._batches[count] = Batch(pixels.pin_memory() if self.pinned else pixels, labels)
-        return self._batches[count]
+        return Loaded(self._batches[count], {})
 
 
-def _batch(images: Iterable[Image.Image], labels: np.ndarray, size: int) -> Batch:
-    pixels = torch.empty(len(labels), size, size, 3, dtype=torch.uint8)
-    if get_worker_info() is not None:
-        # Written straight into shared memory, the batch needs no copy to leave the worker.
-        pixels.set_(torch.UntypedStorage._new_shared(pixels.nbytes), 0, pixels.shape, pixels.stride())
-    for slot, image in zip(pixels.numpy(), images, strict=True):
-        slot[...] = np.asarray(image)
-    return Batch(pixels, torch.from_numpy(labels))
+def describe_fault(split: Split, sample: int, error: Exception) -> str:
+    return f"{split.name(sample)}: {getattr(error, 'strerror', None) or error}"
+
+
+def _pixels(memory: Tensor | None, count: int, size: int) -> Tensor:
+    length = count * size * size * 3
+    return (torch.empty(length, dtype=torch.uint8) if memory is None else memory[:length]).view(count, size, size, 3)

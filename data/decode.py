@@ -1,15 +1,126 @@
-"""Image files to RGB."""
+"""Any ordinary image file to 8-bit RGB."""
 
-from pathlib import Path
+import contextlib
+import io
+import warnings
 
-from PIL import Image
+import numpy as np
+from PIL import ExifTags, Image, UnidentifiedImageError
 
-from .errors import DataError
+from .jpeg import Box, Jpeg
+from .metadata import without_metadata
+
+MAX_PIXELS = 2**27  # 134 million: room for any camera's photos, and 400 MB once decoded
+
+_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF")  # Pillow knows others that run programs
+_UPRIGHT = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 
 
-def decode(path: Path) -> Image.Image:
+class BadImage(Exception):
+    """The bytes are no image that can be used. The message says why."""
+
+
+class Picture:
+    """An image whose size is known. A plain JPEG is not decoded until a crop is asked for."""
+
+    def __init__(self, encoded: bytes, *, orient: bool = False) -> None:
+        """With `orient`, the picture is turned as its EXIF data says."""
+        jpeg = Jpeg.recognise(encoded)
+        if jpeg is not None:
+            _check_size(jpeg.width, jpeg.height)
+        self._source: Jpeg | np.ndarray
+        if jpeg is None or (orient and jpeg.has_exif and _is_turned(encoded)):
+            self._source = _decode_with_pillow(encoded, orient)
+            self.height, self.width = self._source.shape[:2]
+        else:
+            self._source, self.height, self.width = jpeg, jpeg.height, jpeg.width
+
+    def crop(self, box: Box, target: int | None = None) -> np.ndarray:
+        """(H, W, 3) uint8. If it is to be resized to `target` pixels a side, a much larger crop may come shrunk."""
+        if isinstance(self._source, Jpeg):
+            try:
+                return self._source.crop(box, target)
+            except ValueError:  # Pillow reads a few rare kinds that the fast decoder does not
+                self._source = _decode_with_pillow(self._source.encoded, orient=False)
+        left, top, right, bottom = box
+        return self._source[top:bottom, left:right]
+
+
+def decode(encoded: bytes, *, orient: bool = False) -> np.ndarray:
+    picture = Picture(encoded, orient=orient)
+    return picture.crop((0, 0, picture.width, picture.height))
+
+
+def _check_size(width: int, height: int) -> None:
+    if width * height > MAX_PIXELS:
+        raise BadImage(f"{width}×{height} is over the limit of {MAX_PIXELS:,} pixels")
+
+
+def _open(encoded: bytes) -> Image.Image:
+    Image.init()
+    return Image.open(io.BytesIO(encoded), formats=[name for name in _FORMATS if name in Image.OPEN])
+
+
+def _decode_with_pillow(encoded: bytes, orient: bool) -> np.ndarray:
+    if not encoded:
+        raise BadImage("the file is empty")
     try:
-        with Image.open(path) as image:
-            return image.convert("RGB")
-    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
-        raise DataError(f"cannot read {path} ({error}). Replace or remove it.") from error
+        with warnings.catch_warnings(action="ignore"):  # of odd metadata and large images, which do no harm here
+            try:
+                image = _load(encoded)
+            except (OSError, SyntaxError, ValueError):
+                if (bare := without_metadata(encoded)) == encoded:
+                    raise
+                image = _load(bare)
+            turn = _turn_of(image) if orient else None
+            image = _to_rgb(image)
+            return np.array(image if turn is None else image.transpose(turn))
+    except BadImage:
+        raise
+    except Image.DecompressionBombError as error:
+        raise BadImage(f"it is over the limit of {MAX_PIXELS:,} pixels") from error
+    except UnidentifiedImageError as error:
+        jpeg = encoded.startswith(b"\xff\xd8")
+        raise BadImage("its JPEG header is damaged, or it has 12 bits" if jpeg else "it is no image") from error
+    except Exception as error:  # a damaged file can make a decoder raise nearly anything
+        raise BadImage(str(error) or type(error).__name__) from error
+
+
+def _load(encoded: bytes) -> Image.Image:
+    image = _open(encoded)
+    _check_size(*image.size)
+    image.load()
+    return image
+
+
+def _is_turned(encoded: bytes) -> bool:
+    with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"):
+        return _turn_of(_open(encoded)) is not None
+    return False
+
+
+def _turn_of(image: Image.Image) -> Image.Transpose | None:
+    with contextlib.suppress(Exception):  # broken metadata must not cost good pixels
+        return _UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    return None
+
+
+def _to_rgb(image: Image.Image) -> Image.Image:
+    if image.mode.startswith("I") or image.mode == "F":  # Pillow's own conversion clips these at 255
+        levels = np.asarray(image)
+        if image.mode == "F":
+            grey = np.nan_to_num(levels) * (255 if np.nanmax(levels) <= 1 else 1) + 0.5
+        else:
+            grey = np.where(levels == image.info.get("transparency", -1), 255, levels >> 8)
+        return Image.fromarray(grey.clip(0, 255).astype(np.uint8)).convert("RGB")
+    if image.has_transparency_data:  # on white, as a viewer shows it: the colours under the alpha are arbitrary
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image.convert("RGB")

@@ -1,40 +1,77 @@
 """Loads batches in worker processes, ahead of the step that needs them."""
 
+import shutil
 from collections.abc import Generator, Iterable
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
+from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
-from .batches import Batch, BatchSource
+from .batches import Batch, BatchSource, Loaded
 from .errors import DataError
 from .sampler import Request
 
+PREFETCH = 2  # batches that each worker may be ahead
+SHARED_MEMORY = Path("/dev/shm")
+
 
 def load_batches(
-    source: BatchSource, requests: Iterable[Request], *, workers: int = 0, pinned: bool = False
-) -> Generator[Batch]:
-    """One batch for each request, in order. The workers end when the generator does."""
+    source: BatchSource, requests: Iterable[Request], batch_size: int, *, workers: int = 0, pinned: bool = False
+) -> Generator[Loaded]:
+    """One batch of at most `batch_size` for each request, in order. The workers end when the generator does."""
+    # Workers write straight into a ring of shared slots. Fresh shared memory for each batch would have to be
+    # faulted in, page by page, in the worker and again here.
+    ring = _shared_bytes(_slots(workers), _batch_bytes(batch_size, source.size)) if workers else None
     loader = DataLoader(
-        _Requests(source),
+        _Requests(source, ring),
         batch_size=None,
-        sampler=requests,
+        sampler=enumerate(requests),
         num_workers=workers,
+        prefetch_factor=PREFETCH if workers else None,
         pin_memory=pinned,
         generator=torch.Generator(),  # so that loading draws nothing from the global generator
     )
-    for batch in loader:
-        if isinstance(batch, DataError):
-            raise batch
-        yield batch
+    for loaded in loader:
+        if isinstance(loaded, DataError):
+            raise loaded
+        (pixels, labels), damaged = loaded
+        in_ring = workers and not pinned  # pinning has made a copy already
+        yield Loaded(Batch(pixels.clone() if in_ring else pixels, labels), damaged)
+
+
+def check_shared_memory(batch_size: int, sizes: Iterable[int], workers: int, ranks: int) -> None:
+    """Before it is too late: a worker that runs out of shared memory dies of a bus error."""
+    needed = ranks * _slots(workers) * sum(_batch_bytes(batch_size, size) for size in sizes)
+    if workers and SHARED_MEMORY.is_dir() and needed > (free := shutil.disk_usage(SHARED_MEMORY).free):
+        raise DataError(
+            f"the loaders need {needed / 2**20:,.0f} MiB of shared memory, and {SHARED_MEMORY} has "
+            f"{free / 2**20:,.0f} MiB free.\nGive it more (in Docker, --shm-size={needed // 2**30 + 1}g or "
+            f"--ipc=host), or lower data.workers from {workers}."
+        )
+
+
+def _slots(workers: int) -> int:
+    return workers * PREFETCH + 1  # handing over a batch sends out the next request, before that batch is copied
+
+
+def _batch_bytes(batch_size: int, size: int) -> int:
+    return batch_size * size * size * 3
+
+
+def _shared_bytes(rows: int, length: int) -> Tensor:
+    return torch.empty(0, dtype=torch.uint8).set_(torch.UntypedStorage._new_shared(rows * length)).view(rows, length)
 
 
 @dataclass(frozen=True)
-class _Requests(Dataset[Batch | DataError]):
+class _Requests(Dataset[Loaded | DataError]):
     source: BatchSource
+    ring: Tensor | None
 
-    def __getitem__(self, request: Request) -> Batch | DataError:
+    def __getitem__(self, numbered: tuple[int, Request]) -> Loaded | DataError:
+        number, request = numbered
         try:
-            return self.source.load(request)
+            return self.source.load(request, None if self.ring is None else self.ring[number % len(self.ring)])
         except DataError as error:
             return error  # raised in a worker, its message would arrive buried in a traceback

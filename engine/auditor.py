@@ -47,7 +47,7 @@ class Auditor:
         return "fused" in vars(self.config.ops).values()
 
     def _audit(self, batch: Batch, weights: dict[str, Tensor] | None) -> Report:
-        report = audit(self.config, len(self.feed.classes), self.world.device, batch, weights)
+        report = audit(self.config, len(self.feed.data.classes), self.world.device, batch, weights)
         # Every rank falls back if one must, so that result.json is true of them all.
         fallbacks = {op: why for theirs in self.world.gather(report.fallbacks) for op, why in theirs.items()}
         for op in fallbacks:

@@ -43,6 +43,9 @@ class DataConfig:
     eval_size: int | None = None
     eval_resize: int | None = None
     workers: int | None = None
+    holdout: float | None = None
+    exif_orientation: bool = False
+    max_damaged: float = 0.01
     synthetic: SyntheticConfig = field(default_factory=SyntheticConfig)
 
 

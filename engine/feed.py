@@ -1,91 +1,80 @@
 """The batches that a config asks for, on this rank's device."""
 
-import os
-from collections.abc import Generator, Iterable
+import dataclasses
+from collections.abc import Callable, Generator, Iterable
 from contextlib import closing
-from pathlib import Path
 
-import torch
-
-from data.batches import Batch, BatchSource, EvalImages, SyntheticImages, TrainImages
-from data.demo import demo_folder
-from data.index import index_folders
-from data.loader import load_batches
+from data.batches import Batch, BatchSource
+from data.loader import check_shared_memory, load_batches
 from data.sampler import Request, TrainSampler, eval_requests
 from engine.config import Config, DataConfig, TrainConfig
+from engine.damage import Damage
+from engine.datasets import open_data_set
 from engine.errors import UserError
+from engine.meter import Score
+from engine.pace import paced
 from engine.transfer import Transfer
 from engine.world import World
+
+MAX_WORKERS = 32
 
 
 class Feed:
     def __init__(self, config: Config, world: World) -> None:
-        _check_shares(config.train, world.size)
+        train = config.train
+        _check_shares(train, world.size)
         self.world = world
-        self._transfer = Transfer(world.device)
-        self.classes, self.train_images, self.val_images = _open(config.data, world.device)
+        self._pinned, self._transfer = world.device.type == "cuda", Transfer(world.device)
+        self.data = open_data_set(config, pinned=self._pinned)
+        self.train_damage, self.val_damage = Damage(), Damage()
         self.workers = _worker_count(config.data, world)
         self.sampler = TrainSampler(
-            len(self.train_images),
-            config.train.batch_size,
-            config.seed,
-            world.rank,
-            world.size,
-            config.train.accumulate,
+            len(self.data.train), train.batch_size, config.seed, world.rank, world.size, train.accumulate
         )
         if self.sampler.steps_per_epoch == 0:
             raise UserError(
-                f"train.batch_size={config.train.batch_size} is more than the {len(self.train_images)} "
-                "training images. Lower it."
+                f"train.batch_size={train.batch_size} is more than the {len(self.data.train)} training images. "
+                "Lower it."
             )
+        sizes = (self.data.train.size, self.data.val.size)  # the training loader stays up during an evaluation
+        check_shared_memory(self.sampler.micro_batch_size, sizes, self.workers, world.local_size)
 
     def train(self, steps: range) -> Generator[list[Batch]]:
         """For each step, the batches to accumulate over. One stream serves all epochs, so none starts with a wait."""
-        with closing(self._load(self.train_images, self.sampler.requests(steps))) as batches:
+        with closing(self._load(self.data.train, self.sampler.requests(steps), self.train_damage)) as batches:
             for _ in steps:
                 yield [next(batches) for _ in range(self.sampler.accumulate)]
 
     def first_batch(self) -> Batch:
         """Loaded in this process, which is quicker than starting workers for one batch."""
-        return self._transfer(self.train_images.load(next(self.sampler.requests(range(1)))))
+        return self._transfer(self.data.train.load(next(self.sampler.requests(range(1)))).batch)
 
-    def val(self) -> Generator[Batch]:
-        requests = eval_requests(len(self.val_images), self.sampler.micro_batch_size, self.world.rank, self.world.size)
-        return self._load(self.val_images, requests)
+    def validate(self, evaluate: Callable[[Iterable[Batch]], Score]) -> tuple[Score, list[str]]:
+        """The score over the validation set, where a damaged image counts as wrong, and the newly damaged files."""
+        requests = eval_requests(len(self.data.val), self.sampler.micro_batch_size, self.world.rank, self.world.size)
+        with closing(self._load(self.data.val, requests, self.val_damage)) as batches:
+            score = evaluate(paced(batches, self.world.device))
+        damaged = self.val_damage.gather(self.world)
+        return dataclasses.replace(score, images=score.images + len(damaged)), self.val_damage.record(damaged)
 
     def advice(self) -> str:
         """What to change when the loader cannot keep up."""
         if self.workers < self.world.cores - 1:
             return f"Raise data.workers from {self.workers}: this rank has {self.world.cores} cores."
-        return f"This rank's {self.world.cores} cores are all in use: give it more, or put the data on a faster disk."
-
-    def _load(self, source: BatchSource, requests: Iterable[Request]) -> Generator[Batch]:
-        pinned = self.world.device.type == "cuda"
-        with closing(load_batches(source, requests, workers=self.workers, pinned=pinned)) as batches:
-            yield from map(self._transfer, batches)
-
-
-def cache_folder() -> Path:
-    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "halfstep"
-    return Path(os.environ.get("HALFSTEP_CACHE") or default).expanduser()
-
-
-def _open(config: DataConfig, device: torch.device) -> tuple[list[str], BatchSource, BatchSource]:
-    assert config.eval_size
-    assert config.eval_resize
-    if config.name == "synthetic":
-        sizes, pinned = config.synthetic, device.type == "cuda"
         return (
-            [f"class_{label}" for label in range(sizes.num_classes)],
-            SyntheticImages(sizes.train_images, sizes.num_classes, config.image_size, pinned),
-            SyntheticImages(sizes.val_images, sizes.num_classes, config.eval_size, pinned),
+            f"This rank's {self.world.cores} cores are all in use: give it more, "
+            "or shrink the images with halfstep pack --max-short-side 384."
         )
-    index = index_folders(Path(config.root).expanduser() if config.root else demo_folder(cache_folder()))
-    return (
-        index.classes,
-        TrainImages(index.train, config.image_size),
-        EvalImages(index.val, config.eval_resize, config.eval_size),
-    )
+
+    def _load(self, source: BatchSource, requests: Iterable[Request], damage: Damage) -> Generator[Batch]:
+        loader = load_batches(
+            source, requests, self.sampler.micro_batch_size, workers=self.workers, pinned=self._pinned
+        )
+        with closing(loader):
+            for batch, damaged in loader:
+                damage.add(damaged)
+                if len(batch.labels):
+                    yield self._transfer(batch)
 
 
 def _worker_count(config: DataConfig, world: World) -> int:
@@ -94,7 +83,7 @@ def _worker_count(config: DataConfig, world: World) -> int:
     if config.workers is not None:
         return config.workers
     # Behind a GPU the cores are the loader's, less one for the step. On a CPU the model needs nearly all of them.
-    return min(max(1, world.cores - 1), 24) if world.device.type == "cuda" else world.cores // 8
+    return min(max(1, world.cores - 1), MAX_WORKERS) if world.device.type == "cuda" else world.cores // 8
 
 
 def _check_shares(train: TrainConfig, ranks: int) -> None:

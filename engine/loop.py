@@ -72,6 +72,9 @@ class Loop:
             "perf/peak_memory": peak_memory(self.world.device),
         }
         self.reporter.trained(step, scalars)
+        damage = self.feed.train_damage
+        self.reporter.damaged(damage.record(damage.gather(self.world)), "replaced")
+        damage.check(len(self.feed.data.train), self.config.data.max_damaged)
         if not self._warned_of_loader and self.stopwatch.is_warm:
             self._warn_if_starved(scalars["perf/reader_cost"] / scalars["perf/batch_cost"])
 
@@ -88,7 +91,8 @@ class Loop:
             self.reporter.audited(step, self.auditor.during_training(batch, self.learner.model.state_dict()))
 
     def _evaluate_and_save(self, step: int) -> Score:
-        score = self.learner.evaluate(paced(self.feed.val(), self.world.device))
+        score, damaged = self.feed.validate(self.learner.evaluate)
+        self.reporter.damaged(damaged, "counted as wrong")
         self.reporter.evaluated(step, score)
         names = ["last.pt"]
         if self.best is None or score.correct1 > self.best.correct1:
@@ -97,7 +101,7 @@ class Loop:
         best, paths = self.best, [self.folder / "checkpoints" / name for name in names]
         self.world.on_main(
             lambda: checkpoint.save(
-                checkpoint.snapshot(self.learner, self.config, self.feed.classes, step, score, best), paths
+                checkpoint.snapshot(self.learner, self.config, self.feed.data.classes, step, score, best), paths
             )
         )
         return score

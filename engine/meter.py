@@ -1,5 +1,6 @@
 """Running loss and accuracy, kept on the device until someone asks."""
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -46,7 +47,7 @@ class Meter:
     def collect(self, world: World) -> Score:
         """The score over all ranks since the last call. It waits for the device."""
         correct1, correct5, images = world.sum_(self.hits).tolist()
-        score = Score(world.sum_(self.loss_sum).item() / images, correct1, correct5, images)
+        score = Score(world.sum_(self.loss_sum).item() / images if images else math.nan, correct1, correct5, images)
         self.loss_sum.zero_()
         self.hits.zero_()
         return score

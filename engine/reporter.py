@@ -26,6 +26,8 @@ class Reporter:
 
     def audited(self, step: int, report: Report) -> None: ...
 
+    def damaged(self, faults: list[str], outcome: str) -> None: ...
+
     def close(self) -> None: ...
 
 
@@ -65,6 +67,10 @@ class MainReporter(Reporter):
         elif step == 0:
             shares = ", ".join(f"{op} {worst.load:.0%}" for op, worst in sorted(report.worst().items()))
             self.say(f"audit  passed {len(report.findings)} comparisons with fp64. Share of each limit used: {shares}")
+
+    def damaged(self, faults: list[str], outcome: str) -> None:
+        for fault in faults:
+            self.say(f"warning: damaged and {outcome}: {fault}")
 
     def close(self) -> None:
         self._progress.close()

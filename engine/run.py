@@ -27,7 +27,7 @@ def run(config: Config) -> dict[str, Any]:
     feed = Feed(config, world)
     auditor = Auditor(config, world, feed)
     first_audit = auditor.before_training()
-    learner = Learner(config, len(feed.classes), world)
+    learner = Learner(config, len(feed.data.classes), world)
     steps_per_epoch = feed.sampler.steps_per_epoch
     schedule = Schedule.from_config(config, steps_per_epoch)
     steps = range(min(schedule.total_steps, config.train.max_steps or schedule.total_steps))
@@ -48,13 +48,12 @@ def _introduction(loop: Loop) -> str:
     config, world, feed = loop.config, loop.world, loop.feed
     device = torch.cuda.get_device_name(world.device) if world.device.type == "cuda" else "the CPU"
     emulated = " (emulated)" if is_emulated(world.device, loop.learner.dtype) else ""
-    generated = " (generated)" if config.data.name in ("demo", "synthetic") else ""
     scaled = config.optim.lr != config.recipe.lr
     lines = {
         "model": f"{config.model.name} in {config.precision.name}{emulated} on {device}",
         "ops": ", ".join(f"{op}: {backend}" for op, backend in loop.learner.ops.backends().items()),
-        "data": f"{config.data.root or config.data.name}{generated}: {len(feed.train_images):,} training and "
-        f"{len(feed.val_images):,} validation images, {len(feed.classes):,} classes, {config.data.image_size} px",
+        "data": f"{feed.data.description}: {len(feed.data.train):,} training and "
+        f"{len(feed.data.val):,} validation images, {len(feed.data.classes):,} classes, {config.data.image_size} px",
         "batch": f"{config.train.batch_size} = {world.size} rank{'s' * (world.size > 1)} × "
         f"{config.train.accumulate} accumulated × {feed.sampler.micro_batch_size} images",
         "lr": f"{config.optim.lr:g}, {config.optim.schedule} schedule over {config.train.epochs} epochs"
@@ -74,9 +73,11 @@ def _result(loop: Loop, steps: int, score: Score) -> dict[str, Any]:
         "correct1": score.correct1,
         "correct5": score.correct5,
         "best_top1": loop.best.top1,
-        "train_images": len(loop.feed.train_images),
+        "train_images": len(loop.feed.data.train),
         "val_images": score.images,
-        "num_classes": len(loop.feed.classes),
+        "damaged_train_images": len(loop.feed.train_damage.known),
+        "damaged_val_images": len(loop.feed.val_damage.known),
+        "num_classes": len(loop.feed.data.classes),
         "steps": steps,
         "skipped_steps": loop.learner.updater.scaler_state().get("skipped_steps", 0),
         "ips": loop.stopwatch.images_per_second(),

@@ -40,6 +40,8 @@ _RULES: dict[str, Rule] = {
     "data.eval_size": _at_least(8),
     "data.eval_resize": _at_least(8),
     "data.workers": _at_least(0),
+    "data.holdout": ((lambda share: 0 < share < 1), "more than 0 and less than 1"),
+    "data.max_damaged": _FRACTION,
     "data.synthetic.num_classes": _at_least(1),
     "data.synthetic.train_images": _at_least(1),
     "data.synthetic.val_images": _at_least(1),

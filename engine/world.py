@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
+from data.cores import usable_cores
 from data.errors import DataError
 from engine.errors import UserError
 
@@ -32,8 +33,7 @@ class World:
     @property
     def cores(self) -> int:
         """This rank's share of the cores that the job may use."""
-        usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        return max(1, usable // self.local_size)
+        return max(1, usable_cores() // self.local_size)
 
     def sum_(self, tensor: torch.Tensor) -> torch.Tensor:
         if self.size > 1:

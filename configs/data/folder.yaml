@@ -1,1 +1,2 @@
 name: folder
+exif_orientation: true

@@ -5,7 +5,7 @@ import hashlib
 import json
 import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,7 +15,6 @@ from engine.config import Config
 from engine.errors import UserError
 from engine.feed import Feed
 from engine.files import to_json, write_text
-from engine.pace import paced
 from engine.step import Learner
 from engine.tuning import tune_process
 from engine.world import join_world
@@ -75,12 +74,12 @@ class Evaluator:
             raise UserError(f"{run.checkpoint} does not hold the model that its config.yaml describes.") from error
         labels: Counter[int] = Counter()
 
-        def counted() -> Iterator[Batch]:
-            for batch in paced(feed.val(), feed.world.device):
+        def counted(batches: Iterable[Batch]) -> Iterator[Batch]:
+            for batch in batches:
                 labels.update(batch.labels.tolist())
                 yield batch
 
-        score = learner.evaluate(counted())
+        score, _ = feed.validate(lambda batches: learner.evaluate(counted(batches)))
         return Marks(score.top1, score.top5, not math.isfinite(score.loss), 100 * max(labels.values()) / score.images)
 
 
@@ -88,13 +87,13 @@ def _open(config: Config, run: Run) -> tuple[Feed, Learner]:
     world = join_world(config.device)
     tune_process(config, world.device)
     feed = Feed(config, world)
-    here = DataSet(len(feed.train_images), len(feed.val_images), feed.classes)
+    here = DataSet(len(feed.data.train), len(feed.data.val), feed.data.classes)
     if here != run.data_set:
         raise UserError(
             f"{config.data.root or config.data.name} is not the data of {run.folder}: "
             f"{here.difference_from(run.data_set)}. Point data.root at the same data set."
         )
-    return feed, Learner(config, len(feed.classes), world)
+    return feed, Learner(config, len(feed.data.classes), world)
 
 
 def _read_cache(path: Path) -> dict[str, Marks]:

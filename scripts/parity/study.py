@@ -60,7 +60,7 @@ class Study:
         """Meets mistakes in either arm's data and batch size now, and not after the other arm's run."""
         for config in self.configs.values():
             feed = Feed(config, World(torch.device("cpu"), size=self.ranks))
-        return DataSet(len(feed.train_images), len(feed.val_images), feed.classes)
+        return DataSet(len(feed.data.train), len(feed.data.val), feed.data.classes)
 
     def complete(self, data_set: DataSet, lock: int) -> tuple[Plan, list[Pair]]:
         plan = self._agree_on_plan(data_set)

@@ -1,3 +1,4 @@
+import io
 import random
 
 import numpy as np
@@ -6,7 +7,9 @@ import torch
 from PIL import Image
 from torchvision import transforms
 
-from data.augment import centre_crop, random_box
+from data import augment
+from data.augment import centre_crop, random_box, random_crop
+from data.decode import Picture
 
 
 @pytest.mark.parametrize(("width", "height"), [(500, 375), (90, 400), (1000, 20)])
@@ -21,8 +24,43 @@ def test_crops_are_distributed_as_torchvisions(width, height):
         assert distance < 1.95 * (2 / count) ** 0.5  # Kolmogorov-Smirnov at 0.1%
 
 
-@pytest.mark.parametrize("shape", [(375, 500), (333, 101), (20, 31), (64, 64)])
+def distance_from_torchvision(encoded, short_side, size):
+    expected = transforms.CenterCrop(size)(
+        transforms.Resize(short_side)(Image.open(io.BytesIO(encoded)).convert("RGB"))
+    )
+    return np.abs(centre_crop(Picture(encoded), short_side, size)[0].permute(1, 2, 0).numpy() - np.array(expected, int))
+
+
+def noise(height, width):
+    file = io.BytesIO()
+    Image.fromarray(np.random.default_rng(0).integers(256, size=(height, width, 3), dtype=np.uint8)).save(file, "PNG")
+    return file.getvalue()
+
+
+@pytest.mark.parametrize("shape", [(375, 500), (333, 101), (20, 31), (64, 64), (1, 1)])
 def test_the_evaluation_crop_is_torchvisions(shape):
-    image = Image.fromarray(np.random.default_rng(0).integers(256, size=(*shape, 3), dtype=np.uint8))
-    expected = transforms.CenterCrop(56)(transforms.Resize(64)(image))
-    assert np.array_equal(centre_crop(image, 64, 56), expected)
+    assert distance_from_torchvision(noise(*shape), 64, 56).max() <= 2
+
+
+def test_real_photos_are_within_one_grey_level_of_torchvisions(test_data):
+    paths = sorted((test_data / "photos").glob("*/*"))[::5]
+    assert max(distance_from_torchvision(path.read_bytes(), 256, 224).mean() for path in paths) < 1
+
+
+def test_a_thin_strip_is_not_blown_up(monkeypatch):
+    sizes, real = [], augment.resize
+    monkeypatch.setattr(augment, "resize", lambda pixels, *size: sizes.append(size) or real(pixels, *size))
+    assert centre_crop(Picture(noise(1, 30_000)), 256, 224).shape == (1, 3, 224, 224)
+    assert sizes == [(256, 16 * 256)]
+
+
+def test_a_training_view_is_pillows_crop_and_is_flipped_half_of_the_time():
+    encoded, flipped = noise(150, 200), 0
+    for seed in range(100):
+        box = random_box(200, 150, random.Random(seed))
+        expected = np.array(Image.open(io.BytesIO(encoded)).crop(box).resize((32, 32), Image.Resampling.BILINEAR), int)
+        ours = random_crop(Picture(encoded), 32, random.Random(seed))[0].permute(1, 2, 0).numpy()
+        errors = [np.abs(view - expected).max() for view in (ours, ours[:, ::-1])]
+        assert min(errors) <= 2
+        flipped += errors[1] < errors[0]
+    assert 35 <= flipped <= 65

@@ -1,14 +1,24 @@
+import hashlib
+import http.server
+import io
 import shutil
+import tarfile
+import threading
+from types import SimpleNamespace
 
 import pytest
 import torch
 
+from data import cores, imagenette
 from data.batches import EvalImages, TrainImages
 from data.demo import demo_folder
 from data.errors import DataError
-from data.index import index_folders
-from data.loader import load_batches
+from data.layouts import open_index
+from data.loader import check_shared_memory, load_batches
 from data.sampler import TrainSampler, eval_requests
+from engine.errors import UserError
+from scripts import check_data
+from tests.support.runs import train
 
 
 @pytest.fixture
@@ -16,43 +26,131 @@ def root(photos, tmp_path):
     return shutil.copytree(photos, tmp_path / "photos")
 
 
-def test_batches_are_the_same_for_any_number_of_workers(photos):
-    source, sampler = TrainImages(index_folders(photos).train, 24), TrainSampler(48, 8, seed=1)
-    alone, shared = (list(load_batches(source, sampler.requests(range(8)), workers=count)) for count in (0, 2))
-    assert len(alone) == 8
-    torch.testing.assert_close(alone, shared, rtol=0, atol=0)
+def index_of(root):
+    return open_index(root, cache=root.parent / "cache")
+
+
+def colours(batch):
+    return [("red", "green", "blue")[channel] for channel in batch.pixels.float().mean((1, 2)).argmax(1)]
+
+
+def test_batches_are_the_same_for_any_number_of_workers(root):
+    (root / "train/red/red0.jpg").write_text("damaged")
+    source, sampler = TrainImages(index_of(root).train, 24), TrainSampler(48, 4, seed=1)
+    alone, *shared = (list(load_batches(source, sampler.requests(range(24)), 4, workers=count)) for count in (0, 1, 2))
+    assert len(alone) == 24
+    for loaded in shared:
+        torch.testing.assert_close([each.batch for each in loaded], [each.batch for each in alone], rtol=0, atol=0)
+        assert [each.damaged for each in loaded] == [each.damaged for each in alone]
+
+
+def test_a_replacement_brings_its_own_label(root):
+    for path in (root / "train/red").iterdir():
+        path.write_text("damaged")
+    index = index_of(root)
+    ((batch, damaged),) = load_batches(TrainImages(index.train, 24), TrainSampler(48, 48, 0).requests(range(1)), 48)
+    assert [index.classes[label] for label in batch.labels] == colours(batch)
+    assert len(damaged) == 16
 
 
 def test_labels_follow_names_when_validation_lacks_a_class(root):
     shutil.rmtree(root / "val" / "blue")
-    index = index_folders(root)
-    (batch,) = load_batches(EvalImages(index.val, 20, 16), eval_requests(8, 8))
-    brightest = batch.pixels.float().mean((1, 2)).argmax(1).tolist()
-    assert [index.classes[label] for label in batch.labels] == [("red", "green", "blue")[c] for c in brightest]
+    index = index_of(root)
+    ((batch, _),) = load_batches(EvalImages(index.val, 16, 20), eval_requests(8, 8), 8)
+    assert [index.classes[label] for label in batch.labels] == colours(batch)
 
 
-def test_leftovers_are_neither_classes_nor_images(root):
-    for junk in (".ipynb_checkpoints/a.jpg", "__MACOSX/red/a.jpg", "red/._red0.jpg", "red/notes.txt"):
-        (root / "train" / junk).parent.mkdir(parents=True, exist_ok=True)
-        (root / "train" / junk).write_text("junk")
-    index = index_folders(root)
-    assert (index.classes, len(index.train)) == (["blue", "green", "red"], 48)
+def test_data_that_has_gone_stops_a_worker_with_two_lines(root):
+    source = TrainImages(index_of(root).train, 24)
+    shutil.rmtree(root)
+    with pytest.raises(DataError, match=r"^50 training images in a row .*No such file or directory\n[^\n]+$"):
+        list(load_batches(source, TrainSampler(48, 8, 0).requests(range(1)), 8, workers=1))
 
 
-def test_a_validation_class_that_training_lacks_is_named(root):
-    (root / "val" / "red").rename(root / "val" / "crimson")
-    with pytest.raises(DataError, match="crimson"):
-        index_folders(root)
+def test_a_run_names_and_counts_damaged_files(root, tiny, small_resnet, capsys):
+    for name in ("train/red/red3.jpg", "val/red/red1.jpg"):
+        (root / name).write_bytes((root / name).read_bytes()[:700])
+    result = train(*tiny, f"data.root='{root}'")
+    assert (result["damaged_train_images"], result["damaged_val_images"]) == (1, 1)
+    assert (result["val_images"], result["correct5"]) == (13, 12)  # of 3 classes, so only that one can be wrong
+    log = capsys.readouterr().out
+    assert log.count(f"damaged and replaced: {root}/train/red/red3.jpg: image file is truncated") == 1
+    assert log.count(f"damaged and counted as wrong: {root}/val/red/red1.jpg") == 1
 
 
-def test_a_damaged_file_is_named_in_one_line_from_a_worker(root):
-    (root / "val" / "red" / "red0.jpg").write_text("not a picture")
-    with pytest.raises(DataError, match=r"^cannot read \S+red0.jpg [^\n]+$"):
-        list(load_batches(EvalImages(index_folders(root).val, 20, 16), eval_requests(13, 8), workers=1))
+def test_too_much_damage_stops_a_run(root, tiny, small_resnet):
+    for number in range(3):
+        (root / f"train/red/red{number}.jpg").write_text("damaged")
+    with pytest.raises(UserError, match=r"3 of the 48 training images are damaged .* data.max_damaged=0.04"):
+        train(*tiny, f"data.root='{root}'", "data.max_damaged=0.04")
+
+
+def test_check_data_reports_the_layout_the_classes_and_each_bad_file(root, capsys):
+    assert check_data.main([str(root), "--workers=1"]) == 0
+    (root / "val/blue/blue0.jpg").write_bytes(b"")
+    assert check_data.main([str(root), "--workers=2"]) == 3
+    lines = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
+    assert "class folders" in lines[0]
+    assert "blue 16 5" in lines
+    assert lines[-2:] == [f"bad: {root}/val/blue/blue0.jpg: the file is empty", "61 images in 3 classes, 1 bad"]
+
+
+def test_too_little_shared_memory_says_how_much_is_needed(monkeypatch):
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=64 * 2**20))
+    check_shared_memory(256, [224, 224], workers=0, ranks=8)
+    with pytest.raises(DataError, match=r"need 1,250 MiB .* has 64 MiB free.\n.*--shm-size=2g"):
+        check_shared_memory(256, [224, 224], workers=8, ranks=1)
+
+
+@pytest.mark.parametrize(("limit", "expected"), [("250000 100000", 3), ("max 100000", 64)])
+def test_a_containers_quota_limits_the_cores(monkeypatch, tmp_path, limit, expected):
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: range(64), raising=False)
+    monkeypatch.setattr(cores, "_CGROUP", tmp_path)
+    (tmp_path / "cpu.max").write_text(limit)
+    assert cores.usable_cores() == expected
 
 
 def test_the_demo_is_drawn_once(tmp_path):
-    index = index_folders(demo_folder(tmp_path))
+    index = index_of(demo_folder(tmp_path))
     assert (len(index.classes), len(index.train), len(index.val)) == (10, 1280, 320)
     drawn = index.train.path(0).stat().st_mtime_ns
-    assert index_folders(demo_folder(tmp_path)).train.path(0).stat().st_mtime_ns == drawn
+    assert index_of(demo_folder(tmp_path)).train.path(0).stat().st_mtime_ns == drawn
+
+
+@pytest.fixture
+def server(photos, monkeypatch):
+    """Serves the tiny data set in Imagenette's form, and gives the list of the answers still to come."""
+    archive = io.BytesIO()
+    with tarfile.open(fileobj=archive, mode="w:gz") as tar:
+        for split in ("train", "val"):
+            tar.add(photos / split, f"imagenette2-320/{split}")
+    answers = [archive.getvalue()]
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            if (body := answers.pop(0)) is None:
+                self.send_error(503)
+                return
+            self.send_response(200)
+            self.end_headers()
+            self.wfile.write(body)
+
+    with http.server.HTTPServer(("127.0.0.1", 0), Handler) as httpd:
+        threading.Thread(target=httpd.serve_forever, args=(0.01,), daemon=True).start()
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        monkeypatch.setattr(imagenette, "URL", f"http://127.0.0.1:{httpd.server_port}/imagenette2-320.tgz")
+        monkeypatch.setattr(imagenette, "MD5", hashlib.md5(answers[0]).hexdigest())
+        yield answers
+        httpd.shutdown()
+
+
+def test_imagenette_is_downloaded_checked_and_kept(server, tiny, tmp_path, small_resnet, monkeypatch):
+    monkeypatch.setenv("HALFSTEP_CACHE", str(tmp_path / "cache"))
+    server[:0] = [None, server[0][:-100]]
+    for expected in ("Service Unavailable", "damaged or cut short"):
+        with pytest.raises(DataError, match=expected):
+            imagenette.imagenette_folder(tmp_path / "cache")
+        assert {path.name for path in (tmp_path / "cache").iterdir()} <= {"imagenette.lock"}
+    assert train(*tiny, "data=imagenette", "data.root=null", "train.max_steps=1")["train_images"] == 48
+    assert server == []
+    assert imagenette.imagenette_folder(tmp_path / "cache").is_dir()
