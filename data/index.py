@@ -4,17 +4,13 @@ import errno
 import hashlib
 import os
 import weakref
-from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
-from .errors import DataError
 from .strings import Strings
-
-IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".ppm", ".pgm")
 
 # Where a sample's bytes are: a stretch of an archive, or, with archive -1, the whole file that has the sample's name.
 PLACE = np.dtype([("archive", "<i4"), ("offset", "<i8"), ("length", "<i8")])
@@ -33,6 +29,16 @@ class Split:
     archives: Strings  # paths from the root
     fingerprint: str  # of the names and labels in order, wherever the root is mounted
     _open: dict[int, "_Descriptor"] = field(default_factory=dict, init=False, repr=False)
+
+    @classmethod
+    def of(cls, root: Path, names: Strings, labels: np.ndarray, places: np.ndarray, archives: Strings) -> Self:
+        digest = hashlib.sha256()
+        for array in (names.text, names.bounds, labels):
+            digest.update(array.data)
+        return cls(root, names, labels, places, archives, digest.hexdigest()[:16])
+
+    def take(self, samples: np.ndarray) -> Self:
+        return self.of(self.root, self.names.take(samples), self.labels[samples], self.places[samples], self.archives)
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -83,56 +89,3 @@ class Index:
     classes: list[str]
     train: Split | None
     val: Split | None
-
-
-def index_folders(root: Path) -> Index:
-    """Reads `root/train/CLASS/...` and `root/val/CLASS/...`. Validation labels are matched to training's by name."""
-    if not root.is_dir():
-        raise DataError(f"{root} is not a folder. Point data.root at the folder that holds train/ and val/.")
-    train, val = _images_by_class(root / "train"), _images_by_class(root / "val")
-    if unknown := sorted(val.keys() - train.keys()):
-        raise DataError(
-            f"{root / 'val'} has classes with no training images: {', '.join(unknown[:5])}. "
-            "Give each the name of its folder in train/, or move it away."
-        )
-    classes = sorted(train)
-    return Index(
-        "class folders", classes, _split(root / "train", train, classes), _split(root / "val", val, classes)
-    )
-
-
-def _images_by_class(folder: Path) -> dict[str, list[str]]:
-    if not folder.is_dir():
-        raise DataError(f"{folder} is missing. data.root must hold train/ and val/, with a folder for each class.")
-    try:
-        found = {
-            entry.name: list(_images_under(entry.path, entry.name)) for entry in _entries(folder) if entry.is_dir()
-        }
-    except OSError as error:
-        raise DataError(f"cannot list {error.filename}: {error.strerror}.") from error
-    if not any(found.values()):
-        raise DataError(f"{folder} holds no images in class folders. Put them in {folder / 'CLASS_NAME'}/.")
-    return {name: images for name, images in found.items() if images}
-
-
-def _images_under(folder: str, prefix: str) -> Iterator[str]:
-    for entry in _entries(folder):
-        if entry.is_dir():
-            yield from _images_under(entry.path, f"{prefix}/{entry.name}")
-        elif entry.name.lower().endswith(IMAGE_SUFFIXES):
-            yield f"{prefix}/{entry.name}"
-
-
-def _entries(folder: str | Path) -> list[os.DirEntry[str]]:
-    """In name order, without what editors and archivers leave behind."""
-    with os.scandir(folder) as entries:
-        kept = [entry for entry in entries if not entry.name.startswith(".") and entry.name != "__MACOSX"]
-    return sorted(kept, key=lambda entry: entry.name)
-
-
-def _split(root: Path, images: dict[str, list[str]], classes: Sequence[str]) -> Split:
-    label_of = {name: label for label, name in enumerate(classes)}
-    names = Strings.of(image for group in images.values() for image in group)
-    labels = np.repeat([label_of[name] for name in images], [len(group) for group in images.values()]).astype(np.int64)
-    fingerprint = hashlib.sha256(names.text.tobytes() + labels.tobytes()).hexdigest()[:16]
-    return Split(root, names, labels, np.array([OWN_FILE] * len(names), PLACE), Strings.of([]), fingerprint)

@@ -1,9 +1,15 @@
-"""Finds out how a data set is stored, and indexes it in place."""
+"""Finds out how a data set is stored, and indexes it in place. Each layout has a module here."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
-from ..index import Index, index_folders
+from ..errors import DataError
+from ..index import Index
+from ..indexing.assemble import assemble
+from ..indexing.holdout import hold_out
+from .detect import find_sources
+from .parquet import ParquetFiles
 
 
 def open_index(
@@ -13,5 +19,43 @@ def open_index(
     holdout: float | None = None,
     classes: Sequence[str] | None = None,
     need: Collection[str] = ("train", "val"),
+    allow_parquet: bool = False,
 ) -> Index:
-    return index_folders(root)
+    """Any number of processes may call this at once: one scans the files, and the rest read its result from `cache`.
+
+    `need` names the splits that must exist, and no other is indexed; empty, it takes whatever is there.
+    `holdout` validates on that share of the training set, in place of any validation split.
+    `classes` are what labels are matched to, by name; by default they are the training set's.
+    `allow_parquet` is for packing, which reads in order. A split in parquet files cannot `read` one sample.
+    """
+    if holdout is not None and not 0 < holdout < 1:
+        raise DataError(f"data.holdout={holdout} is not a share of the training set. Give one such as 0.1.")
+    need = {"train"} if holdout else set(need)
+    with _plain_os_errors(root):
+        root = root.resolve()
+        sources = find_sources(root, need)
+        if not allow_parquet and any(isinstance(source, ParquetFiles) for source in sources.values()):
+            raise DataError(
+                f"{root} holds parquet files, which cannot be read in random order. "
+                f"Convert them once with `halfstep pack {root} NEW_FOLDER`."
+            )
+        if "train" in need - sources.keys():
+            raise DataError(f"{root} has no training split. Add one, or only evaluate with mode=eval.")
+        if "val" in need - sources.keys():
+            raise DataError(
+                f"{root} has no validation split (val, valid or validation). "
+                "Add one, or hold out a tenth of the training images with data.holdout=0.1."
+            )
+        index = assemble(root, sources, need or sources.keys(), classes, cache)
+    if holdout and index.train:
+        layout = f"{index.layout}, with {holdout * 100:g}% of the training images held out for validation"
+        return Index(layout, index.classes, *hold_out(index.train, holdout))
+    return index
+
+
+@contextmanager
+def _plain_os_errors(root: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise DataError(f"cannot read {error.filename or root}: {error.strerror or error}.") from error

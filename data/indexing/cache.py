@@ -1,0 +1,81 @@
+"""Keeps each split's listing, so that a data set is scanned once and by one process."""
+
+import hashlib
+import json
+import os
+import zipfile
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+import numpy as np
+from filelock import FileLock
+from rich.console import Console
+from rich.progress import Progress
+
+from ..strings import Strings
+from .listing import Listing, Source
+from .survey import Survey, stamp
+
+# Raise this when the file changes, or what a scan would find. Other versions' files are then simply not used.
+_VERSION = 1
+
+
+def load_listing(source: Source, root: Path, cache: Path) -> Listing:
+    """From the cache if nothing that the scan looked at has changed. A cache that cannot be written only costs time."""
+    if not source.worth_caching:
+        return source.scan(Survey(root, Progress(disable=True)))
+    key = hashlib.sha256(repr((_VERSION, root, source)).encode()).hexdigest()[:24]
+    path = cache / "index" / f"{key}.npz"
+    if listing := _read(path):
+        return listing
+    with ExitStack() as stack:
+        with suppress(OSError, NotImplementedError):  # read-only, or a file system without locks
+            path.parent.mkdir(parents=True, exist_ok=True)
+            stack.enter_context(FileLock(path.with_suffix(".lock")))
+        if listing := _read(path):  # another process made it while this one waited
+            return listing
+        console = Console(stderr=True)
+        with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
+            survey = Survey(root, progress)
+            listing = source.scan(survey)
+        if survey.settled:
+            with suppress(OSError):
+                _write(path, listing, survey.stamps)
+        return listing
+
+
+def _read(path: Path) -> Listing | None:
+    """None if it is missing, stale or damaged. The zip's checksums show the last."""
+    try:
+        with path.open("rb") as file, np.load(file, allow_pickle=False) as arrays:
+            facts = json.loads(arrays["facts"].tobytes())
+            if any(stamp(os.stat(watched)) != seen for watched, seen in facts.pop("stamps").items()):
+                return None
+            names, archives = Strings(arrays["names"], arrays["name_bounds"]), Strings.of(facts.pop("archives"))
+            return Listing(names, arrays["places"], archives, arrays["codes"], **facts)
+    except (OSError, EOFError, ValueError, KeyError, zipfile.BadZipFile):
+        return None
+
+
+def _write(path: Path, listing: Listing, stamps: dict[str, list[int]]) -> None:
+    facts = {
+        "stamps": stamps,
+        "archives": list(listing.archives),
+        "labels": listing.labels,
+        "numbered": listing.numbered,
+        "hints": listing.hints,
+    }
+    draft = path.with_suffix(".partial")
+    try:
+        with draft.open("wb") as file:
+            np.savez(
+                file,
+                facts=np.frombuffer(json.dumps(facts).encode(), np.uint8),
+                names=listing.names.text,
+                name_bounds=listing.names.bounds,
+                places=listing.places,
+                codes=listing.codes,
+            )
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)

@@ -1,0 +1,93 @@
+"""One split as its files describe it, before its labels are matched to classes."""
+
+import posixpath
+from abc import ABC, abstractmethod
+from array import array
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import ClassVar, NamedTuple, Self
+
+import numpy as np
+
+from ..index import OWN_FILE, PLACE
+from ..strings import Strings
+from .names import SYNSET, canonical
+from .survey import Survey
+
+
+class Sample(NamedTuple):
+    name: str
+    label: str
+    place: tuple[int, int, int] = OWN_FILE
+
+
+@dataclass(frozen=True, eq=False)
+class Listing:
+    names: Strings
+    places: np.ndarray
+    archives: Strings
+    codes: np.ndarray  # each sample's position in `labels`
+    labels: list[str]  # each once, as the files give them
+    numbered: bool = False  # whether the labels are numbers that stand for names
+    hints: list[str] = field(default_factory=list)  # for each number, the class that its images' paths suggest
+
+    @classmethod
+    def of(cls, samples: Iterable[Sample], archives: Iterable[str] = (), *, may_be_numbered: bool = False) -> Self:
+        names: list[str] = []
+        codes, places = array("i"), array("q")
+        code_of: dict[str, int] = {}
+        for name, label, place in samples:
+            names.append(name)
+            codes.append(code_of.setdefault(label, len(code_of)))
+            places.extend(place)
+        labels = [canonical(label) for label in code_of]
+        numbered = may_be_numbered and all(label.isdecimal() for label in labels)
+        return cls(
+            Strings.of(names),
+            np.frombuffer(places, [(name, np.int64) for name in PLACE.names or ()]).astype(PLACE),
+            Strings.of(archives),
+            np.array(codes, np.int32),
+            labels,
+            numbered,
+            _hints(names, codes) if numbered else [],
+        )
+
+    def __len__(self) -> int:
+        return len(self.codes)
+
+
+class Source(ABC):
+    """Where one split is stored, and how. Subclasses are dataclasses, and the cache knows them by their repr."""
+
+    worth_caching: ClassVar[bool] = True
+    may_be_numbered: ClassVar[bool] = False
+
+    @property
+    @abstractmethod
+    def layout(self) -> str:
+        """A short phrase for people."""
+
+    @property
+    @abstractmethod
+    def where(self) -> Path:
+        """The file or folder to name in a message."""
+
+    @abstractmethod
+    def scan(self, survey: Survey) -> Listing: ...
+
+    def class_names(self) -> dict[int, str]:
+        """What the format itself says that its numbers stand for."""
+        return {}
+
+
+def _hints(names: Iterable[str], codes: Iterable[int]) -> list[str]:
+    """A name for each code, if the paths' synsets, or else their folders, go one to one with the codes."""
+    hints: dict[int, str] = {}
+    for name, code in zip(names, codes, strict=True):
+        synset = SYNSET.search(name)
+        hint = synset[0] if synset else posixpath.basename(posixpath.dirname(name))
+        if not hint or hints.setdefault(code, hint) != hint:
+            return []
+    one_to_one = len(set(hints.values())) == len(hints) > 1
+    return [canonical(hint) for hint in hints.values()] if one_to_one else []

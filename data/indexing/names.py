@@ -1,0 +1,54 @@
+"""What a file's or a class's name says about it."""
+
+import re
+import unicodedata
+from collections.abc import Iterable
+
+IMAGE_SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".webp", ".avif", ".bmp", ".gif", ".tif", ".tiff", ".ppm", ".pgm")
+SYNSET = re.compile(r"(?<![a-z])n\d{8}(?!\d)")
+SPLIT_WORDS = {"train": "train", "training": "train", "val": "val", "valid": "val", "validation": "val"}
+
+_LEFTOVERS = ("__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "System Volume Information", "lost+found")
+_JUNK = re.compile(rf"(?:^|/)(?:\.(?!\.?/)|(?:{'|'.join(map(re.escape, _LEFTOVERS))})(?:/|$))")
+
+
+def is_image(name: str) -> bool:
+    return name.lower().endswith(IMAGE_SUFFIXES)
+
+
+def is_junk(path: str) -> bool:
+    """Whether any part of a relative path is hidden, or is what an editor, archiver or file server leaves behind."""
+    return _JUNK.search(path) is not None
+
+
+def split_called(word: str) -> str | None:
+    return SPLIT_WORDS.get(word.lower())
+
+
+def names_split(name: str, split: str) -> bool:
+    """For files such as `imagenet1k-validation-07.tar`. The last such word counts, as in `train-photos-val.tar`."""
+    words = [word for word in re.findall("[a-z]+", name.lower()) if word in SPLIT_WORDS or word == "test"]
+    return bool(words) and split_called(words[-1]) == split
+
+
+def canonical(name: str) -> str:
+    """One spelling for an accent, which macOS decomposes and old Windows programs write in their own code page."""
+    if name.isascii():
+        return name
+    encoded = name.encode(errors="surrogateescape")
+    try:
+        name = encoded.decode()
+    except UnicodeDecodeError:
+        name = encoded.decode("cp1252", errors="backslashreplace")
+    return unicodedata.normalize("NFC", name)
+
+
+def in_class_order(classes: Iterable[str]) -> list[str]:
+    """Sorted, and by value if all are numbers. It depends on the names alone, so every layout gives the same."""
+    ordered = sorted(set(classes))
+    return sorted(ordered, key=int) if all(name.isdecimal() for name in ordered) else ordered
+
+
+def some_of(names: Iterable[str], shown: int = 5) -> str:
+    names = list(names)
+    return ", ".join(names[:shown]) + (f" and {len(names) - shown} more" if len(names) > shown else "")

@@ -1,0 +1,64 @@
+"""One pass over a data set's files, which remembers what it looked at so that a change can be noticed."""
+
+import os
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import TypeVar
+
+from rich.progress import Progress
+
+from .names import is_image, is_junk
+
+T = TypeVar("T")
+
+# The coarsest clock of a common file system. Two changes within one tick leave the same stamp.
+CLOCK_TICK_SECONDS = 2.0
+
+
+class Survey:
+    def __init__(self, root: Path, progress: Progress) -> None:
+        self.root = root
+        self.stamps: dict[str, list[int]] = {}
+        self.settled = True  # whether any later change is sure to alter a stamp
+        self._progress = progress
+        self._task = progress.add_task(f"Indexing {root.name}", total=None)
+
+    def watch(self, path: str | Path) -> os.stat_result:
+        """Call before reading a file or listing a folder. A folder's stamp covers the names in it."""
+        status = os.stat(path)
+        self.stamps[str(path)] = stamp(status)
+        if abs(time.time() - status.st_ctime) < CLOCK_TICK_SECONDS:
+            self.settled = False
+        return status
+
+    def relative(self, path: Path) -> str:
+        return os.path.relpath(path, self.root)
+
+    def report(self, done: float, total: float) -> None:
+        self._progress.update(self._task, completed=done, total=total)
+
+    def track(self, items: Sequence[T]) -> Iterator[T]:
+        stride = 1 + len(items) // 1000
+        for done, item in enumerate(items):
+            if done % stride == 0:
+                self.report(done, len(items))
+            yield item
+
+
+def stamp(status: os.stat_result) -> list[int]:
+    # rsync and tar put the modification time back; nothing can do that to the change time.
+    return [status.st_mtime_ns, status.st_ctime_ns, status.st_size]
+
+
+def list_folder(folder: str | Path) -> tuple[list[str], list[str]]:
+    """The names of its folders and of its files, sorted and without junk."""
+    folders: list[str] = []
+    files: list[str] = []
+    with os.scandir(folder) as entries:
+        for entry in entries:
+            if not is_junk(entry.name):
+                # Following each link of a set made of links would cost a stat an image.
+                is_folder = entry.is_dir(follow_symlinks=not is_image(entry.name))
+                (folders if is_folder else files).append(entry.name)
+    return sorted(folders), sorted(files)

@@ -1,0 +1,133 @@
+"""ImageNet as image-net.org and Kaggle hand it out: tars of classes, and validation images with no class folders."""
+
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import BinaryIO
+
+from ..errors import DataError
+from ..index import OWN_FILE
+from ..indexing.listing import Listing, Sample, Source
+from ..indexing.names import SYNSET, is_image
+from ..indexing.survey import Survey
+from ..indexing.tars import Member, members
+from .answers import VAL_IMAGE, Answers, find_answers
+from .folders import images_under
+from .tree import Tree
+
+_KAGGLE_TREE = ("ILSVRC", "Data", "CLS-LOC")
+
+
+@dataclass(frozen=True)
+class ClassTars(Source):
+    """The tar of 1,000 tars, or the tars that it unpacks to."""
+
+    tars: tuple[Path, ...]
+
+    @property
+    def layout(self) -> str:
+        return "ILSVRC2012 tar" if len(self.tars) == 1 else "a tar for each class"
+
+    @property
+    def where(self) -> Path:
+        return self.tars[0] if len(self.tars) == 1 else self.tars[0].parent
+
+    def scan(self, survey: Survey) -> Listing:
+        # In the order of the unpacked folders, so that a run draws the same batches from either.
+        return Listing.of(sorted(self._samples(survey)), map(survey.relative, self.tars))
+
+    def _samples(self, survey: Survey) -> Iterator[Sample]:
+        for archive, path in enumerate(self.tars):
+            size = survey.watch(path).st_size
+            with path.open("rb") as file:
+                for name, offset, length in _members_of_members(file):
+                    survey.report(archive + offset / size, len(self.tars))
+                    if is_image(name) and (synset := SYNSET.search(path.name) or SYNSET.search(name)):
+                        yield Sample(name, synset[0], (archive, offset, length))
+
+
+@dataclass(frozen=True)
+class FlatValidation(Source):
+    images: Path  # the tar, or a folder
+    answers: Answers
+
+    @property
+    def layout(self) -> str:
+        return f"{'flat folder' if self.images.is_dir() else 'ILSVRC2012 tar'} labelled by {self.answers.title}"
+
+    @property
+    def where(self) -> Path:
+        return self.images
+
+    def scan(self, survey: Survey) -> Listing:
+        synsets = self.answers.read(survey)
+        if self.images.is_dir():
+            return Listing.of(self._label(((name, OWN_FILE) for name in images_under(self.images, survey)), synsets))
+        survey.watch(self.images)
+        with self.images.open("rb") as file:
+            images = sorted((name, (0, offset, length)) for name, offset, length in members(file) if is_image(name))
+        return Listing.of(self._label(images, synsets), [survey.relative(self.images)])
+
+    def _label(self, images: Iterable[tuple[str, tuple[int, int, int]]], synsets: dict[int, str]) -> Iterator[Sample]:
+        """By the number in each name, so that a missing image shifts no label."""
+        for name, place in images:
+            number = VAL_IMAGE.search(name)
+            if not number or int(number[1]) not in synsets:
+                raise DataError(
+                    f"{self.answers.title} has no label for {name} in {self.images}. "
+                    "Remove the image, or get the labels again."
+                )
+            yield Sample(name, synsets[int(number[1])], place)
+
+
+def inside_kaggle_tree(root: Path) -> Path:
+    below = (root.joinpath(*_KAGGLE_TREE[depth:]) for depth in range(len(_KAGGLE_TREE)))
+    return next((folder for folder in below if folder.is_dir()), root)
+
+
+def find_flat(folder: Tree) -> Source | None:
+    """Also a folder that was being sorted into classes when the script stopped."""
+    if not any(map(VAL_IMAGE.search, folder.images)):
+        return None
+    answers = _answers_near(folder.path)
+    if folder.folders and not answers:
+        raise DataError(f"{folder.path} is partly sorted into classes. Put ILSVRC2012_devkit_t12.tar.gz beside it.")
+    return FlatValidation(folder.path, answers) if answers else None
+
+
+def find_unpacked(tree: Tree, split: str) -> Source | None:
+    folder = tree.split_folder(split)
+    return find_flat(folder) if folder and split == "val" else None
+
+
+def find_tars(tree: Tree, split: str) -> Source | None:
+    folder = tree.split_folder(split)
+    files = [*tree.other_files, *(folder.other_files if folder else ())]
+    official = next((file for file in files if file.name.lower() == f"ilsvrc2012_img_{split}.tar"), None)
+    if split == "train":
+        tars = [official] if official else [file for file in files if re.fullmatch(r"n\d{8}\.tar", file.name)]
+        return ClassTars(tuple(tars)) if tars else None
+    if official is None:
+        return None
+    if answers := _answers_near(official):
+        return FlatValidation(official, answers)
+    raise DataError(f"the images in {official} have no labels. Put ILSVRC2012_devkit_t12.tar.gz beside it.")
+
+
+def _members_of_members(file: BinaryIO) -> Iterator[Member]:
+    for member in members(file):
+        if member.name.endswith(".tar"):
+            yield from (inner._replace(name=f"{member.name}/{inner.name}") for inner in members(file, within=member))
+        else:
+            yield member
+
+
+def _answers_near(images: Path) -> Answers | None:
+    """Beside the images, or further up in a split's folder or Kaggle's tree."""
+    for folder in images.parents:
+        if answers := find_answers(folder):
+            return answers
+        if folder.name not in (*_KAGGLE_TREE, "val"):
+            break
+    return None

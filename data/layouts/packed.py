@@ -1,0 +1,93 @@
+"""What `halfstep pack` writes: WebDataset shards, with their index. docs/pack.md gives the format.
+
+Every later release must open these files. A change that an earlier one would misread raises FORMAT.
+"""
+
+import json
+import zipfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ..errors import DataError
+from ..index import PLACE
+from ..indexing.listing import Listing, Source
+from ..indexing.names import canonical
+from ..indexing.survey import Survey
+from ..strings import Strings
+
+FORMAT = 1
+MANIFEST = "halfstep.json"
+UNFINISHED = ".packing"  # a folder that is there until the manifest is
+
+
+@dataclass(frozen=True)
+class Packed(Source):
+    index: Path
+    shards: tuple[tuple[str, int], ...]  # name and size
+    classes: tuple[str, ...]
+    max_short_side: int | None
+
+    worth_caching = False
+
+    @property
+    def layout(self) -> str:
+        return "packed shards" + (f" shrunk to {self.max_short_side} px" if self.max_short_side else "")
+
+    @property
+    def where(self) -> Path:
+        return self.index
+
+    def scan(self, survey: Survey) -> Listing:
+        for name, size in self.shards:
+            if (found := (survey.root / name).stat().st_size) != size:
+                raise DataError(f"{survey.root / name} has {found:,} bytes and should have {size:,}. Copy it again.")
+        try:
+            with self.index.open("rb") as file, np.load(file, allow_pickle=False) as arrays:
+                names, labels = Strings(arrays["names"], arrays["name_bounds"]), arrays["labels"]
+                places = np.empty(len(labels), PLACE)
+                places["archive"], places["offset"] = arrays["shards"], arrays["offsets"]
+                places["length"] = arrays["lengths"]
+            used = np.bincount(labels) > 0
+            classes = [canonical(self.classes[label]) for label in np.flatnonzero(used)]
+        except (EOFError, ValueError, LookupError, zipfile.BadZipFile) as error:
+            raise DataError(f"{self.index} is damaged. Copy it again.") from error
+        return Listing(names, places, Strings.of(name for name, _ in self.shards), (used.cumsum() - 1)[labels], classes)
+
+
+def read_manifest(root: Path) -> dict[str, Any] | None:
+    path = root / MANIFEST
+    if not path.exists():
+        return None
+    try:
+        manifest = json.loads(path.read_bytes())
+        newer = manifest["format"] > FORMAT
+    except (ValueError, KeyError, TypeError) as error:
+        raise DataError(f"{path} is damaged. Copy it again.") from error
+    if newer:
+        raise DataError(
+            f"{root} was packed in format {manifest['format']}, and this halfstep reads up to {FORMAT}. Upgrade it."
+        )
+    return manifest
+
+
+def find(root: Path) -> dict[str, Source]:
+    manifest = read_manifest(root)
+    if manifest is None:
+        if (root / UNFINISHED).exists():
+            raise DataError(f"{root} is only partly packed. Run the same `halfstep pack` again to finish it.")
+        return {}
+    try:
+        return {
+            name: Packed(
+                root / split["index"],
+                tuple((shard["name"], shard["bytes"]) for shard in split["shards"]),
+                tuple(manifest["classes"]),
+                split["max_short_side"],
+            )
+            for name, split in manifest["splits"].items()
+        }
+    except (KeyError, TypeError, AttributeError) as error:
+        raise DataError(f"{root / MANIFEST} is damaged. Copy it again.") from error

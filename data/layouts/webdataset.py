@@ -1,0 +1,79 @@
+"""WebDataset shards: tars in which `KEY.jpg` and `KEY.cls` make a sample."""
+
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from ..errors import DataError
+from ..indexing.listing import Listing, Sample, Source
+from ..indexing.names import is_image
+from ..indexing.survey import Survey
+from ..indexing.tars import TAR, Member, members
+from .tree import Tree
+
+_LONGEST_LABEL = 1024
+
+
+@dataclass(frozen=True)
+class Shards(Source):
+    tars: tuple[Path, ...]
+
+    may_be_numbered = True
+
+    @property
+    def layout(self) -> str:
+        return "WebDataset shards"
+
+    @property
+    def where(self) -> Path:
+        return self.tars[0]
+
+    def scan(self, survey: Survey) -> Listing:
+        samples = (sample for shard in survey.track(range(len(self.tars))) for sample in self._samples(shard, survey))
+        return Listing.of(samples, map(survey.relative, self.tars), may_be_numbered=True)
+
+    def _samples(self, shard: int, survey: Survey) -> Iterator[Sample]:
+        path = self.tars[shard]
+        survey.watch(path)
+        images: list[Member] = []
+        labels: dict[str, str] = {}
+        with path.open("rb") as file:
+            for member in members(file):
+                if is_image(member.name):
+                    images.append(member)
+                elif member.name.lower().endswith(".cls"):
+                    label = os.pread(file.fileno(), min(member.length, _LONGEST_LABEL), member.offset)
+                    labels[member.name[: -len(".cls")]] = label.decode(errors="surrogateescape").strip()
+        keys = [image.name.rpartition(".")[0] for image in images]
+        taken: set[str] = set()
+        for key, image in zip(keys, images, strict=True):
+            if key not in labels and key.rpartition(".")[0] in labels:
+                continue  # another field of a sample, such as KEY.mask.png
+            if labels.get(key, "") in ("", "-1"):
+                raise DataError(
+                    f"{image.name} in {path} has no label. A shard needs a KEY.cls with the class of each KEY.jpg; "
+                    "unpack a tar of class folders."
+                )
+            if key in taken:
+                raise DataError(f"{path} has two images with the key {key}. Give each sample a key of its own.")
+            taken.add(key)
+            yield Sample(image.name, labels[key], (shard, image.offset, image.length))
+        if imageless := labels.keys() - taken:
+            raise DataError(f"{min(imageless)}.cls in {path} has no image. Store it as {min(imageless)}.jpg.")
+
+
+def find(tree: Tree, split: str) -> Source | None:
+    tars = _without_copies(tree.files_of(split, TAR))
+    return Shards(tars) if tars else None
+
+
+def find_undivided(tree: Tree) -> Source | None:
+    tars = _without_copies([file for file in tree.other_files if TAR.search(file.name)])
+    return Shards(tars) if tars and not tree.folders else None
+
+
+def _without_copies(tars: list[Path]) -> tuple[Path, ...]:
+    """Leaves out the compressed copy of a shard that has been decompressed."""
+    plain = {tar.with_suffix("") for tar in tars if tar.suffix == ".tar"}
+    return tuple(tar for tar in tars if tar.suffix == ".tar" or tar.with_name(TAR.sub("", tar.name)) not in plain)
