@@ -31,6 +31,7 @@ hydra:
         torchrun --nproc-per-node=8 -m halfstep KEY=VALUE...
         halfstep parity KEY=VALUE...        test whether the fused and reference paths reach the same top-1
         halfstep check-data ROOT            decode a data set, and report its classes and bad files
+        halfstep pack SRC DST               write a data set as WebDataset shards, shrunk if you like
         halfstep bench --help               benchmarks
         halfstep doctor                     check and time everything on this machine's GPU
 

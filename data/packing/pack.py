@@ -1,0 +1,156 @@
+"""Divides a data set into shards, writes those that are not there yet, and adds the index."""
+
+import hashlib
+import json
+import math
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from filelock import FileLock, Timeout
+
+from ..errors import DataError
+from ..index import Index, Split
+from ..layouts.packed import FORMAT, MANIFEST, UNFINISHED, read_manifest
+from .shard import Receipt, Shard, in_parquet, replacing
+from .workers import write_shards
+
+# ImageNet comes to 128 shards of about 1 GB, which a loader worker can all keep open.
+_USUAL_SHARDS, _FEWEST_IMAGES, _MOST_IMAGES = 128, 1000, 10_240
+
+
+@dataclass(frozen=True)
+class Outcome:
+    shards: int
+    written: int  # by this call
+    size: int
+    damaged: list[str]
+
+
+def pack(
+    index: Index,
+    destination: Path,
+    *,
+    max_short_side: int | None = None,
+    shard_images: int | None = None,
+    workers: int = 1,
+    report: Callable[[int, int], None] = lambda done, total: None,
+) -> Outcome | None:
+    """Goes on from where an earlier call stopped. None if the same pack is there already."""
+    splits = {name: split for name, split in (("train", index.train), ("val", index.val)) if split}
+    shards = {name: _plan(name, split, destination, max_short_side, shard_images) for name, split in splits.items()}
+    job = {
+        "source": _digest(index.classes, splits),
+        "max_short_side": max_short_side,
+        "shard_images": shard_images,
+    }
+    try:
+        if manifest := read_manifest(destination):
+            _check_same(manifest.get("packed_with", {}), job, destination)
+            shutil.rmtree(destination / UNFINISHED, ignore_errors=True)
+            return None
+        with _claimed(destination, job):
+            receipts = {shard: receipt for name in shards for shard in shards[name] if (receipt := shard.receipt())}
+            pending = {shard: splits[name] for name in shards for shard in shards[name] if shard not in receipts}
+            total = sum(map(len, splits.values()))
+            report(sum(len(shard.samples) for shard in receipts), total)
+            for shard, receipt in write_shards(pending, workers):
+                receipts[shard] = receipt
+                report(sum(len(shard.samples) for shard in receipts), total)
+            entries = {
+                name: _write_index(destination, name, splits[name], {shard: receipts[shard] for shard in shards[name]})
+                for name in splits
+            }
+            _write_text(destination / "classes.txt", "".join(f"{n} {name}\n" for n, name in enumerate(index.classes)))
+            manifest = {"format": FORMAT, "packed_with": job, "classes": index.classes, "splits": entries}
+            _write_text(destination / MANIFEST, json.dumps(manifest, indent=1) + "\n")
+        shutil.rmtree(destination / UNFINISHED, ignore_errors=True)
+    except OSError as error:
+        raise DataError(
+            f"cannot write to {destination}: {error.strerror}. Put that right, and run the same command again."
+        ) from error
+    damaged = sorted(fault for receipt in receipts.values() for fault in receipt.damaged)
+    return Outcome(len(receipts), len(pending), sum(receipt.size for receipt in receipts.values()), damaged)
+
+
+def _plan(name: str, split: Split, folder: Path, max_short_side: int | None, shard_images: int | None) -> list[Shard]:
+    order = np.arange(len(split))
+    if in_parquet(split):  # it can be read only in order, so each file becomes a shard
+        groups = np.split(order, np.flatnonzero(np.diff(split.places["archive"])) + 1)
+    else:
+        if name == "train":
+            # For readers that stream; the index keeps the source's order. RandomState's output is frozen for good.
+            order = np.random.RandomState(0).permutation(order)
+        size = shard_images or min(max(math.ceil(len(split) / _USUAL_SHARDS), _FEWEST_IMAGES), _MOST_IMAGES)
+        groups = np.array_split(order, math.ceil(len(split) / size))
+    shrunk_to = max_short_side if name == "train" else None
+    return [Shard(folder / f"{name}-{number:05d}.tar", group, shrunk_to) for number, group in enumerate(groups)]
+
+
+def _digest(classes: list[str], splits: dict[str, Split]) -> str:
+    facts = [classes, {name: split.fingerprint for name, split in splits.items()}]
+    return hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:16]
+
+
+@contextmanager
+def _claimed(destination: Path, job: dict[str, Any]) -> Iterator[None]:
+    scratch = destination / UNFINISHED
+    destination.mkdir(parents=True, exist_ok=True)
+    if not scratch.exists() and any(entry.name != "lost+found" for entry in destination.iterdir()):
+        raise DataError(f"{destination} is not empty. Give a new folder.")
+    scratch.mkdir(exist_ok=True)
+    try:
+        with FileLock(scratch / "lock", timeout=0):
+            if (record := scratch / "job.json").exists():
+                _check_same(json.loads(record.read_bytes()), job, destination)
+            with replacing(record, scratch) as file:
+                file.write(json.dumps(job).encode())
+            yield
+    except Timeout as error:
+        raise DataError(f"another halfstep pack is writing to {destination}. Wait for it, or stop it.") from error
+
+
+def _check_same(earlier: dict[str, Any], job: dict[str, Any], destination: Path) -> None:
+    for key, value in job.items():
+        if (was := earlier.get(key)) != value:
+            option = f"--{key.replace('_', '-')}"
+            how = f"with {option} {was}" if was else f"without {option}"
+            if key == "source":
+                how = "from other images or labels"
+            raise DataError(f"{destination} was packed {how}. Give a new folder, or the same command as before.")
+
+
+def _write_index(destination: Path, name: str, split: Split, receipts: dict[Shard, Receipt]) -> dict[str, Any]:
+    """Returns the split's entry in the manifest."""
+    shards, offsets, lengths = (np.empty(len(split), dtype) for dtype in ("<i4", "<i8", "<i8"))
+    for number, (shard, receipt) in enumerate(receipts.items()):
+        shards[shard.samples], offsets[shard.samples], lengths[shard.samples] = number, receipt.offsets, receipt.lengths
+    path = destination / f"{name}-index.npz"
+    with replacing(path, destination / UNFINISHED) as file:
+        np.savez(
+            file,
+            names=split.names.text,
+            name_bounds=split.names.bounds,
+            labels=split.labels,
+            shards=shards,
+            offsets=offsets,
+            lengths=lengths,
+        )
+    return {
+        "images": len(split),
+        "max_short_side": next(iter(receipts)).max_short_side,
+        "index": path.name,
+        "shards": [
+            {"name": shard.path.name, "images": len(shard.samples), "bytes": receipt.size}
+            for shard, receipt in receipts.items()
+        ],
+    }
+
+
+def _write_text(path: Path, text: str) -> None:
+    with replacing(path, path.parent / UNFINISHED) as file:
+        file.write(text.encode())

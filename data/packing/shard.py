@@ -1,0 +1,112 @@
+"""Writes one shard."""
+
+import io
+import json
+import os
+import tarfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+
+from ..decode import BadImage
+from ..errors import DataError
+from ..index import Split
+from ..layouts.packed import UNFINISHED
+from ..layouts.parquet import read_images
+from .shrink import shrink
+
+
+@dataclass
+class Receipt:
+    """What a finished shard holds. It is written after the shard, so a shard that has one is whole."""
+
+    size: int = 0
+    offsets: list[int] = field(default_factory=list)
+    lengths: list[int] = field(default_factory=list)
+    damaged: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True, eq=False)
+class Shard:
+    path: Path
+    samples: np.ndarray  # positions in the split, which are also the keys
+    max_short_side: int | None
+
+    def receipt(self) -> Receipt | None:
+        try:
+            receipt = Receipt(**json.loads(self._receipt_path.read_bytes()))
+            return receipt if self.path.stat().st_size == receipt.size else None
+        except FileNotFoundError:
+            return None
+
+    def write(self, content: Split) -> Receipt:
+        """`content` is this shard's samples, in its order."""
+        receipt = Receipt()
+        with replacing(self.path, self._receipt_path.parent) as file, tarfile.open(fileobj=file, mode="w") as tar:
+            for sample, encoded in enumerate(_images(content)):
+                try:
+                    encoded = self._prepared(encoded)
+                except BadImage as error:  # kept as it is, so that runs count it as they would in the source
+                    receipt.damaged.append(f"{content.name(sample)}: {error}")
+                key = f"{self.samples[sample]:08d}"
+                receipt.offsets.append(_add(tar, f"{key}.jpg", encoded))
+                receipt.lengths.append(len(encoded))
+                _add(tar, f"{key}.cls", b"%d" % content.labels[sample])
+        receipt.size = self.path.stat().st_size
+        with replacing(self._receipt_path, self._receipt_path.parent) as file:
+            file.write(json.dumps(asdict(receipt)).encode())
+        return receipt
+
+    def _prepared(self, encoded: bytes) -> bytes:
+        if not encoded:
+            raise BadImage("the file is missing or empty")
+        return shrink(encoded, self.max_short_side) if self.max_short_side else encoded
+
+    @property
+    def _receipt_path(self) -> Path:
+        return self.path.parent / UNFINISHED / f"{self.path.stem}.json"
+
+
+def in_parquet(split: Split) -> bool:
+    return split.path(0).suffix == ".parquet"
+
+
+@contextmanager
+def replacing(path: Path, scratch: Path) -> Iterator[BinaryIO]:
+    """`path` appears whole or not at all, even if the power fails."""
+    draft = scratch / f"{path.name}.partial"
+    with draft.open("wb") as file:
+        yield file
+        file.flush()
+        os.fsync(file.fileno())
+    draft.replace(path)
+
+
+def _images(content: Split) -> Iterator[bytes]:
+    if in_parquet(content):
+        yield from read_images(content.path(0))
+        return
+    for sample in range(len(content)):
+        try:
+            yield content.read(sample)
+        except OSError as error:
+            if isinstance(error, FileNotFoundError) and content.root.is_dir():
+                yield b""
+                continue
+            # Any other failure may pass, and a shard is for good.
+            raise DataError(
+                f"cannot read {content.name(sample)}: {error.strerror}. Put that right, and run the same command again."
+            ) from error
+
+
+def _add(tar: tarfile.TarFile, name: str, content: bytes) -> int:
+    """Returns the content's offset. No time or owner is recorded, so the same input gives the same bytes."""
+    info = tarfile.TarInfo(name)
+    info.size = len(content)
+    offset = tar.offset + tarfile.BLOCKSIZE  # with a short name, the header is one block
+    tar.addfile(info, io.BytesIO(content))
+    return offset

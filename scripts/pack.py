@@ -1,0 +1,70 @@
+"""`halfstep pack SRC DST`: writes a data set as WebDataset shards."""
+
+import argparse
+from pathlib import Path
+
+from rich.console import Console
+from rich.filesize import decimal
+from rich.progress import Progress
+
+from data.cores import usable_cores
+from data.layouts import open_index
+from data.packing.pack import pack
+from engine.datasets import cache_folder
+
+
+def main(argv: list[str]) -> int:
+    options = _parse(argv)
+    source, destination = options.source.expanduser(), options.destination.expanduser()
+    index = open_index(source, cache=cache_folder(), need=(), allow_parquet=True)
+    counts = f"{len(index.train or ()):,} training and {len(index.val or ()):,} validation images"
+    print(f"{index.layout}: {counts} in {len(index.classes):,} classes", flush=True)
+
+    console = Console(stderr=True)
+    with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
+        task = progress.add_task("Packing", total=None)
+        outcome = pack(
+            index,
+            destination,
+            max_short_side=options.max_short_side,
+            shard_images=options.shard_images,
+            workers=options.workers,
+            report=lambda done, total: progress.update(task, completed=done, total=total),
+        )
+    if outcome is None:
+        print(f"{destination} is packed already.")
+        return 0
+    for fault in outcome.damaged:
+        print(f"damaged, and packed as it is: {fault}")
+    kept = outcome.shards - outcome.written
+    shards = f"{outcome.shards:,} shard{'s' * (outcome.shards > 1)}" + (f" ({kept:,} from before)" if kept else "")
+    print(f"{destination}: {shards}, {decimal(outcome.size)}")
+    return 0
+
+
+def _parse(argv: list[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        prog="halfstep pack",
+        description="Writes a data set as WebDataset shards with their index. If stopped, the same command goes on.",
+    )
+    parser.add_argument("source", type=Path, metavar="SRC", help="any layout that data.root takes, or parquet files")
+    parser.add_argument("destination", type=Path, metavar="DST", help="a new folder")
+    parser.add_argument(
+        "--max-short-side",
+        type=_positive,
+        metavar="PIXELS",
+        help="shrink larger training images to this, such as 384 (default: keep every byte)",
+    )
+    parser.add_argument(
+        "--shard-images", type=_positive, metavar="N", help="images a shard at most (default: 1,000 to 10,240)"
+    )
+    parser.add_argument(
+        "--workers", type=_positive, metavar="N", default=usable_cores(), help="processes (default: one for each core)"
+    )
+    return parser.parse_args(argv)
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"must be a whole number, 1 or more, not {text}")
+    return int(text)
