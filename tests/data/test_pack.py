@@ -1,0 +1,169 @@
+import errno
+import io
+import json
+import tarfile
+
+import numpy as np
+import pytest
+from filelock import FileLock
+from PIL import ExifTags, Image
+
+from data.decode import decode
+from data.errors import DataError
+from data.layouts import open_index
+from data.packing.pack import pack
+from data.packing.shrink import shrink
+from scripts.pack import main
+from tests.support import layouts
+from tests.support.layouts import DATA, EXPECTED, LAYOUTS, SYNSETS, contents, encode, tar, write
+
+FOLDERS = layouts.class_folders(DATA)
+
+
+@pytest.fixture
+def packed(tmp_path):
+    return tmp_path / "packed"
+
+
+def reopen(folder, **options):
+    return open_index(folder, cache=folder.parent / "cache", **options)
+
+
+def shards_of(folder):
+    return {file.name: file.read_bytes() for file in folder.glob("*.tar")}
+
+
+def stop_after(images):
+    def report(done, total):
+        if done >= images:
+            raise KeyboardInterrupt
+
+    return report
+
+
+@pytest.mark.parametrize("layout", [*LAYOUTS, layouts.parquet], ids=lambda layout: layout.__name__)
+def test_packing_keeps_the_bytes_the_labels_and_the_order(layout, index_of, packed):
+    source = index_of(layout(DATA), allow_parquet=True)
+    pack(source, packed, shard_images=4)
+    index = reopen(packed)
+    assert (index.layout, index.classes) == ("packed shards", SYNSETS)
+    assert {split: contents(index, split) for split in DATA} == EXPECTED
+    assert (index.train.fingerprint, index.val.fingerprint) == (source.train.fingerprint, source.val.fingerprint)
+
+
+def test_the_shards_are_plain_webdataset_with_the_classes_mixed(index_of, packed):
+    pack(index_of(FOLDERS), packed, shard_images=5)
+    with tarfile.open(packed / "train-00000.tar") as shard:
+        names = shard.getnames()
+        assert names[1::2] == [name.replace(".jpg", ".cls") for name in names[::2]]
+        assert len({shard.extractfile(name).read() for name in names[1::2]}) > 1
+    (packed / "halfstep.json").unlink()
+    index = reopen(packed)
+    assert index.layout == "WebDataset shards"
+    assert {split: contents(index, split) for split in DATA} == EXPECTED
+
+
+def test_an_interrupted_pack_goes_on_in_parallel_to_the_same_bytes(index_of, packed, tmp_path, capsys):
+    index = index_of(FOLDERS)
+    pack(index, tmp_path / "in one go", shard_images=5)
+    with pytest.raises(KeyboardInterrupt):
+        pack(index, packed, shard_images=5, report=stop_after(10))
+    with pytest.raises(DataError, match="only partly packed"):
+        reopen(packed)
+    with pytest.raises(DataError, match="packed without --max-short-side"):
+        pack(index, packed, shard_images=5, max_short_side=20)
+    (packed / "train-00001.tar").write_bytes(b"cut short")
+
+    command = [str(tmp_path / "set"), str(packed), "--shard-images=5", "--workers=2"]
+    assert main(command) == 0
+    assert "(1 from before)" in capsys.readouterr().out
+    assert shards_of(packed) == shards_of(tmp_path / "in one go")
+    assert not (packed / ".packing").exists()
+    assert main(command) == 0
+    assert "packed already" in capsys.readouterr().out
+
+
+def test_a_folder_that_is_in_use_is_refused(index_of, packed, tmp_path):
+    index = index_of(FOLDERS)
+    with pytest.raises(DataError, match="not empty"):
+        pack(index, tmp_path / "set")
+    (packed / ".packing").mkdir(parents=True)
+    with FileLock(packed / ".packing/lock"), pytest.raises(DataError, match="another halfstep pack"):
+        pack(index, packed)
+    pack(index, packed)
+    with pytest.raises(DataError, match="from other images or labels"):
+        pack(index_of({"train/new/1.jpg": ""}), packed)
+
+
+def test_a_full_disk_is_explained_and_leaves_no_part_of_a_shard(index_of, packed, monkeypatch):
+    def full(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    index = index_of(FOLDERS)
+    monkeypatch.setattr(tarfile.TarFile, "addfile", full)
+    with pytest.raises(DataError, match=r"No space left.*same command again"):
+        pack(index, packed)
+    assert not shards_of(packed)
+
+
+def test_only_large_training_images_are_shrunk_and_damaged_ones_are_kept(index_of, packed):
+    large, small = (encode(np.zeros((*size, 3), np.uint8), "PNG") for size in ((64, 97), (32, 200)))
+    files = {"large.png": large, "small.png": small, "torn.jpg": "torn", "val.txt": "large.png a"}
+    listed = "".join(f"{name} a\n" for name in ("large.png", "small.png", "torn.jpg", "gone.jpg"))
+    outcome = pack(index_of(files | {"train.txt": listed}), packed, max_short_side=32)
+    index = reopen(packed)
+    assert index.layout == "train: packed shards shrunk to 32 px; val: packed shards"
+    shrunk, *kept = map(index.train.read, range(4))
+    assert (decode(shrunk).shape, kept, index.val.read(0)) == ((32, 48, 3), [small, b"torn", b""], large)
+    assert [fault.split("/")[-1].split(":")[0] for fault in outcome.damaged] == ["gone.jpg", "torn.jpg"]
+
+
+def test_shrinking_is_antialiased():
+    stripes = np.tile(np.array([0, 255], np.uint8), (96, 48))
+    assert np.abs(decode(shrink(encode(stripes, "PNG"), 32))[:, 2:-2] - 127.5).max() < 4
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "TIFF"])
+@pytest.mark.parametrize("orient", [False, True])
+def test_a_shrunk_image_is_turned_only_when_its_source_would_be(kind, orient):
+    pixels, exif = np.zeros((64, 128, 3), np.uint8), Image.Exif()
+    pixels[:32, :32], exif[ExifTags.Base.Orientation] = 255, 6
+    source = encode(pixels, kind, exif=exif.tobytes())
+    expected = decode(source, orient=orient)[::2, ::2].astype(int)
+    assert np.abs(decode(shrink(source, 32), orient=orient) - expected).mean() < 3
+
+
+def test_format_1_still_opens(packed):
+    """Spelled out here, so that a change to both the writer and the reader cannot pass unseen."""
+    shard, arrays = tar({"00000001.jpg": "second", "00000000.jpg": "first"}), io.BytesIO()
+    names = {"names": np.frombuffer(b"b.jpga.jpg", np.uint8), "name_bounds": [0, 5, 10]}
+    np.savez(arrays, **names, labels=[2, 0], shards=[0, 0], offsets=[1536, 512], lengths=[5, 6])
+    shards = [{"name": "val-00000.tar", "images": 2, "bytes": len(shard)}]
+    val = {"images": 2, "max_short_side": None, "index": "val-index.npz", "shards": shards}
+    manifest = json.dumps({"format": 1, "classes": ["ant", "bee", "yak"], "splits": {"val": val}})
+    write(packed, {"halfstep.json": manifest, "val-00000.tar": shard, "val-index.npz": arrays.getvalue()})
+    index = reopen(packed, need=("val",), classes=["yak", "ant"])
+    assert (index.val.labels.tolist(), index.val.read(0), index.val.read(1)) == ([0, 1], b"first", b"second")
+    assert index.val.name(0).endswith("val-00000.tar:b.jpg")
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"halfstep.json": '{"format": 2}'}, "format 2.*Upgrade"),
+        ({"halfstep.json": '{"format": 1'}, "halfstep.json is damaged"),
+        ({"train-index.npz": "PK"}, "train-index.npz is damaged"),
+        ({"val-00000.tar": "short"}, "val-00000.tar has 5 bytes"),
+    ],
+)
+def test_a_newer_or_damaged_pack_is_refused(change, message, index_of, packed):
+    pack(index_of(FOLDERS), packed)
+    with pytest.raises(DataError, match=message):
+        reopen(write(packed, change))
+
+
+def test_unlabelled_or_damaged_parquet_is_refused(index_of):
+    unlabelled = layouts.parquet_file(DATA["val"], SYNSETS, [-1] * 10)
+    for content, message in ((unlabelled, "row 0 .* -1 for a label"), (unlabelled[:500], "Get it again")):
+        with pytest.raises(DataError, match=message):
+            index_of({"train-0.parquet": content}, need=(), allow_parquet=True)
