@@ -1,9 +1,12 @@
 """Loads batches in worker processes, ahead of the step that needs them."""
 
 import shutil
-from collections.abc import Generator, Iterable
+import signal
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,6 +16,7 @@ from .batches import Batch, BatchSource, Loaded
 from .errors import DataError
 from .sampler import Request
 
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
 PREFETCH = 2  # batches that each worker may be ahead
 SHARED_MEMORY = Path("/dev/shm")
 
@@ -33,12 +37,32 @@ def load_batches(
         pin_memory=pinned,
         generator=torch.Generator(),  # so that loading draws nothing from the global generator
     )
-    for loaded in loader:
-        if isinstance(loaded, DataError):
-            raise loaded
-        (pixels, labels), damaged = loaded
-        in_ring = workers and not pinned  # pinning has made a copy already
-        yield Loaded(Batch(pixels.clone() if in_ring else pixels, labels), damaged)
+    with _started(loader) as batches:
+        for loaded in batches:
+            if isinstance(loaded, DataError):
+                raise loaded
+            (pixels, labels), damaged = loaded
+            in_ring = workers and not pinned  # pinning has made a copy already
+            yield Loaded(Batch(pixels.clone() if in_ring else pixels, labels), damaged)
+
+
+@contextmanager
+def _started(loader: DataLoader[Any]) -> Iterator[Iterator[Any]]:
+    """Workers are born deaf to the stop signals, which reach every process of a job: the trainer needs them to finish
+    its step. So they are also ended here, for certain."""
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+    try:
+        batches: Any = iter(loader)
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+    try:
+        yield batches
+    finally:
+        if loader.num_workers:
+            batches._shutdown_workers()
+            for worker in batches._workers:
+                worker.kill()
+                worker.join()
 
 
 def check_shared_memory(batch_size: int, sizes: Iterable[int], workers: int, ranks: int) -> None:

@@ -20,13 +20,13 @@ class Auditor:
     feed: Feed
     passed: bool = False
 
-    def before_training(self) -> Report | None:
+    def before_training(self, step: int) -> Report | None:
         """Runs before the real model exists, so that the scratch copy adds nothing to the peak memory."""
         settings = self.config.audit
         by_default = self.world.device.type == "cuda" or settings.every_steps is not None
         if not self._has_fused_ops or not (by_default if settings.at_start is None else settings.at_start):
             return None
-        report = self._audit(self.feed.first_batch(), None)
+        report = self._audit(self.feed.batch_at(step), None)
         if report.unproven:
             raise AuditFailure(
                 f"the audit saw only zeros or overflows for: {', '.join(report.unproven)}. That proves nothing. "

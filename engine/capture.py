@@ -1,5 +1,6 @@
 """Records work as a CUDA graph. This is all of the graphed step that only a GPU can reach."""
 
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -14,6 +15,11 @@ class Recorder:
     @contextmanager
     def session(self) -> Iterator[None]:
         """Warm-up and capture both go inside."""
+        yield
+
+    @contextmanager
+    def rehearsal(self) -> Iterator[None]:
+        """Inside, what would spoil a capture raises."""
         yield
 
     def record(self, work: Work) -> Work:
@@ -34,6 +40,17 @@ class CudaRecorder(Recorder):
                 yield
         finally:
             torch.cuda.synchronize()
+
+    @contextmanager
+    def rehearsal(self) -> Iterator[None]:
+        # A capture that fails half way can leave the allocator in a bad state, so find the usual cause beforehand.
+        previous = torch.cuda.get_sync_debug_mode()
+        with warnings.catch_warnings(action="ignore"):  # that the mode is a prototype
+            torch.cuda.set_sync_debug_mode("error")
+        try:
+            yield
+        finally:
+            torch.cuda.set_sync_debug_mode(previous)
 
     def record(self, work: Work) -> Work:
         graph = torch.cuda.CUDAGraph()

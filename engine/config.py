@@ -26,6 +26,9 @@ class PrecisionConfig:
     loss_scaling: bool = MISSING
     initial_scale: float = 65536.0
     growth_interval: int = 2000
+    min_scale: float = 1.0
+    max_scale: float = 2.0**24
+    max_skips: int = 50
 
 
 @dataclass
@@ -99,6 +102,12 @@ class LogConfig:
 
 
 @dataclass
+class CheckpointConfig:
+    every_steps: int | None = None
+    every_minutes: float | None = 10.0
+
+
+@dataclass
 class ProfileConfig:
     steps: list[int] | None = None
 
@@ -106,6 +115,7 @@ class ProfileConfig:
 @dataclass
 class RunConfig:
     dir: str | None = None
+    time_limit_minutes: float | None = None
 
 
 @dataclass
@@ -119,6 +129,7 @@ class Config:
     optim: OptimConfig = field(default_factory=OptimConfig)
     audit: AuditConfig = field(default_factory=AuditConfig)
     log: LogConfig = field(default_factory=LogConfig)
+    checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
     profile: ProfileConfig = field(default_factory=ProfileConfig)
     run: RunConfig = field(default_factory=RunConfig)
     device: str = "auto"

@@ -45,9 +45,9 @@ class Feed:
             for _ in steps:
                 yield [next(batches) for _ in range(self.sampler.accumulate)]
 
-    def first_batch(self) -> Batch:
+    def batch_at(self, step: int) -> Batch:
         """Loaded in this process, which is quicker than starting workers for one batch."""
-        return self._transfer(self.data.train.load(next(self.sampler.requests(range(1)))).batch)
+        return self._transfer(self.data.train.load(next(self.sampler.requests(range(step, step + 1)))).batch)
 
     def validate(self, evaluate: Callable[[Iterable[Batch]], Score]) -> tuple[Score, list[str]]:
         """The score over the validation set, where a damaged image counts as wrong, and the newly damaged files."""

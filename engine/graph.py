@@ -27,8 +27,6 @@ class GraphedStep:
         self._flat = FlatGradients(learner.model.parameters(), world, compress) if world.size > 1 else None
         self._inputs: list[Batch] = []
         self._replays: list[capture.Work] = []
-        for parameter in learner.model.parameters():
-            world.broadcast_(parameter.detach())  # as DDP does: one seed need not give two CPUs the same weights
 
     def fits(self, batches: Sequence[Batch]) -> bool:
         return [batch.pixels.shape for batch in batches] == [batch.pixels.shape for batch in self._inputs]
@@ -50,6 +48,9 @@ class GraphedStep:
         trials: list[tuple[Sequence[Batch], float, float]] = [(batches, 0.03, 2.0), (other_batches, 0.1, 8.0)]
         with self._recorder.session():
             expected = [self._try(phases, start, *trial) for trial in trials]  # which is the warm-up too
+            with self._recorder.rehearsal():
+                for phase in phases:
+                    phase()
             self._replays = [self._recorder.record(phase) for phase in phases]
         for trial, eager in zip(trials, expected, strict=True):
             _check_replay(self._try(self._replays, start, *trial), eager)
@@ -58,8 +59,7 @@ class GraphedStep:
         self._inputs, self._replays = [], []
 
     def _gradients(self) -> None:
-        for batch in self._inputs:
-            self.learner.add_gradients(batch)
+        self.learner.compute_gradients(self._inputs)
         if self._flat:
             self._flat.pack()
 

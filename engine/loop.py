@@ -1,66 +1,93 @@
 """The training loop."""
 
+import itertools
+import math
+from collections.abc import Iterable
 from contextlib import closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
 from data.batches import Batch
-from engine import checkpoint
 from engine.auditor import Auditor
-from engine.config import Config
+from engine.diagnosis import diverged, first_non_finite
 from engine.feed import Feed
+from engine.interrupts import Interrupts
 from engine.meter import Score
 from engine.pace import WARMUP_STEPS, Stopwatch, paced, peak_memory
 from engine.profiler import profiled
 from engine.reporter import Reporter
+from engine.run_state import RunState, snapshot
+from engine.saver import Saver
 from engine.schedule import Schedule
 from engine.step import Learner
 from engine.stepper import Stepper
-from engine.world import World
 
 STARVED = 0.25  # the share of a step that the host may wait for the loader without a warning
 
 
 @dataclass
 class Loop:
-    config: Config
-    world: World
     feed: Feed
     learner: Learner
     schedule: Schedule
     auditor: Auditor
     reporter: Reporter
+    interrupts: Interrupts
     folder: Path
-    best: Score | None = None
-    _warned_of_loader: bool = False
-    stepper: Stepper = field(init=False)
-    stopwatch: Stopwatch = field(init=False)
+    state: RunState
 
-    def run(self, steps: range) -> Score:
-        """Trains over `steps`, and returns the last validation score."""
+    def __post_init__(self) -> None:
+        self.config, self.world = self.learner.config, self.learner.world
         self.stepper = Stepper(self.learner)
-        self.stopwatch = Stopwatch(self.config.train.batch_size)
+        self._saver = Saver(self.folder / "checkpoints", self.config.checkpoint, self.world)
+        self._stopwatch = Stopwatch(self.config.train.batch_size)
+        self._warned_of_loader = False
+        self._batch = self.feed.batch_at(self.state.step)  # the latest, for audits and for finding what diverged
+
+    def run(self, last_step: int) -> int:
+        """Trains until `last_step` is evaluated and saved, and returns 0, or saves and returns why it stopped early."""
+        with closing(self._saver), self.interrupts.caught():
+            reason = 0
+            if self.state.step > 0 and self.state.val is None and self._ends_epoch(last_step):
+                reason = self._evaluate_and_save(last_step)  # an evaluation that was interrupted
+            reason = reason or self._train(range(self.state.step, last_step))
+            self._saver.wait()
+        return reason
+
+    def _train(self, steps: range) -> int:
+        config, state, stopwatch = self.config, self.state, self._stopwatch
+        stopwatch.restart()
         with closing(self.feed.train(steps)) as stream:
-            numbered = enumerate(paced(self.stopwatch.time_loading(stream), self.world.device), steps.start)
-            for step, batches in profiled(numbered, self.config.profile, self.world, self.folder):
+            numbered = enumerate(paced(stopwatch.time_loading(stream), self.world.device), steps.start)
+            for step, batches in profiled(numbered, config.profile, self.world, self.folder):
                 if step == 0:
                     self.reporter.first_batch(batches[0].pixels)
                 lr = self.schedule.lr(step)
                 self.stepper.step(batches, lr)
+                state.step, state.val, self._batch = step + 1, None, batches[0]
                 self.reporter.step_done()
 
-                done = step + 1
-                ends_epoch = done % self.feed.sampler.steps_per_epoch == 0 or done == steps.stop
-                if ends_epoch or done % self.config.log.every_steps == 0 or done == steps.start + WARMUP_STEPS:
-                    self._log(done, lr)
-                if self.auditor.is_due(done):
-                    self._audit(done, batches[0])
-                if ends_epoch:
-                    score = self._evaluate_and_save(done)
-                    self.stopwatch.restart()
-        return score
+                reason, save_due = self.world.highest(self.interrupts.reason(), self._saver.is_due(state.step))
+                ends_epoch = self._ends_epoch(steps.stop)
+                if ends_epoch or state.step % config.log.every_steps == 0 or state.step == steps.start + WARMUP_STEPS:
+                    self._log(lr)
+                if self.auditor.is_due(state.step) and not reason:
+                    with stopwatch.paused(self.world.device):
+                        report = self.auditor.during_training(self._batch, self.learner.model.state_dict())
+                        self.reporter.audited(state.step, report)
+                if ends_epoch and not reason:
+                    reason = self._evaluate_and_save(steps.stop)
+                    stopwatch.restart()
+                elif reason or save_due:
+                    self._save(is_final=bool(reason))
+                if reason:
+                    return reason
+        return 0
 
-    def _log(self, step: int, lr: float) -> None:
+    def _ends_epoch(self, last_step: int) -> bool:
+        return self.state.step % self.feed.sampler.steps_per_epoch == 0 or self.state.step >= last_step
+
+    def _log(self, lr: float) -> None:
         score = self.learner.meter.collect(self.world)
         scaler = self.learner.updater.scaler_state()
         scalars = {
@@ -68,40 +95,55 @@ class Loop:
             "optim/lr": lr,
             "optim/loss_scale": scaler.get("scale", 1.0),
             "optim/skipped_steps": scaler.get("skipped_steps", 0),
-            **self.stopwatch.lap(),
+            **self._stopwatch.lap(),
             "perf/peak_memory": peak_memory(self.world.device),
         }
-        self.reporter.trained(step, scalars)
+        self.state.ips = self._stopwatch.images_per_second()
+        self.reporter.trained(self.state.step, scalars)
+        self._check_loader(scalars["perf/reader_cost"] / scalars["perf/batch_cost"])
+        if scaler.get("skips_in_a_row", 0) >= self.config.precision.max_skips:
+            symptom = (
+                f"{scaler['skips_in_a_row']} steps in a row overflowed, down to a loss scale of {scaler['scale']:g}"
+            )
+            raise diverged(self.learner, self._batch, self.state.step, symptom)
+        if not scaler and not math.isfinite(score.loss):
+            raise diverged(self.learner, self._batch, self.state.step, f"the loss is {score.loss}")
+
+    def _check_loader(self, share_waited: float) -> None:
         damage = self.feed.train_damage
         self.reporter.damaged(damage.record(damage.gather(self.world)), "replaced")
         damage.check(len(self.feed.data.train), self.config.data.max_damaged)
-        if not self._warned_of_loader and self.stopwatch.is_warm:
-            self._warn_if_starved(scalars["perf/reader_cost"] / scalars["perf/batch_cost"])
+        if self._stopwatch.is_warm and not self._warned_of_loader:
+            share_waited = max(self.world.gather(share_waited))  # the slowest rank holds up the rest
+            if share_waited > STARVED:
+                self._warned_of_loader = True
+                self.reporter.say(
+                    f"warning: {share_waited:.0%} of a step is spent waiting for images. {self.feed.advice()}"
+                )
 
-    def _warn_if_starved(self, share_waited: float) -> None:
-        share_waited = max(self.world.gather(share_waited))  # the slowest rank holds up the rest
-        if share_waited > STARVED:
-            self._warned_of_loader = True
-            self.reporter.say(
-                f"warning: {share_waited:.0%} of each step is spent waiting for images. {self.feed.advice()}"
-            )
+    def _evaluate_and_save(self, last_step: int) -> int:
+        """An evaluation can outlast the time that a scheduler allows for stopping, so a request to stop drops it."""
 
-    def _audit(self, step: int, batch: Batch) -> None:
-        with self.stopwatch.paused(self.world.device):
-            self.reporter.audited(step, self.auditor.during_training(batch, self.learner.model.state_dict()))
+        def evaluate(batches: Iterable[Batch]) -> Score:
+            return self.learner.evaluate(itertools.takewhile(lambda _: not self.interrupts.reason(), batches))
 
-    def _evaluate_and_save(self, step: int) -> Score:
-        score, damaged = self.feed.validate(self.learner.evaluate)
+        state, (score, damaged) = self.state, self.feed.validate(evaluate)
         self.reporter.damaged(damaged, "counted as wrong")
-        self.reporter.evaluated(step, score)
-        names = ["last.pt"]
-        if self.best is None or score.correct1 > self.best.correct1:
-            self.best = score
-            names.insert(0, "best.pt")  # first, so that last.pt never records a best that was not saved
-        best, paths = self.best, [self.folder / "checkpoints" / name for name in names]
-        self.world.on_main(
-            lambda: checkpoint.save(
-                checkpoint.snapshot(self.learner, self.config, self.feed.data.classes, step, score, best), paths
-            )
-        )
-        return score
+        (reason,) = self.world.highest(self.interrupts.reason())
+        if not reason:
+            state.val = score
+            self.reporter.evaluated(state.step, score)
+        is_best = not reason and (state.best is None or score.correct1 > state.best.correct1)
+        self._save(is_final=bool(reason) or state.step >= last_step, is_best=is_best)
+        return reason
+
+    def _save(self, *, is_final: bool, is_best: bool = False) -> None:
+        if where := first_non_finite(self.learner, self._batch, backward=False):
+            if is_final:
+                raise diverged(self.learner, self._batch, self.state.step, "the model no longer gives finite outputs")
+            self.reporter.say(f"warning: step {self.state.step} is not saved: there is an inf or a NaN in {where}")
+            self._saver.postpone()
+            return
+        if is_best:
+            self.state.best = self.state.val
+        self._saver.save(snapshot(self.state, self.learner, self.feed, self.reporter.curve_lengths()), is_best=is_best)

@@ -1,5 +1,6 @@
 """A run's curves, for TensorBoard and as metrics.jsonl. Every path writes the same tags, so runs overlay."""
 
+import os
 from pathlib import Path
 
 from torch import Tensor
@@ -14,11 +15,16 @@ _HPARAM_METRICS = ("val/top1", "val/top5", "perf/ips")
 
 
 class Records:
-    def __init__(self, folder: Path, config: Config) -> None:
-        self._batch_size = config.train.batch_size
-        # A run that died before its first checkpoint may have left curves here; purging hides them.
-        self._board = SummaryWriter(str(folder), purge_step=0)
-        self._lines = (folder / "metrics.jsonl").open("w", buffering=1)
+    def __init__(self, folder: Path, config: Config, lengths: dict[str, int]) -> None:
+        """Cuts the files back to their `lengths` at the checkpoint that the run goes on from: no curve doubles back."""
+        self._folder, self._batch_size = folder, config.train.batch_size
+        for path in self._files():
+            if path.name not in lengths:
+                path.unlink()
+            elif path.stat().st_size > lengths[path.name]:
+                os.truncate(path, lengths[path.name])
+        self._board = SummaryWriter(str(folder), filename_suffix=".halfstep")
+        self._lines = (folder / "metrics.jsonl").open("a", buffering=1)
         settings = {
             key: value if isinstance(value, bool | int | float | str) else str(value)
             for key, value in flatten(config).items()
@@ -37,6 +43,13 @@ class Records:
 
     def add_images(self, pixels: Tensor) -> None:
         self._board.add_images("train/images", pixels[:32].cpu(), 0, dataformats="NHWC")
+
+    def lengths(self) -> dict[str, int]:
+        self._board.flush()
+        return {path.name: path.stat().st_size for path in self._files()}
+
+    def _files(self) -> list[Path]:
+        return [*self._folder.glob("metrics.jsonl"), *self._folder.glob("events.out.tfevents.*.halfstep")]
 
     def close(self) -> None:
         self._board.close()

@@ -24,17 +24,22 @@ class Reporter:
 
     def evaluated(self, step: int, score: Score) -> None: ...
 
-    def audited(self, step: int, report: Report) -> None: ...
+    def audited(self, step: int, report: Report, *, is_first: bool = False) -> None: ...
 
     def damaged(self, faults: list[str], outcome: str) -> None: ...
+
+    def curve_lengths(self) -> dict[str, int]:
+        return {}
 
     def close(self) -> None: ...
 
 
 class MainReporter(Reporter):
-    def __init__(self, folder: Path, config: Config, steps: range, steps_per_epoch: int) -> None:
+    def __init__(
+        self, folder: Path, config: Config, steps: range, steps_per_epoch: int, curves: dict[str, int]
+    ) -> None:
         self._epochs, self._steps_per_epoch = config.train.epochs, steps_per_epoch
-        self._records = Records(folder, config)
+        self._records = Records(folder, config, curves)
         self._progress = RunProgress(steps)
 
     def say(self, line: str) -> None:
@@ -60,17 +65,21 @@ class MainReporter(Reporter):
             f"{self._epoch(step)}  validation: loss {score.loss:.3f}  top-1 {score.top1:.2f}%  top-5 {score.top5:.2f}%"
         )
 
-    def audited(self, step: int, report: Report) -> None:
-        self._records.add_scalars(step, step / self._steps_per_epoch, report.scalars())
+    def audited(self, step: int, report: Report, *, is_first: bool = False) -> None:
+        if step == 0 or not is_first:  # the step that a run resumes at may have its point already
+            self._records.add_scalars(step, step / self._steps_per_epoch, report.scalars())
         if report.unproven:
             self.say(f"audit  inconclusive at step {step}: only zeros or overflows for {', '.join(report.unproven)}")
-        elif step == 0:
+        elif is_first:
             shares = ", ".join(f"{op} {worst.load:.0%}" for op, worst in sorted(report.worst().items()))
             self.say(f"audit  passed {len(report.findings)} comparisons with fp64. Share of each limit used: {shares}")
 
     def damaged(self, faults: list[str], outcome: str) -> None:
         for fault in faults:
             self.say(f"warning: damaged and {outcome}: {fault}")
+
+    def curve_lengths(self) -> dict[str, int]:
+        return self._records.lengths()
 
     def close(self) -> None:
         self._progress.close()

@@ -1,90 +1,96 @@
-"""A whole run: builds the parts from a config, trains, and writes result.json."""
+"""A whole run: builds the parts from a config, goes on from any checkpoint, trains, and writes result.json."""
 
+import json
+import time
 from contextlib import closing
+from pathlib import Path
 from typing import Any
 
-import torch
-
+from engine import checkpoint, interrupts
 from engine.auditor import Auditor
 from engine.config import Config
+from engine.diagnosis import explained_failures
+from engine.errors import UserError
 from engine.feed import Feed
 from engine.files import to_json, write_text
 from engine.loop import Loop
-from engine.meter import Score
-from engine.precision import is_emulated
 from engine.reporter import MainReporter, Reporter
-from engine.run_dir import create_run_dir
+from engine.resume import check_resumable
+from engine.run_dir import RunDir, begin_run
+from engine.run_state import RunState, restore
 from engine.schedule import Schedule
 from engine.step import Learner
+from engine.summary import introduction, result_of
 from engine.tuning import tune_process
-from engine.world import join_world
+from engine.world import World, join_world
 
 
-def run(config: Config) -> dict[str, Any]:
-    """Trains as `config` says, and returns what it writes to result.json."""
+def run(config: Config) -> dict[str, Any] | None:
+    """Trains as `config` says. Returns the contents of result.json, or None if the time limit came first."""
+    limit = config.run.time_limit_minutes
+    stop = interrupts.Interrupts(deadline=None if limit is None else time.monotonic() + 60 * limit)
     world = join_world(config.device)
     tune_process(config, world.device)
-    feed = Feed(config, world)
-    auditor = Auditor(config, world, feed)
-    first_audit = auditor.before_training()
-    learner = Learner(config, len(feed.data.classes), world)
+    with world.left_cleanly(), explained_failures(config, world), closing(RunDir()) as run_dir:
+        feed = Feed(config, world)
+        folder = world.on_main(lambda: run_dir.claim(config))
+        config.run.dir = str(folder)
+        return _run_in(folder, config, world, feed, stop)
+
+
+def _run_in(
+    folder: Path, config: Config, world: World, feed: Feed, stop: interrupts.Interrupts
+) -> dict[str, Any] | None:
+    saved, result = world.on_main(lambda: _earlier_work(folder))  # so the other nodes need not see rank 0's disk
+    if saved:
+        check_resumable(config, feed.data, saved)
     steps_per_epoch = feed.sampler.steps_per_epoch
     schedule = Schedule.from_config(config, steps_per_epoch)
-    steps = range(min(schedule.total_steps, config.train.max_steps or schedule.total_steps))
+    last_step = min(schedule.total_steps, config.train.max_steps or schedule.total_steps)
+    if saved and result and result["steps"] == saved["step"] >= last_step:
+        if world.is_main:
+            how = "finished" if saved["step"] == schedule.total_steps else "reached train.max_steps"
+            print(f"The run in {folder} has {how} already, at step {saved['step']} with top-1 {result['top1']:.2f}%.")
+        return result
 
-    folder = world.on_main(lambda: create_run_dir(config))
-    with closing(MainReporter(folder, config, steps, steps_per_epoch) if world.is_main else Reporter()) as reporter:
-        loop = Loop(config, world, feed, learner, schedule, auditor, reporter, folder)
-        reporter.say(_introduction(loop))
+    auditor = Auditor(config, world, feed)
+    first_audit = auditor.before_training(saved["step"] if saved else 0)
+    learner = Learner(config, len(feed.data.classes), world)
+    state = restore(saved, learner, feed) if saved else RunState(config.train.epochs)
+    curves = saved["curves"] if saved else {}
+    del saved  # its copy of the weights would stay in memory for the whole run
+
+    world.on_main(lambda: begin_run(folder, config))
+    steps = range(state.step, last_step)
+    with closing(
+        MainReporter(folder, config, steps, steps_per_epoch, curves) if world.is_main else Reporter()
+    ) as reporter:
+        loop = Loop(feed, learner, schedule, auditor, reporter, stop, folder, state)
+        reporter.say(introduction(loop))
         if first_audit:
-            reporter.audited(steps.start, first_audit)
-        result = _result(loop, steps.stop, loop.run(steps))
+            reporter.audited(state.step, first_audit, is_first=True)
+        if reason := loop.run(last_step):
+            reporter.say(
+                f"stopped by {interrupts.describe(reason)} at step {state.step}, and saved. "
+                f"To go on, repeat the command with run.dir={folder}"
+            )
+            if reason == interrupts.TIME_LIMIT:
+                return None  # not a failure, which torchrun --max-restarts would answer by starting again
+            raise SystemExit(128 + reason)
+        result = result_of(loop)
         world.on_main(lambda: write_text(folder / "result.json", to_json(result, indent=2)))
         reporter.say(f"done: top-1 {result['top1']:.2f}%, {result['ips']:,.0f} images/s. Results are in {folder}")
     return result
 
 
-def _introduction(loop: Loop) -> str:
-    config, world, feed = loop.config, loop.world, loop.feed
-    device = torch.cuda.get_device_name(world.device) if world.device.type == "cuda" else "the CPU"
-    emulated = " (emulated)" if is_emulated(world.device, loop.learner.dtype) else ""
-    scaled = config.optim.lr != config.recipe.lr
-    lines = {
-        "model": f"{config.model.name} in {config.precision.name}{emulated} on {device}",
-        "ops": ", ".join(f"{op}: {backend}" for op, backend in loop.learner.ops.backends().items()),
-        "data": f"{feed.data.description}: {len(feed.data.train):,} training and "
-        f"{len(feed.data.val):,} validation images, {len(feed.data.classes):,} classes, {config.data.image_size} px",
-        "batch": f"{config.train.batch_size} = {world.size} rank{'s' * (world.size > 1)} × "
-        f"{config.train.accumulate} accumulated × {feed.sampler.micro_batch_size} images",
-        "lr": f"{config.optim.lr:g}, {config.optim.schedule} schedule over {config.train.epochs} epochs"
-        + f" (recipe={config.recipe.name} has {config.recipe.lr:g} at batch {config.recipe.batch_size})" * scaled,
-        "folder": str(loop.folder),
-    }
-    return "\n".join(f"{label:<7}{text}" for label, text in lines.items())
-
-
-def _result(loop: Loop, steps: int, score: Score) -> dict[str, Any]:
-    assert loop.best is not None
-    device = loop.world.device
-    return {
-        "top1": score.top1,
-        "top5": score.top5,
-        "loss": score.loss,
-        "correct1": score.correct1,
-        "correct5": score.correct5,
-        "best_top1": loop.best.top1,
-        "train_images": len(loop.feed.data.train),
-        "val_images": score.images,
-        "damaged_train_images": len(loop.feed.train_damage.known),
-        "damaged_val_images": len(loop.feed.val_damage.known),
-        "num_classes": len(loop.feed.data.classes),
-        "steps": steps,
-        "skipped_steps": loop.learner.updater.scaler_state().get("skipped_steps", 0),
-        "ips": loop.stopwatch.images_per_second(),
-        "backends": loop.learner.ops.backends(),
-        "cuda_graph": loop.stepper.replays_cuda_graph,
-        "audit": "passed" if loop.auditor.passed else None,
-        "ranks": loop.world.size,
-        "device": torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu",
-        "torch": str(torch.__version__),
-    }
+def _earlier_work(folder: Path) -> tuple[checkpoint.Checkpoint | None, dict[str, Any] | None]:
+    """The folder's latest checkpoint and its result, if it has them."""
+    saved, path = checkpoint.read_latest(folder / "checkpoints"), folder / "result.json"
+    if not path.exists():
+        return saved, None
+    if saved is None:
+        raise UserError(f"{folder} holds a result but no checkpoint to go on from. Choose another run.dir.")
+    try:
+        return saved, json.loads(path.read_bytes())
+    except ValueError:
+        return saved, None  # it is written again from the checkpoint

@@ -33,7 +33,9 @@ _EPOCH_LIST: Rule = (lambda values: all(0 < value < math.inf for value in values
 _RULES: dict[str, Rule] = {
     **{f"{group}.name": _one_of(*options_of(group)) for group in ("model", "precision", "data")},
     **{f"ops.{op}": _one_of(*options_of("ops")) for op in vars(OpsConfig())},
-    "precision.initial_scale": ((lambda value: 1 <= value <= 2**24), "between 1 and 16777216"),
+    "precision.min_scale": _POSITIVE,
+    "precision.max_scale": ((lambda value: 0 < value <= 2**64), "more than 0 and at most 2^64"),
+    "precision.max_skips": _at_least(1),
     "precision.growth_interval": _at_least(1),
     # Up to 16 px the last stage starts from one pixel, where oneDNN's bf16 weight gradient is uninitialised memory.
     "data.image_size": _at_least(24),
@@ -68,6 +70,9 @@ _RULES: dict[str, Rule] = {
     "audit.every_steps": _at_least(1),
     "log.every_steps": _at_least(1),
     "profile.steps": ((lambda steps: len(steps) == 2 and 1 <= steps[0] <= steps[1]), "[FIRST,LAST], such as [20,22]"),
+    "checkpoint.every_steps": _at_least(1),
+    "checkpoint.every_minutes": _POSITIVE,
+    "run.time_limit_minutes": _POSITIVE,
     "device": _one_of("auto", "cuda", "cpu"),
     "seed": ((lambda value: 0 <= value < 2**63), "between 0 and 2^63"),
 }
@@ -95,11 +100,19 @@ def settle(config: Config) -> Config:
 def _follow_recipe(config: Config) -> None:
     recipe, train, optim = config.recipe, config.train, config.optim
     if optim.lr is None:
-        optim.lr = recipe.lr * train.batch_size / recipe.batch_size
-    if optim.warmup_epochs is None:
-        optim.warmup_epochs = recipe.warmup_epochs * train.epochs / recipe.epochs
-    if optim.milestones is None:
-        optim.milestones = [epoch * train.epochs / recipe.epochs for epoch in recipe.milestones]
+        optim.lr = round(recipe.lr * train.batch_size / recipe.batch_size, 15)
+    for key, value in stretched_schedule(config, train.epochs).items():
+        if getattr(optim, key) is None:
+            setattr(optim, key, value)
+
+
+def stretched_schedule(config: Config, epochs: int) -> dict[str, Any]:
+    """The keys of `optim` that the recipe gives a run of this many epochs."""
+    recipe = config.recipe
+    return {
+        "warmup_epochs": recipe.warmup_epochs * epochs / recipe.epochs,
+        "milestones": [epoch * epochs / recipe.epochs for epoch in recipe.milestones],
+    }
 
 
 def _follow_image_size(config: Config) -> None:
@@ -129,6 +142,12 @@ def _check_combinations(config: Config) -> None:
     if config.train.compress_gradients and not config.precision.loss_scaling:
         raise UserError(
             "train.compress_gradients=true needs a loss scale to keep gradients in range. Use precision=fp16."
+        )
+    precision = config.precision
+    if not precision.min_scale <= precision.initial_scale <= precision.max_scale:
+        raise UserError(
+            f"precision.initial_scale={precision.initial_scale:g} must lie between precision.min_scale="
+            f"{precision.min_scale:g} and precision.max_scale={precision.max_scale:g}."
         )
     if config.optim.nesterov and config.optim.momentum == 0:
         raise UserError("optim.nesterov=true needs momentum. Set optim.momentum above 0.")

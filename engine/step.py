@@ -1,6 +1,7 @@
 """One training step and one evaluation pass. On the fused path neither reads from the device along the way."""
 
 from collections.abc import Iterable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from engine.config import Config
 from engine.meter import Meter, Score
 from engine.opset import OpSet
 from engine.precision import DTYPES, autocast
+from engine.running_statistics import RunningStatistics
 from engine.world import World
 from models import build_model
 
@@ -42,6 +44,7 @@ class Learner:
             zero_init_residual=config.model.zero_init_residual,
         ).to(world.device)
         self.updater = self.ops.updater(self.model)
+        self.statistics = RunningStatistics(self.model)
         self.meter = Meter(world.device)
         self.objective: nn.Module = Objective(self.model, self.ops, config.train.label_smoothing)
         if config.compile:
@@ -49,29 +52,31 @@ class Learner:
 
     def step(self, batches: Sequence[Batch], lr: float) -> None:
         self.updater.set_lr(lr)
-        for batch in batches:
-            self.add_gradients(batch)
+        self.compute_gradients(batches)
         self.update()
 
-    def add_gradients(self, batch: Batch) -> None:
-        with autocast(self.world.device, self.dtype):
-            loss, hits = self.objective(*batch)
-        self.meter.add(loss, hits)
-        shares = self.config.train.accumulate
-        self.updater.scale(loss / shares if shares > 1 else loss).backward()
+    def compute_gradients(self, batches: Sequence[Batch]) -> None:
+        self.statistics.keep()
+        hold_all_reduce = getattr(self.objective, "no_sync", nullcontext)  # under DDP, there is one an update
+        for position, batch in enumerate(batches, 1):
+            with hold_all_reduce() if position < len(batches) else nullcontext():
+                with autocast(self.world.device, self.dtype):
+                    loss, hits = self.objective(*batch)
+                self.meter.add(loss, hits)
+                self.updater.scale(loss / len(batches) if len(batches) > 1 else loss).backward()
 
     def update(self) -> None:
-        self.updater.step()
+        self.statistics.roll_back(where=self.updater.step())  # a skipped step changes nothing
         self.updater.optimizer.zero_grad()
 
     @torch.no_grad()
     def evaluate(self, batches: Iterable[Batch]) -> Score:
-        self._average_buffers()
         # Not through DDP, since the ranks' batch counts differ, nor compiled, since the last batch's size does.
         objective, meter = Objective(self.model, self.ops, label_smoothing=0.0).eval(), Meter(self.world.device)
-        for batch in batches:
-            with autocast(self.world.device, self.dtype):
-                meter.add(*objective(*batch))
+        with self.statistics.averaged(self.world):
+            for batch in batches:
+                with autocast(self.world.device, self.dtype):
+                    meter.add(*objective(*batch))
         self.model.train()
         return meter.collect(self.world)
 
@@ -88,14 +93,6 @@ class Learner:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Copies into the tensors that are there, so a captured graph stays valid."""
         self.model.load_state_dict(state["model"])
-        self.updater.optimizer.load_state_dict(state["optimizer"])
+        self.updater.load_optimizer_state(state["optimizer"])
         self.updater.load_scaler_state(state["scaler"])
         self.meter.load_state_dict(state["meter"])
-
-    def _average_buffers(self) -> None:
-        """Gives every rank the same running statistics, so that all evaluate the model that is saved."""
-        if self.world.size == 1:
-            return
-        statistics = [buffer for buffer in self.model.buffers() if buffer.is_floating_point()]
-        average = self.world.sum_(torch.cat(statistics)) / self.world.size
-        torch._foreach_copy_(statistics, average.split([len(buffer) for buffer in statistics]))

@@ -2,8 +2,8 @@
 
 import inspect
 import sys
-from collections.abc import Sequence
-from contextlib import nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
@@ -21,7 +21,8 @@ class Stepper:
         suits_graph = config.ops.optimizer == "fused" and not (config.train.sync_batch_norm and world.size > 1)
         wanted = suits_graph and world.device.type == "cuda" if config.cuda_graph is None else config.cuda_graph
         self._graph = GraphedStep(learner) if wanted else None
-        self._ddp: DistributedDataParallel | None = None
+        for parameter in learner.model.parameters():
+            world.broadcast_(parameter.detach())  # one seed need not give two kinds of CPU the same weights
 
     @property
     def replays_cuda_graph(self) -> bool:
@@ -32,40 +33,42 @@ class Stepper:
             self._capture(self._graph, batches)
         if self._graph:
             self._graph.step(batches, lr)
-        elif self.learner.world.size > 1:
-            self._step_with_ddp(batches, lr)
-        else:
-            self.learner.step(batches, lr)
+            return
+        if self.learner.world.size > 1 and not isinstance(self.learner.objective, DistributedDataParallel):
+            _join_with_ddp(self.learner, batches)
+        self.learner.step(batches, lr)
 
     def _capture(self, graph: GraphedStep, batches: Sequence[Batch]) -> None:
-        world, start, failure = self.learner.world, self.learner.state_dict(), None
-        try:
-            graph.capture(batches, start)  # with no collective in it, so one rank's failure cannot hang the others
-        except Exception as error:
-            failure = f"rank {world.rank}: {type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
-        self.learner.updater.optimizer.zero_grad()
-        self.learner.load_state_dict(start)
+        world, failure = self.learner.world, None
+        with _leaving_no_trace(self.learner) as start:
+            try:
+                graph.capture(batches, start)  # with no collective in it, so one rank's failure cannot hang the others
+            except Exception as error:
+                cause = error.__context__ or error  # ending a spoilt capture raises too, and says only that
+                failure = f"rank {world.rank}: {type(cause).__name__}: {str(cause).strip().partition(chr(10))[0]}"
         if failures := [each for each in world.gather(failure) if each]:
             print(f"warning: going on without a CUDA graph, which failed on {'; '.join(failures)}", file=sys.stderr)
             graph.release()
             self._graph = None
 
-    def _step_with_ddp(self, batches: Sequence[Batch], lr: float) -> None:
-        learner = self.learner
-        if self._ddp is None:
-            learner.objective = self._ddp = _wrap_in_ddp(learner)
-        learner.updater.set_lr(lr)
-        for position, batch in enumerate(batches, 1):
-            with self._ddp.no_sync() if position < len(batches) else nullcontext():  # one all-reduce an update
-                learner.add_gradients(batch)
-        learner.update()
 
-
-def _wrap_in_ddp(learner: Learner) -> DistributedDataParallel:
-    # Buffers are averaged before each evaluation, which is the only time that they are read.
+def _join_with_ddp(learner: Learner, batches: Sequence[Batch]) -> None:
+    # Running statistics are averaged for evaluating and saving, which are the only times that they are read.
     renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
     no_buffer_sync: dict[str, Any] = {"forward_sync_buffers" if renamed else "broadcast_buffers": False}
-    ddp = DistributedDataParallel(learner.objective, gradient_as_bucket_view=True, **no_buffer_sync)
+    ddp = DistributedDataParallel(learner.objective, gradient_as_bucket_view=True, init_sync=False, **no_buffer_sync)
     if learner.config.train.compress_gradients:
         ddp.register_comm_hook(None, fp16_compress_hook)
-    return ddp
+    learner.objective = ddp
+    # DDP rearranges its buckets after its first backward pass, which changes the order of its sums. With that pass out
+    # of the way, the first step after a resume rounds like any other.
+    with _leaving_no_trace(learner):
+        learner.compute_gradients(batches[:1])
+
+
+@contextmanager
+def _leaving_no_trace(learner: Learner) -> Iterator[dict[str, Any]]:
+    start = learner.state_dict()
+    yield start
+    learner.updater.optimizer.zero_grad()
+    learner.load_state_dict(start)

@@ -21,15 +21,30 @@ class Updater(ABC):
     def scale(self, loss: Tensor) -> Tensor: ...
 
     @abstractmethod
-    def step(self) -> None:
-        """Updates the weights unless the gradients overflowed, and then the loss scale."""
+    def step(self) -> Tensor | bool:
+        """Updates the weights unless the gradients overflowed, then the loss scale. Returns whether they did."""
 
     @abstractmethod
     def scaler_state(self) -> dict[str, Any]:
-        """GradScaler's state and `skipped_steps`; empty without loss scaling. It waits for the device."""
+        """GradScaler's state, `skipped_steps` and `skips_in_a_row`, or nothing. It waits for the device."""
 
     @abstractmethod
     def load_scaler_state(self, state: dict[str, Any]) -> None: ...
+
+    def load_optimizer_state(self, state: dict[str, Any]) -> None:
+        """Takes the momentum only. Each optimizer has settings of its own, and the config has the rest."""
+        own = self.optimizer.state_dict()["param_groups"]
+        parameters = [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
+        # Copies, laid out as their weights are: torch would adopt the tensors, and then leave its fast path.
+        moments = {
+            index: {name: _copy_like(parameters[index], value) for name, value in entry.items()}
+            for index, entry in state["state"].items()
+        }
+        self.optimizer.load_state_dict({"state": moments, "param_groups": own})
+
+
+def _copy_like(parameter: Tensor, value: Tensor) -> Tensor:
+    return torch.empty_like(parameter).copy_(value) if value.shape == parameter.shape else value.clone()
 
 
 class FusedUpdater(Updater):
@@ -37,11 +52,16 @@ class FusedUpdater(Updater):
 
     def __init__(self, optimizer: ops.FusedSGD, precision: PrecisionConfig, device: torch.device) -> None:
         self.optimizer = optimizer
-        self.scaler = (
-            ops.LossScaler(device, init_scale=precision.initial_scale, growth_interval=precision.growth_interval)
-            if precision.loss_scaling
-            else None
-        )
+        self._skips_in_a_row = torch.zeros((), dtype=torch.int64, device=device)
+        self.scaler = None
+        if precision.loss_scaling:
+            self.scaler = ops.LossScaler(
+                device,
+                init_scale=precision.initial_scale,
+                growth_interval=precision.growth_interval,
+                min_scale=precision.min_scale,
+                max_scale=precision.max_scale,
+            )
 
     def set_lr(self, lr: float) -> None:
         super().set_lr(lr)
@@ -50,18 +70,21 @@ class FusedUpdater(Updater):
     def scale(self, loss: Tensor) -> Tensor:
         return self.scaler.scale(loss) if self.scaler else loss
 
-    def step(self) -> None:
-        if self.scaler:
-            self.scaler.step(self.optimizer)
-        else:
+    def step(self) -> Tensor | bool:
+        if self.scaler is None:
             self.optimizer.step()
+            return False
+        self.scaler.step(self.optimizer)
+        self._skips_in_a_row.add_(1).mul_(self.scaler.overflowed)
+        return self.scaler.overflowed
 
     def scaler_state(self) -> dict[str, Any]:
-        return self.scaler.state_dict() if self.scaler else {}
+        return self.scaler.state_dict() | {"skips_in_a_row": self._skips_in_a_row.item()} if self.scaler else {}
 
     def load_scaler_state(self, state: dict[str, Any]) -> None:
         if self.scaler:
             self.scaler.load_state_dict(state)
+            self._skips_in_a_row.fill_(state["skips_in_a_row"])
 
 
 class StockUpdater(Updater):
@@ -74,6 +97,7 @@ class StockUpdater(Updater):
     ) -> None:
         self.optimizer = optimizer
         self.max_grad_norm = max_grad_norm
+        self._limits = precision.min_scale, precision.max_scale
         self.scaler = torch.amp.GradScaler(
             device.type,
             init_scale=precision.initial_scale,
@@ -81,14 +105,14 @@ class StockUpdater(Updater):
             enabled=precision.loss_scaling,
         )
         # GradScaler does not say when it skips, but it then never calls the optimizer.
-        self.skipped_steps = 0
+        self._skips = {"skipped_steps": 0, "skips_in_a_row": 0}
         self._stepped = False
         optimizer.register_step_post_hook(lambda *_: setattr(self, "_stepped", True))
 
     def scale(self, loss: Tensor) -> Tensor:
         return self.scaler.scale(loss)
 
-    def step(self) -> None:
+    def step(self) -> bool:
         if self.max_grad_norm is not None:
             self.scaler.unscale_(self.optimizer)
             parameters = [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
@@ -96,11 +120,17 @@ class StockUpdater(Updater):
         self._stepped = False
         self.scaler.step(self.optimizer)
         self.scaler.update()
-        self.skipped_steps += not self._stepped
+        # GradScaler has no limits, and its public getter would wait for the device.
+        if (scale := getattr(self.scaler, "_scale", None)) is not None:
+            scale.clamp_(*self._limits)
+        self._skips["skipped_steps"] += not self._stepped
+        self._skips["skips_in_a_row"] = 0 if self._stepped else self._skips["skips_in_a_row"] + 1
+        return not self._stepped
 
     def scaler_state(self) -> dict[str, Any]:
-        return self.scaler.state_dict() | {"skipped_steps": self.skipped_steps} if self.scaler.is_enabled() else {}
+        return self.scaler.state_dict() | self._skips if self.scaler.is_enabled() else {}
 
     def load_scaler_state(self, state: dict[str, Any]) -> None:
-        self.scaler.load_state_dict(state)
-        self.skipped_steps = state.get("skipped_steps", 0)
+        if self.scaler.is_enabled():
+            self.scaler.load_state_dict(state)
+            self._skips = {name: state[name] for name in self._skips}

@@ -1,8 +1,10 @@
 """The ranks of a job and the device that each one uses."""
 
 import atexit
+import functools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -13,6 +15,7 @@ import torch.distributed as dist
 from data.cores import usable_cores
 from data.errors import DataError
 from engine.errors import UserError
+from engine.rendezvous import fresh_store
 
 T = TypeVar("T")
 
@@ -25,6 +28,7 @@ class World:
     rank: int = 0
     size: int = 1
     local_size: int = 1  # the ranks on this node
+    hosts: Any = None  # a gloo group, over which the ranks' hosts can talk without waiting for their devices
 
     @property
     def is_main(self) -> bool:
@@ -50,8 +54,25 @@ class World:
         """Every rank's `value`, in rank order."""
         values = [value] * self.size
         if self.size > 1:
-            dist.all_gather_object(values, value)
+            dist.all_gather_object(values, value, self.hosts)
         return values
+
+    def highest(self, *values: int) -> list[int]:
+        """Each value's maximum over the ranks."""
+        if self.size == 1:
+            return list(values)
+        agreed = torch.tensor(values, dtype=torch.int64)
+        dist.all_reduce(agreed, dist.ReduceOp.MAX, self.hosts)
+        return agreed.tolist()
+
+    @contextmanager
+    def left_cleanly(self) -> Iterator[None]:
+        """After a failure the group is not torn down, since NCCL would wait for ranks that may never come."""
+        try:
+            yield
+        except Exception:
+            atexit.unregister(dist.destroy_process_group)
+            raise
 
     def on_main(self, action: Callable[[], T]) -> T:
         """Runs `action` on rank 0. Every rank gets its result, or its complaint."""
@@ -63,7 +84,7 @@ class World:
                 outcome[0] = action()
             except (UserError, DataError) as error:
                 outcome[0] = error
-        dist.broadcast_object_list(outcome)
+        dist.broadcast_object_list(outcome, group=self.hosts)
         if isinstance(outcome[0], Exception):
             raise outcome[0]
         return outcome[0]
@@ -75,11 +96,20 @@ def join_world(device_setting: str) -> World:
     size = int(os.environ.get("WORLD_SIZE", 1))
     if size == 1:
         return World(device)
-    if not dist.is_initialized():  # the jobs of a sweep share one group
+    hosts = _connect(device)
+    return World(device, dist.get_rank(), size, int(os.environ.get("LOCAL_WORLD_SIZE", 1)), hosts)
+
+
+@functools.cache  # the jobs of a sweep share their groups
+def _connect(device: torch.device) -> Any:
+    if not dist.is_initialized():
         on_gpu = device.type == "cuda"
-        dist.init_process_group("nccl" if on_gpu else "gloo", device_id=device if on_gpu else None)
+        store, rank, size = fresh_store()
+        dist.init_process_group(
+            "nccl" if on_gpu else "gloo", store=store, rank=rank, world_size=size, device_id=device if on_gpu else None
+        )
         atexit.register(dist.destroy_process_group)
-    return World(device, dist.get_rank(), size, int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+    return dist.new_group(backend="gloo")
 
 
 def _pick_device(setting: str, local_rank: int) -> torch.device:

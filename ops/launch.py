@@ -1,5 +1,6 @@
 """The one door through which kernels are launched, so that launches can be recorded and counted."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -25,6 +26,8 @@ class KernelBuildError(RuntimeError):
         reason = str(cause).strip().rpartition("\n")[2] or type(cause).__name__
         super().__init__(f"Triton cannot build {kernel.fn.__name__}: {reason}")
 
+
+_DEVICE_FAULT = re.compile("illegal|misaligned|device-side assert|launch failure|out of memory")
 
 _recordings: list[list[Launch]] = []
 _dry = ContextVar("dry", default=False)
@@ -69,4 +72,6 @@ def launch(kernel: Any, grid: tuple[int, ...], device: torch.device, *args: Any,
         else:
             kernel[grid](*args, **options)
     except Exception as error:  # a missing C compiler, ptxas and the driver each fail with a type of their own
+        if _DEVICE_FAULT.search(str(error)):  # an earlier kernel's, which surfaces at whatever call comes next
+            raise
         raise KernelBuildError(kernel, error) from error

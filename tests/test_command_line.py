@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from engine.cli import load_config
-from engine.run_dir import create_run_dir
+from engine.run_dir import RunDir
 from tests.support.runs import ROOT, checkpoint_of, finish, free_port, halfstep, metrics_of, result_of, start, train
 
 
@@ -61,7 +61,7 @@ def test_a_terminal_gets_a_bar_with_the_time_left(tiny):
 def test_two_jobs_in_one_second_get_two_folders(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(time, "strftime", lambda _: "now")
-    folders = [create_run_dir(load_config()).name for _ in range(2)]
+    folders = [RunDir().claim(load_config()).name for _ in range(2)]
     assert folders == ["now_resnet50_fp16_fused", "now_resnet50_fp16_fused_2"]
 
 

@@ -129,14 +129,14 @@ def _watch_a_step(learner: Learner, batch: Batch) -> tuple[list[Finding], list[s
 
 def _warm_up(learner: Learner, batch: Batch) -> None:
     """Finds a loss scale that does not overflow and gives the momentum random values. The weights stay as they are."""
-    updater = learner.updater
+    updater, floor = learner.updater, learner.config.precision.min_scale
     while True:
         before = updater.scaler_state()
         learner.step([batch], lr=0.0)
         after = updater.scaler_state()
-        if after.get("skipped_steps") == before.get("skipped_steps") or before["scale"] <= 1:
+        if after.get("skipped_steps") == before.get("skipped_steps") or before["scale"] <= floor:
             break
-        updater.load_scaler_state(after | {"scale": max(1.0, before["scale"] / 8)})
+        updater.load_scaler_state(after | {"scale": max(floor, before["scale"] / 8)})
     if before:
         updater.load_scaler_state(before)  # the scale that just worked, even if it was due to grow
     for state in updater.optimizer.state.values():

@@ -6,6 +6,8 @@ import importlib
 # Each is a module of this package with a `main(argv)`, imported only when it is asked for.
 BENCHMARKS = {
     "index": "the time and memory to open a cached index, at ImageNet's size and ten times that",
+    "kill": "kills a run at random moments, and compares its end with an uninterrupted one's",
+    "soak": "memory and open files over 5,000 steps",
     "loader": "images a second on one core, beside torchvision and DALI",
     "ops": "each fused op beside stock PyTorch, torch.compile, apex and Liger-Kernel",
     "step": "the whole training step beside stock loops, and with each fusion switched off",

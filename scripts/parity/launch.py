@@ -23,7 +23,7 @@ def train(folder: Path, overrides: Sequence[str], ranks: int, lock: int) -> None
     torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"]
     launcher = [sys.executable, *(torchrun if ranks > 1 else [])]
     command = [*launcher, str(_TRAINER), *overrides, as_override("run.dir", str(folder))]
-    folder.mkdir(parents=True)
+    folder.mkdir(parents=True, exist_ok=True)
     log = folder / "stderr.log"
     with (
         log.open("wb") as stderr,

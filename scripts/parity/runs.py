@@ -13,7 +13,6 @@ import yaml
 from engine.errors import UserError
 from scripts.parity.arms import Settings, settings_of
 
-UNFINISHED = "unfinished"  # the folder in which a study keeps its interrupted runs
 
 _RESULT_FIELDS = ("top1", "ips", "backends", "device", "ranks", "train_images", "val_images")
 
@@ -69,7 +68,6 @@ def find_runs(paths: Iterable[Path]) -> list[Run]:
             config.parent
             for config in sorted(path.rglob("config.yaml"))
             if (is_finished(config.parent) or (config.parent / "checkpoints").is_dir())
-            and UNFINISHED not in config.relative_to(path).parts
         ]
         if not found:
             raise UserError(f"there is no run in {path}. Give --runs the folders that hold config.yaml, or a parent.")

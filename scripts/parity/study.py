@@ -3,7 +3,6 @@
 import dataclasses
 import fcntl
 import hashlib
-import itertools
 import json
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -20,7 +19,7 @@ from engine.world import World
 from scripts.parity import launch
 from scripts.parity.arms import Arm, has_fused_ops, settings_of
 from scripts.parity.matching import Pair, departures, listed, pair_by_seed
-from scripts.parity.runs import UNFINISHED, DataSet, is_finished, load_run
+from scripts.parity.runs import DataSet, is_finished, load_run
 from scripts.parity.statistics import FEWEST_SEEDS
 
 PLAN_FILE = "study.json"
@@ -71,8 +70,6 @@ class Study:
                 print(f"{heading}: already finished", flush=True)
                 continue
             print(f"\n{heading}", flush=True)
-            if folder.exists():
-                self._set_aside(folder)
             overrides = [*self.shared, *arm.overrides, f"seed={seed}", f"audit.at_start={self.audit}"]
             launch.train(folder, overrides, self.ranks, lock)
         runs = {arm: [load_run(arm.run_folder(self.folder, seed)) for seed in self.seeds] for arm in self.configs}
@@ -116,15 +113,6 @@ class Study:
                 if run.data_set != data_set:
                     return [f"other data: {run.data_set.difference_from(data_set)}"]
         return []
-
-    def _set_aside(self, run: Path) -> None:
-        names = (self.folder / UNFINISHED / f"{run.parent.name}_{run.name}_{n}" for n in itertools.count(1))
-        kept = next(name for name in names if not name.exists())
-        kept.parent.mkdir(exist_ok=True)
-        for events in run.glob("*tfevents*"):  # under this name TensorBoard would show the stump among the real runs
-            events.rename(events.with_name(events.name.replace("tfevents", "unfinished")))
-        run.rename(kept)
-        print(f"An unfinished attempt is kept in {kept}", flush=True)
 
 
 @contextmanager

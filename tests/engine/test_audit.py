@@ -185,11 +185,11 @@ def test_a_run_whose_audit_proves_nothing_does_not_train(tiny):
         train(*tiny, *one_class, "audit.at_start=true", "train.max_steps=1")
 
 
-def test_a_failed_audit_stops_a_run_before_it_writes(tiny, tmp_path, monkeypatch):
+def test_a_failed_audit_stops_a_run_before_it_trains(tiny, tmp_path, monkeypatch):
     gradient_too_large(monkeypatch)
     with pytest.raises(AuditFailure, match=r"ops\.loss=reference"):
         train(*tiny, "audit.at_start=true")
-    assert not (tmp_path / "run").exists()
+    assert not (tmp_path / "run" / "metrics.jsonl").exists()
 
 
 def test_repeated_audits_are_plotted_and_change_nothing(tiny, tmp_path):

@@ -87,6 +87,12 @@ def train_on_one_rank(rank, folder):
         ]
     }
     results["synced"] = train("train.sync_batch_norm=true", "precision=fp32", steps=1)
+    overflowing = make_stepper(world)
+    if rank == 1:
+        overflowing.learner.model.layer1[0].conv1.register_forward_hook(lambda *args: args[2] + torch.inf)
+    results["start"] = overflowing.learner.state_dict()
+    overflowing.step([random_batch("cpu")], 0.1)
+    results["overflowed"] = overflowing.learner.state_dict()
     if rank == 1:
         capture.Recorder.record = lambda *_: 1 / 0
     results["failed capture"] = train("cuda_graph=true")
@@ -106,6 +112,9 @@ def test_two_ranks(two_ranks, subtests):
         for variant in ("plain", "accumulated", "compressed"):
             with subtests.test(f"the graph's route gives DDP's results: {variant}"):
                 torch.testing.assert_close(results["graph", variant], results["ddp", variant], rtol=1e-5, atol=1e-6)
+        with subtests.test("an overflow on one rank skips the step on all"):
+            torch.testing.assert_close(results["overflowed"]["model"], results["start"]["model"], rtol=0, atol=0)
+            assert results["overflowed"]["scaler"]["skipped_steps"] == 1
         with subtests.test("compression rounds the gradients"):
             assert not torch.equal(*(results["ddp", kind]["model"]["fc.weight"] for kind in ("plain", "compressed")))
         with subtests.test("when one rank's capture fails, all say why and go on with DDP"):

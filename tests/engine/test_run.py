@@ -59,7 +59,7 @@ def test_the_run_folder_holds_what_the_docs_say(runs):
     names = {re.sub(r"tfevents.*", "tfevents", str(path.relative_to(folder))) for path in folder.rglob("*.*")}
     assert names == {
         *("config.yaml", "metrics.jsonl", "result.json", "events.out.tfevents"),
-        *("checkpoints/last.pt", "checkpoints/best.pt"),
+        *("checkpoints/last.pt", "checkpoints/previous.pt", "checkpoints/best.pt", ".lock"),
     }
     assert OmegaConf.load(folder / "config.yaml").optim.lr == pytest.approx(0.1 * 12 / 256)
     scores = [line for line in metrics_of(folder) if "val/top1" in line]
@@ -100,13 +100,6 @@ def test_the_apex_path_without_apex_gives_the_way_to_build_it(tiny, monkeypatch)
     monkeypatch.setitem(sys.modules, "apex", None)
     with pytest.raises(UserError, match="APEX_XENTROPY=1"):
         train(*tiny, "ops.optimizer=apex")
-
-
-def test_an_earlier_run_is_never_overwritten(runs, photos):
-    before = (runs["fused"] / "config.yaml").read_text()
-    with pytest.raises(UserError, match="already holds"):
-        train(*tiny_run(photos, runs["fused"]))
-    assert (runs["fused"] / "config.yaml").read_text() == before
 
 
 @pytest.mark.parametrize(

@@ -21,7 +21,7 @@ from scripts.parity.matching import Pair, pair_by_settings
 from scripts.parity.runs import DataSet, find_runs
 from scripts.parity.scoring import Marks
 from scripts.parity.study import Plan
-from tests.support.runs import ROOT, events_of, result_of, start, tiny_run
+from tests.support.runs import ROOT, events_of, result_of, start, tiny_run, train
 
 BASELINE, CANDIDATE = "baseline_ops=reference", "candidate_ops=fused"
 ARMS = [Arm("baseline", "ops=reference"), Arm("candidate", "ops=fused")]
@@ -74,9 +74,7 @@ def study(photos, tmp_path_factory):
         process.send_signal(signal.SIGKILL)
     study.first_result_written = (folder / CANDIDATE / "seed_7" / "result.json").stat().st_mtime_ns
     # What a run leaves when it is killed later, without the time that it takes to get there.
-    (second_run / "checkpoints").mkdir(exist_ok=True)
-    (second_run / "checkpoints" / "last.pt").write_text("a week of training")
-    (second_run / "events.out.tfevents.1").touch()
+    train(*study.overrides, "ops=reference", "seed=7", f"run.dir='{second_run}'", "run.time_limit_minutes=1e-9")
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PYTHONPATH", str(home))
         study.code = main(study.arguments)
@@ -146,10 +144,9 @@ def test_a_pair_trains_on_the_same_batches_and_other_seeds_on_others(study):
     assert first_batch(BASELINE, 7) == first_batch(CANDIDATE, 7) != first_batch(CANDIDATE, 8)
 
 
-def test_a_killed_study_keeps_both_its_finished_and_its_unfinished_run(study):
+def test_a_killed_study_keeps_its_finished_run_and_goes_on_with_the_other(study):
     assert (study.folder / CANDIDATE / "seed_7" / "result.json").stat().st_mtime_ns == study.first_result_written
-    (kept,) = study.folder.glob("unfinished/*/checkpoints/last.pt")
-    assert kept.read_text() == "a week of training"
+    assert len(list((study.folder / BASELINE / "seed_7").glob("*tfevents*"))) == 2  # one from before, one from after
 
 
 def test_tensorboard_finds_each_run_under_its_arm_and_nothing_else(study):

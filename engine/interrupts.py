@@ -1,0 +1,60 @@
+"""Requests to stop: signals, a time limit, and the death of the launcher."""
+
+import os
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+
+from data.loader import STOP_SIGNALS
+
+TIME_LIMIT = 1000  # among the signals' numbers, as a reason to stop
+ORPHAN_GRACE_SECONDS = 30
+
+
+@dataclass
+class Interrupts:
+    deadline: float | None  # on time.monotonic()
+    received: int = 0
+
+    def reason(self) -> int:
+        """Why this rank wants to stop: a signal's number or TIME_LIMIT, or 0 if it does not."""
+        return self.received or (TIME_LIMIT if self.deadline is not None and time.monotonic() >= self.deadline else 0)
+
+    @contextmanager
+    def caught(self) -> Iterator[None]:
+        """Inside, a signal only sets `received`. A second Ctrl-C stops at once."""
+        with ExitStack() as restore:
+            if threading.current_thread() is threading.main_thread():
+                for number in STOP_SIGNALS:
+                    restore.callback(signal.signal, number, signal.signal(number, self._receive))
+            if "TORCHELASTIC_RUN_ID" in os.environ:
+                finished = threading.Event()
+                restore.callback(finished.set)
+                threading.Thread(target=self._watch_launcher, args=(finished,), daemon=True).start()
+            yield
+
+    def _receive(self, number: int, _frame: object) -> None:
+        if number == self.received == signal.SIGINT:
+            raise KeyboardInterrupt
+        self.received = number
+
+    def _watch_launcher(self, finished: threading.Event) -> None:
+        """torchrun puts each rank in a session of its own, so if it is killed they would train on unseen."""
+        while os.getppid() == _LAUNCHER:
+            if finished.wait(0.2):
+                return
+        self.received = signal.SIGHUP
+        if not finished.wait(ORPHAN_GRACE_SECONDS):  # stuck in a collective with a rank that has gone
+            os._exit(128 + signal.SIGHUP)
+
+
+_LAUNCHER = os.getppid()
+
+
+def describe(reason: int) -> str:
+    if reason == TIME_LIMIT:
+        return "run.time_limit_minutes"
+    return "the launcher's death" if reason == signal.SIGHUP else signal.Signals(reason).name

@@ -1,0 +1,49 @@
+"""How far a run has come, and how all its parts go into a checkpoint and come back."""
+
+import dataclasses
+from dataclasses import dataclass
+
+from engine.checkpoint import Checkpoint
+from engine.feed import Feed
+from engine.meter import Score
+from engine.step import Learner
+
+
+@dataclass
+class RunState:
+    first_epochs: int  # train.epochs when the run began
+    step: int = 0
+    val: Score | None = None  # of the weights at `step`, once they have been evaluated
+    best: Score | None = None
+    ips: float = 0.0
+
+
+def snapshot(state: RunState, learner: Learner, feed: Feed, curves: dict[str, int]) -> Checkpoint:
+    """All ranks call this together."""
+    with learner.statistics.averaged(learner.world) as rank_statistics:
+        weights = learner.state_dict()
+    meters = learner.world.gather(weights["meter"])
+    return {
+        **weights,
+        **dataclasses.asdict(state),
+        "meter": {name: sum(meter[name] for meter in meters) for name in meters[0]},
+        "rank_statistics": rank_statistics,
+        "classes": feed.data.classes,
+        "config": dataclasses.asdict(learner.config),
+        "data_fingerprint": feed.data.fingerprint,
+        "damaged": {"train": dict(feed.train_damage.known), "val": dict(feed.val_damage.known)},
+        "curves": curves,
+    }
+
+
+def restore(saved: Checkpoint, learner: Learner, feed: Feed) -> RunState:
+    """There is no random state to restore: every draw follows from the seed and the step."""
+    world = learner.world
+    meter = {name: total * world.is_main for name, total in saved["meter"].items()}  # only the ranks' sum is ever read
+    learner.load_state_dict(saved | {"meter": meter})
+    if len(saved["rank_statistics"]) == world.size:
+        learner.statistics.load(saved["rank_statistics"][world.rank])
+    feed.train_damage.record(saved["damaged"]["train"])
+    feed.val_damage.record(saved["damaged"]["val"])
+    val, best = (saved[name] and Score(**saved[name]) for name in ("val", "best"))
+    return RunState(saved["first_epochs"], saved["step"], val, best, saved["ips"])

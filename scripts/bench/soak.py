@@ -1,0 +1,45 @@
+"""`halfstep bench soak`: memory and open files over a long run, with its evaluations, saves and loader workers."""
+
+import argparse
+import statistics
+import tempfile
+from contextlib import suppress
+
+import psutil
+from rich.console import Console
+from rich.table import Table
+
+from .job import Job
+from .options import at_least
+
+PARTS = 5
+SMALL_RUN = ["model=resnet18", "data.image_size=24", "train.batch_size=8", "train.epochs=1000", "data.workers=1"]
+
+
+def main(argv: list[str]) -> int:
+    parser = argparse.ArgumentParser(prog="halfstep bench soak", description=__doc__)
+    parser.add_argument("--steps", type=at_least(2 * PARTS), default=5000)
+    parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="for the run, which is small by default")
+    options = parser.parse_intermixed_args(argv)
+    steps, samples = options.steps, list[tuple[int, float, int]]()
+    cadence = [f"log.every_steps={max(1, steps // 200)}", f"checkpoint.every_steps={max(5, steps // 50)}"]
+    with tempfile.TemporaryDirectory() as folder:
+        settings = [*SMALL_RUN, *cadence, *options.overrides, f"train.max_steps={steps}", f"run.dir='{folder}'"]
+        with Job(settings) as job:
+            for step in job.steps():
+                with suppress(psutil.Error):  # a worker may end while it is being looked at
+                    family = job.family()
+                    memory = sum(_own_memory(process) for process in family) / 2**20
+                    samples.append((step, memory, sum(process.num_fds() for process in family)))
+    table = Table("steps", "memory, MiB", "open files", box=None, pad_edge=False)
+    for part in range(PARTS):
+        first, last = part * steps // PARTS + 1, (part + 1) * steps // PARTS
+        if inside := [sample[1:] for sample in samples if first <= sample[0] <= last]:
+            table.add_row(f"{first}–{last}", *(f"{statistics.median(each):,.0f}" for each in zip(*inside, strict=True)))
+    Console().print(table, "Medians, over the trainer and its workers. A page that they share counts once.", sep="\n")
+    return 0
+
+
+def _own_memory(process: psutil.Process) -> int:
+    memory = process.memory_full_info()
+    return getattr(memory, "pss", memory.uss)

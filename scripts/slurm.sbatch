@@ -1,0 +1,35 @@
+#!/usr/bin/env bash
+# Trains on several nodes. When it is preempted or out of time it saves, goes back in the queue, and resumes.
+#
+#   sbatch scripts/slurm.sbatch runs/resnet50 experiment=resnet50_fp16 data.root=/data/imagenet
+#
+#SBATCH --job-name=halfstep
+#SBATCH --nodes=2
+#SBATCH --ntasks-per-node=1
+#SBATCH --gpus-per-node=8
+#SBATCH --exclusive
+#SBATCH --time=04:00:00
+#SBATCH --signal=B:USR1@120
+#SBATCH --requeue
+#SBATCH --open-mode=append
+set -uo pipefail
+run_dir=${1:?usage: sbatch slurm.sbatch RUN_DIR [KEY=VALUE...]}
+shift
+first_node=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
+
+# SLURM warns this script only. The ranks get SIGTERM, which every version of torchrun passes on.
+out_of_time=false
+trap 'out_of_time=true; scancel --signal=TERM "$SLURM_JOB_ID"' USR1
+trap : TERM  # preemption: the ranks save, and SLURM requeues the job by itself
+
+srun --cpus-per-task="$SLURM_CPUS_ON_NODE" torchrun \
+    --nnodes="$SLURM_JOB_NUM_NODES" --nproc-per-node="${GPUS:-gpu}" --max-restarts=3 \
+    --rdzv-backend=c10d --rdzv-id="$SLURM_JOB_ID" --rdzv-endpoint="$first_node:${PORT:-29400}" \
+    -m halfstep "run.dir='$run_dir'" "$@" &
+step=$!
+while wait "$step"; status=$?; kill -0 "$step" 2>/dev/null; do :; done  # a trap cuts `wait` short
+
+if "$out_of_time" && [ ! -e "$run_dir/result.json" ]; then
+    exec scontrol requeue "$SLURM_JOB_ID"
+fi
+exit "$status"

@@ -1,0 +1,167 @@
+"""Real processes, and the ways in which they are stopped."""
+
+import os
+import resource
+import signal
+import subprocess
+import sys
+
+import psutil
+import pytest
+import torch
+
+from scripts.bench import main as bench
+from tests.support.runs import ROOT, checkpoint_of, finish, free_port, metrics_of, result_of, start, train
+
+LONG = ["train.epochs=50", "log.every_steps=1"]
+
+
+@pytest.fixture(autouse=True)
+def _small_everywhere(small_resnet, monkeypatch, tmp_path):
+    """Gives the processes the small network too, once they import the model."""
+    (tmp_path / "site").mkdir()
+    (tmp_path / "site" / "sitecustomize.py").write_text(
+        "import sys\n"
+        "if any(word.endswith('train.py') for word in sys.orig_argv[1:3]):\n"
+        f"    sys.path.insert(0, {str(ROOT)!r})\n"
+        "    from models.resnet import ARCHITECTURES, Architecture\n"
+        "    ARCHITECTURES['resnet18'] = Architecture((1, 1, 1, 1), bottleneck=False, stem_width=8)\n"
+    )
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path / "site"))
+
+
+def wait_for_step(process, step):
+    for line in process.stdout:
+        if line.startswith(f"step {step}/"):
+            return psutil.Process(process.pid)
+    raise AssertionError(process.stderr.read())
+
+
+def test_sigterm_under_torchrun_saves_and_one_rank_goes_on_from_two(tiny, tmp_path):
+    settings, folder = [*tiny, *LONG, "precision=fp32"], tmp_path / "run"
+    job = start(ROOT / "train.py", *settings, "data.workers=1", ranks=2)
+    wait_for_step(job, 5).terminate()
+    log = finish(job, code=1).stdout
+    step = checkpoint_of(folder)["step"]
+    assert f"stopped by SIGTERM at step {step}, and saved" in log
+
+    # Two ranks compute what one does that accumulates over two, so a sample skipped or repeated would show.
+    alone = [*settings, "train.accumulate=2", f"train.max_steps={step + 2}"]
+    train(*alone)
+    train(*alone, f"run.dir='{tmp_path / 'whole'}'")
+    resumed, whole = checkpoint_of(folder)["model"], checkpoint_of(tmp_path / "whole")["model"]
+    torch.testing.assert_close(resumed["conv1.weight"], whole["conv1.weight"], rtol=1e-4, atol=1e-5)
+    assert [line["step"] for line in metrics_of(folder) if "train/loss" in line] == list(range(1, step + 3))
+
+
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGUSR1])
+def test_a_signal_to_every_process_spares_the_workers_and_saves(tiny, tmp_path, stop):
+    job = start(ROOT / "train.py", *tiny, *LONG, "data.workers=1")
+    trainer = wait_for_step(job, 2)
+    for process in [*trainer.children(), trainer]:
+        process.send_signal(stop)
+    stopped = finish(job, code=128 + stop)
+    assert f"stopped by {stop.name} at step {checkpoint_of(tmp_path / 'run')['step']}" in stopped.stdout
+    assert stopped.stderr == ""
+
+
+def test_torchrun_restarts_a_job_whose_rank_was_killed_and_it_goes_on(tiny, tmp_path):
+    launcher = ["--nproc-per-node=2", "--max-restarts=1", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+    job = start(ROOT / "train.py", *tiny, *LONG, "train.epochs=12", "run.dir=null", launcher=launcher, cwd=tmp_path)
+    wait_for_step(job, 10).children()[1].kill()
+    assert ", going on from step " in finish(job).stdout
+    (folder,) = (tmp_path / "runs").iterdir()
+    assert [line["step"] for line in metrics_of(folder) if "train/loss" in line] == list(range(1, 49))
+
+    # The ranks' statistics differ, and what they evaluated together is what they saved.
+    saved = checkpoint_of(folder)
+    assert not torch.equal(*saved["rank_statistics"])
+    torch.save(saved | {"val": None}, folder / "checkpoints" / "last.pt")
+    together = result_of(folder)
+    (folder / "result.json").unlink()
+    alone = train(*tiny, "train.epochs=12", "train.accumulate=2", f"run.dir='{folder}'")
+    assert (alone["correct1"], alone["loss"]) == (together["correct1"], pytest.approx(together["loss"], rel=1e-9))
+
+
+def test_when_a_nodes_launcher_dies_every_rank_saves_and_exits(tiny, tmp_path):
+    cluster = ["--nnodes=2", "--nproc-per-node=1", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+    first, second = (
+        start(ROOT / "train.py", *tiny, *LONG, "train.epochs=500", launcher=[*cluster, f"--node-rank={node}"])
+        for node in (0, 1)
+    )
+    wait_for_step(first, 2)
+    second.kill()
+    finish(second, code=-signal.SIGKILL)  # which returns only when its rank has closed the log too
+    log = finish(first, code=1).stdout
+    assert f"stopped by the launcher's death at step {checkpoint_of(tmp_path / 'run')['step']}" in log
+
+
+def test_a_killed_worker_ends_the_job_with_the_cause(tiny):
+    job = start(ROOT / "train.py", *tiny, *LONG, "data.workers=1")
+    wait_for_step(job, 2).children()[0].kill()
+    stderr = finish(job, code=1).stderr
+    assert stderr.startswith("error: a loader worker ")
+    assert "Traceback" not in stderr
+
+
+def test_a_failed_write_ends_the_job_and_leaves_the_checkpoint_whole(tiny, tmp_path):
+    train(*tiny, "train.max_steps=2")
+    last = tmp_path / "run" / "checkpoints" / "last.pt"
+    before = last.read_bytes()
+    job = subprocess.run(
+        [sys.executable, ROOT / "train.py", *tiny],
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (len(before) // 2,) * 2),
+        capture_output=True,
+        text=True,
+    )
+    assert (job.returncode, len(job.stderr.splitlines())) == (1, 1)
+    assert "File too large" in job.stderr
+    assert last.read_bytes() == before
+    assert sorted(path.name for path in last.parent.iterdir()) == ["best.pt", "last.pt"]
+    assert train(*tiny)["steps"] == 8
+
+
+@pytest.mark.parametrize(("ranks", "kills"), [(1, 3), (3, 1)])
+def test_a_run_killed_at_random_ends_bit_for_bit(tiny, capsys, monkeypatch, ranks, kills):
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    settings = [each for each in tiny if not each.startswith("run.dir")]
+    assert bench(["kill", f"--kills={kills}", f"--ranks={ranks}", "--seed=1", *settings, "train.epochs=20"]) == 0
+    assert f"{kills} kills" in capsys.readouterr().out
+
+
+def test_the_soak_reports_each_part_of_a_run(tiny, capsys):
+    settings = [each for each in tiny if not each.startswith("run.dir")]
+    assert bench(["soak", "--steps=20", *settings, "train.epochs=5"]) == 0
+    rows = [line.split() for line in capsys.readouterr().out.splitlines() if "–" in line]
+    assert [row[0] for row in rows] == ["1–4", "5–8", "9–12", "13–16", "17–20"]
+
+
+@pytest.mark.parametrize(
+    ("warned", "finished", "requeued"), [(True, False, True), (True, True, False), (False, False, False)]
+)
+def test_the_slurm_script_requeues_only_an_unfinished_run_that_ran_out_of_time(tmp_path, warned, finished, requeued):
+    stand_ins = {
+        "scontrol": 'echo "scontrol $*" >>calls; echo node1',
+        "scancel": 'echo "scancel $*" >>calls; touch cancelled',
+        "srun": 'echo "srun $*" >>calls; '
+        + "kill -USR1 $PPID; until [ -e cancelled ]; do sleep 0.05; done; " * warned
+        + "exit 7",
+    }
+    for name, script in stand_ins.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\n{script}\n")
+        (tmp_path / name).chmod(0o755)
+    if finished:
+        (tmp_path / "result.json").touch()
+    slurm = {
+        "SLURM_JOB_ID": "42",
+        "SLURM_JOB_NODELIST": "node[1-2]",
+        "SLURM_JOB_NUM_NODES": "2",
+        "SLURM_CPUS_ON_NODE": "8",
+    }
+    env = os.environ | slurm | {"PATH": f"{tmp_path}:{os.environ['PATH']}"}
+    job = subprocess.run(
+        [ROOT / "scripts/slurm.sbatch", ".", "seed=3"], cwd=tmp_path, env=env, capture_output=True, timeout=60
+    )
+    calls = (tmp_path / "calls").read_text()
+    assert "--rdzv-endpoint=node1:29400 -m halfstep run.dir='.' seed=3" in calls
+    assert ("scontrol requeue 42" in calls, job.returncode) == (requeued, 0 if requeued else 7)
