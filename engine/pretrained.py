@@ -1,0 +1,35 @@
+"""Starts a training run from `model.weights`."""
+
+from data.augment import MEAN, STD
+from data.indexing.names import canonical
+from engine.config import Config
+from engine.weights import Weights, open_weights
+from models import ResNet
+from models.weights import CLASSIFIER, load_into
+
+
+def load_for_training(model: ResNet, config: Config, classes: list[str]) -> str:
+    """Loads the weights into a freshly built model, and returns a line for the run's header."""
+    assert config.model.weights
+    weights = open_weights(config.model.weights, architecture=config.model.name, ema=config.model.use_ema)
+    rows, remark = _classifier_rows(weights, classes)
+    backbone = {key: value for key, value in weights.state.items() if key not in CLASSIFIER}
+    load_into(model, backbone | ({key: weights.state[key][rows] for key in CLASSIFIER} if rows else {}))
+    if (theirs := weights.preprocessing) and (theirs.mean, theirs.std) != (MEAN, STD):
+        remark += "; training normalises with ImageNet's mean and std, not with the weights' own"
+    return f"{weights.source}, {remark}"
+
+
+def _classifier_rows(weights: Weights, classes: list[str]) -> tuple[list[int] | None, str]:
+    """For each of `classes` its row in the weights' classifier, or None if that is no use here. And why."""
+    if weights.num_classes != len(classes):
+        had = f"{weights.num_classes:,}" if weights.num_classes else "none"
+        return None, f"with a new classifier for {len(classes):,} classes (it had {had})"
+    in_order = list(range(len(classes)))
+    row_of = {canonical(name): row for row, name in enumerate(weights.classes or ())}
+    if row_of.keys() == set(map(canonical, classes)):
+        rows = [row_of[canonical(name)] for name in classes]
+        return rows, "with its classifier" + " reordered by class name" * (rows != in_order)
+    if weights.classes:
+        return None, f"with a new classifier: its {len(classes):,} classes have other names than the data's"
+    return in_order, "with its classifier, whose unnamed classes are taken to be in the data's order"

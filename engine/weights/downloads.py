@@ -1,0 +1,71 @@
+"""Public weights, through the caches of their own clients."""
+
+from pathlib import Path
+
+import torch
+
+from engine.errors import UserError
+
+from .description import Description, Preprocessing
+from .files import HUB_NAMES
+
+
+def from_hub(name: str) -> Path:
+    """The weights of OWNER/NAME or OWNER/NAME@REVISION, with the config.json beside them if there is one."""
+    from huggingface_hub import errors, hf_hub_download
+
+    repository, _, revision = name.partition("@")
+
+    def fetch(file: str) -> Path | None:
+        try:
+            return Path(hf_hub_download(repository, file, revision=revision or None))
+        except errors.RemoteEntryNotFoundError:
+            return None
+
+    try:
+        path = next(filter(None, map(fetch, HUB_NAMES)), None)
+        fetch("config.json")
+    except errors.HFValidationError as error:
+        raise UserError(f"hf:{name} is not of the form hf:OWNER/NAME, such as hf:timm/resnet50.a1_in1k.") from error
+    except (errors.RepositoryNotFoundError, errors.RevisionNotFoundError) as error:
+        raise UserError(f"hf:{name} is not on the hub, or needs `hf auth login`. Check the name.") from error
+    except Exception as error:  # from the HTTP client, the transfer backend or the disk
+        raise UserError(
+            f"cannot download hf:{name}: {_first_line(error)}\n"
+            "Check the name and the connection, or download it elsewhere and give its folder."
+        ) from error
+    if path is None:
+        raise UserError(f"hf:{name} has neither {' nor '.join(HUB_NAMES)}.")
+    return path
+
+
+def from_torchvision(name: str, architecture: str) -> tuple[Path, Description]:
+    import torchvision
+
+    if architecture not in torchvision.models.list_models():
+        raise UserError(f"torchvision has no weights for {architecture}. Look for it under hf:timm/.")
+    choices = torchvision.models.get_model_weights(architecture).__members__
+    if name not in choices:
+        raise UserError(f"torchvision has no {name} for {architecture}. Choose from {', '.join(choices)}.")
+    url, transforms = choices[name].url, choices[name].transforms()
+    path = Path(torch.hub.get_dir()) / "checkpoints" / url.rpartition("/")[2]  # where torchvision looks too
+    if not path.exists():
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            torch.hub.download_url_to_file(url, str(path), hash_prefix=path.stem.rpartition("-")[2])
+        except Exception as error:  # from urllib, the checksum or the disk
+            raise UserError(
+                f"cannot download {url}: {_first_line(error)}\nCheck the connection, or put a copy at {path}."
+            ) from error
+    preprocessing = Preprocessing(
+        transforms.crop_size[0],
+        transforms.resize_size[0],
+        transforms.interpolation.value,
+        tuple(transforms.mean),
+        tuple(transforms.std),
+    )
+    return path, Description(architecture, preprocessing=preprocessing)
+
+
+def _first_line(error: Exception) -> str:
+    return (str(error).strip() or type(error).__name__).splitlines()[0]

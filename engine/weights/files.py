@@ -1,0 +1,93 @@
+"""Reads a file of weights, whatever its suffix says. Nothing here runs pickled code."""
+
+import argparse
+import pickle
+import warnings
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+
+from engine import checkpoint
+from engine.errors import UserError
+
+from .description import Description, Preprocessing, from_timm_config
+
+HUB_NAMES = ("model.safetensors", "pytorch_model.bin")
+METADATA_KEY = "config"  # under which an export carries its own config.json
+
+
+def weights_in(folder: Path) -> Path:
+    """The file that a run's folder, an export or a copy of a hub repository stands for."""
+    names = ("checkpoints/best.pt", "best.pt", *HUB_NAMES)
+    if found := next((folder / name for name in names if (folder / name).is_file()), None):
+        return found
+    raise UserError(f"{folder} is a folder that has none of {', '.join(names)}. Name the file of weights.")
+
+
+def config_beside(path: Path) -> Path | None:
+    """A config.json speaks only for the files that the hub pairs it with."""
+    config = path.with_name("config.json")
+    return config if path.name in HUB_NAMES and config.is_file() else None
+
+
+def is_checkpoint(content: Any) -> bool:
+    return isinstance(content, dict) and isinstance(content.get("format"), int) and "classes" in content
+
+
+def read_file(path: Path) -> tuple[Any, Description]:
+    try:
+        with path.open("rb") as file:
+            head = file.read(32)
+        if head.startswith(b"version https://git-lfs"):
+            raise UserError(f"{path} is a Git LFS pointer, not the weights. Fetch them with git lfs pull.")
+        content, description = _read_safetensors(path) if head[8:9] == b"{" else _read_torch(path)
+        if description == Description() and (config := config_beside(path)):
+            text = config.read_bytes()
+            if b'"architecture"' in text.replace(b"\0", b""):  # other programs write a config.json too
+                description = from_timm_config(text, str(config))
+    except OSError as error:
+        raise UserError(f"cannot read {error.filename or path}: {error.strerror or error}.") from error
+    return content, description
+
+
+def _read_safetensors(path: Path) -> tuple[Any, Description]:
+    try:
+        with safe_open(path, "pt") as file:
+            content = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118 (it is no mapping)
+            config = (file.metadata() or {}).get(METADATA_KEY, "")
+    except SafetensorError as error:
+        raise UserError(f"{path} is cut short or damaged: {error}.") from error
+    return content, from_timm_config(config, f"the header of {path}") if '"architecture"' in config else Description()
+
+
+def _read_torch(path: Path) -> tuple[Any, Description]:
+    try:
+        # The training scripts of torchvision and timm save their arguments, as a Namespace, which is only a record.
+        with torch.serialization.safe_globals([argparse.Namespace]), warnings.catch_warnings(action="ignore"):
+            if zipfile.is_zipfile(path) and path.suffix != ".safetensors":
+                content = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+            else:
+                with path.open("rb") as file:
+                    content = torch.load(file, map_location="cpu", weights_only=True)
+    except Exception as error:  # each layer of the format fails in a way of its own
+        if isinstance(error, pickle.UnpicklingError) and "GLOBAL" in str(error):
+            raise UserError(
+                f"{path} holds pickled objects, and loading them could run any code. "
+                "Where you trust it, save only its tensors: torch.save(model.state_dict(), FILE)."
+            ) from error
+        raise UserError(f"{path} is cut short, or is neither a PyTorch nor a safetensors file of weights.") from error
+    if is_checkpoint(content):
+        return _read_checkpoint(path)
+    architecture = content.get("arch") if isinstance(content, dict) else None
+    return content, Description(architecture.split(".")[0] if isinstance(architecture, str) else None)
+
+
+def _read_checkpoint(path: Path) -> tuple[Any, Description]:
+    saved = checkpoint.read(path)  # with its checksums and its format checked
+    if "config" not in saved:  # cut down to the keys that other programs need
+        return saved, Description(classes=saved["classes"])
+    model, data = saved["config"]["model"], saved["config"]["data"]
+    return saved, Description(model["name"], saved["classes"], Preprocessing(data["eval_size"], data["eval_resize"]))

@@ -1,0 +1,93 @@
+"""From what the user typed to weights that are known to fit one of our architectures."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from engine.checkpoint import Checkpoint
+from engine.errors import UserError
+from engine.text import printable
+from models import ARCHITECTURES
+from models.weights import StateDict, architecture_of, count_classes, find_state_dict, mismatches
+
+from .description import Description, Preprocessing
+from .downloads import from_hub, from_torchvision
+from .files import is_checkpoint, read_file, weights_in
+
+DEFAULT_ARCHITECTURE = "resnet50"
+_TRAINING_STATE = ("model", "ema", "optimizer")
+
+
+@dataclass(frozen=True)
+class Weights:
+    source: str  # for people
+    path: Path
+    state: StateDict  # in fp32, without counters, and perhaps without a classifier
+    architecture: str
+    classes: list[str] | None
+    preprocessing: Preprocessing | None
+    caveats: tuple[str, ...]
+    run: Checkpoint | None  # the rest of a halfstep checkpoint
+
+    @property
+    def num_classes(self) -> int:
+        return count_classes(self.state)
+
+
+def open_weights(source: str, *, architecture: str | None = None, ema: bool = False, option: str = "model=") -> Weights:
+    """Without `architecture`, the weights choose it. `option` is how this command's user names one."""
+    path, published = _locate(source, architecture or DEFAULT_ARCHITECTURE)
+    content, description = read_file(path)
+    description = published or description
+    name = printable(source if source.startswith(("hf:", "torchvision:")) else str(path))
+    state = find_state_dict(content, ema=ema)
+    if state is None:
+        if ema and find_state_dict(content):
+            raise UserError(f"{name} has no EMA weights. Leave out model.use_ema=true or --ema to use the plain ones.")
+        raise UserError(f"{name} holds no state dict, neither at its top nor under 'model' or 'state_dict'.")
+    architecture = _fitting_architecture(name, state, description, architecture, option)
+    if unusable := [key for key, value in state.items() if not value.is_floating_point()]:
+        raise UserError(f"{name} has values that are not floating-point, in {_some(unusable)}.")
+    state = {key: value.float() for key, value in state.items()}
+    if unusable := [key for key, value in state.items() if not value.isfinite().all()]:
+        raise UserError(f"{name} has an inf or a NaN in {_some(unusable)}.")
+    classes = description.classes
+    if classes and len(classes) != count_classes(state):
+        raise UserError(f"{name} names {len(classes):,} classes, and its classifier has {count_classes(state):,}.")
+    run = None
+    if is_checkpoint(content) and "config" in content:
+        run = {key: value for key, value in content.items() if key not in _TRAINING_STATE}
+    name += " (EMA)" * ema
+    return Weights(name, path, state, architecture, classes, description.preprocessing, description.caveats, run)
+
+
+def _locate(source: str, architecture: str) -> tuple[Path, Description | None]:
+    if source.startswith("hf:"):
+        return from_hub(source.removeprefix("hf:")), None
+    if source.startswith("torchvision:"):
+        return from_torchvision(source.removeprefix("torchvision:"), architecture)
+    path = Path(source).expanduser()
+    if not path.exists():
+        raise UserError(
+            f"there is no file {printable(source)}. Weights are a file, hf:OWNER/NAME or torchvision:IMAGENET1K_V2."
+        )
+    return weights_in(path) if path.is_dir() else path, None
+
+
+def _fitting_architecture(name: str, state: StateDict, stated: Description, wanted: str | None, option: str) -> str:
+    # Shapes alone do not tell: timm's resnetaa50, for one, has exactly ResNet-50's.
+    if stated.architecture and stated.architecture not in ARCHITECTURES:
+        raise UserError(
+            f"{name} is a {printable(stated.architecture)}, which halfstep does not build. "
+            f"It has {', '.join(ARCHITECTURES)}."
+        )
+    chosen = wanted or stated.architecture or architecture_of(state) or DEFAULT_ARCHITECTURE
+    if faults := mismatches(state, chosen):
+        listed = "; ".join(f"{kind}: {_some(keys)}" for kind, keys in faults.items())
+        fits = architecture_of(state)
+        advice = f"They are {fits}'s: use {option}{fits}." if fits else "They fit none of halfstep's models."
+        raise UserError(f"the weights in {name} do not fit {chosen}. Keys {listed}.\n{advice}")
+    return chosen
+
+
+def _some(keys: list[str], shown: int = 3) -> str:
+    return printable(", ".join(keys[:shown])) + (f" and {len(keys) - shown} more" if len(keys) > shown else "")
