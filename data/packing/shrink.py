@@ -9,20 +9,22 @@ from PIL import ExifTags, Image
 from ..decode import Picture
 
 QUALITY = 90
+WORTHWHILE = 0.9  # of its bytes, which is what an image that keeps its size must come down to
 
 
 def shrink(encoded: bytes, max_short_side: int) -> bytes:
-    """A JPEG with that short side, or the same bytes if the image is no larger. Raises BadImage."""
+    """A JPEG of at most that short side. Raises BadImage.
+
+    Decoding time goes by bytes as much as by pixels, so a small image is saved again too, if that makes it lighter.
+    """
     picture = Picture(encoded)
     width, height = picture.width, picture.height
-    scale = max_short_side / min(width, height)
-    if scale >= 1:
-        return encoded
+    scale = min(1, max_short_side / min(width, height))
     image = Image.fromarray(picture.crop((0, 0, width, height)))
     image = image.resize((round(width * scale), round(height * scale)), Image.Resampling.LANCZOS)
     shrunk = io.BytesIO()
     image.save(shrunk, "JPEG", quality=QUALITY, subsampling="4:2:0", exif=_orientation_tag(encoded))
-    return shrunk.getvalue()
+    return shrunk.getvalue() if scale < 1 or shrunk.tell() <= WORTHWHILE * len(encoded) else encoded
 
 
 def _orientation_tag(encoded: bytes) -> bytes:

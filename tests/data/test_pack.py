@@ -118,6 +118,13 @@ def test_only_large_training_images_are_shrunk_and_damaged_ones_are_kept(index_o
     assert [fault.split("/")[-1].split(":")[0] for fault in outcome.damaged] == ["gone.jpg", "torn.jpg"]
 
 
+def test_a_small_image_is_saved_again_only_if_that_makes_it_lighter():
+    pixels = np.random.default_rng(0).integers(256, size=(64, 64, 3), dtype=np.uint8)
+    heavy, light = (encode(pixels, "JPEG", quality=quality) for quality in (100, 80))
+    assert (decode(shrink(heavy, 384)).shape, shrink(light, 384)) == (pixels.shape, light)
+    assert len(shrink(heavy, 384)) < 0.6 * len(heavy)
+
+
 def test_shrinking_is_antialiased():
     stripes = np.tile(np.array([0, 255], np.uint8), (96, 48))
     assert np.abs(decode(shrink(encode(stripes, "PNG"), 32))[:, 2:-2] - 127.5).max() < 4
