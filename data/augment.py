@@ -14,15 +14,15 @@ from .jpeg import Box
 MEAN = (0.485, 0.456, 0.406)
 STD = (0.229, 0.224, 0.225)
 
-_AREA = (0.08, 1.0)
+MIN_AREA = 0.08
 _ASPECT = (3 / 4, 4 / 3)
 _LONGEST = 16  # times the short side
 
 
-def random_box(width: int, height: int, rng: random.Random) -> Box:
+def random_box(width: int, height: int, rng: random.Random, min_area: float = MIN_AREA) -> Box:
     """Distributed as in torchvision's RandomResizedCrop."""
     for _ in range(10):
-        area = width * height * rng.uniform(*_AREA)
+        area = width * height * rng.uniform(min_area, 1)
         aspect = math.exp(rng.uniform(math.log(_ASPECT[0]), math.log(_ASPECT[1])))
         w, h = round(math.sqrt(area * aspect)), round(math.sqrt(area / aspect))
         if 0 < w <= width and 0 < h <= height:
@@ -33,13 +33,13 @@ def random_box(width: int, height: int, rng: random.Random) -> Box:
     return left, top, left + w, top + h
 
 
-def random_crop(picture: Picture, size: int, rng: random.Random) -> Tensor:
+def random_crop(picture: Picture, size: int, rng: random.Random, min_area: float = MIN_AREA) -> Tensor:
     """A training view, flipped half of the time."""
-    image = resize(picture.crop(random_box(picture.width, picture.height, rng), size), size, size)
+    image = resize(picture.crop(random_box(picture.width, picture.height, rng, min_area), size), size, size)
     return image.flip(3) if rng.random() < 0.5 else image
 
 
-def centre_crop(picture: Picture, short_side: int, size: int) -> Tensor:
+def centre_crop(picture: Picture, short_side: int, size: int, interpolation: str = "bilinear") -> Tensor:
     """torchvision's Resize(short_side), then CenterCrop(size)."""
     shortest = min(picture.width, picture.height)
     # A strip of 1×30,000 pixels would grow to gigabytes, so its ends, which the crop never reaches, go first.
@@ -47,10 +47,10 @@ def centre_crop(picture: Picture, short_side: int, size: int) -> Tensor:
     pixels = picture.crop((x, y, picture.width - x, picture.height - y))
     height, width = (int(short_side * side / shortest) for side in pixels.shape[:2])
     left, top = round((width - size) / 2), round((height - size) / 2)
-    return resize(pixels, height, width)[:, :, top : top + size, left : left + size]
+    return resize(pixels, height, width, interpolation)[:, :, top : top + size, left : left + size]
 
 
-def resize(pixels: np.ndarray, height: int, width: int) -> Tensor:
-    """Pillow's antialiased bilinear filter, in torch's faster code."""
+def resize(pixels: np.ndarray, height: int, width: int, interpolation: str = "bilinear") -> Tensor:
+    """Pillow's antialiased bilinear or bicubic filter, in torch's faster code."""
     image = torch.from_numpy(pixels)[None].permute(0, 3, 1, 2)
-    return F.interpolate(image, (height, width), mode="bilinear", antialias=True)
+    return F.interpolate(image, (height, width), mode=interpolation, antialias=True)

@@ -1,7 +1,7 @@
 """Turns a sampler's requests into batches."""
 
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple, Protocol
@@ -9,10 +9,11 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from .augment import centre_crop, random_crop
+from .augment import MIN_AREA, centre_crop, random_crop
 from .decode import BadImage, Picture
 from .errors import DataError
 from .index import Split
+from .policies import Policy
 from .sampler import Request
 
 MAX_REPLACEMENTS = 50  # for one sample
@@ -58,13 +59,18 @@ class _Images:
 
 @dataclass(frozen=True)
 class TrainImages(_Images):
+    sizes: Sequence[int] = ()  # for the first epochs, if they have others than `size`
+    min_area: float = MIN_AREA
+    policy: Policy = field(default_factory=Policy)
+
     def load(self, request: Request, memory: Tensor | None = None) -> Loaded:
         """A damaged image is replaced by a random other one, with that one's label."""
-        pixels, samples, damaged = _pixels(memory, len(request.samples), self.size), [], dict[int, str]()
+        size = _size_for(request, self.sizes, self.size)
+        pixels, samples, damaged = _pixels(memory, len(request.samples), size), [], dict[int, str]()
         for slot, sample, seed in zip(pixels, request.samples, request.seeds, strict=True):
             rng = random.Random(seed)
             for _ in range(MAX_REPLACEMENTS):
-                if (view := self._view(sample, partial(random_crop, size=self.size, rng=rng), damaged)) is not None:
+                if (view := self._view(sample, partial(self._augment, size=size, rng=rng), damaged)) is not None:
                     break
                 sample = rng.randrange(len(self))
             else:
@@ -76,15 +82,21 @@ class TrainImages(_Images):
             samples.append(sample)
         return Loaded(Batch(pixels, torch.from_numpy(self.split.labels[samples])), damaged)
 
+    def _augment(self, picture: Picture, size: int, rng: random.Random) -> Tensor:
+        image = random_crop(picture, size, rng, self.min_area)
+        return self.policy(image, rng.getrandbits(63)) if self.policy else image
+
 
 @dataclass(frozen=True)
 class EvalImages(_Images):
     short_side: int
+    interpolation: str = "bilinear"
 
     def load(self, request: Request, memory: Tensor | None = None) -> Loaded:
         """A damaged image is left out, for the caller to count as wrong."""
         pixels, damaged = _pixels(memory, len(request.samples), self.size), dict[int, str]()
-        crop, samples = partial(centre_crop, short_side=self.short_side, size=self.size), list[int]()
+        crop = partial(centre_crop, short_side=self.short_side, size=self.size, interpolation=self.interpolation)
+        samples = list[int]()
         for sample in request.samples:
             if (view := self._view(sample, crop, damaged)) is not None:
                 pixels[len(samples)] = view
@@ -100,23 +112,28 @@ class SyntheticImages:
     num_classes: int
     size: int
     pinned: bool = False
-    _batches: dict[int, Batch] = field(default_factory=dict)
+    sizes: Sequence[int] = ()
+    _batches: dict[tuple[int, int], Batch] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return self.images
 
     def load(self, request: Request, memory: Tensor | None = None) -> Loaded:
-        count = len(request.samples)
-        if count not in self._batches:
+        count, size = len(request.samples), _size_for(request, self.sizes, self.size)
+        if (count, size) not in self._batches:
             generator = torch.Generator().manual_seed(0)
-            pixels = torch.randint(256, (count, self.size, self.size, 3), dtype=torch.uint8, generator=generator)
+            pixels = torch.randint(256, (count, size, size, 3), dtype=torch.uint8, generator=generator)
             labels = torch.randint(self.num_classes, (count,), generator=generator)
-            self._batches[count] = Batch(pixels.pin_memory() if self.pinned else pixels, labels)
-        return Loaded(self._batches[count], {})
+            self._batches[count, size] = Batch(pixels.pin_memory() if self.pinned else pixels, labels)
+        return Loaded(self._batches[count, size], {})
 
 
 def describe_fault(split: Split, sample: int, error: Exception) -> str:
     return f"{split.name(sample)}: {getattr(error, 'strerror', None) or error}"
+
+
+def _size_for(request: Request, sizes: Sequence[int], last: int) -> int:
+    return sizes[request.epoch] if request.epoch < len(sizes) else last
 
 
 def _pixels(memory: Tensor | None, count: int, size: int) -> Tensor:

@@ -16,6 +16,7 @@ class Request:
 
     samples: list[int]
     seeds: list[int]  # one for each sample's augmentation; none for evaluation
+    epoch: int = 0
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,7 @@ class TrainSampler:
     rank: int = 0
     ranks: int = 1
     accumulate: int = 1
+    repeats: int = 1  # views of each image in a batch. An epoch keeps its length, and so sees fewer images
 
     @property
     def steps_per_epoch(self) -> int:
@@ -43,11 +45,16 @@ class TrainSampler:
             epoch, step_in_epoch = divmod(step, self.steps_per_epoch)
             if epoch != shuffled_epoch:
                 rng = np.random.default_rng([self.seed, epoch])
-                order, seeds = rng.permutation(self.images), rng.integers(2**63, size=self.images)
+                order, seeds = self._repeated(rng.permutation(self.images)), rng.integers(2**63, size=self.images)
                 shuffled_epoch = epoch
             first = step_in_epoch * self.batch_size + self.rank * self.accumulate * size
             for start in range(first, first + self.accumulate * size, size):
-                yield Request(order[start : start + size].tolist(), seeds[start : start + size].tolist())
+                yield Request(order[start : start + size].tolist(), seeds[start : start + size].tolist(), epoch)
+
+    def _repeated(self, order: np.ndarray) -> np.ndarray:
+        """An image's views are spread over its batch, so that they fall to different ranks and are not mixed."""
+        batches = order.repeat(self.repeats)[: self.steps_per_epoch * self.batch_size].reshape(-1, self.batch_size)
+        return batches[:, np.argsort(np.arange(self.batch_size) % self.repeats, kind="stable")].ravel()
 
 
 def eval_requests(images: int, batch_size: int, rank: int = 0, ranks: int = 1) -> list[Request]:

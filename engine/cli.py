@@ -27,6 +27,7 @@ _GROUPS = ("model", "ops", "precision", "data", "recipe", "experiment")
 def register_with_hydra() -> None:
     ConfigStore.instance().store(name="schema", node=Config)
     OmegaConf.register_new_resolver("sweep_dir", lambda run_dir: os.path.expanduser(run_dir or "runs"), replace=True)
+    OmegaConf.register_new_resolver("if_resnext", lambda name, yes, no: yes if "resnext" in name else no, replace=True)
 
 
 def load_config(overrides: Sequence[str] = ()) -> Config:
@@ -91,6 +92,6 @@ def _explain(error: BaseException) -> str:
 def _unknown_key(key: str, keys: list[str]) -> str:
     same_name = [known for known in keys if key.split(".")[-1] == known.split(".")[-1] and "recipe." not in known]
     inside = [known for known in keys if known.startswith(f"{key}.")]
-    guesses = inside or same_name or difflib.get_close_matches(key, keys, n=1)
+    guesses = inside or same_name or difflib.get_close_matches(key, keys, n=2)
     hint = f"Did you mean {' or '.join(guesses)}?" if guesses else "--help lists them all."
     return f"there is no setting '{key}'. {hint}"

@@ -9,6 +9,9 @@ from omegaconf import II, MISSING
 class ModelConfig:
     name: str = MISSING
     zero_init_residual: bool = False
+    weights: str | None = None
+    use_ema: bool = False
+    freeze_backbone: bool = False
 
 
 @dataclass
@@ -42,7 +45,9 @@ class SyntheticConfig:
 class DataConfig:
     name: str = MISSING
     root: str | None = None
-    image_size: int = 224
+    image_size: int = II("recipe.image_size")
+    start_size: int | None = None
+    rise_epochs: list[float] | None = None
     eval_size: int | None = None
     eval_resize: int | None = None
     workers: int | None = None
@@ -62,6 +67,11 @@ class RecipeConfig:
     lr: float = MISSING
     warmup_epochs: float = 0.0
     milestones: list[float] = field(default_factory=list)
+    image_size: int = 224
+    start_size: int | None = None
+    rise_epochs: list[float] = field(default_factory=lambda: [0.0, 0.0])
+    eval_size: int = 224
+    eval_resize: int = 256
 
 
 @dataclass
@@ -77,6 +87,7 @@ class TrainConfig:
 
 @dataclass
 class OptimConfig:
+    name: str = "sgd"
     lr: float | None = None
     schedule: str = MISSING
     milestones: list[float] | None = None
@@ -88,6 +99,22 @@ class OptimConfig:
     weight_decay: float = MISSING
     norm_weight_decay: float = II("optim.weight_decay")
     max_grad_norm: float | None = None
+
+
+@dataclass
+class AugmentConfig:
+    min_area: float = 0.08
+    policy: str = "none"
+    erasing: float = 0.0
+    repeats: int = 1
+    mixup: float = 0.0
+    cutmix: float = 0.0
+
+
+@dataclass
+class EmaConfig:
+    decay: float | None = None
+    every_steps: int = 1
 
 
 @dataclass
@@ -127,11 +154,14 @@ class Config:
     recipe: RecipeConfig = field(default_factory=RecipeConfig)
     train: TrainConfig = field(default_factory=TrainConfig)
     optim: OptimConfig = field(default_factory=OptimConfig)
+    augment: AugmentConfig = field(default_factory=AugmentConfig)
+    ema: EmaConfig = field(default_factory=EmaConfig)
     audit: AuditConfig = field(default_factory=AuditConfig)
     log: LogConfig = field(default_factory=LogConfig)
     checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
     profile: ProfileConfig = field(default_factory=ProfileConfig)
     run: RunConfig = field(default_factory=RunConfig)
+    mode: str = "train"
     device: str = "auto"
     cuda_graph: bool | None = None
     compile: bool = False

@@ -1,5 +1,6 @@
 """Opens the data set that a config names."""
 
+import math
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,7 +9,9 @@ from data.batches import BatchSource, EvalImages, SyntheticImages, TrainImages
 from data.demo import demo_folder
 from data.imagenette import imagenette_folder
 from data.layouts import open_index
+from data.policies import Policy
 from engine.config import Config
+from engine.schedule import image_size
 
 
 @dataclass(frozen=True)
@@ -29,12 +32,13 @@ def open_data_set(config: Config, *, pinned: bool) -> DataSet:
     data = config.data
     assert data.eval_size
     assert data.eval_resize
+    rising = [image_size(data, epoch) for epoch in range(math.ceil(max(data.rise_epochs or [0])))]
     if data.name == "synthetic":
         sizes = data.synthetic
         return DataSet(
             "synthetic (generated)",
             [f"class_{label}" for label in range(sizes.num_classes)],
-            SyntheticImages(sizes.train_images, sizes.num_classes, data.image_size, pinned),
+            SyntheticImages(sizes.train_images, sizes.num_classes, data.image_size, pinned, rising),
             SyntheticImages(sizes.val_images, sizes.num_classes, data.eval_size, pinned),
             "synthetic",
         )
@@ -47,10 +51,12 @@ def open_data_set(config: Config, *, pinned: bool) -> DataSet:
     index = open_index(root, cache=cache, holdout=data.holdout)
     assert index.train
     assert index.val
+    augment = config.augment
+    policy = Policy(augment.policy, augment.erasing)
     return DataSet(
         "demo (generated)" if data.name == "demo" else f"{data.root or data.name} ({index.layout})",
         index.classes,
-        TrainImages(index.train, data.image_size, orient=data.exif_orientation),
+        TrainImages(index.train, data.image_size, rising, augment.min_area, policy, orient=data.exif_orientation),
         EvalImages(index.val, data.eval_size, data.eval_resize, orient=data.exif_orientation),
         index.train.fingerprint,
     )

@@ -27,9 +27,15 @@ class Feed:
         self._pinned, self._transfer = world.device.type == "cuda", Transfer(world.device)
         self.data = open_data_set(config, pinned=self._pinned)
         self.train_damage, self.val_damage = Damage(), Damage()
-        self.workers = _worker_count(config.data, world)
+        self.workers = worker_count(config.data, world)
         self.sampler = TrainSampler(
-            len(self.data.train), train.batch_size, config.seed, world.rank, world.size, train.accumulate
+            len(self.data.train),
+            train.batch_size,
+            config.seed,
+            world.rank,
+            world.size,
+            train.accumulate,
+            config.augment.repeats,
         )
         if self.sampler.steps_per_epoch == 0:
             raise UserError(
@@ -77,7 +83,7 @@ class Feed:
                     yield self._transfer(batch)
 
 
-def _worker_count(config: DataConfig, world: World) -> int:
+def worker_count(config: DataConfig, world: World) -> int:
     if config.name == "synthetic":
         return 0
     if config.workers is not None:

@@ -4,19 +4,28 @@ With several ranks it is two graphs, and the gradients are all-reduced between t
 error handling off, and hangs at teardown.
 """
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from data.batches import Batch
 from engine import capture
+from engine.capture import Work
 from engine.flat_gradients import FlatGradients
 from engine.step import Learner
 
 # cuDNN's atomics let two eager steps differ by a percent or so. A frozen input shows as tens of percent.
 REPLAY_TOLERANCE = 0.1
+
+
+class _Trial(NamedTuple):
+    batches: Sequence[Batch]
+    lr: float
+    number: int  # of the step, which sets how its images are mixed
+    ema_rate: float
+    loss_scale: float
 
 
 class GraphedStep:
@@ -26,13 +35,13 @@ class GraphedStep:
         self._recorder = capture.recorder_for(world.device)
         self._flat = FlatGradients(learner.model.parameters(), world, compress) if world.size > 1 else None
         self._inputs: list[Batch] = []
-        self._replays: list[capture.Work] = []
+        self._replays: list[Work] = []
 
     def fits(self, batches: Sequence[Batch]) -> bool:
         return [batch.pixels.shape for batch in batches] == [batch.pixels.shape for batch in self._inputs]
 
-    def step(self, batches: Sequence[Batch], lr: float) -> None:
-        self._load(batches, lr)
+    def step(self, batches: Sequence[Batch], lr: float, number: int, ema_rate: float) -> None:
+        self._load(batches, lr, number, ema_rate)
         self._replays[0]()
         if self._flat:
             self._flat.all_reduce()
@@ -45,15 +54,15 @@ class GraphedStep:
         phases = [self._gradients, self._update] if self._flat else [self._whole_step]
         # Between the two trials, everything that varies from step to step is changed.
         other_batches = [Batch(255 - batch.pixels, batch.labels.roll(1)) for batch in batches]
-        trials: list[tuple[Sequence[Batch], float, float]] = [(batches, 0.03, 2.0), (other_batches, 0.1, 8.0)]
+        trials = [_Trial(batches, 0.03, 1, 0.2, 2.0), _Trial(other_batches, 0.1, 2, 0.7, 8.0)]
         with self._recorder.session():
-            expected = [self._try(phases, start, *trial) for trial in trials]  # which is the warm-up too
+            expected = [self._try(phases, start, trial) for trial in trials]  # which is the warm-up too
             with self._recorder.rehearsal():
                 for phase in phases:
                     phase()
             self._replays = [self._recorder.record(phase) for phase in phases]
         for trial, eager in zip(trials, expected, strict=True):
-            _check_replay(self._try(self._replays, start, *trial), eager)
+            _check_replay(self._try(self._replays, start, trial), eager)
 
     def release(self) -> None:
         self._inputs, self._replays = [], []
@@ -72,24 +81,17 @@ class GraphedStep:
         self._gradients()
         self._update()
 
-    def _load(self, batches: Sequence[Batch], lr: float) -> None:
+    def _load(self, batches: Sequence[Batch], lr: float, number: int, ema_rate: float) -> None:
         for static, batch in zip(self._inputs, batches, strict=True):
             static.pixels.copy_(batch.pixels)
             static.labels.copy_(batch.labels)
-        self.learner.updater.set_lr(lr)
+        self.learner.prepare(batches, lr, number, ema_rate)
 
-    def _try(
-        self,
-        phases: Sequence[Callable[[], None]],
-        start: dict[str, Any],
-        batches: Sequence[Batch],
-        lr: float,
-        scale: float,
-    ) -> dict[str, Tensor]:
+    def _try(self, phases: Sequence[Work], start: dict[str, Any], trial: _Trial) -> dict[str, Tensor]:
         """How one step from `start`, on this rank alone, changes each part of the state."""
-        before = start | {"scaler": start["scaler"] and start["scaler"] | {"scale": scale}}
+        before = start | {"scaler": start["scaler"] and start["scaler"] | {"scale": trial.loss_scale}}
         self.learner.load_state_dict(before)
-        self._load(batches, lr)
+        self._load(trial.batches, trial.lr, trial.number, trial.ema_rate)
         for phase in phases:
             phase()
         old, new = _parts(before), _parts(self.learner.state_dict())
@@ -97,10 +99,11 @@ class GraphedStep:
 
 
 def _parts(state: dict[str, Any]) -> dict[str, Tensor]:
-    model = state["model"]
+    model, average = state["model"], state["ema"] or {"": torch.zeros(0)}
     return {
         "weights": torch.cat([model[name].flatten() for name in model if name.endswith(("weight", "bias"))]),
         "running statistics": torch.cat([model[name] for name in model if ".running_" in name]),
+        "moving average": torch.cat([value.flatten() for value in average.values() if value.is_floating_point()]),
         "loss": state["meter"]["loss_sum"],
         "image count": state["meter"]["hits"][2].float(),
         "loss scaler": torch.tensor([float(value) for value in state["scaler"].values()]),

@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterable
 from contextlib import closing
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from data.batches import Batch
@@ -63,8 +64,8 @@ class Loop:
                 if step == 0:
                     self.reporter.first_batch(batches[0].pixels)
                 lr = self.schedule.lr(step)
-                self.stepper.step(batches, lr)
-                state.step, state.val, self._batch = step + 1, None, batches[0]
+                self.stepper.step(batches, lr, step, self.schedule.ema_rate(step))
+                state.step, state.val, state.val_ema, self._batch = step + 1, None, None, batches[0]
                 self.reporter.step_done()
 
                 reason, save_due = self.world.highest(self.interrupts.reason(), self._saver.is_due(state.step))
@@ -124,15 +125,16 @@ class Loop:
     def _evaluate_and_save(self, last_step: int) -> int:
         """An evaluation can outlast the time that a scheduler allows for stopping, so a request to stop drops it."""
 
-        def evaluate(batches: Iterable[Batch]) -> Score:
-            return self.learner.evaluate(itertools.takewhile(lambda _: not self.interrupts.reason(), batches))
+        def evaluate(batches: Iterable[Batch], ema: bool = False) -> Score:
+            return self.learner.evaluate(itertools.takewhile(lambda _: not self.interrupts.reason(), batches), ema=ema)
 
         state, (score, damaged) = self.state, self.feed.validate(evaluate)
         self.reporter.damaged(damaged, "counted as wrong")
+        ema_score = self.feed.validate(partial(evaluate, ema=True))[0] if self.learner.average else None
         (reason,) = self.world.highest(self.interrupts.reason())
         if not reason:
-            state.val = score
-            self.reporter.evaluated(state.step, score)
+            state.val, state.val_ema = score, ema_score
+            self.reporter.evaluated(state.step, score, ema_score)
         is_best = not reason and (state.best is None or score.correct1 > state.best.correct1)
         self._save(is_final=bool(reason) or state.step >= last_step, is_best=is_best)
         return reason

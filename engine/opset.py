@@ -12,6 +12,7 @@ import ops
 from data.augment import MEAN, STD
 from engine.config import Config
 from engine.errors import UserError
+from engine.mixing import soft_labels
 from engine.precision import DTYPES
 from engine.updater import FusedUpdater, StockUpdater, Updater
 from engine.world import World
@@ -37,6 +38,8 @@ class OpSet:
             op: "reference" if choice == "apex" and op not in _APEX_OPS else choice
             for op, choice in dataclasses.asdict(config.ops).items()
         }
+        if config.optim.name == "adamw":  # torch's own is fused already
+            self.choices["optimizer"] = "reference"
         if "apex" in self.choices.values():
             try:
                 apex.require_apex()
@@ -47,11 +50,11 @@ class OpSet:
         """For each op, what really runs."""
         return {op: backend_of(op, self.device) if choice == "fused" else choice for op, choice in self.choices.items()}
 
-    def normalize(self, pixels: Tensor) -> Tensor:
+    def normalize(self, pixels: Tensor, mix: Tensor | None = None) -> Tensor:
         # Padding the input pays only where tensor cores read it.
         if self.choices["input"] == "fused" and uses_kernels("input", self.device):
-            return ops.normalize_images(pixels, self.mean, self.std, dtype=DTYPES[self.config.precision.name])
-        return reference.normalize_images(pixels, self.mean, self.std)
+            return ops.normalize_images(pixels, self.mean, self.std, dtype=DTYPES[self.config.precision.name], mix=mix)
+        return reference.normalize_images(pixels, self.mean, self.std, mix)
 
     def norm_layer(self) -> NormLayer:
         if self.choices["norm"] == "fused":
@@ -65,8 +68,25 @@ class OpSet:
         loss, accuracy = self.choices["loss"], self.choices["accuracy"]
         if loss == accuracy == "fused" and backend_of("loss", self.device) == backend_of("accuracy", self.device):
             return ops.cross_entropy_with_hits(logits, labels, label_smoothing=label_smoothing)
-        count_hits = ops.count_hits if accuracy == "fused" else reference.count_hits
-        return _LOSSES[loss](logits, labels, label_smoothing=label_smoothing), count_hits(logits, labels, topk=(1, 5))
+        return _LOSSES[loss](logits, labels, label_smoothing=label_smoothing), self._hits(logits, labels)
+
+    def score_mixed(
+        self, logits: Tensor, labels: Tensor, share: Tensor, label_smoothing: float
+    ) -> tuple[Tensor, Tensor]:
+        """For images that are `share` themselves and the rest the one before. A hit names the larger part."""
+        loss_of, others = (
+            partial(_LOSSES[self.choices["loss"]], logits, label_smoothing=label_smoothing),
+            labels.roll(1),
+        )
+        if self.choices["loss"] == "apex":  # which takes no soft labels
+            loss = share * loss_of(labels) + (1 - share) * loss_of(others)
+        else:
+            loss = loss_of(soft_labels(labels, share, logits.shape[1]))
+        return loss, self._hits(logits, torch.where(share >= 0.5, labels, others))
+
+    def _hits(self, logits: Tensor, labels: Tensor) -> Tensor:
+        count_hits = ops.count_hits if self.choices["accuracy"] == "fused" else reference.count_hits
+        return count_hits(logits, labels, topk=(1, 5))
 
     def updater(self, model: nn.Module) -> Updater:
         optim, precision, choice = self.config.optim, self.config.precision, self.choices["optimizer"]
@@ -74,6 +94,11 @@ class OpSet:
         norms = [p for module in model.modules() if isinstance(module, nn.BatchNorm2d) for p in module.parameters()]
         others = [p for p in model.parameters() if not any(p is norm for norm in norms)]
         groups: list[dict[str, Any]] = [{"params": others}, {"params": norms, "weight_decay": optim.norm_weight_decay}]
+        if optim.name == "adamw":
+            adamw = torch.optim.AdamW(
+                groups, optim.lr, (optim.momentum, 0.999), weight_decay=optim.weight_decay, fused=True
+            )
+            return StockUpdater(adamw, precision, self.device, optim.max_grad_norm)
         settings: dict[str, Any] = {
             "momentum": optim.momentum,
             "weight_decay": optim.weight_decay,

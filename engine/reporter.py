@@ -22,7 +22,7 @@ class Reporter:
 
     def trained(self, step: int, scalars: dict[str, float]) -> None: ...
 
-    def evaluated(self, step: int, score: Score) -> None: ...
+    def evaluated(self, step: int, score: Score, ema: Score | None) -> None: ...
 
     def audited(self, step: int, report: Report, *, is_first: bool = False) -> None: ...
 
@@ -59,10 +59,13 @@ class MainReporter(Reporter):
             f"{scalars['perf/ips']:,.0f} images/s",
         )
 
-    def evaluated(self, step: int, score: Score) -> None:
-        self._records.add_scalars(step, step / self._steps_per_epoch, score.scalars("val"))
+    def evaluated(self, step: int, score: Score, ema: Score | None) -> None:
+        self._records.add_scalars(
+            step, step / self._steps_per_epoch, score.scalars("val") | (ema.scalars("val_ema") if ema else {})
+        )
         self.say(
             f"{self._epoch(step)}  validation: loss {score.loss:.3f}  top-1 {score.top1:.2f}%  top-5 {score.top5:.2f}%"
+            + (f"  EMA top-1 {ema.top1:.2f}%" if ema else "")
         )
 
     def audited(self, step: int, report: Report, *, is_first: bool = False) -> None:

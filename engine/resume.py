@@ -1,15 +1,14 @@
 """Whether a command may go on from a checkpoint."""
 
-import dataclasses
-
 from omegaconf import OmegaConf
 
 from engine.checkpoint import Checkpoint
 from engine.config import Config
 from engine.datasets import DataSet
 from engine.errors import UserError
+from engine.recipe import stretched_schedule
 from engine.schedule import Schedule
-from engine.settings import flatten, stretched_schedule
+from engine.settings import flatten
 
 # These change how or where a run is computed, and not what.
 MAY_CHANGE = (
@@ -25,9 +24,10 @@ def check_resumable(config: Config, data: DataSet, saved: Checkpoint) -> None:
     assert isinstance(before, Config)
     # Another epoch count stretches only a new run's schedule.
     first, stretched = (stretched_schedule(config, epochs) for epochs in (saved["first_epochs"], config.train.epochs))
-    for key, value in first.items():
-        if getattr(config.optim, key) == stretched[key] and getattr(before.optim, key) == value:
-            config.optim = dataclasses.replace(config.optim, **{key: value})
+    for (section, key), value in first.items():
+        now, then = getattr(config, section), getattr(before, section)
+        if getattr(now, key) == stretched[section, key] and getattr(then, key) == value:
+            setattr(now, key, value)
 
     old, new = flatten(before), flatten(config)
     lengthened = config.train.epochs > before.train.epochs

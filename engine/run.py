@@ -14,6 +14,7 @@ from engine.errors import UserError
 from engine.feed import Feed
 from engine.files import to_json, write_text
 from engine.loop import Loop
+from engine.pretrained import load_for_training
 from engine.reporter import MainReporter, Reporter
 from engine.resume import check_resumable
 from engine.run_dir import RunDir, begin_run
@@ -57,6 +58,7 @@ def _run_in(
     first_audit = auditor.before_training(saved["step"] if saved else 0)
     learner = Learner(config, len(feed.data.classes), world)
     state = restore(saved, learner, feed) if saved else RunState(config.train.epochs)
+    origin = _load_weights(learner, feed.data.classes) if config.model.weights and not saved else None
     curves = saved["curves"] if saved else {}
     del saved  # its copy of the weights would stay in memory for the whole run
 
@@ -66,7 +68,7 @@ def _run_in(
         MainReporter(folder, config, steps, steps_per_epoch, curves) if world.is_main else Reporter()
     ) as reporter:
         loop = Loop(feed, learner, schedule, auditor, reporter, stop, folder, state)
-        reporter.say(introduction(loop))
+        reporter.say(introduction(loop, origin))
         if first_audit:
             reporter.audited(state.step, first_audit, is_first=True)
         if reason := loop.run(last_step):
@@ -81,6 +83,13 @@ def _run_in(
         world.on_main(lambda: write_text(folder / "result.json", to_json(result, indent=2)))
         reporter.say(f"done: top-1 {result['top1']:.2f}%, {result['ips']:,.0f} images/s. Results are in {folder}")
     return result
+
+
+def _load_weights(learner: Learner, classes: list[str]) -> str:
+    """Rank 0 alone reads or downloads them. Returns a line that says what they are."""
+    origin = learner.world.on_main(lambda: load_for_training(learner.model, learner.config, classes))
+    learner.start_from(learner.world.on_main(lambda: learner.state_dict()["model"]))
+    return origin
 
 
 def _earlier_work(folder: Path) -> tuple[checkpoint.Checkpoint | None, dict[str, Any] | None]:

@@ -14,6 +14,7 @@ class RunState:
     first_epochs: int  # train.epochs when the run began
     step: int = 0
     val: Score | None = None  # of the weights at `step`, once they have been evaluated
+    val_ema: Score | None = None
     best: Score | None = None
     ips: float = 0.0
 
@@ -45,5 +46,5 @@ def restore(saved: Checkpoint, learner: Learner, feed: Feed) -> RunState:
         learner.statistics.load(saved["rank_statistics"][world.rank])
     feed.train_damage.record(saved["damaged"]["train"])
     feed.val_damage.record(saved["damaged"]["val"])
-    val, best = (saved[name] and Score(**saved[name]) for name in ("val", "best"))
-    return RunState(saved["first_epochs"], saved["step"], val, best, saved["ips"])
+    val, val_ema, best = (saved[name] and Score(**saved[name]) for name in ("val", "val_ema", "best"))
+    return RunState(saved["first_epochs"], saved["step"], val, val_ema, best, saved["ips"])

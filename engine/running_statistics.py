@@ -13,7 +13,19 @@ class RunningStatistics:
     def __init__(self, model: nn.Module) -> None:
         self._moments = [buffer for buffer in model.buffers() if buffer.is_floating_point()]
         self._counts = [buffer.view(1) for buffer in model.buffers() if not buffer.is_floating_point()]
+        self._per_rank = list(self._moments)
         self._kept = [torch.cat(buffers) for buffers in (self._moments, self._counts)]  # at fixed addresses, for graphs
+
+    def flat(self) -> Tensor:
+        return torch.cat(self._moments)
+
+    def load_flat(self, flat: Tensor) -> None:
+        _scatter(flat, self._moments)
+
+    def add_companion(self) -> Tensor:
+        """A flat copy that is averaged over the ranks, and saved for each, along with the statistics."""
+        self._per_rank.append(self.flat())
+        return self._per_rank[-1]
 
     def keep(self) -> None:
         for buffers, kept in zip((self._moments, self._counts), self._kept, strict=True):
@@ -27,10 +39,10 @@ class RunningStatistics:
 
     def of_each_rank(self, world: World) -> Tensor:
         """A row of means and variances for each rank, on the CPU."""
-        return torch.stack(world.gather(torch.cat(self._moments).cpu()))
+        return torch.stack(world.gather(torch.cat(self._per_rank).cpu()))
 
     def load(self, row: Tensor) -> None:
-        _scatter(row.to(self._kept[0].device), self._moments)
+        _scatter(row.to(self._kept[0].device), self._per_rank)
 
     @contextmanager
     def averaged(self, world: World) -> Iterator[Tensor]:

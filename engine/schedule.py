@@ -1,9 +1,9 @@
-"""The learning rate as a function of the step alone, so that it has no state to save or to get out of step."""
+"""What varies over a run, as functions of the step alone, so that there is no state to save or to get out of step."""
 
 import math
 from dataclasses import dataclass
 
-from engine.config import Config
+from engine.config import Config, DataConfig
 
 
 @dataclass(frozen=True)
@@ -15,10 +15,12 @@ class Schedule:
     warmup_from: float
     milestones: tuple[int, ...]  # in steps
     gamma: float
+    ema_every: int
+    ema_rate_per_turn: float
 
     @classmethod
     def from_config(cls, config: Config, steps_per_epoch: int) -> "Schedule":
-        optim = config.optim
+        optim, ema, train = config.optim, config.ema, config.train
         assert optim.lr is not None
         return cls(
             kind=optim.schedule,
@@ -28,6 +30,11 @@ class Schedule:
             warmup_from=optim.warmup_from,
             milestones=tuple(math.ceil(round(epoch * steps_per_epoch, 6)) for epoch in optim.milestones or ()),
             gamma=optim.gamma,
+            ema_every=ema.every_steps,
+            # torchvision's adjustment, which keeps the average's memory the same share of any run.
+            ema_rate_per_turn=0
+            if ema.decay is None
+            else min(1, (1 - ema.decay) * train.batch_size * ema.every_steps / train.epochs),
         )
 
     def lr(self, step: int) -> float:
@@ -36,6 +43,25 @@ class Schedule:
             factor = self.warmup_from + (1 - self.warmup_from) * step / self.warmup_steps
         elif self.kind == "cosine":
             factor = (1 + math.cos(math.pi * (step - self.warmup_steps) / (self.total_steps - self.warmup_steps))) / 2
+        elif self.kind == "one_cycle":
+            factor = (self.total_steps - step) / (self.total_steps - self.warmup_steps)
         else:
             factor = self.gamma ** sum(step >= milestone for milestone in self.milestones)
         return self.peak_lr * factor
+
+    def ema_rate(self, step: int) -> float:
+        """How far that update moves the average towards the weights. Until the warm-up is over, all the way."""
+        if step % self.ema_every:
+            return 0.0
+        return 1.0 if step < self.warmup_steps + self.ema_every else self.ema_rate_per_turn
+
+
+def image_size(data: DataConfig, epoch: int) -> int:
+    """Rises from `start_size` to `image_size` in whole epochs and multiples of 8, since each size is tuned anew."""
+    assert data.start_size
+    assert data.rise_epochs
+    first, last = data.rise_epochs
+    if epoch >= last:
+        return data.image_size
+    risen = max(0, epoch - first) / (last - first) if last > first else 0
+    return data.start_size + 8 * int(risen * (data.image_size - data.start_size) / 8)

@@ -8,6 +8,7 @@ from typing import Any
 
 from engine.config import Config, OpsConfig
 from engine.errors import UserError
+from engine.recipe import MIN_IMAGE_SIZE, follow_recipe
 
 Rule = tuple[Callable[[Any], bool], str]  # a test, and what it asks for
 
@@ -29,6 +30,7 @@ def _at_least(lowest: float) -> Rule:
 _POSITIVE: Rule = (lambda value: 0 < value < math.inf), "more than 0"
 _FRACTION: Rule = (lambda value: 0 <= value <= 1), "between 0 and 1"
 _EPOCH_LIST: Rule = (lambda values: all(0 < value < math.inf for value in values)), "a list of epochs, such as [30,60]"
+_EPOCH_RANGE: Rule = (lambda ends: len(ends) == 2 and 0 <= ends[0] <= ends[1] < math.inf), "two epochs, such as [23,27]"
 
 _RULES: dict[str, Rule] = {
     **{f"{group}.name": _one_of(*options_of(group)) for group in ("model", "precision", "data")},
@@ -37,8 +39,11 @@ _RULES: dict[str, Rule] = {
     "precision.max_scale": ((lambda value: 0 < value <= 2**64), "more than 0 and at most 2^64"),
     "precision.max_skips": _at_least(1),
     "precision.growth_interval": _at_least(1),
-    # Up to 16 px the last stage starts from one pixel, where oneDNN's bf16 weight gradient is uninitialised memory.
-    "data.image_size": _at_least(24),
+    "data.image_size": _at_least(MIN_IMAGE_SIZE),
+    "data.start_size": _at_least(MIN_IMAGE_SIZE),
+    "data.rise_epochs": _EPOCH_RANGE,
+    "recipe.rise_epochs": _EPOCH_RANGE,
+    **{f"recipe.{size}": _at_least(1) for size in ("image_size", "start_size", "eval_size", "eval_resize")},
     "data.eval_size": _at_least(8),
     "data.eval_resize": _at_least(8),
     "data.workers": _at_least(0),
@@ -58,21 +63,31 @@ _RULES: dict[str, Rule] = {
     "train.max_steps": _at_least(1),
     "train.label_smoothing": _FRACTION,
     "optim.lr": _at_least(0),
-    "optim.schedule": _one_of("step", "cosine"),
+    "optim.schedule": _one_of("step", "cosine", "one_cycle"),
+    "optim.name": _one_of("sgd", "adamw"),
     "optim.milestones": _EPOCH_LIST,
     "optim.gamma": _FRACTION,
     "optim.warmup_epochs": _at_least(0),
     "optim.warmup_from": _FRACTION,
-    "optim.momentum": _FRACTION,
+    "optim.momentum": ((lambda value: 0 <= value < 1), "0 or more, and less than 1"),
     "optim.weight_decay": _at_least(0),
     "optim.norm_weight_decay": _at_least(0),
     "optim.max_grad_norm": _POSITIVE,
+    "augment.min_area": ((lambda share: 0 < share <= 1), "more than 0 and at most 1"),
+    "augment.policy": _one_of("none", "trivial", "rand"),
+    "augment.erasing": _FRACTION,
+    "augment.repeats": _at_least(1),
+    "augment.mixup": _at_least(0),
+    "augment.cutmix": _at_least(0),
+    "ema.decay": ((lambda decay: 0 <= decay < 1), "0 or more, and less than 1"),
+    "ema.every_steps": _at_least(1),
     "audit.every_steps": _at_least(1),
     "log.every_steps": _at_least(1),
     "profile.steps": ((lambda steps: len(steps) == 2 and 1 <= steps[0] <= steps[1]), "[FIRST,LAST], such as [20,22]"),
     "checkpoint.every_steps": _at_least(1),
     "checkpoint.every_minutes": _POSITIVE,
     "run.time_limit_minutes": _POSITIVE,
+    "mode": _one_of("train", "eval"),
     "device": _one_of("auto", "cuda", "cpu"),
     "seed": ((lambda value: 0 <= value < 2**63), "between 0 and 2^63"),
 }
@@ -91,36 +106,20 @@ def settle(config: Config) -> Config:
     for key, value in flatten(config).items():
         if value is not None and key in _RULES and not _RULES[key][0](value):
             raise UserError(f"{key}={value} is not allowed: it must be {_RULES[key][1]}.")
-    _follow_recipe(config)
-    _follow_image_size(config)
+    follow_recipe(config)
+    _check_sizes(config)
     _check_combinations(config)
     return config
 
 
-def _follow_recipe(config: Config) -> None:
-    recipe, train, optim = config.recipe, config.train, config.optim
-    if optim.lr is None:
-        optim.lr = round(recipe.lr * train.batch_size / recipe.batch_size, 15)
-    for key, value in stretched_schedule(config, train.epochs).items():
-        if getattr(optim, key) is None:
-            setattr(optim, key, value)
-
-
-def stretched_schedule(config: Config, epochs: int) -> dict[str, Any]:
-    """The keys of `optim` that the recipe gives a run of this many epochs."""
-    recipe = config.recipe
-    return {
-        "warmup_epochs": recipe.warmup_epochs * epochs / recipe.epochs,
-        "milestones": [epoch * epochs / recipe.epochs for epoch in recipe.milestones],
-    }
-
-
-def _follow_image_size(config: Config) -> None:
+def _check_sizes(config: Config) -> None:
     data = config.data
-    if data.eval_size is None:
-        data.eval_size = data.image_size
-    if data.eval_resize is None:
-        data.eval_resize = round(data.eval_size * 256 / 224)
+    assert data.eval_resize
+    assert data.eval_size
+    if (data.start_size or 0) > data.image_size:
+        raise UserError(
+            f"data.start_size={data.start_size} is what the crops rise from. Make it {data.image_size} or less."
+        )
     if data.eval_resize < data.eval_size:
         raise UserError(
             f"data.eval_resize={data.eval_resize} is smaller than the crop taken from it. "
@@ -135,8 +134,8 @@ def _check_combinations(config: Config) -> None:
         raise UserError(f"data={data.name} needs to know where the images are. Add data.root=PATH.")
     if data.root and not reads_root:
         raise UserError(f"data={data.name} does not read data.root. To train on {data.root}, add data=folder.")
-    if config.cuda_graph and config.ops.optimizer != "fused":
-        raise UserError("cuda_graph=true needs ops.optimizer=fused: the other optimizers' steps wait for the host.")
+    if config.cuda_graph and (config.ops.optimizer, config.optim.name) != ("fused", "sgd"):
+        raise UserError("cuda_graph=true needs ops.optimizer=fused and optim.name=sgd. Leave cuda_graph unset.")
     if config.cuda_graph and config.train.sync_batch_norm:
         raise UserError("cuda_graph=true would put train.sync_batch_norm's all-reduces in the graph. Drop one of them.")
     if config.train.compress_gradients and not config.precision.loss_scaling:
@@ -149,5 +148,7 @@ def _check_combinations(config: Config) -> None:
             f"precision.initial_scale={precision.initial_scale:g} must lie between precision.min_scale="
             f"{precision.min_scale:g} and precision.max_scale={precision.max_scale:g}."
         )
+    if config.mode == "train" and not config.model.weights and (config.model.freeze_backbone or config.model.use_ema):
+        raise UserError("model.freeze_backbone and model.use_ema need weights to start from. Add model.weights=PATH.")
     if config.optim.nesterov and config.optim.momentum == 0:
         raise UserError("optim.nesterov=true needs momentum. Set optim.momentum above 0.")

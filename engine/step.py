@@ -11,6 +11,8 @@ from torch.utils._pytree import tree_map_only
 from data.batches import Batch
 from engine.config import Config
 from engine.meter import Meter, Score
+from engine.mixing import Mixer
+from engine.moving_average import MovingAverage
 from engine.opset import OpSet
 from engine.precision import DTYPES, autocast
 from engine.running_statistics import RunningStatistics
@@ -25,8 +27,13 @@ class Objective(nn.Module):
         super().__init__()
         self.model, self.ops, self.label_smoothing = model, ops, label_smoothing
 
-    def forward(self, pixels: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-        return self.ops.score(self.model(self.ops.normalize(pixels)), labels, self.label_smoothing)
+    def forward(self, pixels: Tensor, labels: Tensor, mix: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """`mix` is a row of Mixer's table."""
+        if mix is None:
+            return self.ops.score(self.model(self.ops.normalize(pixels)), labels, self.label_smoothing)
+        return self.ops.score_mixed(
+            self.model(self.ops.normalize(pixels, mix[1:])), labels, mix[0], self.label_smoothing
+        )
 
 
 class Learner:
@@ -43,17 +50,30 @@ class Learner:
             norm=self.ops.norm_layer(),
             zero_init_residual=config.model.zero_init_residual,
         ).to(world.device)
+        if config.model.freeze_backbone:
+            self.model.eval().requires_grad_(False).fc.requires_grad_(True)  # its statistics are frozen too
         self.updater = self.ops.updater(self.model)
         self.statistics = RunningStatistics(self.model)
+        averaging, mixing = config.ema.decay is not None, config.augment.mixup or config.augment.cutmix
+        self.average = MovingAverage(self.model, self.statistics, self.updater.optimizer) if averaging else None
+        self.mixer = Mixer(config, world) if mixing else None
         self.meter = Meter(world.device)
         self.objective: nn.Module = Objective(self.model, self.ops, config.train.label_smoothing)
         if config.compile:
             self.objective.compile(dynamic=False)
 
-    def step(self, batches: Sequence[Batch], lr: float) -> None:
-        self.updater.set_lr(lr)
+    def step(self, batches: Sequence[Batch], lr: float, number: int = 0, ema_rate: float = 0.0) -> None:
+        self.prepare(batches, lr, number, ema_rate)
         self.compute_gradients(batches)
         self.update()
+
+    def prepare(self, batches: Sequence[Batch], lr: float, number: int, ema_rate: float) -> None:
+        """Writes to the device all that varies from step to step. The rest of a step can then be replayed."""
+        self.updater.set_lr(lr)
+        if self.mixer:
+            self.mixer.draw(number, size=batches[0].pixels.shape[1])
+        if self.average:
+            self.average.set_rate(ema_rate)
 
     def compute_gradients(self, batches: Sequence[Batch]) -> None:
         self.statistics.keep()
@@ -61,23 +81,26 @@ class Learner:
         for position, batch in enumerate(batches, 1):
             with hold_all_reduce() if position < len(batches) else nullcontext():
                 with autocast(self.world.device, self.dtype):
-                    loss, hits = self.objective(*batch)
+                    loss, hits = self.objective(*batch, self.mixer.table[position - 1] if self.mixer else None)
                 self.meter.add(loss, hits)
                 self.updater.scale(loss / len(batches) if len(batches) > 1 else loss).backward()
 
     def update(self) -> None:
-        self.statistics.roll_back(where=self.updater.step())  # a skipped step changes nothing
+        skipped = self.updater.step()
+        self.statistics.roll_back(where=skipped)  # a skipped step changes nothing
+        if self.average:
+            self.average.update(skipped)
         self.updater.optimizer.zero_grad()
 
     @torch.no_grad()
-    def evaluate(self, batches: Iterable[Batch]) -> Score:
+    def evaluate(self, batches: Iterable[Batch], *, ema: bool = False) -> Score:
         # Not through DDP, since the ranks' batch counts differ, nor compiled, since the last batch's size does.
         objective, meter = Objective(self.model, self.ops, label_smoothing=0.0).eval(), Meter(self.world.device)
-        with self.statistics.averaged(self.world):
+        with self.statistics.averaged(self.world), self.average.swapped_in() if self.average and ema else nullcontext():
             for batch in batches:
                 with autocast(self.world.device, self.dtype):
                     meter.add(*objective(*batch))
-        self.model.train()
+        self.model.train(not self.config.model.freeze_backbone)
         return meter.collect(self.world)
 
     def state_dict(self) -> dict[str, Any]:
@@ -88,11 +111,27 @@ class Learner:
             "scaler": self.updater.scaler_state(),
             "meter": self.meter.state_dict(),
         }
-        return tree_map_only(Tensor, lambda t: t.to("cpu", memory_format=torch.contiguous_format, copy=True), state)
+        state = _on_host(state) | {"ema": None}
+        if self.average:
+            with self.average.swapped_in():
+                state["ema"] = _on_host(dict(self.model.state_dict()))
+        return state
+
+    def start_from(self, weights: dict[str, Tensor]) -> None:
+        self.load_state_dict(self.state_dict() | {"model": weights, "ema": weights})
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Copies into the tensors that are there, so a captured graph stays valid."""
+        if self.average:
+            with self.average.swapped_in():
+                self.model.load_state_dict(state["ema"])
         self.model.load_state_dict(state["model"])
         self.updater.load_optimizer_state(state["optimizer"])
         self.updater.load_scaler_state(state["scaler"])
         self.meter.load_state_dict(state["meter"])
+
+
+def _on_host(tree: Any) -> Any:
+    return tree_map_only(
+        Tensor, lambda tensor: tensor.to("cpu", memory_format=torch.contiguous_format, copy=True), tree
+    )

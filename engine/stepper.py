@@ -18,7 +18,9 @@ class Stepper:
     def __init__(self, learner: Learner) -> None:
         self.learner = learner
         config, world = learner.config, learner.world
-        suits_graph = config.ops.optimizer == "fused" and not (config.train.sync_batch_norm and world.size > 1)
+        suits_graph = learner.ops.choices["optimizer"] == "fused" and not (
+            config.train.sync_batch_norm and world.size > 1
+        )
         wanted = suits_graph and world.device.type == "cuda" if config.cuda_graph is None else config.cuda_graph
         self._graph = GraphedStep(learner) if wanted else None
         for parameter in learner.model.parameters():
@@ -28,15 +30,15 @@ class Stepper:
     def replays_cuda_graph(self) -> bool:
         return self._graph is not None and self.learner.world.device.type == "cuda"
 
-    def step(self, batches: Sequence[Batch], lr: float) -> None:
+    def step(self, batches: Sequence[Batch], lr: float, number: int = 0, ema_rate: float = 0.0) -> None:
         if self._graph and not self._graph.fits(batches):
             self._capture(self._graph, batches)
         if self._graph:
-            self._graph.step(batches, lr)
+            self._graph.step(batches, lr, number, ema_rate)
             return
         if self.learner.world.size > 1 and not isinstance(self.learner.objective, DistributedDataParallel):
             _join_with_ddp(self.learner, batches)
-        self.learner.step(batches, lr)
+        self.learner.step(batches, lr, number, ema_rate)
 
     def _capture(self, graph: GraphedStep, batches: Sequence[Batch]) -> None:
         world, failure = self.learner.world, None

@@ -4,26 +4,42 @@ from typing import Any
 
 import torch
 
+from engine.config import Config
 from engine.loop import Loop
 from engine.precision import is_emulated
+from engine.recipe import needs_warmup, scaled_lr
 
 
-def introduction(loop: Loop) -> str:
+def introduction(loop: Loop, weights: str | None) -> str:
+    """`weights` says where a new run's came from."""
     config, world, data = loop.config, loop.world, loop.feed.data
     emulated = " (emulated)" if is_emulated(world.device, loop.learner.dtype) else ""
-    scaled = config.optim.lr != config.recipe.lr
+    if config.recipe.name == "finetune" and not config.model.weights:
+        weights = "random, although recipe=finetune is meant to start from model.weights"
     lines = {
         "model": f"{config.model.name} in {config.precision.name}{emulated} on {device_name(world.device)}",
+        "start": weights,
         "ops": ", ".join(f"{op}: {backend}" for op, backend in loop.learner.ops.backends().items()),
         "data": f"{data.description}: {len(data.train):,} training and {len(data.val):,} validation images, "
         f"{len(data.classes):,} classes, {config.data.image_size} px",
         "batch": f"{config.train.batch_size} = {world.size} rank{'s' * (world.size > 1)} × "
         f"{config.train.accumulate} accumulated × {loop.feed.sampler.micro_batch_size} images",
-        "lr": f"{config.optim.lr:g}, {config.optim.schedule} schedule over {config.train.epochs} epochs"
-        + f" (recipe={config.recipe.name} has {config.recipe.lr:g} at batch {config.recipe.batch_size})" * scaled,
+        "lr": _describe_rate(config),
         "folder": f"{loop.folder}" + f", going on from step {loop.state.step}" * (loop.state.step > 0),
     }
-    return "\n".join(f"{label:<7}{text}" for label, text in lines.items())
+    return "\n".join(f"{label:<7}{text}" for label, text in lines.items() if text)
+
+
+def _describe_rate(config: Config) -> str:
+    optim, recipe = config.optim, config.recipe
+    text = f"{optim.lr:g} with {optim.name}, {optim.schedule} schedule over {config.train.epochs} epochs"
+    if optim.lr == scaled_lr(config) != recipe.lr:
+        text += f", rescaled from recipe={recipe.name}'s {recipe.lr:g} at batch {recipe.batch_size}"
+    if optim.warmup_epochs:
+        text += f", warm-up for {optim.warmup_epochs:.3g} epochs" + " because of the larger batch" * needs_warmup(
+            config
+        )
+    return text
 
 
 def result_of(loop: Loop) -> dict[str, Any]:
@@ -36,6 +52,8 @@ def result_of(loop: Loop) -> dict[str, Any]:
         "loss": state.val.loss,
         "correct1": state.val.correct1,
         "correct5": state.val.correct5,
+        "ema_top1": state.val_ema and state.val_ema.top1,
+        "ema_top5": state.val_ema and state.val_ema.top5,
         "best_top1": state.best.top1,
         "train_images": len(feed.data.train),
         "val_images": state.val.images,

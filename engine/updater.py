@@ -104,31 +104,36 @@ class StockUpdater(Updater):
             growth_interval=precision.growth_interval,
             enabled=precision.loss_scaling,
         )
-        # GradScaler does not say when it skips, but it then never calls the optimizer.
-        self._skips = {"skipped_steps": 0, "skips_in_a_row": 0}
-        self._stepped = False
-        optimizer.register_step_post_hook(lambda *_: setattr(self, "_stepped", True))
+        self._skips: dict[str, Tensor | int] = {"skipped_steps": 0, "skips_in_a_row": 0}
+        self._skipped: Tensor | bool = False
+        optimizer.register_step_pre_hook(self._note_step)
 
     def scale(self, loss: Tensor) -> Tensor:
         return self.scaler.scale(loss)
 
-    def step(self) -> bool:
+    def step(self) -> Tensor | bool:
         if self.max_grad_norm is not None:
             self.scaler.unscale_(self.optimizer)
             parameters = [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
             torch.nn.utils.clip_grad_norm_(parameters, self.max_grad_norm)
-        self._stepped = False
+        self._skipped = True
         self.scaler.step(self.optimizer)
         self.scaler.update()
         # GradScaler has no limits, and its public getter would wait for the device.
         if (scale := getattr(self.scaler, "_scale", None)) is not None:
             scale.clamp_(*self._limits)
-        self._skips["skipped_steps"] += not self._stepped
-        self._skips["skips_in_a_row"] = 0 if self._stepped else self._skips["skips_in_a_row"] + 1
-        return not self._stepped
+        total, streak = self._skips.values()
+        self._skips = {"skipped_steps": total + self._skipped, "skips_in_a_row": (streak + 1) * self._skipped}
+        return self._skipped
+
+    def _note_step(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
+        """GradScaler does not say when it skips. It does not call the optimizer, or hands a fused one a flag."""
+        found_inf = getattr(optimizer, "found_inf", None)
+        self._skipped = False if found_inf is None else found_inf > 0
 
     def scaler_state(self) -> dict[str, Any]:
-        return self.scaler.state_dict() | self._skips if self.scaler.is_enabled() else {}
+        skips = {name: int(count) for name, count in self._skips.items()}
+        return self.scaler.state_dict() | skips if self.scaler.is_enabled() else {}
 
     def load_scaler_state(self, state: dict[str, Any]) -> None:
         if self.scaler.is_enabled():

@@ -10,7 +10,12 @@ from .sgd_state import CLIP_EPSILON, DynamicScale, Scaling, Slot
 
 
 def step(
-    slots: list[Slot], grads: list[Tensor | None], groups: list[dict[str, Any]], table: Tensor, scaling: Scaling
+    slots: list[Slot],
+    grads: list[Tensor | None],
+    groups: list[dict[str, Any]],
+    table: Tensor,
+    scaling: Scaling,
+    average_rate: Tensor | None,
 ) -> None:
     runs = (run for grad in grads if grad is not None and grad.numel() for run in flat_runs(grad))
     skip, multiplier = _plan(list(runs), scaling, table.device)
@@ -30,6 +35,10 @@ def step(
     if counters:
         torch._foreach_add_(counters, [(~skip).int()] * len(counters))
         torch._foreach_clamp_max_(counters, 2)
+    averaged = [(slot.average, slot.param) for pairs in members for slot, _ in pairs if slot.average is not None]
+    if averaged and average_rate is not None:
+        averages, params = zip(*averaged, strict=True)
+        torch._foreach_lerp_(averages, params, [average_rate * ~skip] * len(params))
 
 
 def _plan(grads: list[Tensor], scaling: Scaling, device: torch.device) -> tuple[Tensor, Tensor | None]:
@@ -82,7 +91,7 @@ def _update_on_cpu(
 
 
 def _update_from_table(slot: Slot, grad: Tensor, multiplier: Tensor | None, row: Tensor, skip: Tensor) -> None:
-    param, _, momentum = slot
+    param, momentum = slot.param, slot.momentum
     lr, weight_decay, decay, gain, nesterov = row.unbind()
     direction = torch.addcmul(grad if multiplier is None else grad * multiplier, param, weight_decay)
     if momentum is not None:

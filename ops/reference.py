@@ -18,9 +18,15 @@ def count_hits(logits: Tensor, target: Tensor, *, topk: tuple[int, ...] = (1,)) 
     return torch.stack([*(hit[:, :k].sum() for k in topk), target.new_full((), len(target))])
 
 
-def normalize_images(pixels: Tensor, mean: Tensor, std: Tensor) -> Tensor:
-    """uint8 (N, H, W, 3) to fp32 (N, 3, H, W), channels-last. `mean` and `std` are in grey levels."""
-    return pixels.float().sub_(mean).div_(std).permute(0, 3, 1, 2)
+def normalize_images(pixels: Tensor, mean: Tensor, std: Tensor, mix: Tensor | None = None) -> Tensor:
+    """uint8 (N, H, W, 3) to channels-last (N, 3, H, W), in the type of `mean`. See ops.normalize_images."""
+    images = pixels.to(mean.dtype)
+    if mix is not None:
+        share, left, top, right, bottom = mix.to(mean.dtype)
+        y, x = (torch.arange(size, device=pixels.device) for size in pixels.shape[1:3])
+        in_box = ((y >= top) & (y < bottom))[:, None, None] & ((x >= left) & (x < right))[:, None]
+        images = images.roll(1, 0).lerp_(images, torch.where(in_box, 0, share))
+    return images.sub_(mean).div_(std).permute(0, 3, 1, 2)
 
 
 class BatchNormAct(nn.BatchNorm2d):

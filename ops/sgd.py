@@ -42,6 +42,8 @@ class FusedSGD(torch.optim.Optimizer):
             raise ValueError(f"max_grad_norm must be positive, or None for no clipping, but is {max_grad_norm}")
         self.max_grad_norm = max_grad_norm
         self._momenta: dict[Tensor, Momentum] = {}
+        self._averages: dict[Tensor, Tensor] = {}
+        self._average_rate: Tensor | None = None
         self._forget_addresses()
         defaults = {
             "lr": lr,
@@ -67,13 +69,32 @@ class FusedSGD(torch.optim.Optimizer):
         grads = [_gradient_of(slot.param) for slot in self._slots]
         scaling = self._scaling(dynamic_scale)
         if self._kernels is None:
-            portable_sgd.step(self._slots, grads, self.param_groups, self._hyperparameters.table, scaling)
+            portable_sgd.step(
+                self._slots, grads, self.param_groups, self._hyperparameters.table, scaling, self._average_rate
+            )
         else:
-            self._kernels.step(grads, self._hyperparameters.table, scaling)
+            self._kernels.step(grads, self._hyperparameters.table, scaling, self._average_rate)
         # Autograd can then refuse a backward pass through weights that have changed since the forward pass.
         updated = [slot.param for slot, grad in zip(self._slots, grads, strict=True) if grad is not None]
         torch.autograd.graph.increment_version(updated)
         return loss
+
+    def keep_averages(self, averages: dict[Tensor, Tensor], rate: Tensor) -> None:
+        """From now on each update also moves `averages[param]` towards the new `param`, in the same pass.
+
+        `rate` is one fp32 value on the device, for the caller to write in place: 0 leaves the averages unread, and 1
+        copies the parameters. The averages stay the caller's, and are no part of the state dict.
+        """
+        if (rate.numel(), rate.dtype, rate.device) != (1, torch.float32, self._device):
+            raise ValueError(f"rate must be one float32 value on {self._device}")
+        for param, average in averages.items():
+            if average.dtype != torch.float32 or not _laid_out_alike(average, param):
+                raise ValueError(
+                    "each average must be laid out as its parameter is: make it with param.detach().clone()"
+                )
+        self._averages, self._average_rate = dict(averages), rate.detach().view(())
+        self._laid_out_for: object = None
+        self.sync_hyperparameters()
 
     def sync_hyperparameters(self) -> None:
         """Sends the values in `param_groups` to the device if they have changed, without waiting.
@@ -124,7 +145,9 @@ class FusedSGD(torch.optim.Optimizer):
         self.sync_hyperparameters()
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"max_grad_norm": self.max_grad_norm, "_momenta": self._momenta}
+        return super().__getstate__() | {
+            name: getattr(self, name) for name in ("max_grad_norm", "_momenta", "_averages", "_average_rate")
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -140,7 +163,7 @@ class FusedSGD(torch.optim.Optimizer):
 
     def _forget_addresses(self) -> None:
         self._slots: list[Slot] = []
-        self._laid_out_for: object = None
+        self._laid_out_for = None
         self._kernels: KernelStep | None = None
         self._hyperparameters = Hyperparameters(0, torch.device("cpu"))
         self._used_by_graphs: list[object] = []  # a graph holds addresses, and keeps nothing alive
@@ -159,7 +182,7 @@ class FusedSGD(torch.optim.Optimizer):
         params = [param for group in self.param_groups for param in group["params"]]
         _check_parameters(params, self.state)
         self._slots = [
-            Slot(param, index, self._settle_momentum(param, group["momentum"] != 0, loaded))
+            Slot(param, index, self._settle_momentum(param, group["momentum"] != 0, loaded), self._averages.get(param))
             for index, group in enumerate(self.param_groups)
             for param in group["params"]
         ]

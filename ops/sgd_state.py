@@ -21,6 +21,7 @@ class Slot(NamedTuple):
     param: Tensor
     group: int
     momentum: Momentum | None
+    average: Tensor | None = None  # with the parameter's strides
 
 
 @dataclass

@@ -26,7 +26,7 @@ def test_help_lists_groups_and_keys_and_writes_nothing(tmp_path):
 @pytest.mark.parametrize(
     ("arguments", "expected"),
     [
-        ("train.epoch=3", "Did you mean train.epochs?"),
+        ("train.epoch=3", "Did you mean train.epochs"),
         ("trian", "neither KEY=VALUE nor a command"),
         ("seed=1,2", "--multirun"),
         ("--multirun seed=1,x", "seed"),

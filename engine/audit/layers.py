@@ -21,9 +21,12 @@ _PIECE = 2**21  # elements of a layer to hold in fp64 at once, as long as that m
 
 @audits("input", kernels="images")
 def tap_input(learner: Learner, batch: Batch, record: Record) -> None:
-    mean, std, fused = learner.ops.mean, learner.ops.std, learner.ops.normalize(batch.pixels)
-    stock = reference.normalize_images(batch.pixels, mean, std).to(fused.dtype)
-    exact = ((batch.pixels.double() - mean) / std).permute(0, 3, 1, 2)
+    mean, std, size = learner.ops.mean, learner.ops.std, batch.pixels.shape[1]
+    # Mixup's share and cutmix's box at once. A run's own draw may well leave the images nearly as they are.
+    mix = mean.new_tensor([0.3, size // 4, size // 8, size // 2, size - 3]) if learner.mixer else None
+    fused = learner.ops.normalize(batch.pixels, mix)
+    stock = reference.normalize_images(batch.pixels, mean, std, mix).to(fused.dtype)
+    exact = reference.normalize_images(batch.pixels, mean.double(), std.double(), mix)
     padding = (0, 0, 0, 0, 0, fused.shape[1] - 3)
     record(Results("output", fused, F.pad(stock, padding), F.pad(exact, padding)))
 

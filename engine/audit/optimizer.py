@@ -9,7 +9,8 @@ from torch.optim.sgd import sgd
 
 from data.batches import Batch
 from engine.audit.compare import Results
-from engine.audit.registry import Record, audits
+from engine.audit.registry import EMA_RATE, Record, audits
+from engine.moving_average import MovingAverage
 from engine.step import Learner
 
 
@@ -55,6 +56,25 @@ def tap_optimizer(learner: Learner, _batch: Batch, record: Record) -> None:
 
     optimizer.register_step_pre_hook(copy_gradients)
     optimizer.register_step_post_hook(check)
+    if learner.average:
+        _tap_average(learner, learner.average, record)
+
+
+def _tap_average(learner: Learner, average: MovingAverage, record: Record) -> None:
+    names = ["running statistics", *(name for name, _ in learner.model.named_parameters())]
+    averages, update = [average.moments, *average.weights.values()], average.update
+    before = [tensor.to("cpu", copy=True) for tensor in averages]
+
+    @torch.no_grad()
+    def checked_update(skipped: Tensor | bool) -> None:
+        update(skipped)
+        latest = [] if skipped else [learner.statistics.flat(), *average.weights]
+        for name, fused, old, new in zip(names, averages, before, latest, strict=False):
+            old = old.to(new.device)
+            stock, exact = old.lerp(new, EMA_RATE), old.double().lerp(new.double(), EMA_RATE)
+            record(Results("moving average", fused, stock, exact, old.abs() + new.abs(), name))
+
+    average.update = checked_update  # type: ignore[method-assign]
 
 
 def _gradient_factor(

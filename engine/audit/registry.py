@@ -17,6 +17,8 @@ class Check:
     kernels: str  # the op's module in ops/kernels
 
 
+EMA_RATE = 0.25  # of the watched step
+
 CHECKS: dict[str, Check] = {}
 
 

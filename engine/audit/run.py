@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from data.batches import Batch
 from engine.audit import layers, optimizer, scores  # noqa: F401 (they register their checks)
 from engine.audit.compare import Finding, Results, compare
-from engine.audit.registry import CHECKS
+from engine.audit.registry import CHECKS, EMA_RATE
 from engine.config import Config
 from engine.errors import UserError
 from engine.step import Learner
@@ -63,7 +63,7 @@ def audit(
                 findings, unproven = _watch_a_step(_scratch_learner(config, num_classes, device, weights), batch)
                 break
             except KernelBuildError as error:
-                op = next(op for op, check in CHECKS.items() if check.kernels == error.module)
+                op = next((op for op, check in CHECKS.items() if check.kernels == error.module), error.module)
                 fall_back(op)
                 fallbacks[op] = str(error)
     report = Report(findings, unproven, fallbacks)
@@ -94,9 +94,10 @@ def _leaving_no_trace(device: torch.device) -> Iterator[None]:
 def _scratch_learner(
     config: Config, num_classes: int, device: torch.device, weights: dict[str, Tensor] | None
 ) -> Learner:
-    # The ops as they are, on this rank alone and on one batch.
+    # The ops as they are, on this rank alone on one batch, and with every layer in use.
     train = replace(config.train, sync_batch_norm=False, accumulate=1)
-    learner = Learner(replace(config, train=train, compile=False), num_classes, World(device))
+    model = replace(config.model, freeze_backbone=False)
+    learner = Learner(replace(config, train=train, model=model, compile=False), num_classes, World(device))
     if weights is not None:
         learner.model.load_state_dict(weights)
         return learner
@@ -122,13 +123,13 @@ def _watch_a_step(learner: Learner, batch: Batch) -> tuple[list[Finding], list[s
 
     for op in fused:
         CHECKS[op].tap(learner, batch, partial(record, op))
-    learner.step([batch], lr=torch.empty(()).uniform_(0.05, 0.5).item())
+    learner.step([batch], lr=torch.empty(()).uniform_(0.05, 0.5).item(), ema_rate=EMA_RATE)
     expected = {f"{op} {quantity}" for op in fused for quantity in seen[op] or {"results"}}
     return findings, sorted(expected - {f"{finding.op} {finding.quantity}" for finding in findings})
 
 
 def _warm_up(learner: Learner, batch: Batch) -> None:
-    """Finds a loss scale that does not overflow and gives the momentum random values. The weights stay as they are."""
+    """Finds a loss scale that does not overflow, and randomises the momentum and any EMA. The weights stay."""
     updater, floor = learner.updater, learner.config.precision.min_scale
     while True:
         before = updater.scaler_state()
@@ -139,6 +140,8 @@ def _warm_up(learner: Learner, batch: Batch) -> None:
         updater.load_scaler_state(after | {"scale": max(floor, before["scale"] / 8)})
     if before:
         updater.load_scaler_state(before)  # the scale that just worked, even if it was due to grow
+    for average in [learner.average.moments, *learner.average.weights.values()] if learner.average else []:
+        average.mul_(torch.rand_like(average))
     for state in updater.optimizer.state.values():
         if (momentum := state.get("momentum_buffer")) is not None:
             momentum.copy_(torch.randn_like(momentum) * momentum.square().mean().sqrt())

@@ -9,6 +9,7 @@ from torch import Tensor
 from data.batches import Batch
 from engine.audit.compare import Results
 from engine.audit.registry import Record, audits
+from engine.mixing import soft_labels
 from engine.step import Learner
 
 
@@ -23,11 +24,19 @@ def tap_loss(learner: Learner, batch: Batch, record: Record) -> None:
         return loss, torch.autograd.grad(loss * incoming, logits)[0]
 
     def check(logits: Tensor, labels: Tensor) -> None:
-        fused = run(lambda x: learner.ops.score(x, labels, smoothing)[0], logits)
-        stock = run(lambda x: F.cross_entropy(x.float(), labels, label_smoothing=smoothing), logits)
-        exact = run(lambda x: F.cross_entropy(x, labels, label_smoothing=smoothing), logits.double())
+        compare(lambda x: learner.ops.score(x, labels, smoothing)[0], logits, labels)
+        if learner.mixer:
+            share = logits.new_full((), 0.375, dtype=torch.float32)
+            soft = soft_labels(labels, share, logits.shape[1])
+            compare(lambda x: learner.ops.score_mixed(x, labels, share, smoothing)[0], logits, soft)
+
+    def compare(fused_loss: Callable[[Tensor], Tensor], logits: Tensor, target: Tensor) -> None:
+        exact_target = target.double() if target.is_floating_point() else target
+        fused = run(fused_loss, logits)
+        stock = run(lambda x: F.cross_entropy(x.float(), target, label_smoothing=smoothing), logits)
+        exact = run(lambda x: F.cross_entropy(x, exact_target, label_smoothing=smoothing), logits.double())
         # The gradient is softmax - target. Measured against their sum, unlikely classes weigh as much as the others.
-        terms = 2 * logits.double().softmax(1) * incoming / len(labels) - exact[1]
+        terms = 2 * logits.double().softmax(1) * incoming / len(logits) - exact[1]
         record(Results("value", fused[0], stock[0], exact[0], scale=exact[0].clamp(min=1)))
         record(Results("gradient", fused[1], stock[1], exact[1], scale=terms))
 
@@ -39,6 +48,9 @@ def tap_accuracy(learner: Learner, batch: Batch, record: Record) -> None:
     def check(logits: Tensor, labels: Tensor) -> None:
         is_label = _ranking(logits) == labels[:, None]
         exact = torch.stack([is_label[:, :1].sum(), is_label[:, :5].sum()])
+        if learner.mixer:  # which counts with a kernel of its own
+            _, hits = learner.ops.score_mixed(logits, labels, logits.new_ones((), dtype=torch.float32), 0.0)
+            record(Results("top-1 and top-5 counts", hits[:2], exact, exact))
         record(Results("top-1 and top-5 counts", learner.ops.score(logits, labels)[1][:2], exact, exact))
 
     _on_logits(learner, batch, check)

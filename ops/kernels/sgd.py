@@ -20,14 +20,15 @@ NUM_WARPS = 8
 INTERPRETER_BLOCK = 2**16  # for large models: the interpreter's cost goes by programs more than by elements
 RESERVED_CAPTURES = 32
 
-# The columns of the parameter table. The first three are addresses, and the momentum's are 0 where there is none.
+# The columns of the parameter table. The first four are addresses, which are 0 where there is no such tensor.
 PARAM = tl.constexpr(0)
 BUFFER = tl.constexpr(1)
 UPDATES = tl.constexpr(2)
-NUMEL = tl.constexpr(3)
-GROUP = tl.constexpr(4)
-FIRST_BLOCK = tl.constexpr(5)
-COLUMNS = tl.constexpr(6)
+AVERAGE = tl.constexpr(3)
+NUMEL = tl.constexpr(4)
+GROUP = tl.constexpr(5)
+FIRST_BLOCK = tl.constexpr(6)
+COLUMNS = tl.constexpr(7)
 
 LR = tl.constexpr(Hyperparameters.COLUMNS.index("lr"))
 WEIGHT_DECAY = tl.constexpr(Hyperparameters.COLUMNS.index("weight_decay"))
@@ -154,7 +155,9 @@ def plan_kernel(
 
 
 @triton.jit
-def _update_run(row, grad_address, start, mask, settings, multiplier, SIZE: tl.constexpr, ALIGNED: tl.constexpr):
+def _update_run(
+    row, grad_address, start, mask, settings, multiplier, average_rate, SIZE: tl.constexpr, ALIGNED: tl.constexpr
+):
     lr, weight_decay = tl.load(settings + LR), tl.load(settings + WEIGHT_DECAY)
     momentum, buffer_address = tl.load(settings + MOMENTUM), tl.load(row + BUFFER)
     params = _pointers(tl.load(row + PARAM), start, SIZE, ALIGNED)
@@ -169,26 +172,35 @@ def _update_run(row, grad_address, start, mask, settings, multiplier, SIZE: tl.c
         velocity = tl.fma(tl.where(is_first, 1.0, tl.load(settings + GAIN)), direction, momentum * velocity)
         direction = tl.where(tl.load(settings + NESTEROV) != 0, tl.fma(momentum, velocity, direction), velocity)
         tl.store(buffers, velocity, mask)
-        tl.store(params, tl.fma(-lr, direction, param), mask)
     else:
         param, grad = tl.load(params, mask), tl.load(grads, mask)
-        tl.store(params, tl.fma(-lr, tl.fma(weight_decay, param, grad * multiplier), param), mask)
+        direction = tl.fma(weight_decay, param, grad * multiplier)
+    param = tl.fma(-lr, direction, param)
+    tl.store(params, param, mask)
+    if average_rate is not None:
+        rate, address = tl.load(average_rate), tl.load(row + AVERAGE)
+        if (rate != 0) & (address != 0):
+            averages = _pointers(address, start, SIZE, ALIGNED)
+            average = tl.load(averages, mask)
+            tl.store(averages, tl.where(rate == 1, param, tl.fma(rate, param - average, average)), mask)
 
 
 @triton.jit
-def update_kernel(owners, table, grads, hyperparameters, plan, BLOCK: tl.constexpr):
+def update_kernel(owners, table, grads, hyperparameters, plan, average_rate, BLOCK: tl.constexpr):
     row, grad_address, start, remaining = _locate(owners, table, grads, BLOCK)
     settings = hyperparameters + tl.load(row + GROUP) * SETTINGS
     multiplier = tl.load(plan + MULTIPLIER)
-    aligned = (grad_address | tl.load(row + PARAM) | tl.load(row + BUFFER)) % 16 == 0
+    aligned = (grad_address | tl.load(row + PARAM) | tl.load(row + BUFFER) | tl.load(row + AVERAGE)) % 16 == 0
     if (grad_address != 0) & (tl.load(plan + SKIP) == 0):
         if aligned & (remaining >= BLOCK):  # a mask would break the 16-byte accesses into single elements
-            _update_run(row, grad_address, start, None, settings, multiplier, BLOCK, True)
+            _update_run(row, grad_address, start, None, settings, multiplier, average_rate, BLOCK, True)
         else:  # in quarters, or this path's addresses would take so many registers that both lose occupancy
             done = 0
             while done < tl.minimum(remaining, BLOCK):
                 mask = done + tl.arange(0, BLOCK // 4) < remaining
-                _update_run(row, grad_address, start + done, mask, settings, multiplier, BLOCK // 4, False)
+                _update_run(
+                    row, grad_address, start + done, mask, settings, multiplier, average_rate, BLOCK // 4, False
+                )
                 done += BLOCK // 4
 
 
@@ -215,7 +227,9 @@ class KernelStep:
     def serves(self, slots: list[Slot]) -> bool:
         return slots[0].param.device == self._device and self._tabulate(slots)[0] == self._rows
 
-    def step(self, grads: list[Tensor | None], hyperparameters: Tensor, scaling: Scaling) -> None:
+    def step(
+        self, grads: list[Tensor | None], hyperparameters: Tensor, scaling: Scaling, average_rate: Tensor | None
+    ) -> None:
         device, blocks = self._device, self._owners.numel()
         addresses = self._grad_table.addresses_of(grads)
         loss_scale = self._one if scaling.loss_scale is None else scaling.loss_scale
@@ -239,15 +253,16 @@ class KernelStep:
             arguments += [dynamic.overflowed, dynamic.skipped_steps, dynamic.clean_steps, dynamic.growth_interval]
             arguments += [dynamic.growth_factor, dynamic.backoff_factor, dynamic.minimum, dynamic.maximum]
         launch(plan_kernel, (1,), device, *arguments, num_warps=1)
-        launch(update_kernel, (blocks,), device, *tables, hyperparameters, self._plan, **sizes)
+        launch(update_kernel, (blocks,), device, *tables, hyperparameters, self._plan, average_rate, **sizes)
 
     def _tabulate(self, slots: list[Slot]) -> tuple[list[tuple[int, ...]], list[int]]:
         """The parameter table, and for each block the row that owns it."""
         rows: list[tuple[int, ...]] = []
         owners: list[int] = []
-        for index, (param, group, momentum) in enumerate(slots):
+        for index, (param, group, momentum, average) in enumerate(slots):
             buffer, updates = (0, 0) if momentum is None else (momentum.buffer.data_ptr(), momentum.updates.data_ptr())
-            rows.append((param.data_ptr(), buffer, updates, param.numel(), group, len(owners)))
+            addresses = param.data_ptr(), buffer, updates, 0 if average is None else average.data_ptr()
+            rows.append((*addresses, param.numel(), group, len(owners)))
             owners += [index] * triton.cdiv(param.numel(), self._block)
         return rows, owners
 

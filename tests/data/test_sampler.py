@@ -32,3 +32,12 @@ def test_a_run_can_start_at_any_step():
 def test_each_validation_image_goes_to_one_rank(images, batch_size, ranks):
     requests = [request for rank in range(ranks) for request in eval_requests(images, batch_size, rank, ranks)]
     assert sorted(sample for request in requests for sample in request.samples) == list(range(images))
+
+
+def test_repeated_views_share_a_batch_but_not_a_rank():
+    samplers = [TrainSampler(100, 16, seed=0, rank=rank, ranks=4, repeats=4) for rank in range(4)]
+    for step in range(samplers[0].steps_per_epoch):
+        requests = [next(sampler.requests(range(step, step + 1))) for sampler in samplers]
+        assert all(request.samples == requests[0].samples for request in requests)
+        assert len(set(requests[0].samples)) == 4
+        assert len({seed for request in requests for seed in request.seeds}) == 16

@@ -32,6 +32,7 @@ def test_every_op_has_a_check():
 def test_the_unbroken_ops_pass(device, seed):
     precision = ("fp16", "fp16", "bf16", "fp32")[seed % 4]
     variant = ([], ["optim.nesterov=true", "optim.max_grad_norm=0.5"], ["train.label_smoothing=0"])[seed % 3]
+    variant += ["recipe=v2"] * (seed % 7 == 1)
     report = run_audit(f"precision={precision}", *variant, device=device, seed=seed, classes=(1000, 5)[seed % 5 == 4])
     assert report.unproven == []
     assert set(report.worst()) == set(CHECKS)
@@ -159,6 +160,13 @@ def test_swapped_colours_are_caught(monkeypatch, interpreted):
     monkeypatch.setattr(ops, "normalize_images", lambda pixels, *args, **kwargs: real(pixels.flip(3), *args, **kwargs))
     with pytest.raises(AuditFailure, match="the fused input failed"):
         run_audit("ops=reference", "ops.input=fused")
+
+
+def test_a_wrong_moving_average_is_caught(monkeypatch):
+    real = ops.FusedSGD.keep_averages
+    monkeypatch.setattr(ops.FusedSGD, "keep_averages", lambda self, averages, rate: real(self, averages, rate + 0.2501))
+    with pytest.raises(AuditFailure, match="the fused optimizer failed its audit: its moving average"):
+        run_audit("recipe=v2")
 
 
 def test_a_bias_smaller_than_the_rounding_error_is_caught(monkeypatch):

@@ -45,10 +45,10 @@ def test_the_recipe_is_rescaled_and_explicit_values_are_not():
 @pytest.mark.parametrize(
     ("overrides", "expected"),
     [
-        ("train.epoch=3", "no setting 'train.epoch'. Did you mean train.epochs?"),
-        ("+train.epoch=3", "no setting 'train.epoch'. Did you mean train.epochs?"),
+        ("train.epoch=3", "no setting 'train.epoch'. Did you mean train.epochs"),
+        ("+train.epoch=3", "no setting 'train.epoch'. Did you mean train.epochs"),
         ("lr=0.1", "Did you mean optim.lr?"),
-        ("modle=resnet18", "Did you mean model?"),
+        ("modle=resnet18", "Did you mean mode or model?"),
         ("zzz=1", "--help lists them all"),
         ("model=resnet5", "there is no model=resnet5. Choose from resnet101, "),
         ("experiment=nope", "resnet50_fp16"),

@@ -34,14 +34,18 @@ def make_stepper(world, *overrides):
 
 def test_replays_are_eager_steps_through_an_overflow_and_a_new_shape(device, capsys):
     # The norm kernels have tests of their own, and would take most of the interpreter's time here.
-    settings = ["precision.growth_interval=2", f"ops.norm={'fused' if device.type == 'cuda' else 'reference'}"]
+    settings = [
+        "recipe=v2",
+        "precision.growth_interval=2",
+        f"ops.norm={'fused' if device.type == 'cuda' else 'reference'}",
+    ]
     graphed, eager = (make_stepper(World(device), *settings, f"cuda_graph={choice}") for choice in ("true", "false"))
     for stepper in (graphed, eager):
         updater = stepper.learner.updater
         for step, images in enumerate([4, 4, 4, 4, 6]):
             if step in (2, 3):
                 updater.load_scaler_state(updater.scaler_state() | {"scale": 2.0**24 if step == 2 else 32.0})
-            stepper.step([random_batch(device, images, seed=step)], lr=0.01 * (step + 1))
+            stepper.step([random_batch(device, images, seed=step)], 0.01 * (step + 1), step, step % 2 / 4)
     assert capsys.readouterr().err == ""
     assert graphed.learner.updater.scaler_state()["skipped_steps"] == 1
     torch.testing.assert_close(graphed.learner.state_dict(), eager.learner.state_dict(), rtol=0, atol=0)

@@ -24,11 +24,11 @@ def interrupted(*overrides, after, inside="step"):
     """Trains until the process gets SIGTERM, in the given call of the learner's `step` or `evaluate`."""
     real, calls = getattr(Learner, inside), []
 
-    def signalled(*args):
+    def signalled(*args, **options):
         calls.append(None)
         if len(calls) == after:
             signal.raise_signal(signal.SIGTERM)
-        return real(*args)
+        return real(*args, **options)
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Learner, inside, signalled)
@@ -59,6 +59,26 @@ def test_an_interrupted_run_ends_bit_for_bit_like_a_whole_one(tiny, tmp_path, fo
     assert_same_state(checkpoint_of(folder), checkpoint_of(tmp_path / "whole"))
     scores = [[line for line in metrics_of(run) if "val/top1" in line] for run in (folder, tmp_path / "whole")]
     assert scores[0] == scores[1]
+
+
+@pytest.mark.parametrize("recipe", ["v2", "fast", "finetune"])
+def test_all_that_the_recipes_add_resumes_bit_for_bit(tiny, tmp_path, folder, recipe):
+    settings = [
+        *tiny,
+        f"recipe={recipe}",
+        "data.image_size=40",
+        "data.rise_epochs=[0,1]",
+        "ema.decay=0.99",
+        "ema.every_steps=2",
+    ]
+    train(*settings, f"run.dir='{tmp_path / 'whole'}'")
+    interrupted(*settings, after=3)
+    interrupted(*settings, after=2)
+    train(*settings)
+    resumed, whole = checkpoint_of(folder), checkpoint_of(tmp_path / "whole")
+    assert_same_state(resumed, whole)
+    torch.testing.assert_close(*((each["ema"], each["val_ema"]) for each in (resumed, whole)), rtol=0, atol=0)
+    assert whole["val_ema"]["loss"] != whole["val"]["loss"]
 
 
 def test_the_running_metrics_carry_over(tiny, tmp_path, folder):

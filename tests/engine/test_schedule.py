@@ -13,8 +13,8 @@ def ours(*overrides, steps_per_epoch):
     return [schedule.lr(step) for step in range(schedule.total_steps)]
 
 
-def torchs(make_scheduler, steps):
-    scheduler = make_scheduler(torch.optim.SGD([torch.zeros(1)], lr=0.1))
+def torchs(make_scheduler, steps, lr=0.1):
+    scheduler = make_scheduler(torch.optim.SGD([torch.zeros(1)], lr=lr))
     rates = []
     for _ in range(steps):
         rates += scheduler.get_last_lr()
@@ -35,3 +35,24 @@ def test_warm_up_and_cosine_are_torchs():
 
     rates = ours("optim.schedule=cosine", "optim.warmup_epochs=1.5", "train.epochs=10", steps_per_epoch=10)
     assert rates == pytest.approx(torchs(make, 100))
+
+
+@pytest.mark.parametrize(
+    ("recipe", "peak", "start", "warmup", "epochs"),
+    [("nvidia", 0.256, 0.125, 80, 90), ("v2", 0.5, 0.01, 50, 600), ("finetune", 5e-4, 0.01, 3, 3)],
+)
+def test_the_cosine_recipes_are_torchs(recipe, peak, start, warmup, epochs):
+    def make(optimizer):
+        rise = lr_scheduler.LinearLR(optimizer, start, total_iters=warmup)
+        fall = lr_scheduler.CosineAnnealingLR(optimizer, 10 * epochs - warmup)
+        return lr_scheduler.SequentialLR(optimizer, [rise, fall], [warmup])
+
+    assert ours(f"recipe={recipe}", steps_per_epoch=10) == pytest.approx(torchs(make, 10 * epochs, peak))
+
+
+def test_the_fast_recipe_is_a_linear_one_cycle():
+    def make(optimizer):  # torch counts the point at which the rate reaches zero as a step
+        shape = {"pct_start": 21 / 321, "div_factor": 1e4, "final_div_factor": 1e30, "anneal_strategy": "linear"}
+        return lr_scheduler.OneCycleLR(optimizer, 0.425, 321, cycle_momentum=False, **shape)
+
+    assert ours("recipe=fast", steps_per_epoch=10) == pytest.approx(torchs(make, 320))

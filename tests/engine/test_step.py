@@ -24,11 +24,11 @@ def launches(request):
         yield recorded
 
 
-@pytest.mark.parametrize("precision", ["fp16", "fp32"])
-def test_a_fused_step_makes_no_host_read(launches, precision):
-    learner = make_learner("meta", f"precision={precision}", "train.accumulate=2", "optim.max_grad_norm=1")
+@pytest.mark.parametrize("setting", ["precision=fp16", "precision=fp32", "recipe=v2"])
+def test_a_fused_step_makes_no_host_read(launches, setting):
+    learner = make_learner("meta", setting, "train.accumulate=2", "optim.max_grad_norm=1")
     for lr in (0.1, 0.2):
-        learner.step([random_batch("meta")] * 2, lr)
+        learner.step([random_batch("meta")] * 2, lr, ema_rate=lr)
     assert launches is None or len(launches) >= 10
 
 

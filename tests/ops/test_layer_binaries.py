@@ -17,6 +17,8 @@ META = torch.device("meta")
 
 def both_models():
     with META:
+        pixels = torch.empty(256, 176, 176, 3, dtype=torch.uint8)
+        normalize_images(pixels, *torch.empty(2, 4)[:, :3], mix=torch.empty(6)[1:])
         for name in ("resnet50", "resnext101_32x4d"):
             model = build_model(name, 1000, norm=FusedBatchNormAct)
             for batch in (256, 3):

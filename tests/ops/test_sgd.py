@@ -463,6 +463,9 @@ def launch_every_variant():
             optimizer = meta_optimizer(shapes, max_grad_norm=max_grad_norm)
             optimizer.step()
             LossScaler("meta", growth_interval=growth_interval).step(optimizer)
+    averages = {param: param.detach().clone() for param in optimizer.param_groups[0]["params"]}
+    optimizer.keep_averages(averages, torch.empty((), device="meta"))
+    optimizer.step()
 
 
 def test_compiles_for_every_target_with_16_byte_accesses():

@@ -1,0 +1,48 @@
+"""Fits a published recipe to this run's batch size, length and image size, wherever the user has set nothing."""
+
+import math
+from typing import Any
+
+from engine.config import Config
+
+MIN_IMAGE_SIZE = 24  # up to 16 px the last stage starts from one pixel, where oneDNN's bf16 gradient is uninitialised
+LARGE_BATCH_WARMUP = 5  # epochs of the recipe's length (Goyal et al., 2017)
+
+
+def follow_recipe(config: Config) -> None:
+    recipe, data = config.recipe, config.data
+    if config.optim.lr is None:
+        config.optim.lr = scaled_lr(config)
+    for (section, key), value in stretched_schedule(config, config.train.epochs).items():
+        if getattr(getattr(config, section), key) is None:
+            setattr(getattr(config, section), key, value)
+    if data.start_size is None:
+        start_size = round(data.image_size * (recipe.start_size or recipe.image_size) / recipe.image_size)
+        data.start_size = max(MIN_IMAGE_SIZE, start_size)
+    if data.eval_size is None:
+        data.eval_size = round(data.image_size * recipe.eval_size / recipe.image_size)
+    if data.eval_resize is None:
+        data.eval_resize = round(data.eval_size * recipe.eval_resize / recipe.eval_size)
+
+
+def scaled_lr(config: Config) -> float:
+    """In proportion to the batch for SGD, and to its square root for AdamW, whose steps are normalised."""
+    ratio = config.train.batch_size / config.recipe.batch_size
+    return round(config.recipe.lr * (math.sqrt(ratio) if config.optim.name == "adamw" else ratio), 15)
+
+
+def needs_warmup(config: Config) -> bool:
+    """Whether a larger batch has raised the rate of a recipe that starts at its full rate."""
+    recipe, lr = config.recipe, config.optim.lr or 0
+    return recipe.warmup_epochs == 0 and config.train.batch_size > recipe.batch_size and lr > recipe.lr
+
+
+def stretched_schedule(config: Config, epochs: int) -> dict[tuple[str, str], Any]:
+    """The settings, counted in epochs, that the recipe gives a run of this length."""
+    recipe = config.recipe
+    warmup = LARGE_BATCH_WARMUP if needs_warmup(config) else recipe.warmup_epochs
+    return {
+        ("optim", "warmup_epochs"): warmup * epochs / recipe.epochs,
+        ("optim", "milestones"): [epoch * epochs / recipe.epochs for epoch in recipe.milestones],
+        ("data", "rise_epochs"): [epoch * epochs / recipe.epochs for epoch in recipe.rise_epochs],
+    }
