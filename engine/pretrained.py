@@ -1,7 +1,7 @@
 """Starts a training run from `model.weights`."""
 
 from data.augment import MEAN, STD
-from data.indexing.names import canonical
+from data.indexing.names import SYNSET, canonical
 from engine.config import Config
 from engine.weights import Weights, open_weights
 from models import ResNet
@@ -26,10 +26,11 @@ def _classifier_rows(weights: Weights, classes: list[str]) -> tuple[list[int] | 
         had = f"{weights.num_classes:,}" if weights.num_classes else "none"
         return None, f"with a new classifier for {len(classes):,} classes (it had {had})"
     in_order = list(range(len(classes)))
-    row_of = {canonical(name): row for row, name in enumerate(weights.classes or ())}
+    known = weights.presumed_classes if all(map(SYNSET.fullmatch, classes)) else weights.classes
+    if known is None:
+        return in_order, "with its classifier, whose unnamed classes are taken to be in the data's order"
+    row_of = {canonical(name): row for row, name in enumerate(known)}
     if row_of.keys() == set(map(canonical, classes)):
         rows = [row_of[canonical(name)] for name in classes]
         return rows, "with its classifier" + " reordered by class name" * (rows != in_order)
-    if weights.classes:
-        return None, f"with a new classifier: its {len(classes):,} classes have other names than the data's"
-    return in_order, "with its classifier, whose unnamed classes are taken to be in the data's order"
+    return None, f"with a new classifier: its {len(classes):,} classes have other names than the data's"

@@ -1,12 +1,13 @@
 """State dicts as other programs save them, and whether one fits a model."""
 
+import functools
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .resnet import ARCHITECTURES, ResNet
+from .resnet import ARCHITECTURES, Architecture, ResNet
 
 StateDict = dict[str, Tensor]
 
@@ -45,14 +46,7 @@ def count_classes(state: StateDict) -> int:
 
 def mismatches(state: StateDict, architecture: str) -> dict[str, list[str]]:
     """The keys that keep `state` from fitting, by kind of fault. Any number of classes fits, and so does none."""
-    classes = count_classes(state)
-    with torch.device("meta"):
-        model = ResNet(ARCHITECTURES[architecture], max(classes, 1))
-    shapes = {
-        key: list(tensor.shape)
-        for key, tensor in model.state_dict().items()
-        if not key.endswith(_COUNTERS) and (classes or key not in CLASSIFIER)
-    }
+    shapes = _shapes(ARCHITECTURES[architecture], count_classes(state))
     faults = {
         "missing": [key for key in shapes if key not in state],
         "unexpected": [key for key in state if key not in shapes],
@@ -63,6 +57,17 @@ def mismatches(state: StateDict, architecture: str) -> dict[str, list[str]]:
         ],
     }
     return {kind: keys for kind, keys in faults.items() if keys}
+
+
+@functools.cache
+def _shapes(architecture: Architecture, classes: int) -> dict[str, list[int]]:
+    with torch.device("meta"):
+        model = ResNet(architecture, max(classes, 1))
+    return {
+        key: list(tensor.shape)
+        for key, tensor in model.state_dict().items()
+        if not key.endswith(_COUNTERS) and (classes or key not in CLASSIFIER)
+    }
 
 
 def architecture_of(state: StateDict) -> str | None:

@@ -5,8 +5,13 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+from torch import Tensor
+
 from data.augment import MEAN, STD
 from engine.errors import UserError
+from engine.text import printable
+from models.imagenet import english_name
 
 INTERPOLATIONS = ("bilinear", "bicubic")
 _MAX_SIDE = 4096
@@ -24,6 +29,11 @@ class Preprocessing:
 
     def __str__(self) -> str:
         return f"{self.size} px cropped from {self.resize}, {self.interpolation}"
+
+    def normalize(self, pixels: Tensor) -> Tensor:
+        """From (N, 3, H, W) grey levels."""
+        mean, std = (torch.tensor(values, device=pixels.device).view(3, 1, 1) for values in (self.mean, self.std))
+        return (pixels / 255 - mean) / std
 
 
 @dataclass(frozen=True)
@@ -53,15 +63,19 @@ def from_timm_config(text: str | bytes, where: str) -> Description:
         raise UserError(f"cannot read {where} as a timm config: {error}.") from error
 
 
-def to_timm_config(architecture: str, classes: list[str], preprocessing: Preprocessing) -> dict[str, Any]:
+def to_timm_config(
+    architecture: str, num_classes: int, classes: list[str] | None, preprocessing: Preprocessing
+) -> dict[str, Any]:
     size, resize = preprocessing.size, preprocessing.resize
     crop_pct = size / resize
     if math.floor(size / crop_pct) < resize:  # timm rounds this quotient down
         crop_pct = math.nextafter(crop_pct, 0)
+    english = {name: english_name(name) for name in classes or ()}
     return {
         "architecture": architecture,
-        "num_classes": len(classes),
-        "label_names": classes,
+        "num_classes": num_classes,
+        **({"label_names": classes} if classes else {}),
+        **({"label_descriptions": english} if english and all(english.values()) else {}),
         "resize": resize,  # for readers other than timm
         "pretrained_cfg": {
             "input_size": [3, size, size],
@@ -70,7 +84,7 @@ def to_timm_config(architecture: str, classes: list[str], preprocessing: Preproc
             "interpolation": preprocessing.interpolation,
             "mean": list(preprocessing.mean),
             "std": list(preprocessing.std),
-            "num_classes": len(classes),
+            "num_classes": num_classes,
             "first_conv": "conv1",
             "classifier": "fc",
         },
@@ -99,6 +113,6 @@ def _preprocessing(settings: dict[str, Any]) -> tuple[Preprocessing | None, tupl
     if height != width or crop_pct > 1 or settings.get("crop_mode", "center") != "center":
         caveats.append("the weights ask for another crop than the centre square that is taken")
     if interpolation not in INTERPOLATIONS:
-        caveats.append(f"the weights ask for {interpolation} resizing, and get bicubic")
+        caveats.append(f"the weights ask for {printable(str(interpolation))} resizing, and get bicubic")
         interpolation = "bicubic"
     return Preprocessing(height, math.floor(height / min(crop_pct, 1)), interpolation, mean, std), tuple(caveats)

@@ -6,8 +6,11 @@ from pathlib import Path
 from engine.checkpoint import Checkpoint
 from engine.errors import UserError
 from engine.text import printable
-from models import ARCHITECTURES
-from models.weights import StateDict, architecture_of, count_classes, find_state_dict, mismatches
+from models import ARCHITECTURES, ResNet, build_model
+from models.imagenet import SYNSETS
+from models.resnet import NormLayer
+from models.weights import StateDict, architecture_of, count_classes, find_state_dict, load_into, mismatches
+from ops.reference import BatchNormAct
 
 from .description import Description, Preprocessing
 from .downloads import from_hub, from_torchvision
@@ -31,6 +34,24 @@ class Weights:
     @property
     def num_classes(self) -> int:
         return count_classes(self.state)
+
+    @property
+    def presumed_classes(self) -> list[str] | None:
+        """A thousand unnamed classes are taken for ImageNet's."""
+        return self.classes or (list(SYNSETS) if self.num_classes == len(SYNSETS) else None)
+
+    def class_names(self) -> list[str]:
+        return self.presumed_classes or [str(index) for index in range(self.num_classes)]
+
+    def require_classifier(self) -> None:
+        if not self.num_classes:
+            raise UserError(f"{self.source} has no classifier (fc.weight). Fine-tune it first, with recipe=finetune.")
+
+    def build_model(self, norm: NormLayer = BatchNormAct) -> ResNet:
+        """On the CPU, ready to evaluate."""
+        model = build_model(self.architecture, self.num_classes, norm=norm)
+        load_into(model, self.state)
+        return model.eval()
 
 
 def open_weights(source: str, *, architecture: str | None = None, ema: bool = False, option: str = "model=") -> Weights:
