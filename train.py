@@ -1,6 +1,7 @@
-"""Trains one model: `python train.py KEY=VALUE...`, or the same under torchrun."""
+"""Trains or evaluates one model: `python train.py KEY=VALUE...`, or the same under torchrun."""
 
 import hydra
+from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig
 
 from engine.cli import job_config, plain_errors, register_with_hydra
@@ -13,9 +14,15 @@ register_with_hydra()
 def train(settings: DictConfig) -> None:
     config = job_config(settings)
 
-    from engine.run import run  # after the config is checked, so that a typo does not wait for torch to load
+    # Imported after the config is checked, so that a typo does not wait for torch to load.
+    if config.mode == "eval":
+        from engine.evaluation import evaluate
 
-    run(config)
+        evaluate(config, HydraConfig.get().overrides.task)
+    else:
+        from engine.run import run
+
+        run(config)
 
 
 @plain_errors()

@@ -1,0 +1,108 @@
+"""One pass over a validation set, which keeps what the model said of each image."""
+
+from collections.abc import Generator
+from contextlib import closing
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from data.batches import Batch
+from data.loader import check_shared_memory, load_batches
+from data.sampler import eval_requests
+from engine.meter import Meter, Score
+from engine.opset import OpSet
+from engine.pace import paced
+from engine.precision import DTYPES, autocast
+from engine.transfer import Transfer
+from engine.world import World
+
+from .validation_set import ValidationSet
+
+TOP = 5
+NO_CLASS = -1  # in place of a prediction, for a damaged image or a NaN
+
+
+@dataclass(frozen=True)
+class Predictions:
+    """A row for each image of the set, in its order."""
+
+    score: Score
+    labels: np.ndarray
+    best: np.ndarray  # (images, TOP) classes, the likeliest first
+    probabilities: np.ndarray  # of those classes
+    label_log_probability: np.ndarray
+    damaged: dict[int, str]
+
+    @property
+    def top1(self) -> np.ndarray:
+        return self.best[:, 0] == self.labels
+
+    @property
+    def top5(self) -> np.ndarray:
+        return (self.best == self.labels[:, None]).any(1)
+
+    @property
+    def mistakes(self) -> np.ndarray:
+        """The images that got a wrong class, from the highest loss down."""
+        wrong = np.flatnonzero(~self.top1 & (self.best[:, 0] != NO_CLASS))
+        return wrong[np.argsort(self.label_log_probability[wrong], kind="stable")]
+
+    @property
+    def non_finite(self) -> int:
+        return int((~np.isfinite(self.label_log_probability)).sum()) - len(self.damaged)
+
+
+@torch.no_grad()
+def predict_all(
+    model: nn.Module, ops: OpSet, data: ValidationSet, world: World, *, batch_size: int, workers: int
+) -> Predictions:
+    """All ranks call this together, and each gets the whole."""
+    samples, damaged = list[int](), dict[int, str]()
+
+    def batches() -> Generator[Batch]:
+        requests = eval_requests(len(data.images), batch_size, world.rank, world.size)
+        transfer, pinned = Transfer(world.device), world.device.type == "cuda"
+        with closing(load_batches(data.images, requests, batch_size, workers=workers, pinned=pinned)) as loader:
+            for request, (batch, faults) in zip(requests, loader, strict=True):
+                damaged.update(faults)
+                samples.extend(sample for sample in request.samples if sample not in faults)
+                if len(batch.labels):
+                    yield transfer(batch)
+
+    check_shared_memory(batch_size, [data.images.size], workers, world.local_size)
+    meter, outputs = Meter(world.device), []
+    with closing(batches()) as stream:
+        for batch in paced(stream, world.device):
+            with autocast(world.device, DTYPES[ops.config.precision.name]):
+                logits = model(ops.normalize(batch.pixels))
+                meter.add(*ops.score(logits, batch.labels))
+            best, log_probabilities = _best_classes(logits, ops), logits.float().log_softmax(1)
+            of_best, of_label = (log_probabilities.gather(1, at) for at in (best.clamp(min=0), batch.labels[:, None]))
+            outputs.append((batch.labels, best, of_best.exp(), of_label[:, 0]))
+    columns = [torch.cat(column).cpu().numpy() for column in zip(*outputs, strict=True)]
+    return _joined(data, meter.collect(world), world.gather((samples, columns, damaged)))
+
+
+def _best_classes(logits: Tensor, ops: OpSet) -> Tensor:
+    """Breaks ties, which are common in fp16, as the accuracy op does, so that the tables add up to its counts."""
+    if ops.choices["accuracy"] != "fused":
+        return logits.topk(min(TOP, logits.shape[1])).indices
+    best = logits.sort(descending=True, stable=True).indices[:, :TOP]
+    return best.masked_fill(logits.isnan().any(1, keepdim=True), NO_CLASS)
+
+
+def _joined(
+    data: ValidationSet, score: Score, shares: list[tuple[list[int], list[np.ndarray], dict[int, str]]]
+) -> Predictions:
+    images, top = len(data.images), min(TOP, len(data.classes))
+    labels = np.zeros(images, np.int64) if data.labels is None else data.labels.copy()
+    wholes = (labels, np.full((images, top), NO_CLASS), np.full((images, top), np.nan), np.full(images, np.nan))
+    damaged: dict[int, str] = {}
+    for samples, columns, faults in shares:
+        damaged |= faults
+        for whole, column in zip(wholes, columns, strict=False):  # a rank that had no images has no columns
+            whole[samples] = column
+    counted = Score(score.loss, score.correct1, score.correct5, score.images + len(damaged))
+    return Predictions(counted, *wholes, dict(sorted(damaged.items())))

@@ -1,0 +1,73 @@
+"""An evaluation's settings: the command line wins, then what the weights bring, then the defaults."""
+
+import dataclasses
+from collections.abc import Collection, Iterable
+from typing import Any
+
+from omegaconf import OmegaConf
+
+from engine.config import Config
+from engine.errors import UserError
+from engine.weights import Preprocessing, Weights
+
+DEFAULT_BATCH = 64  # a rank's, for weights that bring none. The recipes' batches are meant for whole nodes.
+
+
+def given_keys(overrides: Iterable[str]) -> set[str]:
+    keys = {override.partition("=")[0].strip("+~ ") for override in overrides}
+    if "experiment" in keys:
+        keys |= {"model", "data", "precision"}
+    return keys | {key.removesuffix(".name") for key in keys}
+
+
+def follow_weights(config: Config, weights: Weights, given: Collection[str], ranks: int) -> Preprocessing:
+    """Completes `config` in place, so that the saved copy says what the evaluation really used."""
+    config.model.name = weights.architecture
+    trained, batch = None, DEFAULT_BATCH
+    if weights.run:
+        trained = _config_of(weights.run["config"])
+        _follow_run(config, trained, given)
+        # Kernels are chosen by shape, so another batch size may round a near-tie the other way.
+        batch = trained.train.batch_size // (trained.train.accumulate * len(weights.run["rank_statistics"]))
+    if "train.batch_size" not in given:
+        config.train.batch_size = batch * ranks * config.train.accumulate
+    return _follow_preprocessing(config, weights.preprocessing, trained, given)
+
+
+def _config_of(saved: dict[str, Any]) -> Config:
+    config = OmegaConf.to_object(OmegaConf.merge(Config, saved))  # keys newer than it get their defaults
+    assert isinstance(config, Config)
+    return config
+
+
+def _follow_run(config: Config, trained: Config, given: Collection[str]) -> None:
+    if "precision" not in given:
+        config.precision = trained.precision
+    if "data" not in given:
+        config.data.name, config.data.root = trained.data.name, trained.data.root
+    if not any(key.startswith("data.synthetic") for key in given):
+        config.data.synthetic = trained.data.synthetic
+    if "data.exif_orientation" not in given and config.data.name == trained.data.name:
+        config.data.exif_orientation = trained.data.exif_orientation
+
+
+def _follow_preprocessing(
+    config: Config, theirs: Preprocessing | None, trained: Config | None, given: Collection[str]
+) -> Preprocessing:
+    data = config.data
+    assert data.eval_size
+    assert data.eval_resize
+    if theirs is None:
+        return Preprocessing(data.eval_size, data.eval_resize)
+    if "data.eval_size" not in given:
+        # Repeating the size that a run trained at must not lose the other size that it was evaluated at.
+        is_resized = "data.image_size" in given and not (trained and trained.data.image_size == data.image_size)
+        data.eval_size = data.image_size if is_resized else theirs.size
+    if "data.eval_resize" not in given:
+        data.eval_resize = round(data.eval_size * theirs.resize / theirs.size)
+    if data.eval_resize < data.eval_size:
+        raise UserError(
+            f"data.eval_resize={data.eval_resize} is smaller than the weights' crop of {data.eval_size}. "
+            "Raise it, or lower data.eval_size."
+        )
+    return dataclasses.replace(theirs, size=data.eval_size, resize=data.eval_resize)

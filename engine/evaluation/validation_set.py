@@ -1,0 +1,91 @@
+"""The images to evaluate, labelled with the classifier's own indices."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from data.batches import BatchSource, EvalImages, SyntheticImages
+from data.demo import demo_folder
+from data.errors import DataError
+from data.imagenette import imagenette_folder
+from data.index import Index
+from data.indexing.names import SYNSET
+from data.layouts import open_index
+from engine.config import DataConfig
+from engine.datasets import cache_folder
+from engine.errors import UserError
+from engine.weights import Preprocessing, Weights
+from models.imagenet import SYNSETS
+
+
+@dataclass(frozen=True)
+class ValidationSet:
+    description: str
+    classes: list[str]  # one for each output of the classifier, whether or not it has images here
+    images: BatchSource
+    names: list[str]
+    labels: np.ndarray | None  # None for synthetic data, whose labels come with its batches
+
+
+def open_validation_set(
+    data: DataConfig, weights: Weights, preprocessing: Preprocessing, *, holdout_is_given: bool
+) -> ValidationSet:
+    """Sets `data.holdout` if the weights' run held out part of this very data."""
+    if data.name == "synthetic":
+        count = data.synthetic.val_images
+        noise = SyntheticImages(count, weights.num_classes, preprocessing.size)
+        return ValidationSet("synthetic (generated)", weights.class_names(), noise, list(map(str, range(count))), None)
+    folders = {"demo": demo_folder, "imagenette": imagenette_folder}
+    root = Path(data.root).expanduser() if data.root else folders[data.name](cache_folder())
+    if not holdout_is_given:
+        data.holdout = _holdout_of_run(weights, root)
+    if weights.classes:
+        index, remark = _open(root, data.holdout, weights.classes), ""
+    else:
+        index, remark = _open_for_unnamed_classes(root, data.holdout, weights)
+    assert index.val
+    images = EvalImages(
+        index.val,
+        preprocessing.size,
+        preprocessing.resize,
+        orient=data.exif_orientation,
+        interpolation=preprocessing.interpolation,
+    )
+    description = f"{data.root or data.name} ({index.layout}{remark})"
+    return ValidationSet(description, index.classes, images, list(index.val.names), index.val.labels)
+
+
+def _open(root: Path, holdout: float | None, classes: list[str] | None) -> Index:
+    return open_index(root, cache=cache_folder(), holdout=holdout, classes=classes, need=("val",))
+
+
+def _holdout_of_run(weights: Weights, root: Path) -> float | None:
+    """Other data, such as a test set, is evaluated on its own validation split. A moved copy is not other data."""
+    if not weights.run or not (holdout := (trained := weights.run["config"]["data"])["holdout"]):
+        return None
+    if trained["root"] and Path(trained["root"]).expanduser().resolve() == root.resolve():
+        return holdout
+    with suppress(DataError):
+        train = _open(root, holdout, weights.classes).train
+        if train and train.fingerprint == weights.run["data_fingerprint"]:
+            return holdout
+    return None
+
+
+def _open_for_unnamed_classes(root: Path, holdout: float | None, weights: Weights) -> tuple[Index, str]:
+    may_be_imagenet = weights.num_classes == len(SYNSETS)
+    if may_be_imagenet:
+        with suppress(DataError):
+            return _open(root, holdout, list(SYNSETS)), "; synsets mapped to ImageNet's indices"
+    index = _open(root, holdout, None)
+    if may_be_imagenet and any(map(SYNSET.fullmatch, index.classes)):
+        _open(root, holdout, list(SYNSETS))  # for its complaint, which names the classes that are not ImageNet's
+    if len(index.classes) != weights.num_classes:
+        fix = "Name the folders by ImageNet's synsets, such as n01440764" if may_be_imagenet else "Give it every class"
+        raise UserError(
+            f"{weights.source} has {weights.num_classes:,} unnamed classes, and {root} has {len(index.classes):,}.\n"
+            f"{fix}, or fine-tune on this data first (recipe=finetune)."
+        )
+    return index, "; the weights name no classes, so they are taken in sorted order"
