@@ -4,7 +4,7 @@ import importlib
 import sys
 from pathlib import Path
 
-COMMANDS = ("bench", "check-data", "doctor", "pack", "parity")
+COMMANDS = ("bench", "check-data", "doctor", "export", "pack", "parity", "predict")
 
 
 def main() -> None:

@@ -29,6 +29,9 @@ hydra:
         halfstep KEY=VALUE...               train (python train.py KEY=VALUE... in a checkout)
         halfstep --multirun KEY=A,B...      one run for each combination, each in its own folder
         torchrun --nproc-per-node=8 -m halfstep KEY=VALUE...
+        halfstep mode=eval KEY=VALUE...     score model.weights on a validation split
+        halfstep predict CHECKPOINT IMAGE   name what is in images
+        halfstep export CHECKPOINT          write safetensors or ONNX
         halfstep parity KEY=VALUE...        test whether the fused and reference paths reach the same top-1
         halfstep check-data ROOT            decode a data set, and report its classes and bad files
         halfstep pack SRC DST               write a data set as WebDataset shards, shrunk if you like

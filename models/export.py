@@ -1,0 +1,66 @@
+"""A model in the formats that other programs load, and what those programs compute from it."""
+
+import logging
+import warnings
+from collections.abc import Callable
+
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from .resnet import Architecture, ResNet
+
+ONNX_PACKAGES = ("onnx", "onnxscript", "onnxruntime")
+ONNX_OPSET = 18
+
+Forward = Callable[[Tensor], Tensor]
+
+
+def to_safetensors(model: ResNet, metadata: dict[str, str]) -> bytes:
+    state = {key: tensor.contiguous() for key, tensor in model.state_dict().items()}
+    return safetensors.torch.save(state, {"format": "pt", **metadata})
+
+
+def in_torchvision(exported: bytes, architecture: Architecture) -> Forward:
+    from torchvision.models import resnet
+
+    state = safetensors.torch.load(exported)
+    model = resnet.ResNet(
+        resnet.Bottleneck if architecture.bottleneck else resnet.BasicBlock,
+        list(architecture.depths),
+        num_classes=len(state["fc.bias"]),
+        groups=architecture.groups,
+        width_per_group=architecture.group_width,
+    )
+    model.load_state_dict(state, strict=True)
+    return model.eval()
+
+
+def to_onnx(model: ResNet, size: int, metadata: dict[str, str]) -> bytes:
+    """From `images`, normalised fp32 of shape (batch, 3, size, size), to `logits`."""
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    with warnings.catch_warnings(action="ignore"):  # the exporter warns of its own internals
+        program = torch.onnx.export(
+            model,
+            (torch.zeros(2, 3, size, size),),  # a batch of 1 would be taken for a constant
+            input_names=["images"],
+            output_names=["logits"],
+            dynamic_shapes=({0: "batch"},),
+            opset_version=ONNX_OPSET,
+            dynamo=True,
+            verbose=False,
+        )
+    assert program
+    for node in program.model.graph:
+        node.metadata_props.clear()  # stack traces, with the paths of the machine that exported
+    program.model.metadata_props.update(metadata)
+    return program.model_proto.SerializeToString()
+
+
+def in_onnxruntime(exported: bytes) -> Forward:
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = torch.get_num_threads()  # its own default ignores a container's limits
+    session = onnxruntime.InferenceSession(exported, options, providers=["CPUExecutionProvider"])
+    return lambda images: torch.from_numpy(session.run(["logits"], {"images": images.numpy()})[0])

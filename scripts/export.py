@@ -1,0 +1,111 @@
+"""`halfstep export CHECKPOINT`: writes safetensors or ONNX, once their real consumer has given the model's outputs."""
+
+import argparse
+import importlib.util
+import json
+from pathlib import Path
+
+import torch
+
+from engine.errors import UserError
+from engine.files import atomic_write, to_json, write_text
+from engine.weights import Preprocessing
+from engine.weights.description import to_timm_config
+from engine.weights.files import METADATA_KEY, config_beside
+from models import ARCHITECTURES, export
+from scripts.weights_options import add_weights_options, open_chosen_weights
+
+FORMATS = ("safetensors", "onnx")
+BATCH_SIZES = (1, 3)  # neither is the size that ONNX is traced at
+TOLERANCE = 1e-4  # of the largest logit. Folding BatchNorm into the convolutions costs about 1e-6.
+
+
+def main(argv: list[str]) -> int:
+    options = _parse(argv)
+    path = _model_path(options.output.expanduser(), options.format)
+    config_path = path.with_name("config.json") if path.stem == "model" else path.with_suffix(".json")
+    is_onnx = path.suffix == ".onnx"
+    if is_onnx and (missing := [name for name in export.ONNX_PACKAGES if not importlib.util.find_spec(name)]):
+        raise UserError(f"ONNX export needs the onnx extra. Install it with: pip install {' '.join(missing)}")
+    weights, preprocessing = open_chosen_weights(options)
+    config = to_timm_config(weights.architecture, weights.num_classes, weights.presumed_classes, preprocessing)
+    config_text = to_json(config, indent=2)
+    keeps_config = config_path.is_file() and config_path.read_bytes() == config_text.encode()  # the other format's
+    _check_free([path] if keeps_config else [path, config_path], weights.path, force=options.force)
+
+    model, metadata = weights.build_model(), {METADATA_KEY: json.dumps(config)}
+    if is_onnx:
+        exported = export.to_onnx(model, preprocessing.size, metadata)
+        consumer, forward = "onnxruntime", export.in_onnxruntime(exported)
+    else:
+        exported = export.to_safetensors(model, metadata)
+        consumer, forward = "torchvision", export.in_torchvision(exported, ARCHITECTURES[weights.architecture])
+    error = _largest_error(model, forward, preprocessing)
+    if not error <= TOLERANCE:
+        raise UserError(
+            f"in {consumer}, the export's logits are off by {error:.1e} of the largest, and {TOLERANCE:.0e} is "
+            "allowed. Nothing was written."
+        )
+
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+    except OSError as fault:
+        raise UserError(f"cannot create {path.parent}: {fault.strerror}. Choose another --output.") from fault
+    with atomic_write(path) as file:
+        file.write(exported)
+    if not keeps_config:
+        write_text(config_path, config_text)
+    print(f"{weights.source}: {weights.architecture}, {weights.num_classes:,} classes, {preprocessing}")
+    print(f"checked in {consumer}: the logits differ from the model's by {error:.1e} of the largest")
+    print(f"wrote {path} ({len(exported) / 1e6:.1f} MB) and {config_path}")
+    return 0
+
+
+def _model_path(output: Path, chosen_format: str | None) -> Path:
+    suffix = output.suffix.removeprefix(".")
+    if suffix in ("pt", "pth", "bin", "json"):
+        raise UserError(f"--output {output} must be a folder, or end in .safetensors or .onnx.")
+    if suffix not in FORMATS:
+        return output / f"model.{chosen_format or FORMATS[0]}"
+    if chosen_format not in (None, suffix):
+        raise UserError(f"--format {chosen_format} and --output {output} disagree. Drop --format.")
+    return output
+
+
+def _check_free(outputs: list[Path], source: Path, *, force: bool) -> None:
+    for output in filter(Path.exists, outputs):
+        if any(output.samefile(read) for read in (source, config_beside(source)) if read):
+            raise UserError(f"{output} is what is being exported. Choose another --output.")
+        if not force:
+            raise UserError(f"{output} exists. Choose another --output, or replace it with --force.")
+
+
+@torch.no_grad()
+def _largest_error(model: export.Forward, exported: export.Forward, preprocessing: Preprocessing) -> float:
+    """As a share of the largest logit. NaN if either gives one."""
+    generator, errors = torch.Generator().manual_seed(0), []
+    for batch_size in BATCH_SIZES:
+        shape = (batch_size, 3, preprocessing.size, preprocessing.size)
+        images = preprocessing.normalize(torch.randint(256, shape, generator=generator))
+        expected = model(images)
+        errors.append((exported(images) - expected).abs().max() / expected.abs().max().clamp(min=1e-6))
+    return torch.stack(errors).max().item()
+
+
+def _parse(argv: list[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        prog="halfstep export",
+        description="Writes safetensors for torchvision and timm, or ONNX, with the class names and preprocessing.",
+    )
+    add_weights_options(parser)
+    parser.add_argument("--format", choices=FORMATS, help="default: the output's suffix, or safetensors")
+    parser.add_argument(
+        "-o",
+        "--output",
+        type=Path,
+        default=Path("export"),
+        metavar="PATH",
+        help="a folder, or a file that ends in .safetensors or .onnx (default: export)",
+    )
+    parser.add_argument("--force", action="store_true", help="replace an earlier export")
+    return parser.parse_args(argv)

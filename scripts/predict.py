@@ -1,0 +1,113 @@
+"""`halfstep predict CHECKPOINT IMAGES...`: names what is in each image."""
+
+import argparse
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from data.augment import centre_crop
+from data.decode import BadImage, Picture
+from data.indexing.names import is_image, is_junk
+from engine.errors import UserError
+from engine.files import to_json
+from engine.text import printable
+from engine.weights import Preprocessing
+from engine.world import join_world
+from models.imagenet import english_name
+from scripts.weights_options import add_weights_options, open_chosen_weights, whole_number
+
+BATCH_SIZE = 16
+
+Answer = dict[str, Any]  # "file", and either "predictions" or "error"
+
+
+def main(argv: list[str]) -> int:
+    options = _parse(argv)
+    paths = [image for path in options.images for image in _images_in(path.expanduser())]
+    device = join_world(options.device).device
+    weights, preprocessing = open_chosen_weights(options)
+    torch.backends.cudnn.allow_tf32 = False  # so that a GPU gives the answers of a CPU, and of an export
+    model, answers = weights.build_model().to(device), []
+    for answer in _answers(model, device, weights.class_names(), preprocessing, paths, options.top):
+        answers.append(answer)
+        if "error" in answer:
+            print(f"error: {answer['file']}: {answer['error']}", file=sys.stderr)
+        elif not options.json:
+            print(_as_text(answer), flush=True)
+    if options.json:
+        print(to_json(answers, indent=2), end="")
+    return int(any("error" in answer for answer in answers))
+
+
+def _images_in(path: Path) -> list[Path]:
+    if not path.is_dir():
+        return [path]
+    inside = sorted(file for file in path.rglob("*") if is_image(file.name) and not file.is_dir())
+    if images := [file for file in inside if not is_junk(file.relative_to(path).as_posix())]:
+        return images
+    raise UserError(f"there are no images in {printable(str(path))}.")
+
+
+@torch.no_grad()
+def _answers(
+    model: nn.Module,
+    device: torch.device,
+    classes: list[str],
+    preprocessing: Preprocessing,
+    paths: list[Path],
+    top: int,
+) -> Iterator[Answer]:
+    for start in range(0, len(paths), BATCH_SIZE):
+        answers: list[Answer] = []
+        crops = []
+        for path in paths[start : start + BATCH_SIZE]:
+            answers.append({"file": printable(str(path))})
+            try:
+                picture = Picture(path.read_bytes(), orient=True)
+                crops.append(
+                    centre_crop(picture, preprocessing.resize, preprocessing.size, preprocessing.interpolation)
+                )
+            except (BadImage, OSError) as error:
+                answers[-1]["error"] = printable(getattr(error, "strerror", None) or str(error))
+        if crops:
+            probabilities = model(preprocessing.normalize(torch.cat(crops).to(device))).softmax(1).cpu()
+            for answer, row in zip([each for each in answers if "error" not in each], probabilities, strict=True):
+                answer["predictions"] = _likeliest(row, classes, top)
+        yield from answers
+
+
+def _likeliest(probabilities: Tensor, classes: list[str], top: int) -> list[dict[str, Any]]:
+    return [
+        {
+            "index": index,
+            "class": classes[index],
+            "name": english_name(classes[index]) or classes[index],
+            "probability": probabilities[index].item(),
+        }
+        for index in probabilities.argsort(descending=True, stable=True)[:top].tolist()
+    ]
+
+
+def _as_text(answer: Answer) -> str:
+    lines = [answer["file"]]
+    for guess in answer["predictions"]:
+        synset = f" ({guess['class']})" * (guess["class"] != guess["name"])
+        lines.append(f"  {guess['probability']:7.2%}  {printable(guess['name'])}{synset}")
+    return "\n".join(lines)
+
+
+def _parse(argv: list[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        prog="halfstep predict",
+        description="Prints each image's likeliest classes. The exit status is 1 if an image could not be read.",
+    )
+    add_weights_options(parser)
+    parser.add_argument("images", type=Path, nargs="+", metavar="IMAGE", help="an image, or a folder of them")
+    parser.add_argument("--top", type=whole_number(1), default=5, metavar="K", help="classes an image (default: 5)")
+    parser.add_argument("--json", action="store_true", help="print a JSON list, with an object for each image")
+    parser.add_argument("--device", choices=("auto", "cuda", "cpu"), default="auto")
+    return parser.parse_intermixed_args(argv)

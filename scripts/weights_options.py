@@ -1,0 +1,48 @@
+"""The arguments that `predict` and `export` share."""
+
+import argparse
+import dataclasses
+import sys
+from collections.abc import Callable
+
+from engine.settings import options_of
+from engine.weights import Preprocessing, Weights, open_weights
+
+
+def add_weights_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "weights",
+        metavar="CHECKPOINT",
+        help="a checkpoint, a run's folder, a weights file, hf:OWNER/NAME or torchvision:IMAGENET1K_V2",
+    )
+    parser.add_argument("--ema", action="store_true", help="use the averaged weights")
+    parser.add_argument(
+        "--model", choices=options_of("model"), metavar="NAME", help="for torchvision: weights (default: resnet50)"
+    )
+    parser.add_argument(
+        "--size", type=whole_number(8, 4096), metavar="PIXELS", help="the centre crop (default: the weights' own)"
+    )
+
+
+def open_chosen_weights(options: argparse.Namespace) -> tuple[Weights, Preprocessing]:
+    weights = open_weights(options.weights, architecture=options.model, ema=options.ema, option="--model ")
+    weights.require_classifier()
+    preprocessing, notes = weights.preprocessing or Preprocessing(), list(weights.caveats)
+    if options.size:
+        resize = round(options.size * preprocessing.resize / preprocessing.size)
+        preprocessing = dataclasses.replace(preprocessing, size=options.size, resize=resize)
+    elif not weights.preprocessing:
+        notes.append(f"the weights do not state their preprocessing, so it is {preprocessing} (see --size)")
+    for note in notes:
+        print(f"note: {note}.", file=sys.stderr)
+    return weights, preprocessing
+
+
+def whole_number(lowest: int, highest: int | None = None) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        if not text.isdecimal() or int(text) < lowest or (highest and int(text) > highest):
+            bounds = f"from {lowest} to {highest}" if highest else f"{lowest} or more"
+            raise argparse.ArgumentTypeError(f"must be a whole number, {bounds}, not {text}")
+        return int(text)
+
+    return parse

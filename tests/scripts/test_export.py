@@ -1,0 +1,85 @@
+import json
+from pathlib import Path
+
+import pytest
+import torch
+import torchvision
+from PIL import Image
+from safetensors.torch import load_file
+
+from data.augment import centre_crop
+from data.decode import Picture
+from engine.errors import UserError
+from engine.weights import Preprocessing, open_weights
+from models import export as formats
+from scripts import export
+from tests.support.weights import random_state, saved, timm_folder
+
+CLASSES = ["=blue", "grün", "red"]
+PREPROCESSING = Preprocessing(32, 37)
+
+
+def checkpoint_in(folder):
+    config = {"model": {"name": "resnet18"}, "data": {"eval_size": 32, "eval_resize": 37}}
+    return saved({"format": 1, "classes": CLASSES, "model": random_state(), "config": config}, folder / "best.pt")
+
+
+@pytest.fixture(scope="module")
+def checkpoint(tmp_path_factory):
+    """At full width, which is all that torchvision and timm build."""
+    return checkpoint_in(tmp_path_factory.mktemp("run"))
+
+
+@torch.no_grad()
+def test_torchvision_timm_and_halfstep_load_the_safetensors(checkpoint, photos, tmp_path):
+    assert export.main([checkpoint, "-o", str(tmp_path)]) == 0
+    torchvision.models.resnet18(num_classes=3).load_state_dict(load_file(tmp_path / "model.safetensors"))
+
+    timm, photo = pytest.importorskip("timm"), photos / "val/red/red0.jpg"
+    model = timm.create_model(f"local-dir:{tmp_path}", pretrained=True).eval()
+    theirs = timm.data.create_transform(**timm.data.resolve_model_data_config(model))(Image.open(photo))[None]
+    ours = PREPROCESSING.normalize(centre_crop(Picture(photo.read_bytes()), 37, 32))
+    torch.testing.assert_close(theirs, ours, rtol=0, atol=0.04)  # two grey levels
+    torch.testing.assert_close(model(ours), open_weights(checkpoint).build_model()(ours), rtol=1e-4, atol=1e-4)
+    assert model.pretrained_cfg["label_names"] == CLASSES
+
+    alone = open_weights(str((tmp_path / "model.safetensors").rename(tmp_path / "renamed.safetensors")))
+    assert (alone.classes, alone.preprocessing) == (CLASSES, PREPROCESSING)
+
+
+@torch.no_grad()
+def test_onnxruntime_gives_the_models_logits_at_any_batch_size(small_resnet, tmp_path):
+    onnxruntime = pytest.importorskip("onnxruntime")
+    checkpoint, path = checkpoint_in(tmp_path), tmp_path / "new" / "colours.onnx"
+    assert export.main([checkpoint, "-o", str(path)]) == 0
+    session, model = onnxruntime.InferenceSession(path), open_weights(checkpoint).build_model()
+    for images in (torch.randn(1, 3, 32, 32), torch.randn(7, 3, 32, 32)):
+        (logits,) = session.run(None, {"images": images.numpy()})
+        torch.testing.assert_close(torch.from_numpy(logits), model(images), rtol=1e-4, atol=1e-4)
+    config = json.loads(path.with_suffix(".json").read_text())
+    assert (config["label_names"], config["resize"]) == (CLASSES, 37)
+    assert json.loads(session.get_modelmeta().custom_metadata_map["config"]) == config
+    assert str(Path(formats.__file__).parent).encode() not in path.read_bytes()
+
+
+@pytest.mark.parametrize("fault", [1e-2, torch.nan])
+def test_a_wrong_export_is_not_written(small_resnet, tmp_path, monkeypatch, fault):
+    checkpoint = checkpoint_in(tmp_path)
+    model = open_weights(checkpoint).build_model()
+    monkeypatch.setattr(formats, "in_torchvision", lambda *_: lambda images: model(images) * (1 + fault))
+    with pytest.raises(UserError, match="Nothing was written"):
+        export.main([checkpoint, "-o", str(tmp_path / "out")])
+    assert not (tmp_path / "out").exists()
+
+
+def test_it_replaces_an_export_only_by_force_and_its_input_never(checkpoint, tmp_path):
+    (tmp_path / "config.json").write_text("another program's")
+    with pytest.raises(UserError, match=r"config\.json exists"):
+        export.main([checkpoint, "-o", str(tmp_path)])
+    assert export.main([checkpoint, "-o", str(tmp_path), "--force"]) == 0
+
+    source = timm_folder(tmp_path / "hub", load_file(tmp_path / "model.safetensors"))
+    (tmp_path / "link").symlink_to(source)
+    for output in ("link", "hub/config.safetensors"):
+        with pytest.raises(UserError, match="is what is being exported"):
+            export.main([source, "-o", str(tmp_path / output), "--force"])

@@ -1,0 +1,59 @@
+import csv
+import json
+
+import pytest
+from PIL import Image
+
+from engine.cli import load_config
+from engine.evaluation import evaluate
+from scripts import predict
+from tests.support.runs import train
+from tests.support.weights import hub_weights, random_state, timm_folder
+
+
+def answers(capsys, *arguments, code=0):
+    capsys.readouterr()
+    assert predict.main([*map(str, arguments), "--json", "--device=cpu"]) == code
+    return json.loads(capsys.readouterr().out)
+
+
+def test_it_agrees_with_an_evaluation(small_resnet, tiny, photos, tmp_path, capsys):
+    train(*tiny, "train.epochs=1")
+    overrides = [*tiny, f"model.weights='{tmp_path / 'run'}'", "precision=fp32"]
+    evaluate(load_config(overrides), overrides)
+    with (tmp_path / "run" / "eval" / "predictions.csv").open() as file:
+        expected = {str(photos / row["file"]): row for row in csv.DictReader(file)}
+    best = {answer["file"]: answer["predictions"][0] for answer in answers(capsys, tmp_path / "run", photos / "val")}
+    assert best.keys() == expected.keys()
+    for file, row in expected.items():
+        assert best[file]["class"] == row["prediction_1"]
+        assert best[file]["probability"] == pytest.approx(float(row["probability_1"]), abs=1e-4)
+
+
+def test_a_bad_file_costs_only_its_own_answer(small_resnet, photos, tmp_path, capsys):
+    weights = timm_folder(tmp_path / "weights", random_state(), label_names=["\x1b[2Ja", "b", "c"])
+    (tmp_path / "notes.jpg").write_text("no image")
+    files = [tmp_path / "notes.jpg", photos / "val/red/red0.jpg", tmp_path / "gone.jpg"]
+    found = answers(capsys, weights, *files, "--top=2", code=1)
+    assert [answer.get("error") for answer in found] == ["it is no image", None, "No such file or directory"]
+    assert len(found[1]["predictions"]) == 2
+
+    assert predict.main([weights, str(files[1]), "--device=cpu"]) == 0
+    assert r"%  \x1b[2Ja" in capsys.readouterr().out
+
+
+def test_photos_are_turned_upright(small_resnet, photos, tmp_path, capsys):
+    image, exif = Image.open(photos / "val/red/red0.jpg"), Image.Exif()
+    exif[0x0112] = 6
+    image.save(tmp_path / "a.png")
+    image.transpose(Image.Transpose.ROTATE_90).save(tmp_path / "b.png", exif=exif)
+    upright, turned = answers(capsys, timm_folder(tmp_path / "weights", random_state()), tmp_path, "--size=32")
+    assert upright["predictions"] == turned["predictions"]
+
+
+def test_public_weights_name_a_daisy(test_data, capsys):
+    hub_weights("timm/resnet18.a1_in1k")
+    daisies = sorted((test_data / "photos" / "daisy").iterdir())[:5]
+    found = answers(capsys, "hf:timm/resnet18.a1_in1k", *daisies)
+    best = [tuple(answer["predictions"][0][key] for key in ("index", "class", "name")) for answer in found]
+    assert best.count((985, "n11939491", "daisy")) >= 3
