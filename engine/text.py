@@ -1,5 +1,7 @@
 """Class and file names come from other people's data. These keep them text wherever they are shown."""
 
+import io
+import sys
 import unicodedata
 
 _FORMULA_STARTS = ("=", "+", "-", "@")
@@ -10,6 +12,12 @@ _REORDERING = ("LRE", "RLE", "LRO", "RLO", "PDF", "LRI", "RLI", "FSI", "PDI")
 def printable(name: str) -> str:
     """On one line and valid UTF-8: control codes and undecodable bytes are spelled out, as in \\x1b."""
     return name if name.isprintable() else "".join(map(_spelled, name))
+
+
+def print_any_name() -> None:
+    """Where the output's encoding lacks a letter, it is spelled out and does not end the program."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
 
 
 def spreadsheet_cell(name: str) -> str:

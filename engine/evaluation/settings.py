@@ -57,17 +57,15 @@ def _follow_preprocessing(
     data = config.data
     assert data.eval_size
     assert data.eval_resize
-    if theirs is None:
-        return Preprocessing(data.eval_size, data.eval_resize)
-    if "data.eval_size" not in given:
+    if theirs and "data.eval_size" not in given:
         # Repeating the size that a run trained at must not lose the other size that it was evaluated at.
         is_resized = "data.image_size" in given and not (trained and trained.data.image_size == data.image_size)
         data.eval_size = data.image_size if is_resized else theirs.size
-    if "data.eval_resize" not in given:
+    if theirs and "data.eval_resize" not in given:
         data.eval_resize = round(data.eval_size * theirs.resize / theirs.size)
     if data.eval_resize < data.eval_size:
         raise UserError(
-            f"data.eval_resize={data.eval_resize} is smaller than the weights' crop of {data.eval_size}. "
+            f"data.eval_resize={data.eval_resize} is smaller than the crop of {data.eval_size}. "
             "Raise it, or lower data.eval_size."
         )
-    return dataclasses.replace(theirs, size=data.eval_size, resize=data.eval_resize)
+    return dataclasses.replace(theirs or Preprocessing(), size=data.eval_size, resize=data.eval_resize)

@@ -31,7 +31,7 @@ def from_hub(name: str) -> Path:
         raise UserError(f"hf:{name} is not on the hub, or needs `hf auth login`. Check the name.") from error
     except Exception as error:  # from the HTTP client, the transfer backend or the disk
         raise UserError(
-            f"cannot download hf:{name}: {_first_line(error)}\n"
+            f"cannot download hf:{name}: {_first_line(error.__cause__ or error)}\n"
             "Check the name and the connection, or download it elsewhere and give its folder."
         ) from error
     if path is None:
@@ -67,5 +67,5 @@ def from_torchvision(name: str, architecture: str) -> tuple[Path, Description]:
     return path, Description(architecture, preprocessing=preprocessing)
 
 
-def _first_line(error: Exception) -> str:
+def _first_line(error: BaseException) -> str:
     return (str(error).strip() or type(error).__name__).splitlines()[0]

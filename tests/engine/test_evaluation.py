@@ -68,6 +68,17 @@ def test_a_checkpoint_gives_the_counts_of_its_run_and_leaves_the_run_alone(small
         evaluate(folder, tmp_path / "other", "model=resnet50")
 
 
+def test_ema_and_a_resize_can_be_chosen(small_resnet, tiny, photos, tmp_path):
+    trained = train(*tiny, "ema.decay=0.9", "ema.every_steps=1")
+    weights, folder = tmp_path / "run" / "checkpoints" / "last.pt", tmp_path / "eval"
+    averaged = evaluate(weights, folder, "model.use_ema=true")
+    assert averaged["top1"] == trained["ema_top1"]
+    assert averaged["loss"] != trained["loss"]
+    assert evaluate(weights, folder, *on(photos), "data.eval_resize=40")["preprocessing"]["size"] == 24
+    with pytest.raises(UserError, match="smaller than the crop of 24"):
+        evaluate(weights, folder, "data.eval_resize=16")
+
+
 def test_a_holdout_follows_its_data_and_no_other(small_resnet, tiny, photos, tmp_path):
     trained = train(*tiny, "data.holdout=0.25", "train.epochs=1")
     moved = shutil.copytree(photos, tmp_path / "moved")

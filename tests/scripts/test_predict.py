@@ -1,4 +1,5 @@
 import csv
+import io
 import json
 
 import pytest
@@ -40,6 +41,13 @@ def test_a_bad_file_costs_only_its_own_answer(small_resnet, photos, tmp_path, ca
 
     assert predict.main([weights, str(files[1]), "--device=cpu"]) == 0
     assert r"%  \x1b[2Ja" in capsys.readouterr().out
+
+
+def test_a_name_that_the_terminal_cannot_encode_is_spelled_out(small_resnet, photos, tmp_path, monkeypatch):
+    weights = timm_folder(tmp_path, random_state(), label_names=["blau", "grün", "rot"])
+    monkeypatch.setattr("sys.stdout", terminal := io.TextIOWrapper(io.BytesIO(), "ascii"))
+    assert predict.main([weights, str(photos / "val/red/red0.jpg"), "--device=cpu"]) == 0
+    assert rb"gr\xfcn" in terminal.buffer.getvalue()
 
 
 def test_photos_are_turned_upright(small_resnet, photos, tmp_path, capsys):
