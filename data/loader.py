@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.multiprocessing.reductions import StorageWeakRef, fd_id, shared_cache
 from torch.utils.data import DataLoader, Dataset
 
 from .batches import Batch, BatchSource, Loaded
@@ -85,7 +86,11 @@ def _batch_bytes(batch_size: int, size: int) -> int:
 
 
 def _shared_bytes(rows: int, length: int) -> Tensor:
-    return torch.empty(0, dtype=torch.uint8).set_(torch.UntypedStorage._new_shared(rows * length)).view(rows, length)
+    storage = torch.UntypedStorage._new_shared(rows * length)
+    if torch.multiprocessing.get_sharing_strategy() == "file_descriptor":
+        # So that a batch from a worker is recognised as this very memory, and is not mapped in all over again.
+        shared_cache[fd_id(storage._get_shared_fd())] = StorageWeakRef(storage)
+    return torch.empty(0, dtype=torch.uint8).set_(storage).view(rows, length)
 
 
 @dataclass(frozen=True)

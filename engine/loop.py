@@ -11,6 +11,7 @@ from pathlib import Path
 from data.batches import Batch
 from engine.auditor import Auditor
 from engine.diagnosis import diverged, first_non_finite
+from engine.errors import UserError
 from engine.feed import Feed
 from engine.interrupts import Interrupts
 from engine.meter import Score
@@ -101,19 +102,26 @@ class Loop:
         }
         self.state.ips = self._stopwatch.images_per_second()
         self.reporter.trained(self.state.step, scalars)
-        self._check_loader(scalars["perf/reader_cost"] / scalars["perf/batch_cost"])
+        self._count_damage()
+        self._warn_if_starved(scalars["perf/reader_cost"] / scalars["perf/batch_cost"])
         if scaler.get("skips_in_a_row", 0) >= self.config.precision.max_skips:
             symptom = (
                 f"{scaler['skips_in_a_row']} steps in a row overflowed, down to a loss scale of {scaler['scale']:g}"
             )
-            raise diverged(self.learner, self._batch, self.state.step, symptom)
+            raise self._diverged(symptom)
         if not scaler and not math.isfinite(score.loss):
-            raise diverged(self.learner, self._batch, self.state.step, f"the loss is {score.loss}")
+            raise self._diverged(f"the loss is {score.loss}")
 
-    def _check_loader(self, share_waited: float) -> None:
+    def _diverged(self, symptom: str) -> UserError:
+        self.stepper.drop_graph()  # the diagnosis needs the memory for a step of its own
+        return diverged(self.learner, self._batch, self.state.step, symptom)
+
+    def _count_damage(self) -> None:
         damage = self.feed.train_damage
         self.reporter.damaged(damage.record(damage.gather(self.world)), "replaced")
         damage.check(len(self.feed.data.train), self.config.data.max_damaged)
+
+    def _warn_if_starved(self, share_waited: float) -> None:
         if self._stopwatch.is_warm and not self._warned_of_loader:
             share_waited = max(self.world.gather(share_waited))  # the slowest rank holds up the rest
             if share_waited > STARVED:
@@ -142,10 +150,11 @@ class Loop:
     def _save(self, *, is_final: bool, is_best: bool = False) -> None:
         if where := first_non_finite(self.learner, self._batch, backward=False):
             if is_final:
-                raise diverged(self.learner, self._batch, self.state.step, "the model no longer gives finite outputs")
+                raise self._diverged("the model no longer gives finite outputs")
             self.reporter.say(f"warning: step {self.state.step} is not saved: there is an inf or a NaN in {where}")
             self._saver.postpone()
             return
+        self._count_damage()
         if is_best:
             self.state.best = self.state.val
         self._saver.save(snapshot(self.state, self.learner, self.feed, self.reporter.curve_lengths()), is_best=is_best)

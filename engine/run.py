@@ -44,7 +44,10 @@ def _run_in(
 ) -> dict[str, Any] | None:
     saved, result = world.on_main(lambda: _earlier_work(folder))  # so the other nodes need not see rank 0's disk
     if saved:
+        rise_epochs = config.data.rise_epochs
         check_resumable(config, feed.data, saved)
+        if config.data.rise_epochs != rise_epochs:  # a lengthened run keeps the sizes that it began with
+            feed = Feed(config, world)
     steps_per_epoch = feed.sampler.steps_per_epoch
     schedule = Schedule.from_config(config, steps_per_epoch)
     last_step = min(schedule.total_steps, config.train.max_steps or schedule.total_steps)

@@ -1,11 +1,13 @@
 """Takes a learner's steps together with the other ranks: replayed from a graph where it can, eagerly otherwise."""
 
+import gc
 import inspect
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+import torch
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
 from torch.nn.parallel import DistributedDataParallel
 
@@ -40,18 +42,29 @@ class Stepper:
             _join_with_ddp(self.learner, batches)
         self.learner.step(batches, lr, number, ema_rate)
 
+    def drop_graph(self) -> None:
+        """Frees a whole step's activations, which a graph holds even between replays."""
+        if self._graph:
+            self._graph.release()
+        self._graph = None
+        gc.collect()
+        torch.cuda.empty_cache()
+
     def _capture(self, graph: GraphedStep, batches: Sequence[Batch]) -> None:
         world, failure = self.learner.world, None
         with _leaving_no_trace(self.learner) as start:
             try:
                 graph.capture(batches, start)  # with no collective in it, so one rank's failure cannot hang the others
             except Exception as error:
-                cause = error.__context__ or error  # ending a spoilt capture raises too, and says only that
-                failure = f"rank {world.rank}: {type(cause).__name__}: {str(cause).strip().partition(chr(10))[0]}"
+                failure = f"rank {world.rank}: {_first_cause(error)}"
         if failures := [each for each in world.gather(failure) if each]:
             print(f"warning: going on without a CUDA graph, which failed on {'; '.join(failures)}", file=sys.stderr)
-            graph.release()
-            self._graph = None
+            self.drop_graph()
+
+
+def _first_cause(error: BaseException) -> str:
+    cause = error.__context__ or error  # ending a spoilt capture raises too, and says only that
+    return f"{type(cause).__name__}: {str(cause).strip().partition(chr(10))[0]}"
 
 
 def _join_with_ddp(learner: Learner, batches: Sequence[Batch]) -> None:

@@ -70,7 +70,7 @@ class World:
         """After a failure the group is not torn down, since NCCL would wait for ranks that may never come."""
         try:
             yield
-        except Exception:
+        except (Exception, KeyboardInterrupt):
             atexit.unregister(dist.destroy_process_group)
             raise
 
@@ -96,7 +96,15 @@ def join_world(device_setting: str) -> World:
     size = int(os.environ.get("WORLD_SIZE", 1))
     if size == 1:
         return World(device)
-    hosts = _connect(device)
+    try:
+        hosts = _connect(device)
+    except RuntimeError as error:
+        if "gloo" not in str(error).lower():
+            raise
+        raise UserError(
+            f"the ranks cannot reach each other over gloo: {str(error).splitlines()[0]}\n"
+            "Set GLOO_SOCKET_IFNAME to the network interface that joins the nodes."
+        ) from error
     return World(device, dist.get_rank(), size, int(os.environ.get("LOCAL_WORLD_SIZE", 1)), hosts)
 
 

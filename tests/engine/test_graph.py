@@ -1,4 +1,5 @@
 import os
+import weakref
 
 import pytest
 import torch
@@ -66,6 +67,20 @@ def test_a_graph_that_freezes_the_learning_rate_is_dropped(device, capsys):
         capsys.readouterr().err
     )
     assert learner.meter.collect(learner.world).images == 4
+
+
+def test_a_failed_capture_lets_go_of_its_activations(capsys):
+    stepper, kept = make_stepper(World(torch.device("cpu")), "cuda_graph=true"), []
+
+    def run_out_of_memory_once(_layer, inputs):
+        if not kept:
+            kept.append(weakref.ref(inputs[0][0]))
+            raise torch.OutOfMemoryError("no room")
+        assert kept[0]() is None
+
+    stepper.learner.model.layer4.register_forward_pre_hook(run_out_of_memory_once)
+    stepper.step([random_batch("cpu")], 0.1)
+    assert "OutOfMemoryError: no room" in capsys.readouterr().err
 
 
 def train_on_one_rank(rank, folder):

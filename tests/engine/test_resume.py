@@ -146,6 +146,15 @@ def test_more_epochs_keep_the_milestones_that_the_run_began_with(tiny, folder):
     assert rates == pytest.approx([1e-2, 1e-3, 1e-4, 1e-4, 1e-4])
 
 
+def test_more_epochs_keep_the_rise_in_resolution_where_it_was(tiny, monkeypatch):
+    settings = [*tiny, "optim.schedule=step", "recipe.rise_epochs=[45,45]", "data.image_size=32", "data.start_size=24"]
+    train(*settings, "train.epochs=2", "train.max_steps=4")
+    sizes, step = [], Learner.step
+    monkeypatch.setattr(Learner, "step", lambda *args: sizes.append(args[1][0].pixels.shape[1]) or step(*args))
+    train(*settings, "train.epochs=4", "train.max_steps=5")
+    assert sizes == [32]
+
+
 @pytest.mark.parametrize("damage", [lambda data: data[: len(data) // 2], lambda data: data[:9000] + b"?" + data[9001:]])
 def test_a_damaged_checkpoint_gives_way_to_the_one_before_and_no_curve_doubles_back(tiny, folder, damage, capsys):
     settings = [*tiny, "log.every_steps=1"]
