@@ -20,6 +20,7 @@ from data.errors import DataError
 from engine.config import Config
 from engine.errors import UserError
 from engine.settings import flatten, options_of, settle
+from engine.text import print_any_name, printable_lines
 
 _GROUPS = ("model", "ops", "precision", "data", "recipe", "experiment")
 
@@ -56,10 +57,11 @@ def _typed(settings: DictConfig) -> Config:
 def plain_errors() -> Iterator[None]:
     """Ends the process with a message and no traceback when the user can put the cause right."""
     os.environ["HYDRA_FULL_ERROR"] = "1"  # so that Hydra raises, and does not print and exit
+    print_any_name()
     try:
         yield
     except (UserError, DataError) as error:
-        sys.exit(f"error: {error}")
+        sys.exit(printable_lines(f"error: {error}"))
     except (HydraException, OmegaConfBaseException) as error:
         sys.exit(f"error: {_explain(error)}")
     except KeyboardInterrupt:

@@ -7,6 +7,8 @@ from datetime import timedelta
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
+from engine.text import printable_lines
+
 
 class RunProgress:
     def __init__(self, steps: range) -> None:
@@ -30,7 +32,7 @@ class RunProgress:
             self._bar.start()
 
     def say(self, line: str) -> None:
-        self._console.print(line)
+        self._console.print(printable_lines(line))
 
     def advance(self) -> None:
         if self._on_terminal:

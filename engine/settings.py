@@ -120,7 +120,7 @@ def _check_sizes(config: Config) -> None:
         raise UserError(
             f"data.start_size={data.start_size} is what the crops rise from. Make it {data.image_size} or less."
         )
-    if data.eval_resize < data.eval_size:
+    if data.eval_resize < data.eval_size and config.mode == "train":  # an evaluation's crop comes with its weights
         raise UserError(
             f"data.eval_resize={data.eval_resize} is smaller than the crop taken from it. "
             f"Raise it to {data.eval_size} or more, or lower data.eval_size."

@@ -14,6 +14,10 @@ def printable(name: str) -> str:
     return name if name.isprintable() else "".join(map(_spelled, name))
 
 
+def printable_lines(text: str) -> str:
+    return "\n".join(map(printable, text.split("\n")))
+
+
 def print_any_name() -> None:
     """Where the output's encoding lacks a letter, it is spelled out and does not end the program."""
     if isinstance(sys.stdout, io.TextIOWrapper):

@@ -17,6 +17,7 @@ from data.decode import BadImage, decode
 from data.index import Index, Split
 from data.layouts import open_index
 from engine.datasets import cache_folder
+from engine.text import printable
 
 _CHUNK = 128
 _split: Split  # each worker's, handed over once
@@ -41,7 +42,7 @@ def main(argv: list[str]) -> int:
     bad = 0
     for name, split in splits.items():
         for fault in _faults(name, split, options.workers):
-            console.print(f"bad: {fault}")
+            console.print(f"bad: {printable(fault)}")
             bad += 1
     console.print(f"{sum(map(len, splits.values())):,} images in {len(index.classes):,} classes, {bad:,} bad")
     return 3 if bad else 0
@@ -53,7 +54,7 @@ def _class_table(index: Index, splits: dict[str, Split]) -> Table:
         table.add_column(name, justify="right")
     counts = [np.bincount(split.labels, minlength=len(index.classes)) for split in splits.values()]
     for name, *row in zip(index.classes, *counts, strict=True):
-        table.add_row(Text(name.encode(errors="backslashreplace").decode()), *(f"{count:,}" for count in row))
+        table.add_row(Text(printable(name)), *(f"{count:,}" for count in row))
     table.add_row("all", *(f"{len(split):,}" for split in splits.values()), style="bold")
     return table
 

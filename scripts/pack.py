@@ -11,6 +11,7 @@ from data.cores import usable_cores
 from data.layouts import open_index
 from data.packing.pack import pack
 from engine.datasets import cache_folder
+from engine.text import printable
 
 
 def main(argv: list[str]) -> int:
@@ -35,7 +36,7 @@ def main(argv: list[str]) -> int:
         print(f"{destination} is packed already.")
         return 0
     for fault in outcome.damaged:
-        print(f"damaged, and packed as it is: {fault}")
+        print(f"damaged, and packed as it is: {printable(fault)}")
     kept = outcome.shards - outcome.written
     shards = f"{outcome.shards:,} shard{'s' * (outcome.shards > 1)}" + (f" ({kept:,} from before)" if kept else "")
     print(f"{destination}: {shards}, {decimal(outcome.size)}")

@@ -14,7 +14,7 @@ from data.decode import BadImage, Picture
 from data.indexing.names import is_image, is_junk
 from engine.errors import UserError
 from engine.files import to_json
-from engine.text import print_any_name, printable
+from engine.text import printable
 from engine.weights import Preprocessing
 from engine.world import join_world
 from models.imagenet import english_name
@@ -27,7 +27,6 @@ Answer = dict[str, Any]  # "file", and either "predictions" or "error"
 
 def main(argv: list[str]) -> int:
     options = _parse(argv)
-    print_any_name()
     paths = [image for path in options.images for image in _images_in(path.expanduser())]
     device = join_world(options.device).device
     weights, preprocessing = open_chosen_weights(options)

@@ -18,7 +18,7 @@ from engine.feed import worker_count
 from engine.opset import OpSet
 from engine.precision import DTYPES, is_emulated
 from engine.summary import device_name
-from engine.text import print_any_name, printable
+from engine.text import printable
 from engine.transfer import Transfer
 from engine.tuning import tune_process
 from engine.weights import Preprocessing, Weights, open_weights
@@ -37,7 +37,6 @@ _AUDIT_IMAGES = 16
 def evaluate(config: Config, overrides: Sequence[str]) -> dict[str, Any]:
     """Returns the contents of result.json. `overrides` tell which settings are the user's own."""
     given, world = given_keys(overrides), join_world(config.device)
-    print_any_name()
     with world.left_cleanly(), explained_failures(config, world), ExitStack() as held:
         weights = world.on_main(lambda: _open_weights(config, given))  # so only one rank downloads, or needs the file
         preprocessing = follow_weights(config, weights, given, world.size)

@@ -13,7 +13,6 @@ import yaml
 from engine.errors import UserError
 from scripts.parity.arms import Settings, settings_of
 
-
 _RESULT_FIELDS = ("top1", "ips", "backends", "device", "ranks", "train_images", "val_images")
 
 

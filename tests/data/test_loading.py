@@ -78,6 +78,13 @@ def test_a_run_names_and_counts_damaged_files(root, tiny, small_resnet, capsys):
     assert log.count(f"damaged and counted as wrong: {root}/val/red/red1.jpg") == 1
 
 
+def test_a_name_cannot_send_codes_to_the_terminal(root, tiny, small_resnet, capsys):
+    (root / "val/red/\x1b[2J.jpg").write_text("damaged")
+    train(*tiny, f"data.root='{root}'", "train.max_steps=1")
+    check_data.main([str(root), "--workers=1"])
+    assert capsys.readouterr().out.count(r"val/red/\x1b[2J.jpg: it is no image") == 2
+
+
 def test_too_much_damage_stops_a_run(root, tiny, small_resnet):
     for number in range(3):
         (root / f"train/red/red{number}.jpg").write_text("damaged")
