@@ -5,7 +5,7 @@ import json
 import pytest
 from PIL import Image
 
-from engine.cli import load_config
+from engine.cli import load_config, plain_errors
 from engine.evaluation import evaluate
 from scripts import predict
 from tests.support.runs import train
@@ -46,7 +46,8 @@ def test_a_bad_file_costs_only_its_own_answer(small_resnet, photos, tmp_path, ca
 def test_a_name_that_the_terminal_cannot_encode_is_spelled_out(small_resnet, photos, tmp_path, monkeypatch):
     weights = timm_folder(tmp_path, random_state(), label_names=["blau", "grün", "rot"])
     monkeypatch.setattr("sys.stdout", terminal := io.TextIOWrapper(io.BytesIO(), "ascii"))
-    assert predict.main([weights, str(photos / "val/red/red0.jpg"), "--device=cpu"]) == 0
+    with plain_errors():
+        assert predict.main([weights, str(photos / "val/red/red0.jpg"), "--device=cpu"]) == 0
     assert rb"gr\xfcn" in terminal.buffer.getvalue()
 
 
