@@ -104,11 +104,8 @@ class Loop:
         self.reporter.trained(self.state.step, scalars)
         self._count_damage()
         self._warn_if_starved(scalars["perf/reader_cost"] / scalars["perf/batch_cost"])
-        if scaler.get("skips_in_a_row", 0) >= self.config.precision.max_skips:
-            symptom = (
-                f"{scaler['skips_in_a_row']} steps in a row overflowed, down to a loss scale of {scaler['scale']:g}"
-            )
-            raise self._diverged(symptom)
+        if (skips := scaler.get("skips_in_a_row", 0)) >= self.config.precision.max_skips:
+            raise self._diverged(f"{skips} steps in a row overflowed, down to a loss scale of {scaler['scale']:g}")
         if not scaler and not math.isfinite(score.loss):
             raise self._diverged(f"the loss is {score.loss}")
 

@@ -1,4 +1,4 @@
-"""What the `ops=` group chooses. Nothing else in the trainer knows which path it is on."""
+"""What the `ops=` group chooses. The step and the loop are the same on every path."""
 
 import dataclasses
 from collections.abc import Callable
@@ -74,10 +74,8 @@ class OpSet:
         self, logits: Tensor, labels: Tensor, share: Tensor, label_smoothing: float
     ) -> tuple[Tensor, Tensor]:
         """For images that are `share` themselves and the rest the one before. A hit names the larger part."""
-        loss_of, others = (
-            partial(_LOSSES[self.choices["loss"]], logits, label_smoothing=label_smoothing),
-            labels.roll(1),
-        )
+        loss_of = partial(_LOSSES[self.choices["loss"]], logits, label_smoothing=label_smoothing)
+        others = labels.roll(1)
         if self.choices["loss"] == "apex":  # which takes no soft labels
             loss = share * loss_of(labels) + (1 - share) * loss_of(others)
         else:

@@ -75,8 +75,9 @@ class FusedUpdater(Updater):
             self.optimizer.step()
             return False
         self.scaler.step(self.optimizer)
-        self._skips_in_a_row.add_(1).mul_(self.scaler.overflowed)
-        return self.scaler.overflowed
+        skipped, streak = self.scaler.overflowed, self._skips_in_a_row
+        torch.addcmul(skipped, streak, skipped, out=streak)  # (streak + 1) * skipped, in one launch
+        return skipped
 
     def scaler_state(self) -> dict[str, Any]:
         return self.scaler.state_dict() | {"skips_in_a_row": self._skips_in_a_row.item()} if self.scaler else {}

@@ -19,15 +19,15 @@ first_node=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
 
 # SLURM warns this script only. The ranks get SIGTERM, which every version of torchrun passes on.
 out_of_time=false
-trap 'out_of_time=true; scancel --signal=TERM "$SLURM_JOB_ID"' USR1
-trap : TERM  # preemption: the ranks save, and SLURM requeues the job by itself
+trap 'trapped=true; out_of_time=true; scancel --signal=TERM "$SLURM_JOB_ID"' USR1
+trap 'trapped=true' TERM  # preemption: the ranks save, and SLURM requeues the job by itself
 
 srun --cpus-per-task="$SLURM_CPUS_ON_NODE" torchrun \
     --nnodes="$SLURM_JOB_NUM_NODES" --nproc-per-node="${GPUS:-gpu}" --max-restarts=3 \
     --rdzv-backend=c10d --rdzv-id="$SLURM_JOB_ID" --rdzv-endpoint="$first_node:${PORT:-29400}" \
     -m halfstep "run.dir='$run_dir'" "$@" &
 step=$!
-while wait "$step"; status=$?; kill -0 "$step" 2>/dev/null; do :; done  # a trap cuts `wait` short
+while trapped=false; wait "$step"; status=$?; "$trapped"; do :; done  # a trap cuts `wait` short
 
 if "$out_of_time" && [ ! -e "$run_dir/result.json" ]; then
     exec scontrol requeue "$SLURM_JOB_ID"

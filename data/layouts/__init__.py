@@ -41,12 +41,12 @@ def open_index(
             )
         if "train" in need - sources.keys():
             raise DataError(f"{root} has no training split. Add one, or only evaluate with mode=eval.")
-        if "val" in need - sources.keys():
+        index = assemble(root, sources, (need or sources.keys()) & sources.keys(), classes, cache)
+        if "val" in need - sources.keys():  # only now, since a training split with no images is the worse fault
             raise DataError(
                 f"{root} has no validation split (val, valid or validation). "
                 "Add one, or hold out a tenth of the training images with data.holdout=0.1."
             )
-        index = assemble(root, sources, need or sources.keys(), classes, cache)
     if holdout and index.train:
         layout = f"{index.layout}, with {holdout * 100:g}% of the training images held out for validation"
         return Index(layout, index.classes, *hold_out(index.train, holdout))

@@ -55,6 +55,13 @@ def _per_channel(pointer, channel, channels):
 
 
 @triton.jit
+def _column_sums(tile, ROWS: tl.constexpr):
+    if ROWS > 64:  # only in the interpreter, which adds row by row where a GPU adds as a tree
+        tile = tile.to(tl.float64)
+    return tl.sum(tile, 0).to(tl.float32)
+
+
+@triton.jit
 def _inverse_std(variance, eps):
     return tl.div_rn(tl.full(variance.shape, 1.0, tl.float32), tl.sqrt_rn(variance + eps))
 
@@ -104,9 +111,9 @@ def moments_kernel(
         centred = tl.where(inside, _load(x_ptr + offsets, inside) - guess[None, :], 0.0)
         sums += centred
         squares += centred * centred
-    total = tl.sum(sums, 0)
+    total = _column_sums(sums, ROWS)
     miss = total / count
-    _store_partials(partials_ptr, channel, channels, guess + miss, tl.sum(squares, 0) - total * miss)
+    _store_partials(partials_ptr, channel, channels, guess + miss, _column_sums(squares, ROWS) - total * miss)
 
 
 @triton.jit(do_not_specialize=["rows", "span", "spans"])
@@ -199,7 +206,8 @@ def gradient_sums_kernel(
             tl.store(gated_ptr + offsets, grad, mask=inside)
         sums += grad
         products += grad * centred
-    _store_partials(partials_ptr, channel, channels, tl.sum(sums, 0), tl.sum(products * inverse_std, 0))
+    products *= inverse_std
+    _store_partials(partials_ptr, channel, channels, _column_sums(sums, ROWS), _column_sums(products, ROWS))
 
 
 @triton.jit(do_not_specialize=["spans"])

@@ -50,6 +50,6 @@ def normalize_images(pixels: Tensor, mean: Tensor, std: Tensor, mix: Tensor | No
     launch(
         normalize_images_kernel, (-(-count // block),), pixels.device,
         pixels, out, mean, std, mix, count, height * width, width,
-        PIXELS=block, num_warps=8, maxnreg=128,
+        PIXELS=block, num_warps=4, maxnreg=255,
     )  # fmt: skip
     return out

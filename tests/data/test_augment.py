@@ -49,7 +49,7 @@ def test_real_photos_are_within_one_grey_level_of_torchvisions(test_data):
 
 def test_a_thin_strip_is_not_blown_up(monkeypatch):
     sizes, real = [], augment.resize
-    monkeypatch.setattr(augment, "resize", lambda pixels, *size: sizes.append(size) or real(pixels, *size))
+    monkeypatch.setattr(augment, "resize", lambda pixels, *size: sizes.append(size[:2]) or real(pixels, *size))
     assert centre_crop(Picture(noise(1, 30_000)), 256, 224).shape == (1, 3, 224, 224)
     assert sizes == [(256, 16 * 256)]
 

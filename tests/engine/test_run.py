@@ -66,6 +66,12 @@ def test_the_run_folder_holds_what_the_docs_say(runs):
     assert checkpoint_of(folder, "best")["step"] == max(scores, key=lambda line: line["val/top1"])["step"]
 
 
+def test_the_docs_name_every_key_of_the_checkpoint_and_the_result(runs):
+    for page, keys in {"checkpoints.md": checkpoint_of(runs["fused"]), "runs.md": result_of(runs["fused"])}.items():
+        text = (ROOT / "docs" / page).read_text()
+        assert [key for key in keys if f"`{key}`" not in text] == []
+
+
 def test_torchvision_loads_the_checkpoint_and_gets_our_validation_loss(runs, photos):
     checkpoint = checkpoint_of(runs["fused"])
     assert (checkpoint["format"], checkpoint["classes"]) == (1, ["blue", "green", "red"])
@@ -106,7 +112,7 @@ def test_the_apex_path_without_apex_gives_the_way_to_build_it(tiny, monkeypatch)
     ("override", "expected"),
     [
         ("data.root=/no/such/folder", "/no/such/folder is not a folder"),
-        (f"data.root='{ROOT / 'docs'}'", "train is missing"),
+        (f"data.root='{ROOT / 'configs'}'", "holds no labelled images"),
         ("train.batch_size=64", "more than the 48 training images"),
         ("train.accumulate=5", "Try train.batch_size=10"),
         (f"run.dir='{ROOT / 'LICENSE'}'", "Choose another run.dir"),
@@ -120,7 +126,7 @@ def test_a_run_that_cannot_start_says_why_and_writes_nothing(tiny, tmp_path, ove
 
 def test_an_empty_folder_is_named(tiny, tmp_path):
     (tmp_path / "empty" / "train" / "cats").mkdir(parents=True)
-    with pytest.raises(DataError, match="empty/train holds no images"):
+    with pytest.raises(DataError, match="empty/train holds no labelled images"):
         train(*tiny, f"data.root='{tmp_path / 'empty'}'")
 
 

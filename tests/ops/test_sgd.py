@@ -475,8 +475,8 @@ def test_compiles_for_every_target_with_16_byte_accesses():
         load, store = (r"LDG\.E\.128", r"STG\.E\.128") if "sm" in binary.target else ("load_dwordx4", "store_dwordx4")
         # A thread moves 16 elements of each stream on 32 lanes, and 8 on 64.
         accesses = binary.options.get("BLOCK", 0) // binary.threads // 4
-        # The update has a branch with momentum and one without.
-        streams = {"measure_kernel": (1, 0), "plan_kernel": (0, 0), "update_kernel": (3 + 2, 2 + 1)}
-        streams_in, streams_out = streams[binary.kernel]
+        # The update has a branch with momentum and one without, which share the store of the weights.
+        streams = {"measure_kernel": (1, 0), "plan_kernel": (0, 0), "update_kernel": (3 + 2, 1 + 1)}
+        streams_in, streams_out = (count + ("average_rate" in binary.arguments) for count in streams[binary.kernel])
         assert len(re.findall(load, binary.assembly)) >= streams_in * accesses, binary
         assert len(re.findall(store, binary.assembly)) >= streams_out * accesses, binary

@@ -50,5 +50,5 @@ class TestPlantedFaults:
         learners = []
         cost = count_step(SMALL, alter=learners.append).costs[OPTIMIZER]
         weights = sum(parameter.nbytes for parameter in learners[0].model.parameters())
-        assert cost.launches == 3
+        assert cost.launches == 3 + 1  # the step, and the count of skips in a row
         assert cost.bytes == pytest.approx(6 * weights, rel=0.01)  # gradients twice; weights and momentum both ways
