@@ -2,7 +2,6 @@
 
 import copy
 from collections.abc import Sequence
-from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -44,7 +43,12 @@ def _tap_layer(name: str, layer: BatchNormAct, record: Record) -> None:
     def tapped(x: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor]:
         first, second = (output.view_as(output) for output in compute(x, residual))  # views keep two gradients apart
         inputs = [each.detach() for each in (x, residual) if each is not None]
-        torch.autograd.graph.register_multi_grad_hook((first, second), partial(_check, name, untouched, inputs, record))
+
+        def check(grads: Sequence[Tensor | None]) -> None:
+            hook.remove()  # it and the graph hold each other where Python's collector cannot see, weights and all
+            _check(name, untouched, inputs, record, grads)
+
+        hook = torch.autograd.graph.register_multi_grad_hook((first, second), check)
         return first, second
 
     layer.compute = tapped  # type: ignore[method-assign]

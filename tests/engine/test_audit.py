@@ -1,3 +1,4 @@
+import gc
 import re
 
 import pytest
@@ -37,6 +38,16 @@ def test_the_unbroken_ops_pass(device, seed):
     assert report.unproven == []
     assert set(report.worst()) == set(CHECKS)
     assert max(finding.load for finding in report.findings) <= 1
+
+
+def test_an_audit_leaves_no_weights_in_memory():
+    def parameters_alive():
+        gc.collect()
+        return sum(type(each) is torch.nn.Parameter for each in gc.get_objects())
+
+    before = parameters_alive()
+    run_audit("recipe=v2")
+    assert parameters_alive() == before
 
 
 def plant_in_loss(monkeypatch, change):
