@@ -2,9 +2,12 @@
 
 import shutil
 import signal
+import sys
 from collections.abc import Generator, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from multiprocessing import connection
+from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +22,7 @@ from .sampler import Request
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
 PREFETCH = 2  # batches that each worker may be ahead
+DYING_SECONDS = 2  # a process closes its sockets a moment before it is seen to have ended
 SHARED_MEMORY = Path("/dev/shm")
 
 
@@ -35,6 +39,8 @@ def load_batches(
         sampler=enumerate(requests),
         num_workers=workers,
         prefetch_factor=PREFETCH if workers else None,
+        # Forked workers share the index with this process. From Python 3.14 on they would each be sent a copy.
+        multiprocessing_context="fork" if workers and sys.platform == "linux" else None,
         pin_memory=pinned,
         generator=torch.Generator(),  # so that loading draws nothing from the global generator
     )
@@ -56,14 +62,29 @@ def _started(loader: DataLoader[Any]) -> Iterator[Iterator[Any]]:
         batches: Any = iter(loader)
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-    try:
-        yield batches
-    finally:
-        if loader.num_workers:
-            batches._shutdown_workers()
-            for worker in batches._workers:
-                worker.kill()
-                worker.join()
+    workers: list[BaseProcess] = batches._workers if loader.num_workers else []
+    with ExitStack() as endings:  # each of which runs even if torch's SIGCHLD handler raises in the one before
+        for worker in workers:
+            endings.callback(worker.join)
+            endings.callback(worker.kill)
+        if workers:
+            endings.callback(batches._shutdown_workers)
+        try:
+            yield batches
+        except (OSError, EOFError, RuntimeError) as error:
+            _raise_if_one_died(workers, error)
+            raise
+
+
+def _raise_if_one_died(workers: list[BaseProcess], symptom: Exception) -> None:
+    """A batch is fetched from its worker over a socket. If the worker dies just then, torch blames the socket."""
+    ended = connection.wait([worker.sentinel for worker in workers], timeout=DYING_SECONDS) if workers else []
+    for worker in workers:
+        if worker.sentinel in ended:
+            worker.join()
+            code = worker.exitcode or 0
+            how = f"is killed by signal: {signal.strsignal(-code)}" if code < 0 else f"exited with code {code}"
+            raise RuntimeError(f"DataLoader worker (pid {worker.pid}) {how}.") from symptom  # in torch's own words
 
 
 def check_shared_memory(batch_size: int, sizes: Iterable[int], workers: int, ranks: int) -> None:

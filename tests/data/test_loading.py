@@ -1,6 +1,7 @@
 import hashlib
 import http.server
 import io
+import multiprocessing
 import shutil
 import tarfile
 import threading
@@ -65,6 +66,27 @@ def test_data_that_has_gone_stops_a_worker_with_two_lines(root):
     shutil.rmtree(root)
     with pytest.raises(DataError, match=r"^50 training images in a row .*No such file or directory\n[^\n]+$"):
         list(load_batches(source, TrainSampler(48, 8, 0).requests(range(1)), 8, workers=1))
+
+
+@pytest.mark.parametrize("symptom", [ConnectionResetError, FileNotFoundError, EOFError])
+def test_a_worker_that_dies_while_handing_over_a_batch_is_named(root, monkeypatch, symptom):
+    batches = load_batches(
+        TrainImages(index_of(root).train, 24), TrainSampler(48, 4, 0).requests(range(9)), 4, workers=2
+    )
+    others = set(multiprocessing.active_children())
+    next(batches)
+    workers = set(multiprocessing.active_children()) - others
+    victim = next(iter(workers))
+
+    def get(_queue, timeout):
+        """The socket breaks first, and the death shows only afterwards."""
+        threading.Timer(0.05, victim.kill).start()
+        raise symptom
+
+    monkeypatch.setattr("multiprocessing.queues.Queue.get", get)
+    with pytest.raises(RuntimeError, match=rf"DataLoader worker \(pid {victim.pid}\) is killed by signal: Killed"):
+        list(batches)
+    assert not any(worker.is_alive() for worker in workers)
 
 
 def test_a_run_names_and_counts_damaged_files(root, tiny, small_resnet, capsys):
