@@ -37,7 +37,7 @@ class Picture:
         if jpeg is not None:
             _check_size(jpeg.width, jpeg.height)
         self._source: Jpeg | np.ndarray
-        if jpeg is None or (orient and jpeg.has_exif and _is_turned(encoded)):
+        if jpeg is None or (orient and jpeg.has_exif and orientation(encoded)):
             self._source = _decode_with_pillow(encoded, orient)
             self.height, self.width = self._source.shape[:2]
         else:
@@ -57,6 +57,14 @@ class Picture:
 def decode(encoded: bytes, *, orient: bool = False) -> np.ndarray:
     picture = Picture(encoded, orient=orient)
     return picture.crop((0, 0, picture.width, picture.height))
+
+
+def orientation(encoded: bytes) -> int | None:
+    """The EXIF orientation that `orient` follows, or None if that changes nothing."""
+    with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"):
+        image = _open(encoded)
+        return None if image.format == "TIFF" else _orientation_of(image)  # Pillow turns a TIFF as it decodes
+    return None
 
 
 def _check_size(width: int, height: int) -> None:
@@ -80,9 +88,9 @@ def _decode_with_pillow(encoded: bytes, orient: bool) -> np.ndarray:
                 if (bare := without_metadata(encoded)) == encoded:
                     raise
                 image = _load(bare)
-            turn = _turn_of(image) if orient else None
+            turn = _orientation_of(image) if orient else None
             image = _to_rgb(image)
-            return np.array(image if turn is None else image.transpose(turn))
+            return np.array(image if turn is None else image.transpose(_UPRIGHT[turn]))
     except BadImage:
         raise
     except Image.DecompressionBombError as error:
@@ -101,15 +109,10 @@ def _load(encoded: bytes) -> Image.Image:
     return image
 
 
-def _is_turned(encoded: bytes) -> bool:
-    with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"):
-        return _turn_of(_open(encoded)) is not None
-    return False
-
-
-def _turn_of(image: Image.Image) -> Image.Transpose | None:
+def _orientation_of(image: Image.Image) -> int | None:
     with contextlib.suppress(Exception):  # broken metadata must not cost good pixels
-        return _UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+        if (value := image.getexif().get(ExifTags.Base.Orientation)) in _UPRIGHT:
+            return int(value)
     return None
 
 

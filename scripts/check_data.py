@@ -2,7 +2,7 @@
 
 import argparse
 from collections.abc import Iterator
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +14,7 @@ from rich.text import Text
 from data.batches import describe_fault
 from data.cores import usable_cores
 from data.decode import BadImage, decode
+from data.errors import DataError
 from data.index import Index, Split
 from data.layouts import open_index
 from engine.datasets import cache_folder
@@ -68,6 +69,8 @@ def _faults(name: str, split: Split, workers: int) -> Iterator[str]:
             chunks, name, len(starts), console=console, transient=True, disable=not console.is_terminal
         ):
             yield from faults
+    except BrokenExecutor as error:
+        raise DataError("a worker was killed, perhaps for memory. Run it again with fewer --workers.") from error
     finally:
         pool.shutdown(cancel_futures=True)
 

@@ -11,7 +11,9 @@ from ..index import Index, Split
 from .cache import load_listing
 from .listing import Listing, Source
 from .names import canonical, in_class_order, some_of
-from .numbers import Names, names_among, names_like_training, own_names
+from .numbers import Numbered
+
+_MOST_SINGLETONS = 20  # a list of more images than this, no two of one class, lists something else
 
 
 def assemble(
@@ -25,23 +27,27 @@ def assemble(
             raise DataError(f"{sources[split].where} holds no labelled images. docs/layouts.md shows what is read.")
         return listing
 
-    def training_names() -> Names:
-        numbered = "train" in sources and sources["train"].may_be_numbered and listing_of("train").numbered
-        return own_names(listing_of("train"), sources["train"], root) if numbered else {}
+    def numbered(split: str) -> Numbered | None:
+        if split in sources and sources[split].may_be_numbered and listing_of(split).numbered:
+            return Numbered(listing_of(split), sources[split], root)
+        return None
 
     missing_from = "training has no images of" if classes is None else "the model was not trained on"
     splits: dict[str, Split] = {}
-    names: Names = {}
     for split in sorted(wanted):  # train, then val
         source, listing = sources[split], listing_of(split)
         labels = listing.labels
-        if listing.numbered:
+        all_differ = source.may_be_numbered and not listing.hints and len(labels) == len(listing) > _MOST_SINGLETONS
+        if all_differ and split == "train":
+            raise DataError(
+                f"{source.where} gives each image a class of its own, such as {labels[0]!r}. "
+                "Give it a column of labels, or move it out of the data set."
+            )
+        if numbers := numbered(split):
             if classes is None:
-                names = own_names(listing, source, root)
-            elif names:
-                names = names_like_training(listing, names)
+                names = numbers.own_names()
             else:
-                names = names_among(set(map(canonical, classes)), listing, source, root, training_names)
+                names = numbers.names_among(set(map(canonical, classes)), lambda: numbered("train"))
             labels = [names.get(int(label), f"number {label}") for label in labels]
         classes = in_class_order(labels) if classes is None else classes
         position = {canonical(name): number for number, name in enumerate(classes)}
@@ -53,6 +59,7 @@ def assemble(
         matched = np.array([position[label] for label in labels], np.int64)[listing.codes]
         splits[split] = Split.of(root, listing.names, matched, listing.places, listing.archives)
     layouts = {split: sources[split].layout for split in splits}
+    layouts |= {split: f"{layouts[split]} ({remark})" for split in splits if (remark := listing_of(split).remark)}
     layout = "; ".join(f"{split}: {phrase}" for split, phrase in layouts.items())
     if len(set(layouts.values())) == 1:
         layout = layouts.popitem()[1]

@@ -17,7 +17,7 @@ from .listing import Listing, Source
 from .survey import Survey, stamp
 
 # Raise this when the file changes, or what a scan would find. Other versions' files are then simply not used.
-_VERSION = 1
+_VERSION = 2
 
 
 def load_listing(source: Source, root: Path, cache: Path) -> Listing:
@@ -64,6 +64,7 @@ def _write(path: Path, listing: Listing, stamps: dict[str, list[int]]) -> None:
         "labels": listing.labels,
         "numbered": listing.numbered,
         "hints": listing.hints,
+        "remark": listing.remark,
     }
     draft = path.with_suffix(".partial")
     try:

@@ -31,6 +31,7 @@ class Listing:
     labels: list[str]  # each once, as the files give them
     numbered: bool = False  # whether the labels are numbers that stand for names
     hints: list[str] = field(default_factory=list)  # for each number, the class that its images' paths suggest
+    remark: str = ""  # what was left out or seems to be missing, for people
 
     @classmethod
     def of(cls, samples: Iterable[Sample], archives: Iterable[str] = (), *, may_be_numbered: bool = False) -> Self:

@@ -6,8 +6,17 @@ from collections.abc import Iterable
 
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".webp", ".avif", ".bmp", ".gif", ".tif", ".tiff", ".ppm", ".pgm")
 SYNSET = re.compile(r"(?<![a-z])n\d{8}(?!\d)")
-SPLIT_WORDS = {"train": "train", "training": "train", "val": "val", "valid": "val", "validation": "val"}
+SPLIT_WORDS = {
+    "train": "train",
+    "training": "train",
+    "val": "val",
+    "valid": "val",
+    "validation": "val",
+    "test": "test",
+    "testing": "test",
+}
 
+_SPLIT_FOLDER = re.compile(r"(?:ILSVRC2012_img_)?([a-z]+?)(?:[-_ ]?(?:images|set|data))?", re.IGNORECASE)
 _LEFTOVERS = ("__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "System Volume Information", "lost+found")
 _JUNK = re.compile(rf"(?:^|/)(?:\.(?!\.?/)|(?:{'|'.join(map(re.escape, _LEFTOVERS))})(?:/|$))")
 
@@ -25,10 +34,15 @@ def split_called(word: str) -> str | None:
     return SPLIT_WORDS.get(word.lower())
 
 
-def names_split(name: str, split: str) -> bool:
+def split_of_folder(name: str) -> str | None:
+    match = _SPLIT_FOLDER.fullmatch(name)
+    return split_called(match[1]) if match else None
+
+
+def split_mentioned(name: str) -> str | None:
     """For files such as `imagenet1k-validation-07.tar`. The last such word counts, as in `train-photos-val.tar`."""
-    words = [word for word in re.findall("[a-z]+", name.lower()) if word in SPLIT_WORDS or word == "test"]
-    return bool(words) and split_called(words[-1]) == split
+    words = [word for word in re.findall("[a-z]+", name.lower()) if word in SPLIT_WORDS]
+    return split_called(words[-1]) if words else None
 
 
 def canonical(name: str) -> str:

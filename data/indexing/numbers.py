@@ -3,6 +3,9 @@
 import re
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 from ..errors import DataError
@@ -23,70 +26,130 @@ NAME_FILES = (
 
 Names = dict[int, str]
 
+_NUMBER_FIRST = re.compile(r"(?P<number>\d+)[\s,;:]+(?P<name>.+)")
+_NUMBER_LAST = re.compile(r"(?P<name>.+?)[\s,;:]+(?P<number>\d+)")
 
-def own_names(listing: Listing, source: Source, root: Path) -> Names:
-    """For the split that defines the classes. Synsets come first, because every other copy of ImageNet uses them."""
-    hinted = _hinted(listing)
-    if hinted and all(map(SYNSET.fullmatch, hinted.values())):
-        return hinted
-    declared = source.class_names() or _from_file(listing, source, root)
-    if declared and (nameless := sorted(_numbers(listing) - declared.keys())):
-        raise DataError(
-            f"{source.where} has labels beyond its {len(declared)} class names: {some_of(map(str, nameless))}. "
-            "Correct the labels, or add the names."
+
+@dataclass(frozen=True)
+class Numbered:
+    """A split whose labels are numbers."""
+
+    listing: Listing
+    source: Source
+    root: Path
+
+    def own_names(self) -> Names:
+        """For the split that defines the classes. Synsets come first, because every copy of ImageNet uses them."""
+        if self._hinted and all(map(SYNSET.fullmatch, self._hinted.values())):
+            return self._hinted
+        declared = self._declared()
+        if _contradict(self._hinted, declared):
+            return self._hinted
+        if declared and (nameless := sorted(self._numbers - declared.keys())):
+            raise DataError(
+                f"{self.source.where} has labels beyond its {len(declared)} class names: "
+                f"{some_of(map(str, nameless))}. Correct the labels, or add the names."
+            )
+        return declared or self._hinted or {number: str(number) for number in self._numbers}
+
+    def names_among(self, classes: Collection[str], training: Callable[[], "Numbered | None"]) -> Names:
+        """For a split that must fit known classes: the first reading of its numbers that names any of them.
+
+        Training and a later evaluation both come here, so they cannot disagree.
+        """
+        if self._hinted and set(self._hinted.values()) <= set(classes):
+            return self._hinted  # which saves indexing the training set
+        doubt = None
+
+        def readings() -> Iterator[Names]:
+            nonlocal doubt
+            with suppress(DataError):  # a copy for evaluation may have the training list and not its images
+                if trained := training():
+                    yield self._names_like(trained)
+            try:
+                yield self._declared()
+            except DataError as error:
+                doubt = error
+            yield {int(name): name for name in classes if name.isdecimal()}
+            if len(classes) == 1000 and all(map(SYNSET.fullmatch, classes)) and self._may_be_imagenets():
+                yield dict(enumerate(sorted(classes)))
+
+        closest = self._hinted
+        for names in readings():
+            if any(names.get(number) in classes for number in self._numbers):
+                return next((own for own in (self._embedded, self._hinted) if _contradict(own, names)), names)
+            closest = closest or names
+        if closest:
+            return closest  # matching them will name the classes that do not fit
+        raise doubt or DataError(
+            f"{self.source.where} has numbers for labels, and nothing says which class each one is. "
+            f"Add {self.root / NAME_FILES[0]}, with a line such as `0 {min(classes)}` for each."
         )
-    return _made_distinct(declared) or hinted or {number: str(number) for number in _numbers(listing)}
 
+    @cached_property
+    def _numbers(self) -> set[int]:
+        return set(map(int, self.listing.labels))
 
-def names_among(
-    classes: Collection[str], listing: Listing, source: Source, root: Path, training_names: Callable[[], Names]
-) -> Names:
-    """For a split that must fit known classes: the first reading of its numbers that does."""
-    numbers = _numbers(listing)
-    as_written = {int(name): name for name in classes if name.isdecimal()}
-    doubt = None
+    @cached_property
+    def _hinted(self) -> Names:
+        return dict(zip(map(int, self.listing.labels), self.listing.hints, strict=False))
 
-    def readings() -> Iterator[Names]:
-        nonlocal doubt
-        yield _hinted(listing)
-        try:
-            if declared := source.class_names() or _from_file(listing, source, root):
-                yield _made_distinct(declared)
-        except DataError as error:
-            doubt = error
-        if 0 in as_written:
-            yield as_written
-        # Caffe, Paddle and timm all number ImageNet from 0 in synset order. The devkit's ids start at 1.
-        if 0 in numbers and len(classes) == 1000 and all(map(SYNSET.fullmatch, classes)):
-            yield dict(enumerate(sorted(classes)))
-        yield training_names()  # late, because it may have to index the training set
-        yield as_written
+    @cached_property
+    def _embedded(self) -> Names:
+        return _made_distinct(self.source.class_names())
 
-    closest: Names = {}
-    for names in readings():
-        if all(names.get(number) in classes for number in numbers):
+    def _declared(self) -> Names:
+        return self._embedded or _made_distinct(self._from_file())
+
+    def _names_like(self, training: "Numbered") -> Names:
+        """Training's numbering, unless both splits' folders or schemas say which numbers go together."""
+        names = training.own_names()
+        if not set(self._hinted.values()).isdisjoint(training._hinted.values()):
+            mine, theirs = self._hinted, training._hinted
+        elif self._embedded and training._embedded:
+            mine, theirs = self._embedded, training._embedded
+        else:
             return names
-        closest = closest or (names if numbers <= names.keys() else {})
-    if closest or as_written:
-        return closest or as_written  # matching them will name the classes that do not fit
-    raise doubt or DataError(
-        f"{source.where} has numbers for labels, and nothing says which class each one is. "
-        f"Add {root / NAME_FILES[0]}, with a line such as `0 {next(iter(classes))}` for each."
+        known = {clue: names.get(number, clue) for number, clue in theirs.items()}
+        return {number: known.get(clue, clue) for number, clue in mine.items()}
+
+    def _may_be_imagenets(self) -> bool:
+        """Caffe, Paddle and timm number it from 0 in synset order. The devkit starts at 1; 0 to 9 is another set."""
+        has_gaps = max(self._numbers) >= len(self._numbers)
+        return 0 in self._numbers and (has_gaps or len(self._numbers) == 1000)
+
+    def _from_file(self) -> Names:
+        """Reads lines of `name`, `number name`, `name number` or `synset description`."""
+        path = next((self.root / name for name in NAME_FILES if (self.root / name).is_file()), None)
+        if path is None or path == self.source.where:
+            return {}
+        lines = [line.strip() for line in read_lines(path) if line.strip()]
+        if names := _numbered_lines(lines, _NUMBER_FIRST):
+            return names
+        names = _numbered_lines(lines, _NUMBER_LAST)
+        if self._numbers <= names.keys() and len(set(names.values())) > 1:  # not `Boeing 737` or `grade 1`
+            return names
+        in_order = [_class_name(line) for line in lines]
+        readings = [dict(enumerate(in_order, start)) for start in (0, 1)]
+        fitting = [names for names in readings if self._numbers <= names.keys()]
+        if len(fitting) == 2:
+            fitting = [names for names in fitting if self._hinted and self._hinted.items() <= names.items()]
+            if not fitting:
+                raise DataError(
+                    f"the labels in {self.source.where} could count the lines of {path} from 0 or from 1. "
+                    f"Start each line with its number, as in `0 {in_order[0]}`."
+                )
+        return (fitting or readings)[0]
+
+
+def _contradict(clues: Names, names: Names) -> bool:
+    """Whether a split's own paths or schema plainly give a number another class. `sea_lion` may be `sea lion`."""
+    known = {name for name in names.values() if not name.isdecimal()}
+    return any(
+        clue in known or (SYNSET.fullmatch(clue) and SYNSET.fullmatch(names.get(number, "")))
+        for number, clue in clues.items()
+        if clue != names.get(number)
     )
-
-
-def names_like_training(listing: Listing, training: Names) -> Names:
-    """Training's numbering, unless the split's own paths show that it has another."""
-    hinted = _hinted(listing)
-    return hinted if hinted and set(hinted.values()) <= set(training.values()) else training
-
-
-def _numbers(listing: Listing) -> set[int]:
-    return set(map(int, listing.labels))
-
-
-def _hinted(listing: Listing) -> Names:
-    return dict(zip(map(int, listing.labels), listing.hints, strict=False))
 
 
 def _made_distinct(names: Names) -> Names:
@@ -95,34 +158,13 @@ def _made_distinct(names: Names) -> Names:
     return {number: canonical(name if uses[name] == 1 else f"{name} ({number})") for number, name in names.items()}
 
 
-def _from_file(listing: Listing, source: Source, root: Path) -> Names:
-    """Reads lines of `name`, `number name` or `synset description`."""
-    path = next((root / name for name in NAME_FILES if (root / name).is_file()), None)
-    if path is None or path == source.where:
-        return {}
-    lines = [line.strip() for line in read_lines(path) if line.strip()]
-    if (numbered := _numbered_lines(lines)) is not None:
-        return numbered
-    names = [_class_name(line) for line in lines]
-    numbers, hinted = _numbers(listing), _hinted(listing)
-    starts = [start for start in (0, 1) if numbers <= set(range(start, start + len(names)))]
-    if len(starts) == 2:
-        starts = [start for start in starts if hinted and hinted.items() <= dict(enumerate(names, start)).items()]
-        if not starts:
-            raise DataError(
-                f"the labels in {source.where} could count the lines of {path} from 0 or from 1. "
-                f"Start each line with its number, as in `0 {names[0]}`."
-            )
-    return dict(enumerate(names, starts[0] if starts else 0))
-
-
-def _numbered_lines(lines: list[str]) -> Names | None:
-    """None unless every line, a header aside, starts with a number of its own."""
-    matches = [re.fullmatch(r"(\d+)[\s,;:]+(.+)", line) for line in lines]
+def _numbered_lines(lines: list[str], pattern: re.Pattern[str]) -> Names:
+    """Empty unless every line, a header aside, has a number of its own."""
+    matches = [pattern.fullmatch(line) for line in lines]
     if len(matches) > 2 and not matches[0]:
         del matches[0]
-    names = {int(match[1]): _class_name(match[2].strip('"')) for match in matches if match}
-    return names if len(names) == len(matches) else None
+    names = {int(match["number"]): _class_name(match["name"].strip('"')) for match in matches if match}
+    return names if len(names) == len(matches) else {}
 
 
 def _class_name(text: str) -> str:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..errors import DataError
-from .names import IMAGE_SUFFIXES, SPLIT_WORDS, split_called
+from .names import IMAGE_SUFFIXES, SPLIT_WORDS, split_called, split_of_folder
 
 HEAD_LINES = 200  # a table's form is judged by this many lines
 
@@ -27,7 +27,6 @@ _SPACED = re.compile(rf"""(["']?)(.+?(?:{"|".join(map(re.escape, IMAGE_SUFFIXES)
 class Row(NamedTuple):
     image: str
     label: str
-    split: str | None
 
 
 @dataclass(frozen=True)
@@ -76,10 +75,20 @@ def find_form(path: Path, lines: Sequence[str], is_image: Callable[[str], bool])
         if len(others) > 1:
             raise DataError(f"{path} has several columns. Add a header that calls one of them `label`.")
         (label,) = others
-    return Form(separator, first, header, image, label, _column(header, _SPLIT_HEADINGS))
+    # Nor is a row that has one of the labels, though its file is missing or of a kind that is not read.
+    labels = {row[label] for row in rows.values() if len(row) > label} - {"", *header}
+    first = next((n for n, row in enumerate(above[:first]) if len(row) > label and row[label] in labels), first)
+    split = _column(header, _SPLIT_HEADINGS)
+    if split is None:
+        columns = enumerate(zip(*rows.values(), strict=False))
+        split = next((n for n, cells in columns if n != label and all(map(split_called, cells))), None)
+    return Form(separator, first, header, image, label, split)
 
 
-def read_rows(path: Path, lines: Iterable[str], form: Form, is_image: Callable[[str], bool]) -> Iterator[Row]:
+def read_rows(
+    path: Path, lines: Iterable[str], form: Form, is_image: Callable[[str], bool], split: str | None
+) -> Iterator[Row]:
+    """Those of `split`, or all."""
     width = max(form.image, form.label, form.split or 0) + 1
     for number, line in enumerate(lines):
         cells = _cells(line, form.separator)
@@ -89,18 +98,29 @@ def read_rows(path: Path, lines: Iterable[str], form: Form, is_image: Callable[[
         image, label = cells[form.image], cells[form.label]
         if line.startswith("#") and (line.startswith("# ") or not is_image(image)):
             continue
-        if problem := _problem(cells, form, is_image):
+        if (own := _split_of(cells, form) if split else None) not in (split, None):
+            continue
+        if problem := _problem(cells, form, is_image) or (own != split and "is not train, val or test"):
             raise DataError(f"line {number + 1} of {path} {problem}: {line[:80]!r}. Correct or remove it.")
         whole_number = _WHOLE_NUMBER.fullmatch(label)
-        split = None if form.split is None else split_called(cells[form.split])
-        yield Row(image, whole_number[1] if whole_number else " ".join(label.split()), split)
+        yield Row(image, whole_number[1] if whole_number else " ".join(label.split()))
 
 
 def mentions_split(path: Path, form: Form, split: str) -> bool:
-    """Whether any cell names the split, which is far quicker to find out than whether any row is in it."""
+    """Whether a cell or a path names the split, which is far quicker to find out than whether any row is in it."""
     words = "|".join(word for word, meant in SPLIT_WORDS.items() if meant == split)
-    cell = re.compile(rf'[\n{form.separator}][ "]*({words})[ "]*[\n{form.separator}]', re.IGNORECASE)
-    return cell.search("\n".join([*read_lines(path), ""])) is not None
+    cell = rf'[\n{form.separator}][ "]*({words})[ "]*[\n{form.separator}]'
+    folder = rf"\b({words})[-\w ]*[/\\]"
+    text = "\n".join([*read_lines(path), ""])
+    return re.search(folder if form.split is None else cell, text, re.IGNORECASE) is not None
+
+
+def _split_of(cells: list[str], form: Form) -> str | None:
+    """By its column, or else by the folder that its path starts in."""
+    if form.split is not None:
+        return split_called(cells[form.split])
+    folder, slash, _ = cells[form.image].replace("\\", "/").removeprefix("./").partition("/")
+    return (slash and split_of_folder(folder)) or "train"
 
 
 def _problem(cells: list[str], form: Form, is_image: Callable[[str], bool]) -> str | None:

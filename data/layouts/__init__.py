@@ -42,6 +42,11 @@ def open_index(
         if "train" in need - sources.keys():
             raise DataError(f"{root} has no training split. Add one, or only evaluate with mode=eval.")
         index = assemble(root, sources, (need or sources.keys()) & sources.keys(), classes, cache)
+        if "train" in need and len(index.classes) == 1:  # it would train to 100%, and mean nothing
+            raise DataError(
+                f"{sources['train'].where} has only one class, {index.classes[0]}. "
+                "Give data.root a folder for each class, or a list with two labels or more."
+            )
         if "val" in need - sources.keys():  # only now, since a training split with no images is the worse fault
             raise DataError(
                 f"{root} has no validation split (val, valid or validation). "

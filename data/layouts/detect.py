@@ -5,11 +5,13 @@ from pathlib import Path
 
 from ..errors import DataError
 from ..indexing.listing import Source
+from ..indexing.names import split_mentioned
 from . import folders, ilsvrc, lists, packed, parquet, webdataset
 from .answers import VAL_IMAGE
 from .tree import Tree
 
 SPLITS = ("train", "val")
+_FEW_FOLDERS = 4  # a root with more than this holds classes, and is not a step above the data set
 
 # In order of precedence. A list says more than the folders that it points into, and an archive beside the folder that
 # it was unpacked to is a leftover.
@@ -29,7 +31,7 @@ def find_sources(root: Path, need: Collection[str]) -> dict[str, Source]:
     """Each split is found on its own, so the two may differ in layout. One that is not needed may be unusable."""
     if not root.is_dir():
         raise DataError(f"{root} is not a folder. Give the folder that holds the data set.")
-    if sources := packed.find(root):
+    if sources := dict[str, Source](packed.find(root)):
         return sources
     tree = Tree(ilsvrc.inside_kaggle_tree(root))
     for split in SPLITS:
@@ -67,14 +69,29 @@ def _find_undivided(tree: Tree) -> Source:
     for find in (lists.find_undivided, ilsvrc.find_flat, webdataset.find_undivided, parquet.find_undivided):
         if source := find(tree):
             return source
-    for folder in list(tree.folders.values())[:4]:
-        if any((inner := folder.split_folder(split)) and inner.folders for split in SPLITS):
-            raise DataError(f"{tree.path} has no splits of its own, but {folder.path} has. Give that folder.")
+    _refuse_splits_as_classes(tree)
     if tree.folders:
         return folders.ClassFolders.at(tree)
     if tree.images:
         raise _unlabelled(tree, "labels.csv")
     raise DataError(f"found no data set in {tree.path}. docs/layouts.md shows the layouts that can be read.")
+
+
+def _refuse_splits_as_classes(tree: Tree) -> None:
+    first = list(tree.folders.values())[:_FEW_FOLDERS]
+    no_classes = not any(folder.images or folder.folders for folder in first)
+    for folder in first:
+        has_folders = any((inner := folder.split_folder(split)) and inner.folders for split in SPLITS)
+        has_files = no_classes and any(find(folder, "train") for find in (webdataset.find, parquet.find))
+        if has_folders or has_files:
+            raise DataError(f"{tree.path} has no splits of its own, but {folder.path} has. Give that folder.")
+    if len(tree.folders) <= _FEW_FOLDERS:
+        named = {split: name for name in tree.folders if (split := split_mentioned(name))}
+        if "train" in named and len(named) > 1:
+            raise DataError(
+                f"in {tree.path}, {' and '.join(named.values())} look like splits, not classes. "
+                "Arrange the images as train/CLASS_NAME/ and val/CLASS_NAME/."
+            )
 
 
 def _unlabelled(folder: Tree, list_name: str) -> DataError:

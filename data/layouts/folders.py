@@ -1,24 +1,28 @@
 """A folder for each class, with images at any depth."""
 
 import os
+import re
+from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
 
 from ..errors import DataError
 from ..indexing.listing import Listing, Sample, Source
-from ..indexing.names import SYNSET, is_image
+from ..indexing.names import SYNSET, is_image, some_of
 from ..indexing.survey import Survey, list_folder
+from .packed import is_pack
 from .tree import Tree
 
 _Identity = tuple[int, int]
+_SUFFIX = re.compile(r"\.[A-Za-z0-9]{1,8}\Z")
+_NOT_WORTH_MENTION = ("/Thumbs.db", "/desktop.ini")
 
 
 @dataclass(frozen=True)
 class ClassFolders(Source):
     folder: Path
-    strays: int = 0
 
     @classmethod
     def at(cls, tree: Tree) -> Self:
@@ -27,11 +31,11 @@ class ClassFolders(Source):
                 raise DataError(f"{file} is a link to {file.readlink()}, which is missing. Restore or remove it.")
             if file.suffix == ".tar" and SYNSET.fullmatch(file.stem) and file.stem not in tree.folders:
                 raise DataError(f"{tree.path} is partly unpacked: {file.name} has no folder. Unpack the rest.")
-        return cls(tree.path, len(tree.images))
+        return cls(tree.path)
 
     @property
     def layout(self) -> str:
-        return "class folders" + (f" (images outside them, left out: {self.strays})" if self.strays else "")
+        return "class folders"
 
     @property
     def where(self) -> Path:
@@ -39,10 +43,20 @@ class ClassFolders(Source):
 
     def scan(self, survey: Survey) -> Listing:
         survey.watch(self.folder)
-        classes, _ = list_folder(self.folder)
-        return Listing.of(
-            Sample(image, name) for name in survey.track(classes) for image in images_under(self.folder / name, survey)
-        )
+        folders, files = list_folder(self.folder)
+        left_out = Counter("outside any class" for name in files if is_image(name))
+
+        def samples() -> Iterator[Sample]:
+            for name in survey.track([name for name in folders if not is_pack(self.folder / name)]):
+                for file in files_under(self.folder / name, survey):
+                    if is_image(file):
+                        yield Sample(file, name)
+                    elif not file.endswith(_NOT_WORTH_MENTION):  # it may be a photo of a kind that is not read
+                        left_out[match[0].lower() if (match := _SUFFIX.search(file)) else "without a suffix"] += 1
+
+        listing = Listing.of(samples())
+        counts = some_of(f"{count:,} {kind}" for kind, count in left_out.most_common())
+        return replace(listing, remark=f"left out: {counts}") if counts else listing
 
 
 def find(tree: Tree, split: str) -> Source | None:
@@ -50,7 +64,7 @@ def find(tree: Tree, split: str) -> Source | None:
     return ClassFolders.at(folder) if folder and folder.folders else None
 
 
-def images_under(folder: Path, survey: Survey) -> Iterator[str]:
+def files_under(folder: Path, survey: Survey) -> Iterator[str]:
     """Paths from the root. Links are followed, except those that lead back up."""
     above = frozenset(_identity(parent.stat()) for parent in folder.parents)
     return _walk(folder, above, survey)
@@ -62,7 +76,7 @@ def _walk(folder: Path, above: frozenset[_Identity], survey: Survey) -> Iterator
     survey.watch(folder)
     folders, files = list_folder(folder)
     prefix = survey.relative(folder)
-    yield from (f"{prefix}/{name}" for name in files if is_image(name))
+    yield from (f"{prefix}/{name}" for name in files)
     for name in folders:
         yield from _walk(folder / name, above | {identity}, survey)
 

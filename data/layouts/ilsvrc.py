@@ -9,11 +9,11 @@ from typing import BinaryIO
 from ..errors import DataError
 from ..index import OWN_FILE
 from ..indexing.listing import Listing, Sample, Source
-from ..indexing.names import SYNSET, is_image
+from ..indexing.names import SYNSET, is_image, split_of_folder
 from ..indexing.survey import Survey
 from ..indexing.tars import Member, members
 from .answers import VAL_IMAGE, Answers, find_answers
-from .folders import images_under
+from .folders import files_under
 from .tree import Tree
 
 _KAGGLE_TREE = ("ILSVRC", "Data", "CLS-LOC")
@@ -63,27 +63,31 @@ class FlatValidation(Source):
     def scan(self, survey: Survey) -> Listing:
         synsets = self.answers.read(survey)
         if self.images.is_dir():
-            return Listing.of(self._label(((name, OWN_FILE) for name in images_under(self.images, survey)), synsets))
+            names = filter(is_image, files_under(self.images, survey))
+            return Listing.of(self._label(((name, OWN_FILE) for name in names), synsets))
         survey.watch(self.images)
         with self.images.open("rb") as file:
             images = sorted((name, (0, offset, length)) for name, offset, length in members(file) if is_image(name))
         return Listing.of(self._label(images, synsets), [survey.relative(self.images)])
 
     def _label(self, images: Iterable[tuple[str, tuple[int, int, int]]], synsets: dict[int, str]) -> Iterator[Sample]:
-        """By the number in each name, so that a missing image shifts no label."""
+        """By the number in each name, so that a missing image shifts no label, and a copy is not counted twice."""
+        seen: set[int] = set()
         for name, place in images:
-            number = VAL_IMAGE.search(name)
-            if not number or int(number[1]) not in synsets:
+            number = int(match[1]) if (match := VAL_IMAGE.search(name)) else 0
+            if number not in synsets:
                 raise DataError(
                     f"{self.answers.title} has no label for {name} in {self.images}. "
                     "Remove the image, or get the labels again."
                 )
-            yield Sample(name, synsets[int(number[1])], place)
+            if number not in seen:
+                seen.add(number)
+                yield Sample(name, synsets[number], place)
 
 
 def inside_kaggle_tree(root: Path) -> Path:
     below = (root.joinpath(*_KAGGLE_TREE[depth:]) for depth in range(len(_KAGGLE_TREE)))
-    return next((folder for folder in below if folder.is_dir()), root)
+    return next((folder for folder in below if (folder / "train").is_dir() or (folder / "val").is_dir()), root)
 
 
 def find_flat(folder: Tree) -> Source | None:
@@ -124,10 +128,10 @@ def _members_of_members(file: BinaryIO) -> Iterator[Member]:
 
 
 def _answers_near(images: Path) -> Answers | None:
-    """Beside the images, or further up in a split's folder or Kaggle's tree."""
-    for folder in images.parents:
+    """Among the images or beside them, or further up in a split's folder or Kaggle's tree."""
+    for folder in (images, *images.parents):
         if answers := find_answers(folder):
             return answers
-        if folder.name not in (*_KAGGLE_TREE, "val"):
+        if folder != images and folder.name not in _KAGGLE_TREE and not split_of_folder(folder.name):
             break
     return None

@@ -25,7 +25,7 @@ _HEAD_BYTES = 2**16
 class ListFile(Source):
     path: Path
     bases: tuple[Path, ...]  # the folders that its paths may start from
-    split: str | None = None  # the rows to take, if it has a column of splits
+    split: str | None = None  # the rows to take, if the splits share it
 
     may_be_numbered = True
 
@@ -57,19 +57,20 @@ class ListFile(Source):
         lines, anywhere = read_lines(self.path), _Finder(self.bases)
         if not (form := self.form()):
             raise DataError(f"{self.path} has no rows of an image and its label. Write them as `cats/1.jpg,cat`.")
-        rows = read_rows(self.path, survey.track(lines), form, anywhere.may_name_image)
-        rows_taken = [row for row in rows if form.split is None or self.split in (None, row.split)]
-        if not rows_taken:
+        if not (rows := list(read_rows(self.path, survey.track(lines), form, anywhere.may_name_image, self.split))):
             return
-        base = self._base([row.image for row in rows_taken[:: 1 + len(rows_taken) // HEAD_LINES]], anywhere)
+        base = self._base([row.image for row in rows[:: 1 + len(rows) // HEAD_LINES]], anywhere)
         finder, prefix = _Finder([base], survey.watch), survey.relative(base)
-        for row in rows_taken:
-            written = row.image.replace("\\", "/")
-            if not is_junk("/".join(written.split("/")[-2:])):
-                # A file that is missing stays in, to be named and counted with the damaged ones.
-                yield Sample(
-                    posixpath.normpath(posixpath.join(prefix, finder.find(base, written) or written)), row.label
-                )
+        label_of: dict[str, str] = {}
+        for image, label in rows:
+            written = image.replace("\\", "/")
+            if is_junk("/".join(written.split("/")[-2:])):
+                continue
+            # A file that is missing stays in, to be named and counted with the damaged ones.
+            name = posixpath.normpath(posixpath.join(prefix, finder.find(base, written) or written))
+            if (other := label_of.setdefault(name, label)) != label:
+                raise DataError(f"{self.path} calls {name} both {other!r} and {label!r}. Keep one of the rows.")
+            yield Sample(name, label)
 
     def _base(self, images: Sequence[str], finder: "_Finder") -> Path:
         found = {base: sum(finder.find(base, image) is not None for image in images) for base in self.bases}
@@ -129,12 +130,13 @@ def find_unreadable(tree: Tree, split: str) -> Source | None:
 
 
 def find_shared(tree: Tree, split: str) -> Source | None:
-    """One list with a column of splits, or one that labels a flat training folder."""
+    """One list with a column of splits, or one that labels the splits' flat folders."""
     for source in _shared_lists(tree, split):
-        if form := source.form():
-            labels_flat_folder = form.split is None and split == "train" and tree.split_folder(split)
-            if labels_flat_folder or (form.split is not None and mentions_split(source.path, form, split)):
-                return source
+        if not (form := source.form()) or (form.split is None and not tree.split_folder(split)):
+            continue
+        # Bare names are training's: another split's folder may use the same ones.
+        if (form.split is None and split == "train") or mentions_split(source.path, form, split):
+            return source
     return None
 
 

@@ -4,6 +4,7 @@ Every later release must open these files. A change that an earlier one would mi
 """
 
 import json
+import os
 import zipfile
 from dataclasses import dataclass
 from pathlib import Path
@@ -40,10 +41,15 @@ class Packed(Source):
     def where(self) -> Path:
         return self.index
 
-    def scan(self, survey: Survey) -> Listing:
+    def check_whole(self) -> None:
         for name, size in self.shards:
-            if (found := (survey.root / name).stat().st_size) != size:
-                raise DataError(f"{survey.root / name} has {found:,} bytes and should have {size:,}. Copy it again.")
+            if not (path := self.index.with_name(name)).exists():
+                raise DataError(f"{path} is missing. Copy it again, or pack into a new folder.")
+            if (found := path.stat().st_size) != size:
+                raise DataError(f"{path} has {found:,} bytes and should have {size:,}. Copy it again.")
+
+    def scan(self, survey: Survey) -> Listing:
+        self.check_whole()
         try:
             with self.index.open("rb") as file, np.load(file, allow_pickle=False) as arrays:
                 names, labels = Strings(arrays["names"], arrays["name_bounds"]), arrays["labels"]
@@ -55,6 +61,11 @@ class Packed(Source):
         except (EOFError, ValueError, LookupError, zipfile.BadZipFile) as error:
             raise DataError(f"{self.index} is damaged. Copy it again.") from error
         return Listing(names, places, Strings.of(name for name, _ in self.shards), (used.cumsum() - 1)[labels], classes)
+
+
+def is_pack(folder: Path) -> bool:
+    """One that was written inside its source is no part of the source."""
+    return os.path.exists(folder / MANIFEST) or os.path.exists(folder / UNFINISHED)
 
 
 def read_manifest(root: Path) -> dict[str, Any] | None:
@@ -73,7 +84,7 @@ def read_manifest(root: Path) -> dict[str, Any] | None:
     return manifest
 
 
-def find(root: Path) -> dict[str, Source]:
+def find(root: Path) -> dict[str, Packed]:
     manifest = read_manifest(root)
     if manifest is None:
         if (root / UNFINISHED).exists():

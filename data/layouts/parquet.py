@@ -27,19 +27,22 @@ class ParquetFiles(Source):
 
     @property
     def layout(self) -> str:
-        return "Hugging Face parquet"
+        total = int(match[1]) if (match := re.search(r"\d-of-(\d+)", self.files[0].name)) else 0
+        return "Hugging Face parquet" + (f" ({len(self.files)} of {total} files)" if total > len(self.files) else "")
 
     @property
     def where(self) -> Path:
         return self.files[0]
 
     def scan(self, survey: Survey) -> Listing:
+        names = self.class_names()
+        if other := next((path for path in self.files[1:] if _class_names(path) != names), None):
+            raise DataError(f"{self.files[0]} and {other} number their classes differently. Save them as one data set.")
         samples = (sample for file in survey.track(range(len(self.files))) for sample in self._samples(file, survey))
         return Listing.of(samples, map(survey.relative, self.files), may_be_numbered=True)
 
     def class_names(self) -> dict[int, str]:
-        with _opened(self.files[0]) as file:
-            return dict(enumerate(_features(file).get(_label_column(file, self.files[0]), {}).get("names", ())))
+        return _class_names(self.files[0])
 
     def _samples(self, archive: int, survey: Survey) -> Iterator[Sample]:
         path = self.files[archive]
@@ -68,8 +71,8 @@ def find(tree: Tree, split: str) -> Source | None:
 
 
 def find_undivided(tree: Tree) -> Source | None:
-    files = [file for file in tree.other_files if _PARQUET.search(file.name)]
-    return ParquetFiles(tuple(files)) if files and not tree.folders else None
+    files = tree.undivided_files(_PARQUET)
+    return ParquetFiles(tuple(files)) if files else None
 
 
 @contextmanager
@@ -83,6 +86,11 @@ def _opened(path: Path) -> Iterator[Any]:
             yield file
     except (pyarrow.ArrowException, OSError) as error:
         raise DataError(f"cannot read {path} ({str(error).splitlines()[0]}). Get it again.") from error
+
+
+def _class_names(path: Path) -> dict[int, str]:
+    with _opened(path) as file:
+        return dict(enumerate(_features(file).get(_label_column(file, path), {}).get("names", ())))
 
 
 def _features(file: Any) -> dict[str, Any]:

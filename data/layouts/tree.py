@@ -7,10 +7,9 @@ from functools import cached_property
 from pathlib import Path
 
 from ..errors import DataError
-from ..indexing.names import is_image, names_split, split_called
+from ..indexing.names import is_image, split_mentioned, split_of_folder
 from ..indexing.survey import list_folder
-
-_SPLIT_FOLDER = re.compile(r"(?:ILSVRC2012_img_)?([a-z]+?)(?:[-_ ]?(?:images|set|data))?", re.IGNORECASE)
+from .packed import is_pack
 
 
 @dataclass(frozen=True)
@@ -37,19 +36,24 @@ class Tree:
         return [tree for name, tree in self.folders.items() if name.lower() in names]
 
     def split_folder(self, split: str) -> "Tree | None":
-        matches = filter(None, map(_SPLIT_FOLDER.fullmatch, self.folders))
-        path = the_only((self.path / match[0] for match in matches if split_called(match[1]) == split), split)
+        path = the_only((self.path / name for name in self.folders if split_of_folder(name) == split), split)
         return self.folders[path.name] if path else None
 
     def files_of(self, split: str, kind: re.Pattern[str]) -> list[Path]:
         """Those in the split's folder, or else those with the split in their names; here, or in `data` or `shards`."""
-        for tree in (self, *self.folders_called("data", "shards")):
+        for tree in (self, *(tree for tree in self.folders_called("data", "shards") if not is_pack(tree.path))):
             folder = tree.split_folder(split)
-            inside = [file for file in folder.other_files if kind.search(file.name)] if folder else []
-            named = [file for file in tree.other_files if kind.search(file.name) and names_split(file.name, split)]
-            if inside or named:
-                return inside or named
+            inside = folder.files_like(kind) if folder else []
+            if files := inside or [file for file in tree.files_like(kind) if split_mentioned(file.name) == split]:
+                return files
         return []
+
+    def files_like(self, kind: re.Pattern[str]) -> list[Path]:
+        return [file for file in self.other_files if kind.search(file.name)]
+
+    def undivided_files(self, kind: re.Pattern[str]) -> list[Path]:
+        """None if there are folders beside them, which they would be left over from."""
+        return self.files_like(kind) if all(is_pack(tree.path) for tree in self.folders.values()) else []
 
 
 def the_only(paths: Iterable[Path], split: str) -> Path | None:

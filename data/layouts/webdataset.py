@@ -1,6 +1,7 @@
 """WebDataset shards: tars in which `KEY.jpg` and `KEY.cls` make a sample."""
 
 import os
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +14,7 @@ from ..indexing.tars import TAR, Member, members
 from .tree import Tree
 
 _LONGEST_LABEL = 1024
+_SHARD_NUMBER = re.compile(r"(?:^|[-_])(\d{1,6})\.tar$")
 
 
 @dataclass(frozen=True)
@@ -23,7 +25,9 @@ class Shards(Source):
 
     @property
     def layout(self) -> str:
-        return "WebDataset shards"
+        numbers = [int(match[1]) for tar in self.tars if (match := _SHARD_NUMBER.search(tar.name))]
+        span = max(numbers) - min(numbers) + 1 if numbers else 0
+        return "WebDataset shards" + (f" ({len(self.tars)} of at least {span} files)" if span > len(self.tars) else "")
 
     @property
     def where(self) -> Path:
@@ -69,8 +73,8 @@ def find(tree: Tree, split: str) -> Source | None:
 
 
 def find_undivided(tree: Tree) -> Source | None:
-    tars = _without_copies([file for file in tree.other_files if TAR.search(file.name)])
-    return Shards(tars) if tars and not tree.folders else None
+    tars = _without_copies(tree.undivided_files(TAR))
+    return Shards(tars) if tars else None
 
 
 def _without_copies(tars: list[Path]) -> tuple[Path, ...]:

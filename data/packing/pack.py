@@ -15,8 +15,9 @@ from filelock import FileLock, Timeout
 
 from ..errors import DataError
 from ..index import Index, Split
+from ..layouts import packed
 from ..layouts.packed import FORMAT, MANIFEST, UNFINISHED, read_manifest
-from .shard import Receipt, Shard, in_parquet, replacing
+from .shard import Receipt, Shard, in_parquet, replacing, stored_size
 from .workers import write_shards
 
 # ImageNet comes to 128 shards of about 1 GB, which a loader worker can all keep open.
@@ -43,19 +44,23 @@ def pack(
     """Goes on from where an earlier call stopped. None if the same pack is there already."""
     splits = {name: split for name, split in (("train", index.train), ("val", index.val)) if split}
     shards = {name: _plan(name, split, destination, max_short_side, shard_images) for name, split in splits.items()}
-    job = {
+    job: dict[str, Any] = {
         "source": _digest(index.classes, splits),
         "max_short_side": max_short_side,
         "shard_images": shard_images,
     }
     try:
         if manifest := read_manifest(destination):
-            _check_same(manifest.get("packed_with", {}), job, destination)
+            source_size = sum(map(stored_size, splits.values()))
+            _check_same(manifest.get("packed_with", {}), job | {"source_size": source_size}, destination)
+            for source in packed.find(destination).values():
+                source.check_whole()
             shutil.rmtree(destination / UNFINISHED, ignore_errors=True)
             return None
         with _claimed(destination, job):
-            receipts = {shard: receipt for name in shards for shard in shards[name] if (receipt := shard.receipt())}
-            pending = {shard: splits[name] for name in shards for shard in shards[name] if shard not in receipts}
+            planned = {shard: splits[name] for name in shards for shard in shards[name]}
+            receipts = {shard: receipt for shard, split in planned.items() if (receipt := shard.receipt(split))}
+            pending = {shard: split for shard, split in planned.items() if shard not in receipts}
             total = sum(map(len, splits.values()))
             report(sum(len(shard.samples) for shard in receipts), total)
             for shard, receipt in write_shards(pending, workers):
@@ -66,6 +71,7 @@ def pack(
                 for name in splits
             }
             _write_text(destination / "classes.txt", "".join(f"{n} {name}\n" for n, name in enumerate(index.classes)))
+            job["source_size"] = sum(receipt.source_size for receipt in receipts.values())
             manifest = {"format": FORMAT, "packed_with": job, "classes": index.classes, "splits": entries}
             _write_text(destination / MANIFEST, json.dumps(manifest, indent=1) + "\n")
         shutil.rmtree(destination / UNFINISHED, ignore_errors=True)
@@ -119,7 +125,7 @@ def _check_same(earlier: dict[str, Any], job: dict[str, Any], destination: Path)
         if (was := earlier.get(key)) != value:
             option = f"--{key.replace('_', '-')}"
             how = f"with {option} {was}" if was else f"without {option}"
-            if key == "source":
+            if key.startswith("source"):
                 how = "from other images or labels"
             raise DataError(f"{destination} was packed {how}. Give a new folder, or the same command as before.")
 

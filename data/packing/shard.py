@@ -5,7 +5,7 @@ import json
 import os
 import tarfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import BinaryIO
@@ -24,6 +24,7 @@ from .shrink import shrink
 class Receipt:
     """What a finished shard holds. It is written after the shard, so a shard that has one is whole."""
 
+    source_size: int
     size: int = 0
     offsets: list[int] = field(default_factory=list)
     lengths: list[int] = field(default_factory=list)
@@ -36,16 +37,18 @@ class Shard:
     samples: np.ndarray  # positions in the split, which are also the keys
     max_short_side: int | None
 
-    def receipt(self) -> Receipt | None:
+    def receipt(self, split: Split) -> Receipt | None:
+        """None unless the shard is whole, and its images have not been replaced since."""
         try:
             receipt = Receipt(**json.loads(self._receipt_path.read_bytes()))
-            return receipt if self.path.stat().st_size == receipt.size else None
+            whole = self.path.stat().st_size == receipt.size
         except FileNotFoundError:
             return None
+        return receipt if whole and receipt.source_size == stored_size(split.take(self.samples)) else None
 
     def write(self, content: Split) -> Receipt:
         """`content` is this shard's samples, in its order."""
-        receipt = Receipt()
+        receipt = Receipt(stored_size(content))
         with replacing(self.path, self._receipt_path.parent) as file, tarfile.open(fileobj=file, mode="w") as tar:
             for sample, encoded in enumerate(_images(content)):
                 try:
@@ -75,6 +78,17 @@ def in_parquet(split: Split) -> bool:
     return split.path(0).suffix == ".parquet"
 
 
+def stored_size(split: Split) -> int:
+    """Shows that an image was replaced under its old name. Times would not do: a copy of the source has others."""
+    if in_parquet(split):
+        return sum(os.path.getsize(split.root / split.archives[file]) for file in np.unique(split.places["archive"]))
+    size = int(split.places["length"].sum())
+    for sample in np.flatnonzero(split.places["archive"] < 0).tolist():
+        with suppress(OSError):  # reading it will say what is wrong
+            size += os.path.getsize(split.path(sample))
+    return size
+
+
 @contextmanager
 def replacing(path: Path, scratch: Path) -> Iterator[BinaryIO]:
     """`path` appears whole or not at all, even if the power fails."""
@@ -94,7 +108,8 @@ def _images(content: Split) -> Iterator[bytes]:
         try:
             yield content.read(sample)
         except OSError as error:
-            if isinstance(error, FileNotFoundError) and content.root.is_dir():
+            own_file = content.places["archive"][sample] < 0
+            if isinstance(error, FileNotFoundError) and own_file and content.root.is_dir():
                 yield b""
                 continue
             # Any other failure may pass, and a shard is for good.

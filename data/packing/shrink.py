@@ -1,14 +1,13 @@
 """Smaller training images, which are quicker to decode."""
 
-import contextlib
 import io
-import warnings
 
 from PIL import ExifTags, Image
 
-from ..decode import Picture
+from ..decode import Picture, orientation
 
 QUALITY = 90
+LONGEST_SIDE = 65_500  # that a JPEG can have
 WORTHWHILE = 0.9  # of its bytes, which is what an image that keeps its size must come down to
 
 
@@ -22,6 +21,8 @@ def shrink(encoded: bytes, max_short_side: int) -> bytes:
     scale = min(1, max_short_side / min(width, height))
     image = Image.fromarray(picture.crop((0, 0, width, height)))
     image = image.resize((round(width * scale), round(height * scale)), Image.Resampling.LANCZOS)
+    if max(image.size) > LONGEST_SIDE:
+        return encoded
     shrunk = io.BytesIO()
     image.save(shrunk, "JPEG", quality=QUALITY, subsampling="4:2:0", exif=_orientation_tag(encoded))
     return shrunk.getvalue() if scale < 1 or shrunk.tell() <= WORTHWHILE * len(encoded) else encoded
@@ -29,10 +30,8 @@ def shrink(encoded: bytes, max_short_side: int) -> bytes:
 
 def _orientation_tag(encoded: bytes) -> bytes:
     """Carried over and not applied, because each run chooses whether to apply it."""
-    with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"):  # broken metadata is none
-        image = Image.open(io.BytesIO(encoded), formats=("JPEG", "PNG", "WEBP"))  # Pillow turns a TIFF as it decodes
-        if (orientation := image.getexif().get(ExifTags.Base.Orientation)) in range(2, 9):
-            exif = Image.Exif()
-            exif[ExifTags.Base.Orientation] = orientation
-            return exif.tobytes()
-    return b""
+    if (turn := orientation(encoded)) is None:
+        return b""
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = turn
+    return exif.tobytes()

@@ -40,7 +40,7 @@ def test_a_cached_index_is_the_same_index(layout, index_of, scans):
         (layouts.class_folders, {"train/new/1.jpg": ""}, 16),
         (layouts.webdataset, {"set-train-02.tar": tar({"x.jpg": "", "x.cls": "0"})}, 16),
         (layouts.webdataset, {"set-train-01.tar": tar({"x.jpg": "", "x.cls": "0"})}, 9),
-        (layouts.csv_files, {"train.csv": "n01440764_7.JPEG,n01440764"}, 1),
+        (layouts.csv_files, {"train.csv": "n01440764_7.JPEG,a\nn01440764_8.JPEG,b"}, 2),
     ],
 )
 def test_a_change_is_noticed(layout, change, images, index_of, scans):
@@ -49,6 +49,12 @@ def test_a_change_is_noticed(layout, change, images, index_of, scans):
     after = index_of(change, need=("train",)).train
     assert len(after) == images
     assert after.fingerprint != before.fingerprint
+
+
+def test_a_cached_index_still_says_what_was_left_out(index_of, scans):
+    built, cached = index_of(FOLDERS | {"train/n01440764/1.heic": ""}), index_of({})
+    assert len(scans) == 2
+    assert built.layout == cached.layout == "train: class folders (left out: 1 .heic); val: class folders"
 
 
 def test_files_that_are_still_changing_are_not_cached(index_of, tmp_path, monkeypatch):

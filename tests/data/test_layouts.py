@@ -101,6 +101,29 @@ def test_a_half_sorted_validation_folder_with_images_missing_keeps_its_labels(in
     assert contents(index_of(files, need=("val",)), "val") == expected
 
 
+def test_validation_images_that_were_copied_into_classes_count_once(index_of):
+    files = in_folders(DATA["val"][:4], "val") | flat(DATA["val"], "val") | layouts.devkit_files(DATA)
+    assert contents(index_of(files, need=("val",)), "val") == EXPECTED["val"]
+
+
+def test_splits_may_have_been_moved_out_of_kaggles_tree(index_of):
+    index = index_of(
+        {
+            name.replace("ILSVRC/Data/CLS-LOC/", "", "/test/" not in name): content
+            for name, content in layouts.kaggle(DATA).items()
+        }
+    )
+    assert {split: contents(index, split) for split in DATA} == EXPECTED
+
+
+@pytest.mark.parametrize(
+    "images", [flat(DATA["val"], "."), {"Validation/ILSVRC2012_img_val.tar": tar(flat(DATA["val"], "."))}]
+)
+def test_the_devkit_is_found_among_the_images_or_above_them(images, index_of):
+    files = images | {"ILSVRC2012_devkit_t12.tar.gz": tar(layouts.devkit_files(DATA), "w:gz")}
+    assert contents(index_of(files, need=("val",)), "val") == EXPECTED["val"]
+
+
 @pytest.mark.parametrize(("train", "val"), [("Train", "VALID"), ("training", "Validation"), ("train_set", "val_set")])
 def test_splits_go_by_the_names_that_people_use(train, val, index_of):
     index = index_of(in_folders(DATA["train"], train) | in_folders(DATA["val"], val))
@@ -139,12 +162,20 @@ def test_junk_is_left_out_of_tars(index_of):
     junk = dict.fromkeys([*JUNK, "._n01440764.tar", "./._n01440764_1.JPEG"], "junk")
     inner = tar(junk | {"./n01440764_1.JPEG": "fish"})
     shard = tar(junk | {"a.jpg": "fish", "a.mask.png": "mask", "a.cls": "n01440764\n"})
-    index = index_of({"ILSVRC2012_img_train.tar": tar(junk | {"n01440764.tar": inner}), "val/0.tar": shard})
+    index = index_of({"ILSVRC2012_img_train.tar": tar(junk | {"n01440764.tar": inner}), "val/0.tar": shard}, need=())
     assert contents(index, "train") == contents(index, "val") == [("n01440764", b"fish")]
 
 
-def test_an_image_outside_the_class_folders_is_reported(index_of):
-    assert "left out: 1" in index_of(PETS | {"train/preview.jpg": ""}).layout
+def test_what_is_left_out_of_class_folders_is_reported(index_of):
+    others = ["preview.jpg", "cat/2.HEIC", "fox/3.heic", "cat/IMG_4", "cat/Thumbs.db"]
+    assert index_of(PETS | {f"train/{name}": "" for name in others}, need=("train",)).layout == (
+        "class folders (left out: 2 .heic, 1 outside any class, 1 without a suffix)"
+    )
+
+
+def test_missing_shards_are_reported(index_of):
+    shards = {f"train-{number:04d}.tar": SHARD for number in (0, 1, 4)}
+    assert index_of(shards, need=()).layout == "WebDataset shards (3 of at least 5 files)"
 
 
 def test_accents_match_however_they_are_stored(index_of):
@@ -200,6 +231,10 @@ REFUSED = {
     r"a\.jpg in \S+ has no label": {"train-0.tar": tar({"a.jpg": ""}), "val-0.tar": SHARD},
     r"a\.cls in \S+ has no image": {"train-0.tar": tar({"a.cls": "0"}), "val-0.tar": SHARD},
     "halfstep pack": {"train-0.parquet": ""},
+    r"but \S+plain_text has": {"README.md": "", "plain_text/train-00000-of-00001.parquet": ""},
+    r"seg_test and seg_train look like splits": {"seg_train/sea/1.jpg": "", "seg_test/sea/2.jpg": ""},
+    r"test1 and train look like splits": {"train/cat.1.jpg": "", "test1/1.jpg": ""},
+    "only one class, images": {"train/images/1.jpg": "", "val/images/2.jpg": ""},
 }
 
 

@@ -52,7 +52,8 @@ def test_a_missing_file_stays_in_to_be_counted(index_of):
 
 
 def test_the_same_path_in_two_splits_is_two_images(index_of):
-    index = index_of({"train/1.jpg": "t", "val/1.jpg": "v", "train.txt": "1.jpg cat", "val.txt": "1.jpg cat"})
+    files = {"train/1.jpg": "t", "val/1.jpg": "v", "train.txt": "1.jpg cat", "val.txt": "1.jpg cat"}
+    index = index_of(files, need=())
     assert (index.train.read(0), index.val.read(0)) == (b"t", b"v")
 
 
@@ -81,6 +82,9 @@ def test_a_column_of_splits_without_validation_rows_is_no_validation_split(index
         (table() + "d.jpg;1.200\n", "line 4 .* thousands mark"),
         (table() + "d.jpg;Sea Lion.\n", r"both 'sea lion' and 'Sea Lion\.'"),
         (table("C:\\{};{}\n"), "cannot find the images"),
+        ("IMG_1.HEIC;éland\n" + table(), "line 1 .* not an image and its label"),
+        (table() + "My Photos/c.png;éland\n", r"c\.png both 'sea lion' and 'éland'"),
+        (table("{};{};train\n", "file;label;split\n") + "d.jpg;\n", "line 5 .* has no label"),
     ],
 )
 def test_a_doubtful_list_is_refused_with_the_line(text, message, index_of):
@@ -101,10 +105,21 @@ def numbered(train, val, **other_files):
         (numbered([0, 1, 2], [1, 2], classes="yak\nant\nbee\n"), ["ant", "bee", "yak"], ["ant", "bee"]),
         (numbered([1, 2, 3], [1, 2], classes="yak\nant\nbee\n"), ["ant", "bee", "yak"], ["yak", "ant"]),
         (numbered([5, 9], [9], label_list="id,name\n9,yak\n5,sea lion\n"), ["sea lion", "yak"], ["yak"]),
+        (numbered([0, 1], [1], classes="name,id\nsea lion,1\nyak,0\n"), ["sea lion", "yak"], ["sea lion"]),
+        (numbered([0, 1], [1], classes="grade 1\ngrade 0\n"), ["grade 0", "grade 1"], ["grade 0"]),
         (numbered([0, 1], [1], label_list="0 crane\n1 crane\n"), ["crane (0)", "crane (1)"], ["crane (1)"]),
         (numbered([0, 1], [1], synset_words="n00000001 a\nn00000002 b"), ["n00000001", "n00000002"], ["n00000002"]),
     ],
-    ids=["no names", "from 0", "from 1", "numbered lines", "one name twice", "synsets"],
+    ids=[
+        "no names",
+        "from 0",
+        "from 1",
+        "numbered lines",
+        "numbers last",
+        "names with numbers",
+        "one name twice",
+        "synsets",
+    ],
 )
 def test_numbers_get_their_names_in_training_and_in_evaluation_alone(files, classes, val, index_of):
     trained, evaluated = index_of(files), index_of({}, need=("val",), classes=classes)
@@ -120,11 +135,11 @@ def test_splits_that_number_their_folders_differently_are_matched_by_name(index_
 
 def test_bare_numbers_are_positions_only_in_imagenets_convention(index_of):
     synsets = [f"n{number:08d}" for number in range(1000)]
-    files = {"0.jpg": "", "val.txt": "0.jpg 0\n0.jpg 65\n"}
+    files = {"0.jpg": "", "1.jpg": "", "val.txt": "0.jpg 0\n1.jpg 65\n"}
     assert index_of(files, need=("val",), classes=synsets).val.labels.tolist() == [0, 65]
-    for text, classes in (("0.jpg 490\n0.jpg 1000\n", synsets), ("0.jpg 0\n0.jpg 1\n", ["ant", "bee"])):
+    for labels, classes in (((490, 1000), synsets), ((0, 1), synsets), ((0, 1), ["ant", "bee"])):
         with pytest.raises(DataError, match="nothing says which class"):
-            index_of({"val.txt": text}, need=("val",), classes=classes)
+            index_of({"val.txt": "0.jpg {}\n1.jpg {}".format(*labels)}, need=("val",), classes=classes)
 
 
 @pytest.mark.parametrize(
@@ -139,3 +154,74 @@ def test_bare_numbers_are_positions_only_in_imagenets_convention(index_of):
 def test_doubtful_numbers_are_refused(files, message, index_of):
     with pytest.raises(DataError, match=message):
         index_of(files)
+
+
+def in_own_folders(split, numbers):
+    rows = "".join(f"{split}/{name}/1.jpg {number}\n" for name, number in numbers.items())
+    return {f"{split}.txt": rows} | {f"{split}/{name}/1.jpg": name for name in numbers}
+
+
+SYNSETS = [f"n{number:08d}" for number in range(1000)]
+ANT_BEE = in_own_folders("train", {"ant": 0, "bee": 1})
+
+
+@pytest.mark.parametrize(
+    ("files", "answer"),
+    [
+        (in_own_folders("train", {"0": 0, "1": 1, "10": 2, "2": 3}), "10"),
+        (in_own_folders("train", {SYNSETS[0]: 0, SYNSETS[7]: 2}) | {"synsets.txt": "\n".join(SYNSETS)}, SYNSETS[7]),
+        (in_own_folders("train", {"ant": 1, "bee": 2}) | {"classes.txt": "1 bee\n2 ant"}, "bee"),
+    ],
+    ids=["numbered folders in text order", "synsets in another order", "names in another order"],
+)
+def test_a_number_means_what_it_does_in_the_training_list(files, answer, index_of):
+    trained = index_of(files | {"v.jpg": "v", "val.txt": "v.jpg 2"})
+    assert contents(trained, "val") == [(answer, b"v")]
+    assert all(name.encode() == image for name, image in contents(trained, "train"))
+    for classes in (trained.classes, *[SYNSETS] * (answer in SYNSETS)):
+        assert contents(index_of({}, need=("val",), classes=classes), "val") == [(answer, b"v")]
+
+
+def test_folders_tie_the_splits_together_when_the_classes_have_other_names(index_of):
+    files = ANT_BEE | in_own_folders("val", {"bee": 0, "ant": 1}) | {"classes.txt": "Red ant\nHoney bee"}
+    for index in (index_of(files), index_of({}, need=("val",), classes=["Red ant", "Honey bee"])):
+        assert contents(index, "val") == [("Honey bee", b"bee"), ("Red ant", b"ant")]
+
+
+@pytest.mark.parametrize(
+    ("files", "classes", "unknown"),
+    [
+        (ANT_BEE | in_own_folders("val", {"bee": 0, "wolf": 1}), None, "wolf"),
+        (ANT_BEE | in_own_folders("val", {"ant": 0, "wolf": 1}), ["ant", "bee"], "wolf"),
+        (in_own_folders("val", {"n09999998": 0, "n09999999": 5}), SYNSETS, "n09999998"),
+    ],
+)
+def test_an_unknown_class_does_not_borrow_the_name_of_its_number(files, classes, unknown, index_of):
+    with pytest.raises(DataError, match=f"has classes that .*: {unknown}"):
+        index_of(files, need=("val",) if classes else ("train", "val"), classes=classes)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "file,label,split\ntrain/1.jpg,cat,train\nval/1.jpg,cat,Valid\ntest/1.jpg,,test\n",
+        "file,label,partition\ntrain/1.jpg,cat,train\nval/1.jpg,cat,val\ntest/1.jpg,cat,test\n",
+        "test/1.jpg,cat\ntrain/1.jpg,cat\n.\\val\\1.jpg,cat\n",
+    ],
+    ids=["unlabelled test rows", "another heading", "by folder"],
+)
+def test_one_list_keeps_its_splits_apart(text, index_of):
+    index = index_of({f"{split}/1.jpg": split for split in ("train", "val", "test")} | {"labels.csv": text}, need=())
+    assert (contents(index, "train"), contents(index, "val")) == ([("cat", b"train")], [("cat", b"val")])
+
+
+@pytest.mark.parametrize("split", ["trian", ""])
+def test_a_row_of_no_known_split_does_not_drop_out(split, index_of):
+    with pytest.raises(DataError, match=r"line 5 .* not train, val or test"):
+        index_of(IMAGES | {"labels.csv": table("{};{};train\n", "file;label;split\n") + f"d.jpg;cat;{split}"}, need=())
+
+
+def test_row_numbers_and_captions_are_no_labels(index_of):
+    images = {f"train/{'ab'[number % 2]}/{number}.jpg": "" for number in range(30)}
+    with pytest.raises(DataError, match="a class of its own"):
+        index_of(images | {"train.csv": ",file\n" + "".join(f"{n},{name}\n" for n, name in enumerate(images))}, need=())

@@ -110,8 +110,8 @@ def test_only_large_training_images_are_shrunk_and_damaged_ones_are_kept(index_o
     large, small = (encode(np.zeros((*size, 3), np.uint8), "PNG") for size in ((64, 97), (32, 200)))
     files = {"large.png": large, "small.png": small, "torn.jpg": "torn", "val.txt": "large.png a"}
     listed = "".join(f"{name} a\n" for name in ("large.png", "small.png", "torn.jpg", "gone.jpg"))
-    outcome = pack(index_of(files | {"train.txt": listed}), packed, max_short_side=32)
-    index = reopen(packed)
+    outcome = pack(index_of(files | {"train.txt": listed}, need=()), packed, max_short_side=32)
+    index = reopen(packed, need=())
     assert index.layout == "train: packed shards shrunk to 32 px; val: packed shards"
     shrunk, *kept = map(index.train.read, range(4))
     assert (decode(shrunk).shape, kept, index.val.read(0)) == ((32, 48, 3), [small, b"torn", b""], large)
@@ -130,7 +130,9 @@ def test_shrinking_is_antialiased():
     assert np.abs(decode(shrink(encode(stripes, "PNG"), 32))[:, 2:-2] - 127.5).max() < 4
 
 
-@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "TIFF"])
+@pytest.mark.parametrize(
+    "kind", ["JPEG", "PNG", "WEBP", "TIFF", *["AVIF"] * (".avif" in Image.registered_extensions())]
+)
 @pytest.mark.parametrize("orient", [False, True])
 def test_a_shrunk_image_is_turned_only_when_its_source_would_be(kind, orient):
     pixels, exif = np.zeros((64, 128, 3), np.uint8), Image.Exif()
@@ -174,3 +176,61 @@ def test_unlabelled_or_damaged_parquet_is_refused(index_of):
     for content, message in ((unlabelled, "row 0 .* -1 for a label"), (unlabelled[:500], "Get it again")):
         with pytest.raises(DataError, match=message):
             index_of({"train-0.parquet": content}, need=(), allow_parquet=True)
+
+
+def test_parquet_splits_are_matched_by_their_own_class_names(index_of):
+    files = layouts.parquet(DATA) | {
+        "data/validation-00000-of-00001.parquet": layouts.parquet_file(DATA["val"], SYNSETS)
+    }
+    index = index_of(files, allow_parquet=True)
+    assert [index.classes[label] for label in index.val.labels] == [synset for _, synset, _ in DATA["val"]]
+    other = {"data/train-00001-of-00002.parquet": layouts.parquet_file(DATA["train"][8:], SYNSETS)}
+    with pytest.raises(DataError, match="number their classes differently"):
+        index_of(other, allow_parquet=True)
+
+
+def test_a_partial_download_of_parquet_is_reported(index_of):
+    files = {"train-00000-of-00294-1359597a.parquet": layouts.parquet_file(DATA["train"], SYNSETS)}
+    assert index_of(files, need=(), allow_parquet=True).layout == "Hugging Face parquet (1 of 294 files)"
+
+
+def test_an_image_that_was_replaced_is_not_left_stale(index_of, packed):
+    with pytest.raises(KeyboardInterrupt):
+        pack(index_of(FOLDERS), packed, shard_images=5, report=stop_after(15))
+    image = next(iter(FOLDERS))
+    index = index_of({image: "mended"})
+    assert pack(index, packed, shard_images=5).written == 3  # its own shard, and validation's two
+    assert contents(reopen(packed), "train") == contents(index, "train")
+    with pytest.raises(DataError, match="from other images or labels"):
+        pack(index_of({image: "mended again"}), packed, shard_images=5)
+
+
+def test_a_pack_that_has_lost_a_shard_is_not_called_whole(index_of, packed):
+    pack(index := index_of(FOLDERS), packed)
+    (packed / "val-00000.tar").unlink()
+    with pytest.raises(DataError, match=r"val-00000\.tar is missing"):
+        pack(index, packed)
+
+
+def test_an_archive_that_has_gone_is_not_packed_as_empty_images(index_of, packed):
+    index = index_of(layouts.webdataset(DATA))
+    index.val.path(0).unlink()
+    with pytest.raises(DataError, match=r"cannot read \S+validation-00\.tar"):
+        pack(index, packed)
+
+
+@pytest.mark.parametrize(
+    "files",
+    [layouts.in_folders(DATA["train"], "."), {"0.tar": layouts.webdataset(DATA)["set-train-00.tar"]}],
+    ids=["folders", "shards"],
+)
+def test_a_pack_inside_its_source_does_not_stand_in_for_it(files, index_of, tmp_path):
+    before = index_of(files, need=())
+    pack(before, tmp_path / "set/shards")
+    after = index_of({}, need=())
+    assert (after.layout, after.train.fingerprint) == (before.layout, before.train.fingerprint)
+
+
+def test_an_image_too_long_for_jpeg_keeps_its_bytes():
+    strip = encode(np.zeros((1, 70_000), np.uint8), "PNG")
+    assert shrink(strip, 384) == strip
