@@ -43,7 +43,7 @@ def _parse(argv: list[str]) -> argparse.Namespace:
         # --runs takes every word that follows it, overrides too.
         overrides = [word for word in options.runs if "=" in word and not os.path.exists(word)]
         options.overrides += overrides
-        options.runs = [Path(word).expanduser() for word in options.runs if word not in overrides]
+        options.runs = [Path(os.path.expanduser(word)) for word in options.runs if word not in overrides]
         if not options.runs:
             raise UserError(f"there is no run in {overrides[0]}. --runs needs at least one folder.")
         if options.seeds is not None or options.ranks is not None or options.skip_audit:

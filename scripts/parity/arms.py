@@ -17,9 +17,10 @@ from engine.settings import flatten
 Settings = dict[str, Any]  # by dotted key
 
 # These change where a run writes, what it logs or how fast it loads, and never what it learns. The data set is
-# recognised by its sizes and classes, wherever it lies.
+# recognised by its contents, wherever it lies.
 _HARMLESS = ("run.", "log.", "audit.", "profile.", "checkpoint.", "data.workers", "data.root")
-_SHARED_BY_ARMS = ("seed", "run.dir", "data.name", "data.root", "data.synthetic.")
+_SHARED_BY_ARMS = ("seed", "run.dir", "data.name", "data.root", "data.holdout", "data.synthetic.")
+_UNSCORED = ("ops.accuracy", "ema.")  # these leave the plain weights alone, so arms would agree however broken they are
 
 
 @dataclass(frozen=True)
@@ -35,8 +36,9 @@ class Arm:
             raise UserError(f"cannot read --{self.role} {shlex.quote(self.variant)}: {error}.") from error
 
     def run_folder(self, study: Path, seed: int) -> Path:
-        """Its path within the study is the run's name in TensorBoard."""
-        return study / re.sub(r"[^\w.=-]+", "_", f"{self.role} {self.variant}".strip())[:80] / f"seed_{seed}"
+        """Its path within the study is the run's name in TensorBoard, and needs no quotes in an override."""
+        name = re.sub(r"[^A-Za-z0-9.-]+", "_", f"{self.role} {self.variant}".strip())
+        return study / name[:80] / f"seed_{seed}"
 
 
 def configs_of(arms: Sequence[Arm], shared: Sequence[str]) -> dict[Arm, Config]:
@@ -44,12 +46,19 @@ def configs_of(arms: Sequence[Arm], shared: Sequence[str]) -> dict[Arm, Config]:
     if overruled := keys_of(shared).intersection(*(keys_of(arm.overrides) for arm in arms)):
         raise UserError(f"{min(overruled)}= is what the two arms compare. Set it in --baseline or --candidate.")
     configs = {arm: load_config([*shared, *arm.overrides]) for arm in arms}
+    if any(config.mode != "train" for config in configs.values()):
+        raise UserError("a study compares training runs, so mode=eval does not go with it.")
     compared = differing(*map(flatten, configs.values()))
     if unshared := [key for key in compared if key.startswith(_SHARED_BY_ARMS)]:
         raise UserError(f"both arms need the same {unshared[0]}. Set it outside --baseline and --candidate.")
-    if not any(map(affects_result, compared)):
+    if not (compared := list(filter(affects_result, compared))):
         variants = " and ".join(f"--{arm.role} {shlex.quote(arm.variant)}" for arm in arms)
         raise UserError(f"{variants} train the same thing here, so there is nothing to compare.")
+    if all(key.startswith(_UNSCORED) for key in compared):
+        raise UserError(
+            f"{compared[0]} does not change the plain weights, which are what a study scores, so there is nothing to "
+            "compare. audit.at_start=true checks the fused accuracy and EMA in any run."
+        )
     return configs
 
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import hashlib
+import os
 import shlex
 from argparse import Namespace
 from collections.abc import Sequence
@@ -11,7 +12,7 @@ from engine.cli import load_config
 from engine.errors import UserError
 from engine.files import to_json, write_text
 from scripts.parity import report
-from scripts.parity.arms import Arm, configs_of, differing, key_of, keys_of, settings_of
+from scripts.parity.arms import Arm, as_override, configs_of, differing, key_of, keys_of, settings_of
 from scripts.parity.board import gather_curves
 from scripts.parity.findings import Question, conclude
 from scripts.parity.matching import Pair, pair_by_settings
@@ -19,7 +20,7 @@ from scripts.parity.plot import save_plot
 from scripts.parity.runs import find_runs
 from scripts.parity.scoring import PLACEMENT, Evaluator
 from scripts.parity.statistics import Verdict
-from scripts.parity.study import PLAN_FILE, Study, locked
+from scripts.parity.study import LOCK_FILE, PLAN_FILE, Study, locked
 
 
 def compare(options: Namespace, command: str) -> Verdict:
@@ -39,6 +40,8 @@ def _train_and_judge(question: Question, options: Namespace) -> Verdict:
     baseline, candidate = map(settings_of, configs.values())
     identity = (baseline, candidate, config.data.root, config.seed, options.ranks)
     folder = _choose_folder(options, config.run.dir, config.model.name, identity)
+    if os.path.exists(folder / "parity.json") and not (folder / PLAN_FILE).exists():
+        raise UserError(f"{folder} holds a report on other runs, which this would replace. Choose another --dir.")
     seeds = range(config.seed, config.seed + options.seeds)
     study = Study(folder, configs, options.overrides, seeds, question.margin, options.ranks, not options.skip_audit)
     data_set = study.open_data()
@@ -61,7 +64,7 @@ def _judge_runs(question: Question, options: Namespace) -> Verdict:
     run_dir = load_config([override for override in options.overrides if key_of(override) == "run.dir"]).run.dir
     identity = sorted(path.resolve() for path in options.runs)
     folder = _choose_folder(options, run_dir, pairs[0].baseline.settings["model.name"], identity)
-    if (folder / PLAN_FILE).exists():
+    if os.path.exists(folder / PLAN_FILE):
         raise UserError(f"{folder} holds a study, whose report this would replace. Choose another --dir.")
     with locked(folder):
         gather_curves(folder, question.arms, pairs)
@@ -73,14 +76,18 @@ def _choose_folder(options: Namespace, run_dir: str | None, model: str, identity
     if run_dir and options.dir:
         raise UserError("--dir and run.dir= both name the study's folder. Keep one.")
     digest = hashlib.sha256(ascii((options.baseline, options.candidate, options.margin, identity)).encode()).hexdigest()
-    folder = Path(options.dir or run_dir or f"runs/parity_{model}_{digest[:8]}").expanduser()
-    if (folder / "report.md").exists() and not (folder / "parity.json").exists():
-        raise UserError(f"{folder} holds a report.md that is not a study's. Choose another --dir.")
+    folder = Path(os.path.expanduser(options.dir or run_dir or f"runs/parity_{model}_{digest[:8]}"))
+    if not os.path.exists(folder / LOCK_FILE):
+        for name in (PLAN_FILE, "scores.json", "parity.json", "parity.png", "report.md"):
+            if os.path.exists(folder / name):
+                raise UserError(f"{folder} is not a study's folder, and has a {name} already. Choose another --dir.")
     return folder
 
 
 def _score_and_report(question: Question, pairs: Sequence[Pair], folder: Path, overrides: Sequence[str]) -> Verdict:
-    placement = [override for override in overrides if key_of(override) in PLACEMENT]
+    # The runs may each name another copy of the data, and all must be scored on one.
+    placement = [as_override("data.root", pairs[0].baseline.data_root)]
+    placement += [override for override in overrides if key_of(override) in PLACEMENT]
     findings = conclude(question, pairs, Evaluator(placement, folder / "scores.json").mark)
     write_text(folder / "parity.json", to_json(dataclasses.asdict(findings), indent=2))
     save_plot(findings, folder / "parity.png")

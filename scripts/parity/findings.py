@@ -159,8 +159,9 @@ def _arm_findings(arm: Arm, marked: Sequence[tuple[Run, Marks]], compared: list[
 
 def _flaw(baseline: ArmFindings, candidate: ArmFindings, margin: float, guessing: float, images: int) -> str | None:
     """Why agreement between these arms would prove nothing, however many seeds showed it."""
-    if all(key.startswith("ops.") for key in baseline.compared) and baseline.backends == candidate.backends:
-        return "Both arms ran on the same backends, so nothing was compared."
+    only_ops = all(key.startswith("ops.") for key in baseline.compared)
+    if only_ops and set(differing(baseline.backends, candidate.backends)) <= {"accuracy"}:  # which trains nothing
+        return "Both arms trained on the same backends, so nothing was compared."
     if diverged := sum(run.diverged for run in (*baseline.runs, *candidate.runs)):
         return f"{diverged} of the runs diverged: their validation loss is not finite."
     luck = 3 * math.sqrt(guessing * (100 - guessing) / images)
@@ -218,6 +219,8 @@ def _notes(
         yield "Both arms are within the margin of 100%. A task this easy can hide a fault."
     if "portable" in (*baseline.backends.values(), *candidate.backends.values()):
         yield "Ops that ran in portable form say nothing about their Triton kernels."
+    if any(run.settings.get("ema.decay") is not None for run in runs):
+        yield "The plain weights were scored, so the verdict says nothing about the EMA."
     if len({(run.result["device"], run.result.get("torch")) for run in runs}) > 1:
         yield "The runs did not all have the same device and torch version, which blurs the throughput ratio."
     for arm in (baseline, candidate):

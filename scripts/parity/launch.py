@@ -35,10 +35,13 @@ def train(folder: Path, overrides: Sequence[str], ranks: int, lock: int) -> None
             process.terminate()  # not kill: torchrun needs the chance to stop its ranks
     said = log.read_text(errors="replace")
     if code or not is_finished(folder):
-        ending = f"was killed by signal {-code}" if code < 0 else f"stopped with exit code {code}"
+        if code:
+            ending = f"was killed by signal {-code}" if code < 0 else f"stopped with exit code {code}"
+        else:
+            ending = "reached run.time_limit_minutes"
         complaint = _COMPLAINT.search(said)
         cause = complaint[1].strip() if complaint else f"the run {ending}."
-        raise UserError(f"{cause}\nThe study stops here. See {log}")
+        raise UserError(f"{cause}\nThe study stops here, and the same command goes on with it. See {log}")
     sys.stderr.write(said)  # warnings, such as a kernel that fell back
 
 

@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Iterable, Sequence
 
+from engine.text import printable, printable_lines
 from scripts.parity.findings import ArmFindings, Estimate, Findings
 from scripts.parity.scoring import EVALUATOR
 
@@ -121,14 +122,14 @@ def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
 
 def _code(text: str) -> str:
     """Text from the user or from a run's files, in a span that nothing inside it can end."""
-    text, fence = " ".join(text.split()), _fence(text, shortest=1)
+    text, fence = printable(" ".join(text.split())), _fence(text, shortest=1)
     padding = " " * ("`" in text)
     return f"{fence}{padding}{text}{padding}{fence}" if text else "none"
 
 
 def _code_block(text: str) -> str:
     fence = _fence(text, shortest=3)
-    return f"{fence}\n{text}\n{fence}"
+    return f"{fence}\n{printable_lines(text)}\n{fence}"
 
 
 def _fence(text: str, shortest: int) -> str:

@@ -1,19 +1,25 @@
 """Reads finished runs from their folders."""
 
 import json
+import os
 import pickle
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 import yaml
+from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
+from tensorboard.plugins.hparams import metadata
 
 from engine.errors import UserError
-from scripts.parity.arms import Settings, settings_of
+from scripts.parity.arms import Settings, differing, settings_of
+from scripts.walk import walk
 
-_RESULT_FIELDS = ("top1", "ips", "backends", "device", "ranks", "train_images", "val_images")
+_RESULT_FIELDS = ("top1", "steps", "ips", "backends", "device", "ranks", "train_images", "val_images")
+_SWITCHABLE = ("ops.", "cuda_graph", "compile", "train.accumulate")  # a resume may change these, and a study may not
 
 
 @dataclass(frozen=True)
@@ -23,6 +29,7 @@ class DataSet:
     train_images: int
     val_images: int
     classes: list[str]
+    fingerprint: str  # of the training images' names, labels and order
 
     def difference_from(self, other: "DataSet") -> str:
         if (self.train_images, self.val_images) != (other.train_images, other.val_images):
@@ -30,6 +37,8 @@ class DataSet:
                 f"{self.train_images:,} training and {self.val_images:,} validation images, "
                 f"not {other.train_images:,} and {other.val_images:,}"
             )
+        if self.classes == other.classes:
+            return "the training images have other names or labels, or another order, so the batches differ"
         odd = sorted(set(self.classes) ^ set(other.classes))
         return f"the class {odd[0]!r} is in only one of them" if odd else "the classes are in another order"
 
@@ -63,39 +72,89 @@ def find_runs(paths: Iterable[Path]) -> list[Run]:
     """The runs in or below `paths`, each once."""
     folders: dict[Path, Path] = {}
     for path in paths:
-        found = [
-            config.parent
-            for config in sorted(path.rglob("config.yaml"))
-            if (is_finished(config.parent) or (config.parent / "checkpoints").is_dir())
-        ]
+        found = [folder for folder, files in walk(path) if _is_run(folder, files)] if os.path.isdir(path) else []
         if not found:
             raise UserError(f"there is no run in {path}. Give --runs the folders that hold config.yaml, or a parent.")
         folders |= {folder.resolve(): folder for folder in found}
     return [load_run(folder) for folder in folders.values()]
 
 
+def _is_run(folder: Path, files: list[str]) -> bool:
+    is_evaluation = "per_class.csv" in files  # which has a config.yaml and a result.json too
+    return "config.yaml" in files and ((folder / "checkpoints").is_dir() or (is_finished(folder) and not is_evaluation))
+
+
+def settings_so_far(folder: Path) -> Settings | None:
+    """Those of an unfinished run, if it has got far enough to go on."""
+    if not any(folder.glob("checkpoints/*.pt")):
+        return None
+    with _reading(folder):
+        return settings_of(yaml.safe_load((folder / "config.yaml").read_bytes()))
+
+
 def load_run(folder: Path) -> Run:
     if not is_finished(folder):
         # Never skipped: runs that crash are not a random sample, and leaving them out would flatter their arm.
         raise UserError(f"{folder} has not finished: it has no result.json. Wait for it, or train it again.")
-    try:
+    with _reading(folder):
         config = yaml.safe_load((folder / "config.yaml").read_bytes())
         result = json.loads((folder / "result.json").read_bytes())
         metrics = [json.loads(line) for line in (folder / "metrics.jsonl").read_bytes().splitlines()]
         if missing := [field for field in _RESULT_FIELDS if field not in result]:
             raise KeyError(missing[0])
+        saved = _open_checkpoint(folder)
+        _require_own_checkpoint(folder, saved, config, result["steps"])
+        _require_no_switch(folder, settings_of(config))
         return Run(
             folder,
             config["seed"],
             settings_of(config) | {"device": "cpu" if result["device"] == "cpu" else "cuda"},  # what `auto` came to
             config["data"]["root"],
-            DataSet(result["train_images"], result["val_images"], _open_checkpoint(folder)["classes"]),
+            DataSet(result["train_images"], result["val_images"], saved["classes"], saved["data_fingerprint"]),
             result,
             metrics,
         )
+
+
+def _require_own_checkpoint(folder: Path, saved: dict[str, Any], config: dict[str, Any], steps: int) -> None:
+    """A copy that was made while the run went on, or into another's folder, has other weights than were meant."""
+    found, expected = (
+        settings_of(settings) | {"seed": settings["seed"], "step": step}
+        for settings, step in ((saved["config"], saved["step"]), (config, steps))
+    )
+    if keys := differing(found, expected):
+        raise UserError(
+            f"{_checkpoint_in(folder)} is not the end of that run: it has {keys[0]}={found.get(keys[0])}, "
+            f"not {expected.get(keys[0])}. Copy it again."
+        )
+
+
+def _require_no_switch(folder: Path, settings: Settings) -> None:
+    for earlier in _settings_at_each_start(folder):
+        for key, value in earlier.items():
+            if key.startswith(_SWITCHABLE) and value not in (settings.get(key), str(settings.get(key))):
+                raise UserError(
+                    f"{folder} went on with {key}={settings.get(key)} after training with {key}={value}, "
+                    "so it belongs to neither arm. Train it again."
+                )
+
+
+def _settings_at_each_start(folder: Path) -> Iterator[Settings]:
+    """config.yaml has only the latest. Each event file opens with those of the process that wrote it."""
+    for path in sorted(folder.glob("events.out.tfevents.*.halfstep")):
+        summaries = (value for event in LegacyEventFileLoader(str(path)).Load() for value in event.summary.value)
+        if start := next((value for value in summaries if value.tag == metadata.SESSION_START_INFO_TAG), None):
+            recorded = metadata.parse_session_start_info_plugin_data(start.metadata.plugin_data.content).hparams
+            yield {key: getattr(value, value.WhichOneof("kind")) for key, value in sorted(recorded.items())}
+
+
+@contextmanager
+def _reading(folder: Path) -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
         raise UserError(f"cannot read {error.filename}: {error.strerror}. A run is judged with its files.") from error
-    except (KeyError, TypeError, ValueError, yaml.YAMLError) as error:
+    except (AttributeError, KeyError, TypeError, ValueError, yaml.YAMLError) as error:
         cause = f"{error} is missing" if isinstance(error, KeyError) else str(error).splitlines()[0]
         raise UserError(f"the files in {folder} are damaged, or not halfstep's: {cause}.") from error
 

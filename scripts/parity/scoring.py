@@ -16,6 +16,7 @@ from engine.errors import UserError
 from engine.feed import Feed
 from engine.files import to_json, write_text
 from engine.step import Learner
+from engine.text import printable
 from engine.tuning import tune_process
 from engine.world import join_world
 from scripts.parity.arms import as_override, settings_of
@@ -25,6 +26,7 @@ EVALUATOR = ("ops=reference", "precision=fp32")
 PLACEMENT = ("data.root", "data.workers", "device")  # the keys that say where the evaluator runs
 
 _BATCH_SIZE = 64
+_MOST_DAMAGED = 0.01  # of the validation images
 
 
 @dataclass(frozen=True)
@@ -49,7 +51,7 @@ class Evaluator:
             digest = hashlib.file_digest(checkpoint, "sha256")
         digest.update(ascii(overrides).encode())
         if (key := digest.hexdigest()) not in self._marks:
-            print(f"Scoring {run.checkpoint}", flush=True)
+            print(printable(f"Scoring {run.checkpoint}"), flush=True)
             self._marks[key] = self._evaluate(run, overrides)
             write_text(self._cache, to_json({key: dataclasses.asdict(marks) for key, marks in self._marks.items()}))
         return self._marks[key]
@@ -59,7 +61,6 @@ class Evaluator:
         return (
             *EVALUATOR,
             *(as_override(key, run.settings[key]) for key in ("model.name", *data_keys)),
-            as_override("data.root", run.data_root),
             f"train.batch_size={min(_BATCH_SIZE, run.data_set.train_images)}",
             *self._placement,
         )
@@ -80,6 +81,13 @@ class Evaluator:
                 yield batch
 
         score, _ = feed.validate(lambda batches: learner.evaluate(counted(batches)))
+        # Both arms get a damaged image wrong, which shrinks the gap between them.
+        damaged = feed.val_damage.known
+        if not labels or len(damaged) > math.ceil(_MOST_DAMAGED * score.images):
+            raise UserError(
+                f"{len(damaged):,} of the {score.images:,} validation images are damaged, such as "
+                f"{next(iter(damaged.values()))}\nThat would hide a gap. Repair them, and repeat the command."
+            )
         return Marks(score.top1, score.top5, not math.isfinite(score.loss), 100 * max(labels.values()) / score.images)
 
 
@@ -87,7 +95,8 @@ def _open(config: Config, run: Run) -> tuple[Feed, Learner]:
     world = join_world(config.device)
     tune_process(config, world.device)
     feed = Feed(config, world)
-    here = DataSet(len(feed.data.train), len(feed.data.val), feed.data.classes)
+    # Nothing is trained here, so a copy in another layout will do.
+    here = DataSet(len(feed.data.train), len(feed.data.val), feed.data.classes, run.data_set.fingerprint)
     if here != run.data_set:
         raise UserError(
             f"{config.data.root or config.data.name} is not the data of {run.folder}: "

@@ -19,10 +19,11 @@ from engine.world import World
 from scripts.parity import launch
 from scripts.parity.arms import Arm, has_fused_ops, settings_of
 from scripts.parity.matching import Pair, departures, listed, pair_by_seed
-from scripts.parity.runs import DataSet, is_finished, load_run
+from scripts.parity.runs import DataSet, is_finished, load_run, settings_so_far
 from scripts.parity.statistics import FEWEST_SEEDS
 
 PLAN_FILE = "study.json"
+LOCK_FILE = ".parity.lock"  # it also marks the folder as a study's
 
 _PROJECT = Path(__file__).parents[2]
 
@@ -59,7 +60,7 @@ class Study:
         """Meets mistakes in either arm's data and batch size now, and not after the other arm's run."""
         for config in self.configs.values():
             feed = Feed(config, World(torch.device("cpu"), size=self.ranks))
-        return DataSet(len(feed.data.train), len(feed.data.val), feed.data.classes)
+        return DataSet(len(feed.data.train), len(feed.data.val), feed.data.classes, feed.data.fingerprint)
 
     def complete(self, data_set: DataSet, lock: int) -> tuple[Plan, list[Pair]]:
         plan = self._agree_on_plan(data_set)
@@ -90,8 +91,8 @@ class Study:
         terms: dict[str, str | float] = {f"--{arm.role}": arm.variant for arm in self.configs}
         terms |= {"--margin": self.margin, "--ranks": self.ranks, "seed": self.seeds.start}
         plan, path = Plan(terms, [len(self.seeds)], _source_digest()), self.folder / PLAN_FILE
-        # Until a run has finished there is nothing to protect, and the user may be correcting a mistake.
-        if any(self.folder.glob("*/seed_*/result.json")):
+        # Until a run has saved there is nothing to protect, and the user may be correcting a mistake.
+        if any(self.folder.glob("*/seed_*/checkpoints/*.pt")) or any(self.folder.glob("*/seed_*/result.json")):
             earlier = _read_plan(path)
             changes = departures(earlier.terms, terms) or self._changes_to_runs(data_set)
             if len(self.seeds) < earlier.sizes[-1]:
@@ -106,12 +107,14 @@ class Study:
 
     def _changes_to_runs(self, data_set: DataSet) -> list[str]:
         for arm, seed in self.schedule():
-            if is_finished(folder := arm.run_folder(self.folder, seed)):
-                run = load_run(folder)
-                if changes := departures(run.settings, settings_of(self.configs[arm])):
-                    return changes
-                if run.data_set != data_set:
-                    return [f"other data: {run.data_set.difference_from(data_set)}"]
+            folder = arm.run_folder(self.folder, seed)
+            run = load_run(folder) if is_finished(folder) else None
+            # An unfinished run counts too, since the trainer would let it go on with other ops.
+            settings = run.settings if run else settings_so_far(folder)
+            if settings and (changes := departures(settings, settings_of(self.configs[arm]))):
+                return changes
+            if run and run.data_set != data_set:
+                return [f"other data: {run.data_set.difference_from(data_set)}"]
         return []
 
 
@@ -120,7 +123,7 @@ def locked(folder: Path) -> Iterator[int]:
     """Makes `folder`, and keeps other studies out of it. Gives the lock's file descriptor."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        lock = (folder / ".lock").open("w")
+        lock = (folder / LOCK_FILE).open("w")
     except OSError as error:
         raise UserError(f"cannot write to {folder}: {error.strerror}. Choose another --dir.") from error
     with lock:

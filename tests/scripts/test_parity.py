@@ -20,10 +20,10 @@ from scripts.parity.findings import Question, conclude
 from scripts.parity.matching import Pair, pair_by_settings
 from scripts.parity.runs import DataSet, find_runs
 from scripts.parity.scoring import Marks
-from scripts.parity.study import Plan
+from scripts.parity.study import LOCK_FILE, PLAN_FILE, Plan
 from tests.support.runs import ROOT, events_of, result_of, start, tiny_run, train
 
-BASELINE, CANDIDATE = "baseline_ops=reference", "candidate_ops=fused"
+BASELINE, CANDIDATE = "baseline_ops_reference", "candidate_ops_fused"
 ARMS = [Arm("baseline", "ops=reference"), Arm("candidate", "ops=fused")]
 SEEDS = [7, 8]
 
@@ -108,7 +108,7 @@ def changed(run, settings=None, without=None, **result):
 
 def findings_if(runs, baseline, candidate, *, images=50_000, diverged=False, arms=ARMS, **question):
     """The findings if the runs had these top-1 scores."""
-    runs = [dataclasses.replace(run, data_set=DataSet(48, images, [])) for run in runs]
+    runs = [dataclasses.replace(run, data_set=DataSet(48, images, [], "")) for run in runs]
     top1 = {run.folder: score for run, score in zip(runs, [*baseline, *candidate], strict=True)}
     pairs = list(map(Pair, runs[: len(baseline)], runs[len(baseline) :]))
     return conclude(Question(arms, 0.3, "", **question), pairs, lambda run: Marks(top1[run.folder], 99, diverged, 10))
@@ -154,6 +154,11 @@ def test_tensorboard_finds_each_run_under_its_arm_and_nothing_else(study):
     assert names == {f"{arm}/seed_{seed}" for arm in (BASELINE, CANDIDATE) for seed in SEEDS}
 
 
+def test_a_runs_checkpoint_can_be_named_without_quotes():
+    path = Arm("candidate", "ops=fused optim.milestones=[1,2] model.weights='grün'").run_folder(Path("runs"), 0)
+    assert load_config([f"model.weights={path}"]).model.weights == str(path)
+
+
 def test_a_finished_study_is_reported_again_with_no_training_or_scoring(study, capsys):
     gap = study.findings["top1_gap"]
     assert main([*study.arguments, "log.every_steps=1"]) == 3
@@ -176,6 +181,27 @@ def test_a_changed_command_in_the_same_folder_is_refused(study, change, expected
         main([*study.arguments, change])
 
 
+@pytest.mark.parametrize(
+    ("change", "expected"), [("ops.loss=reference", "ops.loss=fused, not reference"), ("--ranks=2", "--ranks=1, not 2")]
+)
+def test_an_unfinished_first_run_does_not_go_on_with_other_settings(study, tmp_path, change, expected):
+    first, copy = study.folder / CANDIDATE / "seed_7", tmp_path / CANDIDATE / "seed_7"
+    copy.mkdir(parents=True)
+    for name in ("config.yaml", "checkpoints"):
+        (copy / name).symlink_to(first / name)
+    for name in (PLAN_FILE, LOCK_FILE):
+        shutil.copy(study.folder / name, tmp_path)
+    with pytest.raises(UserError, match=expected):
+        main([*study.arguments, f"run.dir='{tmp_path}'", change])
+
+
+@pytest.mark.parametrize("name", ["scores.json", "study.json", "parity.png", "report.md"])
+def test_the_users_own_files_are_not_replaced(name, tmp_path):
+    (tmp_path / name).write_text("mine")
+    with pytest.raises(UserError, match=f"has a {name} already"):
+        main(["data=synthetic", f"--dir={tmp_path}"])
+
+
 def test_adding_seeds_is_another_look_unless_there_were_too_few_to_pass():
     assert [Plan({}, sizes, "").looks for sizes in ([1], [5], [2, 5], [3, 5, 8])] == [1, 1, 1, 3]
 
@@ -189,14 +215,59 @@ def test_the_audit_stops_a_study_before_anything_is_trained(study, tmp_path, mon
 
 
 def test_runs_from_elsewhere_get_the_same_findings_and_their_curves(study, elsewhere, photos, tmp_path):
-    verdict = tmp_path / "verdict"
-    assert main(["--margin=5", f"--dir={verdict}", "--runs", str(elsewhere), f"data.root={photos}", "device=cpu"]) == 3
+    verdict, first = tmp_path / "verdict", elsewhere / "0" / "config.yaml"
+    first.write_text(first.read_text().replace("/scratch/0", str(photos)))  # the others' copies are not to be read
+    assert main(["--margin=5", f"--dir={verdict}", "--runs", str(elsewhere), "device=cpu"]) == 3
     findings = json.loads((verdict / "parity.json").read_text())
     for figure in ("top1_gap", "top5_gap", "top1_gap_by_epoch", "throughput_ratio"):
         assert findings[figure] == study.findings[figure]
     gathered, original = (events_of(folder / CANDIDATE / "seed_8") for folder in (verdict, study.folder))
     for tag in ("val/top1", "perf/ips"):
         assert [(p.step, p.value) for p in gathered.Scalars(tag)] == [(p.step, p.value) for p in original.Scalars(tag)]
+
+
+def test_runs_are_found_through_links_and_among_evaluations(elsewhere, tmp_path):
+    (elsewhere / "3").symlink_to((elsewhere / "3").rename(tmp_path / "far away"))
+    (evaluation := elsewhere / "0" / "eval").mkdir()
+    for name in ("config.yaml", "result.json", "per_class.csv"):
+        (evaluation / name).touch()
+    assert [run.folder.name for run in find_runs([elsewhere])] == ["0", "1", "2", "3"]
+
+
+def test_a_run_that_switched_ops_on_resuming_is_neither_arm(small_resnet, tiny, tmp_path):
+    train(*tiny, "ops=reference", "train.max_steps=1")
+    train(*tiny, "ops=reference", "train.max_steps=2")
+    assert len(find_runs([tmp_path])) == 1
+    train(*tiny, "ops=reference", "ops.loss=fused", "train.max_steps=3")
+    with pytest.raises(UserError, match=r"ops\.loss=fused after training with ops\.loss=reference"):
+        find_runs([tmp_path])
+
+
+@pytest.mark.parametrize(
+    ("checkpoint", "expected"),
+    [("0/checkpoints/last.pt", "=reference, not fused"), ("2/checkpoints/previous.pt", "step=4")],
+)
+def test_another_checkpoint_is_not_scored_as_a_runs_last(elsewhere, checkpoint, expected):
+    wrong, folder = (elsewhere / checkpoint).resolve(), elsewhere / "2" / "checkpoints"
+    folder.unlink()
+    folder.mkdir()
+    (folder / "last.pt").symlink_to(wrong)
+    with pytest.raises(UserError, match=expected):
+        find_runs([elsewhere])
+
+
+def test_runs_are_not_scored_on_a_damaged_copy(elsewhere, photos, tmp_path):
+    copy = shutil.copytree(photos, tmp_path / "copy")
+    for image in (copy / "val" / "red").iterdir():
+        image.write_bytes(b"")
+    with pytest.raises(UserError, match="4 of the 13 validation images are damaged"):
+        main([f"--dir={tmp_path / 'verdict'}", f"data.root={copy}", "device=cpu", "--runs", str(elsewhere)])
+
+
+def test_runs_on_other_training_images_are_refused(runs):
+    other = dataclasses.replace(runs[-1], data_set=dataclasses.replace(runs[-1].data_set, fingerprint="other"))
+    with pytest.raises(UserError, match="other names or labels"):
+        pair_by_settings([*runs[:-1], other], ARMS, [])
 
 
 def test_runs_are_not_scored_on_other_data(elsewhere, photos, tmp_path):
@@ -276,9 +347,15 @@ def test_only_real_evidence_is_a_pass(runs, baseline, candidate, circumstances, 
     assert reason in findings.reason
 
 
-def test_a_candidate_that_fell_back_to_the_reference_does_not_pass(runs):
-    fallen = [changed(run, backends=runs[0].result["backends"]) for run in runs]
-    assert "same backends" in findings_if(fallen, [76, 77, 75], [76, 77, 75]).reason
+def test_arms_that_trained_on_the_same_backends_do_not_pass(runs):
+    stock = runs[0].result["backends"]
+    alike = [changed(run, backends=stock | {"accuracy": run.result["backends"]["accuracy"]}) for run in runs]
+    assert "same backends" in findings_if(alike, [76, 77, 75], [76, 77, 75]).reason
+
+
+def test_the_report_says_that_an_ema_was_not_scored(runs):
+    averaged = [changed(run, {"ema.decay": 0.9}) for run in runs]
+    assert any("EMA" in note for note in findings_if(averaged, [76, 77, 75], [76, 77, 75]).notes)
 
 
 def test_one_seed_is_reported_as_too_few(runs):
@@ -306,6 +383,10 @@ def test_the_users_text_stays_text(runs):
         (["ops=apex"], "Set it in --baseline or --candidate"),
         (["--baseline=ops.loss=fused"], "nothing to compare"),
         (["--candidate=ops=reference data.workers=3"], "nothing to compare"),
+        (["--candidate=ops=reference ops.accuracy=fused"], "does not change the plain weights"),
+        (["--candidate=ops=reference ema.decay=0.9"], "does not change the plain weights"),
+        (["--candidate=data.holdout=0.1"], "same data.holdout"),
+        (["mode=eval"], "compares training runs"),
         (["--candidate=seed=1"], "same seed"),
         (["--candidate=data=synthetic"], "same data.name"),
         (["--candidate='"], "cannot read --candidate"),
