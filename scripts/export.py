@@ -3,12 +3,17 @@
 import argparse
 import importlib.util
 import json
+import os
+import sys
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from engine.errors import UserError
 from engine.files import atomic_write, to_json, write_text
+from engine.text import printable
 from engine.weights import Preprocessing
 from engine.weights.description import to_timm_config
 from engine.weights.files import METADATA_KEY, config_beside
@@ -22,7 +27,7 @@ TOLERANCE = 1e-4  # of the largest logit. Folding BatchNorm into the convolution
 
 def main(argv: list[str]) -> int:
     options = _parse(argv)
-    path = _model_path(options.output.expanduser(), options.format)
+    path = _model_path(Path(os.path.expanduser(options.output)), options.format)
     config_path = path.with_name("config.json") if path.stem == "model" else path.with_suffix(".json")
     is_onnx = path.suffix == ".onnx"
     if is_onnx and (missing := [name for name in export.ONNX_PACKAGES if not importlib.util.find_spec(name)]):
@@ -30,7 +35,8 @@ def main(argv: list[str]) -> int:
     weights, preprocessing = open_chosen_weights(options)
     config = to_timm_config(weights.architecture, weights.num_classes, weights.presumed_classes, preprocessing)
     config_text = to_json(config, indent=2)
-    keeps_config = config_path.is_file() and config_path.read_bytes() == config_text.encode()  # the other format's
+    earlier_config = _earlier_config(config_path)
+    keeps_config = earlier_config == json.loads(config_text)  # the other format's
     _check_free([path] if keeps_config else [path, config_path], weights.path, force=options.force)
 
     model, metadata = weights.build_model(), {METADATA_KEY: json.dumps(config)}
@@ -57,7 +63,11 @@ def main(argv: list[str]) -> int:
         write_text(config_path, config_text)
     print(f"{weights.source}: {weights.architecture}, {weights.num_classes:,} classes, {preprocessing}")
     print(f"checked in {consumer}: the logits differ from the model's by {error:.1e} of the largest")
-    print(f"wrote {path} ({len(exported) / 1e6:.1f} MB) and {config_path}")
+    print(printable(f"wrote {path} ({len(exported) / 1e6:.1f} MB) and {config_path}"))
+    other = path.with_suffix(".safetensors" if is_onnx else ".onnx")
+    if earlier_config and not keeps_config and other.exists():
+        warning = f"warning: {config_path} no longer describes {other}. Export that again, or remove it."
+        print(printable(warning), file=sys.stderr)
     return 0
 
 
@@ -72,8 +82,18 @@ def _model_path(output: Path, chosen_format: str | None) -> Path:
     return output
 
 
+def _earlier_config(path: Path) -> Any:
+    """Any other file of that name is refused: the user never named it, so --force does not speak for it."""
+    if not os.path.exists(path):
+        return None
+    with suppress(OSError, ValueError):
+        if isinstance(config := json.loads(path.read_bytes()), dict) and {"architecture", "resize"} <= config.keys():
+            return config
+    raise UserError(f"{path} exists, and is not an export's. Choose another --output.")
+
+
 def _check_free(outputs: list[Path], source: Path, *, force: bool) -> None:
-    for output in filter(Path.exists, outputs):
+    for output in filter(os.path.exists, outputs):
         if any(output.samefile(read) for read in (source, config_beside(source)) if read):
             raise UserError(f"{output} is what is being exported. Choose another --output.")
         if not force:

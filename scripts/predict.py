@@ -1,6 +1,7 @@
 """`halfstep predict CHECKPOINT IMAGES...`: names what is in each image."""
 
 import argparse
+import os
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,13 +12,14 @@ from torch import Tensor, nn
 
 from data.augment import centre_crop
 from data.decode import BadImage, Picture
-from data.indexing.names import is_image, is_junk
+from data.indexing.names import is_image
 from engine.errors import UserError
 from engine.files import to_json
 from engine.text import printable
 from engine.weights import Preprocessing
 from engine.world import join_world
 from models.imagenet import english_name
+from scripts.walk import walk
 from scripts.weights_options import add_weights_options, open_chosen_weights, whole_number
 
 BATCH_SIZE = 16
@@ -27,8 +29,11 @@ Answer = dict[str, Any]  # "file", and either "predictions" or "error"
 
 def main(argv: list[str]) -> int:
     options = _parse(argv)
-    paths = [image for path in options.images for image in _images_in(path.expanduser())]
-    device = join_world(options.device).device
+    paths = [image for path in options.images for image in _images_in(Path(os.path.expanduser(path)))]
+    try:
+        device = join_world(options.device).device
+    except UserError as error:
+        raise UserError(str(error).replace("set device=cpu", "add --device cpu")) from error
     weights, preprocessing = open_chosen_weights(options)
     torch.backends.cudnn.allow_tf32 = False  # so that a GPU gives the answers of a CPU, and of an export
     model, answers = weights.build_model().to(device), []
@@ -44,10 +49,9 @@ def main(argv: list[str]) -> int:
 
 
 def _images_in(path: Path) -> list[Path]:
-    if not path.is_dir():
+    if not os.path.isdir(path):
         return [path]
-    inside = sorted(file for file in path.rglob("*") if is_image(file.name) and not file.is_dir())
-    if images := [file for file in inside if not is_junk(file.relative_to(path).as_posix())]:
+    if images := [folder / name for folder, files in walk(path) for name in files if is_image(name)]:
         return images
     raise UserError(f"there are no images in {printable(str(path))}.")
 
@@ -76,7 +80,10 @@ def _answers(
         if crops:
             probabilities = model(preprocessing.normalize(torch.cat(crops).to(device))).softmax(1).cpu()
             for answer, row in zip([each for each in answers if "error" not in each], probabilities, strict=True):
-                answer["predictions"] = _likeliest(row, classes, top)
+                if row.isfinite().all():
+                    answer["predictions"] = _likeliest(row, classes, top)
+                else:
+                    answer["error"] = "the model's outputs hold an inf or a NaN"
         yield from answers
 
 

@@ -1,4 +1,4 @@
-"""The folder that an evaluation writes to. It is never a training run's own."""
+"""The folder that an evaluation writes to. It never holds another's files of the same names."""
 
 import errno
 import fcntl
@@ -13,12 +13,13 @@ from engine.errors import UserError
 
 _LOCK = ".eval.lock"  # it also marks the folder as an evaluation's
 _FILES_OF_A_RUN = ("checkpoints", "config.yaml", "metrics.jsonl", "result.json")
+_OWN_FILES = ("predictions.csv", "per_class.csv", "confused_pairs.csv", "mistakes.png")
 
 
 def claim_folder(config: Config, held: ExitStack) -> Path:
     """No other evaluation can have the folder until `held` closes."""
     try:
-        folder = _own_folder(Path(config.run.dir).expanduser()) if config.run.dir else _new_folder(config)
+        folder = _own_folder(Path(os.path.expanduser(config.run.dir))) if config.run.dir else _new_folder(config)
         folder.mkdir(parents=True, exist_ok=True)
         lock = os.open(folder / _LOCK, os.O_RDWR | os.O_CREAT, 0o666)
     except OSError as error:
@@ -34,7 +35,7 @@ def claim_folder(config: Config, held: ExitStack) -> Path:
 
 def _own_folder(folder: Path) -> Path:
     is_an_evaluation = (folder / _LOCK).exists() and not (folder / "metrics.jsonl").exists()
-    if is_an_evaluation or not any((folder / name).exists() for name in _FILES_OF_A_RUN):
+    if is_an_evaluation or not any((folder / name).exists() for name in (*_FILES_OF_A_RUN, *_OWN_FILES)):
         return folder
     return _own_folder(folder / "eval")
 

@@ -28,7 +28,8 @@ def follow_weights(config: Config, weights: Weights, given: Collection[str], ran
         trained = _config_of(weights.run["config"])
         _follow_run(config, trained, given)
         # Kernels are chosen by shape, so another batch size may round a near-tie the other way.
-        batch = trained.train.batch_size // (trained.train.accumulate * len(weights.run["rank_statistics"]))
+        if ranks_trained_on := len(weights.run.get("rank_statistics", ())):  # a slimmed checkpoint has none
+            batch = trained.train.batch_size // (trained.train.accumulate * ranks_trained_on)
     if "train.batch_size" not in given:
         config.train.batch_size = batch * ranks * config.train.accumulate
     return _follow_preprocessing(config, weights.preprocessing, trained, given)

@@ -1,5 +1,7 @@
 """The images to evaluate, labelled with the classifier's own indices."""
 
+import os
+from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,7 +13,7 @@ from data.demo import demo_folder
 from data.errors import DataError
 from data.imagenette import imagenette_folder
 from data.index import Index
-from data.indexing.names import SYNSET
+from data.indexing.names import SYNSET, canonical
 from data.layouts import open_index
 from engine.config import DataConfig
 from engine.datasets import cache_folder
@@ -38,7 +40,7 @@ def open_validation_set(
         noise = SyntheticImages(count, weights.num_classes, preprocessing.size)
         return ValidationSet("synthetic (generated)", weights.class_names(), noise, list(map(str, range(count))), None)
     folders = {"demo": demo_folder, "imagenette": imagenette_folder}
-    root = Path(data.root).expanduser() if data.root else folders[data.name](cache_folder())
+    root = Path(os.path.expanduser(data.root)) if data.root else folders[data.name](cache_folder())
     if not holdout_is_given:
         data.holdout = _holdout_of_run(weights, root)
     if weights.classes:
@@ -46,6 +48,13 @@ def open_validation_set(
     else:
         index, remark = _open_for_unnamed_classes(root, data.holdout, weights)
     assert index.val
+    outputs = Counter(map(canonical, index.classes))  # ImageNet's English names have "crane" twice
+    for name in (index.classes[label] for label in np.unique(index.val.labels)):
+        if outputs[canonical(name)] > 1:
+            raise UserError(
+                f"{weights.source} has {outputs[canonical(name)]} classes called {name}, so the images of that name "
+                "cannot be scored. Take them out, or give each class a name of its own."
+            )
     images = EvalImages(
         index.val,
         preprocessing.size,
@@ -63,13 +72,13 @@ def _open(root: Path, holdout: float | None, classes: list[str] | None) -> Index
 
 def _holdout_of_run(weights: Weights, root: Path) -> float | None:
     """Other data, such as a test set, is evaluated on its own validation split. A moved copy is not other data."""
-    if not weights.run or not (holdout := (trained := weights.run["config"]["data"])["holdout"]):
+    if not weights.run or not (holdout := (trained := weights.run["config"]["data"]).get("holdout")):
         return None
-    if trained["root"] and Path(trained["root"]).expanduser().resolve() == root.resolve():
+    if trained["root"] and Path(os.path.expanduser(trained["root"])).resolve() == root.resolve():
         return holdout
     with suppress(DataError):
         train = _open(root, holdout, weights.classes).train
-        if train and train.fingerprint == weights.run["data_fingerprint"]:
+        if train and train.fingerprint == weights.run.get("data_fingerprint"):
             return holdout
     return None
 

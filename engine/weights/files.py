@@ -38,18 +38,15 @@ def is_checkpoint(content: Any) -> bool:
 
 
 def read_file(path: Path) -> tuple[Any, Description]:
-    try:
-        with path.open("rb") as file:
-            head = file.read(32)
-        if head.startswith(b"version https://git-lfs"):
-            raise UserError(f"{path} is a Git LFS pointer, not the weights. Fetch them with git lfs pull.")
-        content, description = _read_safetensors(path) if head[8:9] == b"{" else _read_torch(path)
-        if description == Description() and (config := config_beside(path)):
-            text = config.read_bytes()
-            if b'"architecture"' in text.replace(b"\0", b""):  # other programs write a config.json too
-                description = from_timm_config(text, str(config))
-    except OSError as error:
-        raise UserError(f"cannot read {error.filename or path}: {error.strerror or error}.") from error
+    with path.open("rb") as file:
+        head = file.read(32)
+    if head.startswith(b"version https://git-lfs"):
+        raise UserError(f"{path} is a Git LFS pointer, not the weights. Fetch them with git lfs pull.")
+    content, description = _read_safetensors(path) if head[8:9] == b"{" else _read_torch(path)
+    if description == Description() and (config := config_beside(path)):
+        text = config.read_bytes()
+        if b'"architecture"' in text.replace(b"\0", b""):  # other programs write a config.json too
+            description = from_timm_config(text, str(config))
     return content, description
 
 
@@ -89,5 +86,8 @@ def _read_checkpoint(path: Path) -> tuple[Any, Description]:
     saved = checkpoint.read(path)  # with its checksums and its format checked
     if "config" not in saved:  # cut down to the keys that other programs need
         return saved, Description(classes=saved["classes"])
-    model, data = saved["config"]["model"], saved["config"]["data"]
-    return saved, Description(model["name"], saved["classes"], Preprocessing(data["eval_size"], data["eval_resize"]))
+    try:
+        architecture, data = saved["config"]["model"]["name"], saved["config"]["data"]
+        return saved, Description(architecture, saved["classes"], Preprocessing(data["eval_size"], data["eval_resize"]))
+    except (KeyError, TypeError) as error:
+        raise UserError(f"the config in {path} is not halfstep's. Save the file again without it.") from error

@@ -1,5 +1,6 @@
 """From what the user typed to weights that are known to fit one of our architectures."""
 
+import os
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -56,8 +57,11 @@ class Weights:
 
 def open_weights(source: str, *, architecture: str | None = None, ema: bool = False, option: str = "model=") -> Weights:
     """Without `architecture`, the weights choose it. `option` is how this command's user names one."""
-    path, published = _locate(source, architecture or DEFAULT_ARCHITECTURE)
-    content, description = read_file(path)
+    try:
+        path, published = _locate(source, architecture or DEFAULT_ARCHITECTURE)
+        content, description = read_file(path)
+    except OSError as error:
+        raise UserError(f"cannot read {error.filename or source}: {error.strerror or error}.") from error
     description = published or description
     name = printable(source if source.startswith(("hf:", "torchvision:")) else str(path))
     state = find_state_dict(content, ema=ema)
@@ -86,7 +90,7 @@ def _locate(source: str, architecture: str) -> tuple[Path, Description | None]:
         return from_hub(source.removeprefix("hf:")), None
     if source.startswith("torchvision:"):
         return from_torchvision(source.removeprefix("torchvision:"), architecture)
-    path = Path(source).expanduser()
+    path = Path(os.path.expanduser(source))
     if not path.exists():
         raise UserError(
             f"there is no file {printable(source)}. Weights are a file, hf:OWNER/NAME or torchvision:IMAGENET1K_V2."

@@ -12,7 +12,7 @@ from engine.cli import load_config
 from engine.errors import UserError
 from engine.text import printable
 from models.imagenet import SYNSETS
-from tests.support.runs import events_of, halfstep, result_of, train
+from tests.support.runs import checkpoint_of, events_of, halfstep, result_of, train
 from tests.support.weights import random_state, saved, timm_folder
 
 COUNTS = ("correct1", "correct5", "val_images", "loss")
@@ -83,6 +83,8 @@ def test_a_holdout_follows_its_data_and_no_other(small_resnet, tiny, photos, tmp
     trained = train(*tiny, "data.holdout=0.25", "train.epochs=1")
     moved = shutil.copytree(photos, tmp_path / "moved")
     assert evaluate(tmp_path / "run", tmp_path / "eval", *on(moved))["loss"] == trained["loss"]
+    slim = {key: checkpoint_of(tmp_path / "run")[key] for key in ("format", "classes", "model", "config")}
+    assert evaluate(saved(slim, tmp_path / "slim.pt"), tmp_path / "eval")["val_images"] == trained["val_images"]
     shutil.rmtree(moved / "train")
     assert evaluate(tmp_path / "run", tmp_path / "eval", *on(moved))["val_images"] == 13
 
@@ -118,6 +120,21 @@ def test_some_synsets_map_to_imagenets_indices(small_resnet, tmp_path):
         evaluate(weights, tmp_path, *on(val_folders(root, {"n00000001": 1})))
     with pytest.raises(UserError, match="1,000 unnamed classes"):
         evaluate(weights, tmp_path, *on(val_folders(tmp_path / "pets", {"cat": 1, "dog": 1})))
+
+
+def test_a_name_that_two_classes_share_is_not_guessed_at(small_resnet, tmp_path):
+    weights = timm_folder(tmp_path / "weights", with_fixed_logits([0, 1, 0]), label_names=["crane", "cat", "crane"])
+    root = val_folders(tmp_path / "data", {"cat": 1})
+    assert evaluate(weights, tmp_path, *on(root), "data.image_size=24")["top1"] == 100
+    with pytest.raises(UserError, match="2 classes called crane"):
+        evaluate(weights, tmp_path, *on(val_folders(root, {"crane": 1})))
+
+
+def test_the_users_own_predictions_are_not_replaced(small_resnet, photos, tmp_path):
+    (tmp_path / "predictions.csv").write_text("mine")
+    evaluate(saved(random_state(), tmp_path / "weights.pt"), tmp_path, *on(photos), "data.image_size=24")
+    assert (tmp_path / "predictions.csv").read_text() == "mine"
+    assert len(rows_of(tmp_path / "eval" / "predictions.csv")) == 13
 
 
 def test_names_stay_text(small_resnet, tmp_path, capsys):

@@ -109,6 +109,7 @@ def test_pickled_code_does_not_run(state, tmp_path):
         (lambda state: state | {"fc.bias": torch.ones(3, dtype=torch.int8)}, "not floating-point"),
         (lambda state: {"state_dict": state, "arch": "resnetblur18"}, "is a resnetblur18"),
         (lambda state: {"format": 99, "classes": CLASSES, "model": state}, "Upgrade halfstep"),
+        (lambda state: {"format": 1, "classes": CLASSES, "model": state, "config": {"lr": 1}}, "not halfstep's"),
         (lambda state: [1, 2], "holds no state dict"),
     ],
 )
@@ -135,7 +136,8 @@ def test_refuses_files_that_are_not_weights(state, tmp_path):
         (tmp_path / "weights.pt").write_bytes(content)
         with pytest.raises(UserError, match=complaint):
             open_weights(str(tmp_path / "weights.pt"))
-    for source, complaint in {"timm/resnet50": "hf:OWNER/NAME", str(tmp_path): "folder", "hf:a/b/c": "form"}.items():
+    sources = {"timm/resnet50": "hf:OWNER/NAME", str(tmp_path): "folder", "hf:a/b/c": "form"}
+    for source, complaint in (sources | {"x" * 300: "cannot read", "~$weights.pt": "no file"}).items():
         with pytest.raises(UserError, match=complaint):
             open_weights(source)
 

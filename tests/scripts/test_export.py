@@ -11,6 +11,7 @@ from data.augment import centre_crop
 from data.decode import Picture
 from engine.errors import UserError
 from engine.weights import Preprocessing, open_weights
+from engine.weights.description import to_timm_config
 from models import export as formats
 from scripts import export
 from tests.support.weights import random_state, saved, timm_folder
@@ -72,13 +73,20 @@ def test_a_wrong_export_is_not_written(small_resnet, tmp_path, monkeypatch, faul
     assert not (tmp_path / "out").exists()
 
 
-def test_it_replaces_an_export_only_by_force_and_its_input_never(checkpoint, tmp_path):
-    (tmp_path / "config.json").write_text("another program's")
-    with pytest.raises(UserError, match=r"config\.json exists"):
+def test_it_replaces_an_export_only_by_force_and_its_input_never(checkpoint, tmp_path, capsys):
+    for content in ("another program's", '{"architecture": "x86"}'):
+        (tmp_path / "config.json").write_text(content)
+        with pytest.raises(UserError, match=r"config\.json exists, and is not an export's"):
+            export.main([checkpoint, "-o", str(tmp_path), "--force"])
+
+    (tmp_path / "config.json").write_text(json.dumps(to_timm_config("resnet18", 2, ["a", "b"], PREPROCESSING)))
+    (tmp_path / "model.onnx").touch()
+    with pytest.raises(UserError, match="replace it with --force"):
         export.main([checkpoint, "-o", str(tmp_path)])
     assert export.main([checkpoint, "-o", str(tmp_path), "--force"]) == 0
+    assert f"no longer describes {tmp_path / 'model.onnx'}" in capsys.readouterr().err
 
-    source = timm_folder(tmp_path / "hub", load_file(tmp_path / "model.safetensors"))
+    source = timm_folder(tmp_path / "hub", load_file(tmp_path / "model.safetensors"), resize=37)
     (tmp_path / "link").symlink_to(source)
     for output in ("link", "hub/config.safetensors"):
         with pytest.raises(UserError, match="is what is being exported"):

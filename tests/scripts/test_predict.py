@@ -6,6 +6,7 @@ import pytest
 from PIL import Image
 
 from engine.cli import load_config, plain_errors
+from engine.errors import UserError
 from engine.evaluation import evaluate
 from scripts import predict
 from tests.support.runs import train
@@ -34,13 +35,36 @@ def test_it_agrees_with_an_evaluation(small_resnet, tiny, photos, tmp_path, caps
 def test_a_bad_file_costs_only_its_own_answer(small_resnet, photos, tmp_path, capsys):
     weights = timm_folder(tmp_path / "weights", random_state(), label_names=["\x1b[2Ja", "b", "c"])
     (tmp_path / "notes.jpg").write_text("no image")
-    files = [tmp_path / "notes.jpg", photos / "val/red/red0.jpg", tmp_path / "gone.jpg"]
+    files = [tmp_path / "notes.jpg", photos / "val/red/red0.jpg", "~$gone.jpg", "x" * 300]
     found = answers(capsys, weights, *files, "--top=2", code=1)
-    assert [answer.get("error") for answer in found] == ["it is no image", None, "No such file or directory"]
+    errors = [answer.get("error") for answer in found]
+    assert errors == ["it is no image", None, "No such file or directory", "File name too long"]
     assert len(found[1]["predictions"]) == 2
 
     assert predict.main([weights, str(files[1]), "--device=cpu"]) == 0
     assert r"%  \x1b[2Ja" in capsys.readouterr().out
+
+
+def test_links_to_folders_are_followed_but_not_back_up(small_resnet, photos, tmp_path, capsys):
+    (links := tmp_path / "links").mkdir()
+    (links / "red").symlink_to(photos / "val/red")
+    (links / "up").symlink_to(tmp_path)
+    Image.new("RGB", (9, 9)).save(tmp_path / "outside.png")
+    found = answers(capsys, timm_folder(tmp_path / "weights", random_state()), links, "--size=24")
+    assert [answer["file"] for answer in found] == [str(links / "red" / f"red{number}.jpg") for number in range(4)]
+
+
+def test_a_nan_is_no_answer(small_resnet, photos, tmp_path, capsys):
+    state = random_state()
+    state["bn1.running_var"] *= -1
+    (answer,) = answers(capsys, timm_folder(tmp_path, state), photos / "val/red/red0.jpg", "--size=24", code=1)
+    assert "NaN" in answer["error"]
+
+
+def test_without_a_gpu_the_advice_is_this_commands_option(monkeypatch):
+    monkeypatch.setattr("torch.cuda.is_available", lambda: False)
+    with pytest.raises(UserError, match="add --device cpu"):
+        predict.main(["weights.pt", "photo.jpg", "--device=cuda"])
 
 
 def test_a_name_that_the_terminal_cannot_encode_is_spelled_out(small_resnet, photos, tmp_path, monkeypatch):
