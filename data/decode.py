@@ -84,7 +84,7 @@ def _decode_with_pillow(encoded: bytes, orient: bool) -> np.ndarray:
         with warnings.catch_warnings(action="ignore"):  # of odd metadata and large images, which do no harm here
             try:
                 image = _load(encoded)
-            except (OSError, SyntaxError, ValueError):
+            except (OSError, SyntaxError, ValueError, RuntimeError):
                 if (bare := without_metadata(encoded)) == encoded:
                     raise
                 image = _load(bare)

@@ -1,12 +1,15 @@
 """Strips an image's metadata, for when a fault in it makes Pillow refuse good pixels."""
 
+import re
+
 _PNG = b"\x89PNG\r\n\x1a\n"
 _PNG_PIXEL_CHUNKS = (b"IHDR", b"PLTE", b"tRNS", b"IDAT", b"IEND")
 _JPEG_METADATA = {*range(0xE0, 0xF0), 0xFE} - {0xEE}  # Adobe's segment stays, since it names the colour space
+_AVIF_EXIF_ITEM = re.compile(rb"(?<=infe.{8})Exif", re.DOTALL)
 
 
 def without_metadata(encoded: bytes) -> bytes:
-    """Other formats than PNG and JPEG come back as they are."""
+    """Other formats than PNG, JPEG and AVIF come back as they are."""
     if encoded.startswith(_PNG):
         kept, at = [_PNG], len(_PNG)
         while at + 8 <= len(encoded):
@@ -23,4 +26,6 @@ def without_metadata(encoded: bytes) -> bytes:
                 kept.append(encoded[at:end])
             at = end
         return b"".join([*kept, encoded[at:]])
+    if encoded[4:8] == b"ftyp":  # an item of an unknown type is skipped, and no offset moves
+        return _AVIF_EXIF_ITEM.sub(b"skip", encoded, count=1)
     return encoded

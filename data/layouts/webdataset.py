@@ -14,6 +14,7 @@ from ..indexing.tars import TAR, Member, members
 from .tree import Tree
 
 _LONGEST_LABEL = 1024
+_NO_SHARDS = ("ILSVRC2012_bbox_", "ILSVRC2012_devkit_", "ILSVRC2012_img_train_t3")  # image-net.org's other downloads
 _SHARD_NUMBER = re.compile(r"(?:^|[-_])(\d{1,6})\.tar$")
 
 
@@ -68,16 +69,17 @@ class Shards(Source):
 
 
 def find(tree: Tree, split: str) -> Source | None:
-    tars = _without_copies(tree.files_of(split, TAR))
+    tars = _shards_among(tree.files_of(split, TAR))
     return Shards(tars) if tars else None
 
 
 def find_undivided(tree: Tree) -> Source | None:
-    tars = _without_copies(tree.undivided_files(TAR))
+    tars = _shards_among(tree.undivided_files(TAR))
     return Shards(tars) if tars else None
 
 
-def _without_copies(tars: list[Path]) -> tuple[Path, ...]:
+def _shards_among(tars: list[Path]) -> tuple[Path, ...]:
     """Leaves out the compressed copy of a shard that has been decompressed."""
+    tars = [tar for tar in tars if not tar.name.startswith(_NO_SHARDS)]
     plain = {tar.with_suffix("") for tar in tars if tar.suffix == ".tar"}
     return tuple(tar for tar in tars if tar.suffix == ".tar" or tar.with_name(TAR.sub("", tar.name)) not in plain)

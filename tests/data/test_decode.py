@@ -112,6 +112,15 @@ def test_broken_metadata_never_rejects_good_pixels(fault):
         assert np.array_equal(decode(clean[:at] + fault + clean[at:] + trailer, orient=True), decode(clean))
 
 
+@pytest.mark.parametrize("kind", ["WEBP", *["AVIF"] * (".avif" in Image.registered_extensions())])
+def test_nor_does_broken_exif_in_the_newer_formats(kind):
+    exif = Image.Exif()
+    exif[270] = "a description"
+    clean = saved(texture(), kind, exif=exif.tobytes())
+    assert b"MM\0*" in clean
+    assert np.array_equal(decode(clean.replace(b"MM\0*", b"junk"), orient=True), decode(clean))
+
+
 @pytest.mark.parametrize(
     ("encoded", "reason"),
     [

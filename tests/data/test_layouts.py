@@ -135,7 +135,7 @@ def test_validation_may_lack_classes(index_of):
 
 
 def test_nested_and_linked_folders_are_followed_but_not_in_circles(index_of, tmp_path):
-    root = write(tmp_path / "set", PETS | {"train/cat/2019/may/4.PNG": "c4"})
+    root = write(tmp_path / "set", PETS | {"train/cat/2019/may/4.MPO": "c4"})
     (root / "train/fox").symlink_to(write(tmp_path / "elsewhere", {"5.jpg": "f5"}))
     (root / "train/dog/6.jpg").symlink_to(tmp_path / "elsewhere/5.jpg")
     (root / "train/cat/2019/again").symlink_to(root / "train/cat")
@@ -171,6 +171,12 @@ def test_what_is_left_out_of_class_folders_is_reported(index_of):
     assert index_of(PETS | {f"train/{name}": "" for name in others}, need=("train",)).layout == (
         "class folders (left out: 2 .heic, 1 outside any class, 1 without a suffix)"
     )
+
+
+def test_imagenets_other_downloads_are_no_shards(index_of):
+    files = layouts.official_tars(DATA) | {"ILSVRC2012_bbox_train_v2.tar.gz": gzip.compress(SHARD)}
+    del files["ILSVRC2012_img_train.tar"]
+    assert contents(index_of(files, need=()), "val") == EXPECTED["val"]
 
 
 def test_missing_shards_are_reported(index_of):
