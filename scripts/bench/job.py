@@ -6,12 +6,11 @@ import socket
 import subprocess
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from pathlib import Path
 
-import psutil
-
 from engine.errors import UserError
+
+from .processes import LOOPBACK, kill_family
 
 _TRAIN = Path(__file__).parents[2] / "train.py"
 
@@ -29,7 +28,7 @@ class Job:
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             text=True,
-            env={"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo", **os.environ},
+            env={"GLOO_SOCKET_IFNAME": LOOPBACK, **os.environ},
         )
 
     def steps(self) -> Iterator[int]:
@@ -42,18 +41,10 @@ class Job:
         if self.process.wait():
             raise UserError(f"the job failed:\n{''.join(self.log[-20:])}")
 
-    def family(self) -> list[psutil.Process]:
-        with suppress(psutil.NoSuchProcess):
-            first = psutil.Process(self.process.pid)
-            return [first, *first.children(recursive=True)]
-        return []
-
     def kill(self) -> None:
         """SIGKILL for every process, as when the machine goes."""
-        family = self.family() if self.process.poll() is None else []
-        for process in family:
-            with suppress(psutil.NoSuchProcess):
-                process.kill()
+        if self.process.poll() is None:
+            kill_family(self.process.pid)
         self.process.communicate()  # the log closes when the last of them has gone
 
     def __enter__(self) -> "Job":

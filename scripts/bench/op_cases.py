@@ -13,8 +13,9 @@ from torch import Tensor
 from torch.optim import SGD, Optimizer
 
 import ops
-from ops.apex import IGNORE_INDEX, make_sgd, require_apex
+from ops.apex import make_sgd
 
+from . import apex_rival
 from .timing import Contender, Step, Unavailable
 
 OURS, STOCK, COMPILED, APEX, LIGER, COPY = "halfstep", "stock", "torch.compile", "apex", "Liger-Kernel", "plain copy"
@@ -54,7 +55,7 @@ def loss_case(classes: int, dtype: torch.dtype, device: torch.device) -> Case:
         OURS: lambda: ops.cross_entropy_with_hits,
         STOCK: lambda: _stock_loss,
         COMPILED: lambda: torch.compile(_stock_loss, dynamic=False),
-        APEX: _apex_loss,
+        APEX: partial(_apex_loss, device),
         LIGER: partial(_liger_loss, device),
     }
     return Case(
@@ -69,17 +70,9 @@ def _stock_loss(logits: Tensor, target: Tensor) -> tuple[Tensor, Sequence[Tensor
     return F.cross_entropy(logits, target), _stock_hits(logits, target)
 
 
-def _apex_loss() -> LossWithHits:
-    _need_apex()
-    from apex.contrib.xentropy import SoftmaxCrossEntropyLoss
-
-    # Called directly: our adapter's guards against bad labels would be charged to apex.
-    def loss_with_hits(logits: Tensor, target: Tensor) -> tuple[Tensor, Sequence[Tensor]]:
-        half = logits.dtype == torch.float16
-        losses = SoftmaxCrossEntropyLoss.apply(logits if half else logits.float(), target, 0.0, IGNORE_INDEX, half)
-        return losses.mean(), _stock_hits(logits, target)
-
-    return loss_with_hits
+def _apex_loss(device: torch.device) -> LossWithHits:
+    apex_rival.require(device)
+    return lambda logits, target: (apex_rival.cross_entropy(logits, target), _stock_hits(logits, target))
 
 
 def _liger_loss(device: torch.device) -> LossWithHits:
@@ -154,7 +147,7 @@ def weighted_sum_case(elements: int, device: torch.device) -> Case:
         return out.copy_(a * x + b * y)
 
     def apex() -> Step:
-        _need_apex()
+        apex_rival.require(device)
         from apex.multi_tensor_apply import multi_tensor_applier
 
         axpby = importlib.import_module("amp_C").multi_tensor_axpby
@@ -212,7 +205,7 @@ def optimizer_case(shapes: Sequence[Sequence[int]], device: torch.device) -> Cas
         return step
 
     def apex() -> Step:
-        _need_apex()
+        apex_rival.require(device)
         return under_grad_scaler(make_sgd)
 
     return Case(
@@ -254,10 +247,3 @@ def resnet50_shapes() -> list[torch.Size]:
 
     with torch.device("meta"):
         return [param.shape for param in resnet50().parameters()]
-
-
-def _need_apex() -> None:
-    try:
-        require_apex()
-    except ImportError as error:
-        raise Unavailable("not installed") from error

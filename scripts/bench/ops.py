@@ -12,6 +12,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from engine.precision import DTYPES
+from engine.world import join_world
 from ops.backend import backend_of
 
 from . import op_cases
@@ -21,7 +23,6 @@ from .report import describe_environment, format_seconds, print_environment, wri
 from .timing import Mode, Timing, Untimed, modes_of, time_interleaved
 
 OPS = ("loss", "accuracy", "weighted_sum", "optimizer")
-PRECISIONS = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}
 CLASS_COUNTS = {"cuda": (10, 100, 1000, 21_841, 100_000), "cpu": (10, 1000, 21_841)}
 CPU_SUM_ELEMENTS = 32_000_000  # three tensors of it overflow the caches of all but the largest CPUs
 CPU_TARGETS = {STOCK: 1.0}  # no portable form is slower than stock
@@ -79,7 +80,7 @@ def _cases(device: torch.device, settings: Settings) -> Iterator[Case]:
     for op, make_case in (("loss", op_cases.loss_case), ("accuracy", op_cases.accuracy_case)):
         if op in settings.ops:
             for classes in settings.classes or CLASS_COUNTS[device.type]:
-                yield make_case(classes, PRECISIONS[settings.precision], device)
+                yield make_case(classes, DTYPES[settings.precision], device)
     if "weighted_sum" in settings.ops:
         yield op_cases.weighted_sum_case(settings.elements or _sum_elements(device), device)
     if "optimizer" in settings.ops:
@@ -107,7 +108,8 @@ def compare(
         ours = speed(OURS, by_name[OURS])
         for name, outcome in by_name.items():
             theirs = speed(name, outcome)
-            rival = theirs or speed(name, outcomes["eager"][name])
+            ungraphable = isinstance(outcome, Untimed) and not outcome.failed  # a fault says nothing of its speed
+            rival = speed(name, outcomes["eager"][name]) if ungraphable else theirs
             lead = ours / rival if ours and rival and name != OURS else None
             rows.append(Row(name, mode, outcome, theirs if bytes_moved else None, lead, targets.get(name)))
     return rows
@@ -156,12 +158,8 @@ def _cells(row: Row) -> list[str]:
 
 def main(argv: list[str]) -> int:
     """Exits with 1 if one of halfstep's own ops failed to run. A missed target is a finding, not a failure."""
-    parser = _parser()
-    args = parser.parse_args(argv)
-    if args.device == "cuda" and not torch.cuda.is_available():
-        parser.error("torch finds no GPU; leave out --device to time the CPU")
-    on_gpu = args.device != "cpu" and torch.cuda.is_available()
-    device = torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
+    args = _parser().parse_args(argv)
+    device = join_world(args.device).device
     settings = Settings(**{field.name: getattr(args, field.name) for field in dataclasses.fields(Settings)})
 
     console, environment, results = Console(), describe_environment(device), []
@@ -170,14 +168,14 @@ def main(argv: list[str]) -> int:
         for result in measure(device, settings):
             print_result(result, device, console)
             results.append(result)
+            if args.json:  # each time, so that a crash or a time limit keeps the cases before it
+                write_json(args.json, environment, settings, results)
     console.print(
         f"\nMedians of {settings.rounds} interleaved rounds; the spread is the interquartile range over the median. "
         "Our lead is a rival's time over halfstep's, or halfstep's share of the plain copy's bandwidth. "
         "Every rival optimizer runs under GradScaler, and stock is torch's default SGD on this device.",
         highlight=False,
     )
-    if args.json:
-        write_json(args.json, environment, settings, results)
     ours = [row.outcome for result in results for row in result.rows if row.contender == OURS]
     return int(any(isinstance(outcome, Untimed) for outcome in ours))
 
@@ -200,7 +198,7 @@ def _parser() -> argparse.ArgumentParser:
         help=f"floats in each tensor of the weighted sum (default: on cuda, {op_cases.FULL_SUM_ELEMENTS} if they fit; "
         f"on cpu, {CPU_SUM_ELEMENTS})",
     )
-    add("--precision", choices=PRECISIONS, help="the type of the logits (default: %(default)s)")
+    add("--precision", choices=DTYPES, help="the type of the logits (default: %(default)s)")
     add("--no-compile", dest="compile", action="store_false", help="leave out torch.compile, which is slow to start")
     add("--rounds", type=at_least(2), metavar="N", help="turns that each contender takes (default: %(default)s)")
     add("--turn-seconds", type=at_least(0.0), metavar="S", help="how long a turn lasts (default: %(default)s)")

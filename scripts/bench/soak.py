@@ -11,6 +11,7 @@ from rich.table import Table
 
 from .job import Job
 from .options import at_least
+from .processes import family_of
 
 PARTS = 5
 SMALL_RUN = ["model=resnet18", "data.image_size=24", "train.batch_size=8", "train.epochs=1000", "data.workers=1"]
@@ -28,7 +29,7 @@ def main(argv: list[str]) -> int:
         with Job(settings) as job:
             for step in job.steps():
                 with suppress(psutil.Error):  # a worker may end while it is being looked at
-                    family = job.family()
+                    family = family_of(job.process.pid)
                     memory = sum(_own_memory(process) for process in family) / 2**20
                     samples.append((step, memory, sum(process.num_fds() for process in family)))
     table = Table("steps", "memory, MiB", "open files", box=None, pad_edge=False)

@@ -79,7 +79,8 @@ def main(argv: list[str]) -> int:
             if args.json and world.is_main:
                 write_json(args.json, environment, settings, results)
     console.print(f"\n{describe_method(args.rounds, world)}")
-    ours = [outcome.timing for result in results for row, outcome in result.rows.items() if row not in RIVALS]
+    tables = [table for result in results for table in (result.rows, result.on_one_rank)]
+    ours = [outcome.timing for table in tables for row, outcome in table.items() if row not in RIVALS]
     return int(any(isinstance(timing, Untimed) and timing.failed for timing in ours))
 
 

@@ -21,6 +21,7 @@ from engine.world import World
 from models import ARCHITECTURES
 from ops import apex
 
+from . import apex_rival
 from .timing import WARMUP_CALLS
 from .workload import CLASSES, LOSS_SCALE, LR, Workload
 
@@ -43,14 +44,19 @@ class HalfstepLoop:
         tune_process(config, world.device)
         self._stepper = Stepper(Learner(config, CLASSES, world))
         self._batch = workload.batch(world.device, world.rank)
+        self._is_ablation = bool(overrides)
         self.model = self._stepper.learner.model
 
     def step(self) -> None:
         self._stepper.step([self._batch], LR)
 
     def describe(self) -> str:
-        backends = ", ".join(f"{op}: {backend}" for op, backend in self._stepper.learner.ops.backends().items())
-        return f"{backends}; {'replayed as a CUDA graph' if self._stepper.replays_cuda_graph else 'no CUDA graph'}"
+        learner, graphed = self._stepper.learner, self._stepper.replays_cuda_graph
+        if self._is_ablation:  # the cost of a lost graph would pass for the fusion's gain
+            expected = learner.world.device.type == "cuda" and learner.config.cuda_graph is not False
+            return "without the CUDA graph too" if expected and not graphed else ""
+        backends = ", ".join(f"{op}: {backend}" for op, backend in learner.ops.backends().items())
+        return f"{backends}; {'replayed as a CUDA graph' if graphed else 'no CUDA graph'}"
 
 
 class StockLoop:
@@ -87,7 +93,10 @@ class StockLoop:
         (self._replay or self._run_step)()
 
     def describe(self) -> str:
-        return ""
+        from torch._dynamo.utils import counters
+
+        # torch.compile goes on, more slowly, where it cannot capture.
+        return "with some or all of its graphs skipped" if counters["inductor"]["cudagraph_skips"] else ""
 
     def _run_step(self) -> None:
         with autocast(self._device, self._dtype):
@@ -129,15 +138,6 @@ def _torchvision_model(name: str) -> nn.Module:
     return resnet.ResNet(block, shape.depths, CLASSES, groups=shape.groups, width_per_group=shape.group_width)
 
 
-def _apex_loss(logits: Tensor, labels: Tensor) -> Tensor:
-    from apex.contrib.xentropy import SoftmaxCrossEntropyLoss  # directly: our adapter's guards are not apex's cost
-
-    half = logits.dtype == torch.float16
-    return SoftmaxCrossEntropyLoss.apply(
-        logits if half else logits.float(), labels, 0.0, apex.IGNORE_INDEX, half
-    ).mean()
-
-
 @dataclass(frozen=True)
 class Row:
     label: str
@@ -153,7 +153,7 @@ RIVALS = {
     "stock": Row("stock loop", StockLoop),
     "stock-malloc": Row("stock loop, our malloc setting", partial(StockLoop, keeps_freed_memory=True), "cpu"),
     "stock-graph": Row("fused SGD in a CUDA graph", partial(_with_fused_sgd, graphed=True), "cuda"),
-    "apex": Row("apex's loss and SGD", partial(StockLoop, make_sgd=apex.make_sgd, loss=_apex_loss)),
+    "apex": Row("apex's loss and SGD", partial(StockLoop, make_sgd=apex.make_sgd, loss=apex_rival.cross_entropy)),
     "compile": Row("torch.compile", partial(_with_fused_sgd, compile_mode="default")),
     "compile-graph": Row(
         "torch.compile, CUDA graphs", partial(_with_fused_sgd, compile_mode="reduce-overhead"), "cuda"
@@ -174,9 +174,4 @@ def why_unavailable(name: str, device_type: str, ranks: int) -> str | None:
         return "needs a GPU" if device_type == "cpu" else "applies only to a CPU"
     if name == "stock-graph" and ranks > 1:
         return "a whole-step graph would have to capture NCCL"
-    if name == "apex":
-        try:
-            apex.require_apex()
-        except ImportError:
-            return "not installed"
-    return None
+    return apex_rival.why_unavailable(device_type) if name == "apex" else None

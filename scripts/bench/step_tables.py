@@ -68,7 +68,7 @@ def _print_table(title: str, rows: Sequence[str], result: Result, world: World, 
             footnotes.append(f"{label}: {outcome.timing.reason}")
         if alone and isinstance(alone.timing, Untimed):
             footnotes.append(f"{label}, on one rank: {alone.timing.reason}")
-        if outcome.ran and row in (OURS, "no-optimizer"):  # the stock optimizer takes the graph with it
+        if outcome.ran:
             footnotes.append(f"{label} ran {outcome.ran}")
 
     console.print(Text(f"\n{title}", style="bold"), table)

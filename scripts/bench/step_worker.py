@@ -5,10 +5,10 @@ import multiprocessing
 import os
 import re
 import signal
+import time
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -16,12 +16,14 @@ import torch.distributed as dist
 from engine.pace import peak_memory
 from engine.world import World
 
+from .processes import kill_family
 from .step_rows import ROWS, TrainingLoop
 from .timing import WARMUP_CALLS, Stopped, Untimed, seconds_for
 from .workload import Workload
 
 OUT_OF_TIME = Untimed("out of time", failed=False)
-PATIENCE_SECONDS = 1200.0  # beyond any compilation, and within the half hour for which the other ranks wait
+PATIENCE_SECONDS = 1200.0  # beyond any compilation
+CONFER_SECONDS = 1.0  # how often the ranks compare notes, since one that fails leaves the rest waiting in a collective
 
 
 @dataclass(frozen=True)
@@ -46,7 +48,7 @@ class Worker:
     """Every rank has one for each job, and all call it in step. Those beyond the job's ranks have no process."""
 
     def __init__(self, job: Job, device: torch.device, peers: World) -> None:
-        self._peers = peers
+        self._peers, self._ranks = peers, job.ranks
         self._process = None
         if peers.rank < job.ranks:
             context = multiprocessing.get_context("spawn")
@@ -57,33 +59,42 @@ class Worker:
 
     def run(self, steps: int, within: float | None = None) -> Reading:
         """Times `steps` steps, after building and warming up the first time. Raises Stopped on all ranks or none."""
-        replies = [reply for reply in self._peers.gather(self._ask(steps, within)) if reply]
-        if stops := [reply for reply in replies if isinstance(reply, Untimed)]:
-            self.close()
-            raise Stopped(stops[0])
-        return max(replies, key=lambda reading: reading.seconds_per_step)
+        began, reply = time.monotonic(), None
+        if self._process:
+            with contextlib.suppress(ConnectionError):  # its death shows in its reply
+                self._pipe.send(steps)
+        while True:
+            reply = reply or self._reply(time.monotonic() - began, within)
+            replies = self._peers.gather(reply)
+            if stops := [each for each in replies if isinstance(each, Untimed)]:
+                self.close()
+                raise Stopped(stops[0])
+            readings = [each for each in replies if isinstance(each, Reading)]
+            if len(readings) == self._ranks:
+                return max(readings, key=lambda reading: reading.seconds_per_step)
 
     def close(self) -> None:
         if self._process:
-            self._process.kill()  # it has nothing to save, and may be hung
+            # It has nothing to save, and may be hung. Compilers that it left running would slow the other rows.
+            if self._process.pid and self._process.is_alive():
+                kill_family(self._process.pid)
             self._process.join()
             self._pipe.close()
             self._process = None
 
-    def _ask(self, steps: int, within: float | None) -> Any:
+    def _reply(self, waited: float, within: float | None) -> Reading | Untimed | None:
+        """None if there is none yet, or no process."""
         if self._process is None:
             return None
-        if within is not None and within <= 0:
+        if within is not None and waited >= within:
             return OUT_OF_TIME
+        if waited >= PATIENCE_SECONDS:
+            return Untimed(f"failed: no answer in {PATIENCE_SECONDS:.0f} s", failed=True)
         try:
-            self._pipe.send(steps)
-            if self._pipe.poll(PATIENCE_SECONDS if within is None else min(within, PATIENCE_SECONDS)):
-                return self._pipe.recv()
+            return self._pipe.recv() if self._pipe.poll(CONFER_SECONDS) else None
         except (EOFError, ConnectionError):
             self._process.join()
             return Untimed(f"failed: its process ended with code {self._process.exitcode}", failed=True)
-        hung = within is None or within > PATIENCE_SECONDS
-        return Untimed(f"failed: no answer in {PATIENCE_SECONDS:.0f} s", failed=True) if hung else OUT_OF_TIME
 
 
 def _serve(pipe: Connection, job: Job, world: World) -> None:

@@ -3,12 +3,15 @@
 import gc
 import statistics
 import time
+import traceback
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Literal
 
 import torch
+
+from engine.capture import recorder_for
 
 Step = Callable[[], object]
 Contender = Callable[[], Step]  # sets up state of its own, and returns the work to time
@@ -56,11 +59,13 @@ class Untimed:
 
     @classmethod
     def because_of(cls, error: Exception) -> "Untimed":
+        """A fault's traceback goes to stderr, since a table has room for one line."""
         if isinstance(error, Stopped):
             return error.outcome
         message = str(error).strip().partition("\n")[0]
         if isinstance(error, Unavailable):
             return cls(message, failed=False)
+        traceback.print_exception(error)
         return cls(f"failed: {type(error).__name__}: {message}", failed=True)
 
 
@@ -103,7 +108,7 @@ def take_turns(turns: Mapping[str, Callable[[], float]], rounds: int) -> dict[st
 
 def _prepare_turn(step: Step, device: torch.device, mode: Mode, turn_seconds: float) -> Callable[[], float]:
     """Warms `step` up, and returns a function that takes one turn and gives its seconds per call."""
-    work, calls = (_Graph(step), CALLS_PER_GRAPH) if mode == "graphed" else (step, 1)
+    work, calls = (_Graph(step, device), CALLS_PER_GRAPH) if mode == "graphed" else (step, 1)
     seconds_for(work, WARMUP_CALLS, device)
     repeats = max(1, round(turn_seconds * WARMUP_CALLS / seconds_for(work, WARMUP_CALLS, device)))
     return lambda: seconds_for(work, repeats, device) / (repeats * calls)
@@ -129,38 +134,29 @@ def seconds_for(work: Step, repeats: int, device: torch.device) -> float:
 class _Graph:
     """CALLS_PER_GRAPH calls of a step, captured as one CUDA graph. Calling it replays them."""
 
-    def __init__(self, step: Step) -> None:
+    def __init__(self, step: Step, device: torch.device) -> None:
         self._step = step  # owns the tensors whose addresses the graph holds
-        self._graph = torch.cuda.CUDAGraph()
-        stream = torch.cuda.Stream()
-        stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(stream):  # `torch.cuda.graph` does not restore the stream if its capture fails
+        recorder = recorder_for(device)
+
+        def calls() -> None:
+            for _ in range(CALLS_PER_GRAPH):
+                step()
+
+        with recorder.session():
+            for _ in range(WARMUP_CALLS):
+                step()
             try:
-                for _ in range(WARMUP_CALLS):
+                with recorder.rehearsal():
                     step()
-                _require_no_host_wait(step)
-                with torch.cuda.graph(self._graph, stream=stream):
-                    for _ in range(CALLS_PER_GRAPH):
-                        step()
-            finally:
-                torch.cuda.synchronize()
+            except RuntimeError as error:
+                if "synchronizing" in str(error):
+                    raise Unavailable("cannot be graphed: the host waits for the device") from error
+                raise
+            with _garbage_collector_paused():  # freeing an earlier rival's graph would spoil this capture
+                self._replay = recorder.record(calls)
 
     def __call__(self) -> None:
-        self._graph.replay()
-
-
-def _require_no_host_wait(step: Step) -> None:
-    """Finds the usual obstacle to a capture beforehand: a capture that fails can leave CUDA unusable for the rest."""
-    previous = torch.cuda.get_sync_debug_mode()
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        step()
-    except RuntimeError as error:
-        if "synchronizing" in str(error):
-            raise Unavailable("cannot be graphed: the host waits for the device") from error
-        raise
-    finally:
-        torch.cuda.set_sync_debug_mode(previous)
+        self._replay()
 
 
 @contextmanager

@@ -25,7 +25,7 @@ LAYERS = {
     "batch norm": ("native_batch_norm", "native_batch_norm_backward", "batch_norm"),
     "ReLU": ("relu", "relu_", "threshold_backward"),
     "adds": ("add", "add_"),
-    "pooling": ("max_pool2d_with_indices", "max_pool2d_with_indices_backward", "mean"),
+    "pooling": ("max_pool2d_with_indices", "max_pool2d_with_indices_backward", "max_pool", "mean"),
 }
 INPUT, OPTIMIZER, REST = "input", "optimizer", "casts, classifier, loss"
 CATEGORIES = (*LAYERS, INPUT, OPTIMIZER, REST)

@@ -6,8 +6,9 @@ import pytest
 import torch
 from rich.console import Console
 
+from engine import capture
 from scripts import bench
-from scripts.bench import op_cases, timing
+from scripts.bench import apex_rival, op_cases, timing
 from scripts.bench.op_cases import APEX, COMPILED, COPY, FOREACH_SGD, FUSED_SGD, LIGER, OURS, STOCK
 from scripts.bench.ops import OPS, Result, compare, print_result
 from scripts.bench.timing import Timing, Unavailable, Untimed, time_interleaved
@@ -19,8 +20,9 @@ QUICK = ["--no-compile", "--rounds", "2", "--turn-seconds", "0", "--classes", "3
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def device(request):
+def device(request, monkeypatch):
     if request.param == "cpu":
+        monkeypatch.setattr(apex_rival, "DEVICE_TYPE", "cpu")
         with apex_from():
             yield CPU
     else:
@@ -60,7 +62,7 @@ def test_contenders_take_turns_of_equal_length_after_warming_up(clock):
     assert "".join(clock.calls).endswith("aab" + "baa" + "aab")
 
 
-def test_a_contender_that_cannot_run_gives_its_reason_and_the_rest_go_on(clock):
+def test_a_contender_that_cannot_run_gives_its_reason_and_the_rest_go_on(clock, capsys):
     def absent():
         raise Unavailable("not installed")
 
@@ -75,6 +77,31 @@ def test_a_contender_that_cannot_run_gives_its_reason_and_the_rest_go_on(clock):
         "early": Untimed("failed: RuntimeError: it broke", failed=True),
         "late": Untimed("failed: RuntimeError: it broke", failed=True),
         "sound": Timing(1, 1, 1),
+    }
+    traces = capsys.readouterr().err
+    assert traces.count("Traceback") == traces.count("RuntimeError: it broke\nat length") == 2
+
+
+def test_a_graph_is_timed_by_the_call_and_a_host_wait_is_found_before_the_capture(clock, monkeypatch):
+    forbidden = []
+
+    @contextlib.contextmanager
+    def rehearsal(_recorder):
+        forbidden.append(True)
+        try:
+            yield
+        finally:
+            forbidden.clear()
+
+    def waits():
+        if forbidden:
+            raise RuntimeError("called a synchronizing CUDA operation")
+
+    monkeypatch.setattr(capture.Recorder, "rehearsal", rehearsal)
+    contenders = {"waits": lambda: waits, "queues": clock.contender("queues", 2)}
+    assert time_interleaved(contenders, CPU, "graphed", rounds=2, turn_seconds=0) == {
+        "waits": Untimed("cannot be graphed: the host waits for the device", failed=False),
+        "queues": Timing(2, 2, 2),
     }
 
 
@@ -118,6 +145,19 @@ def test_a_gpu_table_shows_targets_and_sets_an_ungraphed_rival_against_its_eager
     assert f"{FOREACH_SGD} as eager 3.00× 2.00× met" in graphed
     assert f"{FOREACH_SGD}: [cannot be graphed]" in graphed
     assert "0.50× 1.00× missed" in graphed
+
+
+def test_no_lead_is_claimed_over_a_rival_whose_graph_broke():
+    outcomes = {
+        "eager": {OURS: took(2), STOCK: took(3)},
+        "graphed": {OURS: took(1), STOCK: Untimed("failed: planted", failed=True)},
+    }
+    assert [row.lead for row in compare(outcomes, {}, {})] == [None, 1.5, None, None]
+
+
+def test_an_installed_apex_is_not_tried_on_a_cpu():
+    with apex_from():
+        assert [apex_rival.why_unavailable(device) for device in ("cpu", "cuda")] == ["needs a GPU", None]
 
 
 def steps_of(case, device):
@@ -200,6 +240,13 @@ def test_a_missing_apex_is_shown_and_a_failure_of_ours_sets_the_exit_code(monkey
     printed = " ".join(capsys.readouterr().out.split())
     assert f"{OURS}: failed:" in printed
     assert f"{APEX}: not installed" in printed
+
+
+def test_a_crash_keeps_the_cases_before_it(tmp_path, monkeypatch):
+    monkeypatch.setattr(op_cases, "weighted_sum_case", None)
+    with pytest.raises(TypeError):
+        bench.main(["ops", *QUICK, "--ops", "accuracy", "weighted_sum", "--device=cpu", f"--json={tmp_path}/ops.json"])
+    assert [result["op"] for result in json.loads((tmp_path / "ops.json").read_text())["results"]] == ["accuracy"] * 2
 
 
 @pytest.mark.parametrize(

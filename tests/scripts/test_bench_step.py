@@ -1,6 +1,12 @@
 import json
+import os
+import signal
+import subprocess
+import sys
 import time
+from collections import Counter
 from contextlib import closing
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -9,7 +15,8 @@ from rich.console import Console
 from engine import capture
 from engine.world import World
 from scripts import bench
-from scripts.bench import step_rows
+from scripts.bench import step_rows, step_worker
+from scripts.bench.processes import kill_family
 from scripts.bench.step_heats import Outcome, Schedule, run_heats
 from scripts.bench.step_rows import ROWS, why_unavailable
 from scripts.bench.step_tables import Result, print_result
@@ -99,6 +106,41 @@ def test_a_worker_that_is_killed_is_a_failed_row():
             worker.run(1)
 
 
+def test_a_rank_stops_waiting_for_its_worker_when_another_ranks_fails(monkeypatch):
+    monkeypatch.setattr(step_worker, "CONFER_SECONDS", 0)
+    monkeypatch.setattr(step_worker, "PATIENCE_SECONDS", 60)
+    theirs = iter([None, None, BROKEN])
+    peers = SimpleNamespace(rank=0, gather=lambda ours: [ours, next(theirs)])
+    with closing(Worker(Job("stock", SMALL, ranks=2), CPU.device, peers)) as worker:
+        os.kill(worker._process.pid, signal.SIGSTOP)  # as if in a collective
+        with pytest.raises(Stopped, match="planted"):
+            worker.run(1)
+
+
+def test_what_a_process_started_ends_with_it():
+    code = "import os, time\nif os.fork() == 0: print('began', flush=True)\ntime.sleep(60); print('alive')"
+    with subprocess.Popen([sys.executable, "-S", "-c", code], stdout=subprocess.PIPE, text=True) as process:
+        assert process.stdout.readline() == "began\n"
+        kill_family(process.pid)
+        assert process.stdout.read() == ""
+
+
+@pytest.mark.usefixtures("small_resnet")
+def test_a_row_that_lost_its_graph_says_so(monkeypatch):
+    monkeypatch.setattr(step_rows, "tune_process", lambda *_: None)
+    ablations = [ROWS[row].build(SMALL, CPU) for row in ("no-norm", "no-graph")]
+    assert [loop.describe() for loop in ablations] == ["", ""]
+    for loop in ablations:
+        loop._stepper.learner.world = World(torch.device("cuda"))
+    assert [loop.describe() for loop in ablations] == ["without the CUDA graph too", ""]
+
+    with torch.backends.cudnn.flags(enabled=True):
+        stock = ROWS["stock"].build(SMALL, CPU)
+    for skips, note in enumerate(["", "with some or all of its graphs skipped"]):
+        monkeypatch.setattr("torch._dynamo.utils.counters", {"inductor": Counter(cudagraph_skips=skips)})
+        assert stock.describe() == note
+
+
 def test_every_stock_loop_takes_the_same_steps(monkeypatch):
     from torchvision.models import resnet
 
@@ -137,13 +179,14 @@ def test_a_gpus_tables_show_both_kinds_of_memory_and_the_reasons():
         "halfstep": Outcome(timing, 3000.0, 1.0, 9.5, 0.5),
         "stock": Outcome(timing, 2000.0, 2 / 3, 12.5, 11.0),
         "compile": Outcome(BROKEN),
-        "no-norm": Outcome(timing, 2400.0, 0.8, 12.0, 0.5),
+        "no-norm": Outcome(timing, 2400.0, 0.8, 12.0, 0.5, "without the CUDA graph too"),
     }
     console = Console(width=100, record=True, quiet=False)
     print_result(Result(SMALL, rows, {}), World(torch.device("cuda")), console)
     text = " ".join(console.export_text().split())
     assert "stock loop 2,000 20% 1.50× 12.5 11.0 torch.compile: failed: planted" in text
     assert "ops.norm=reference 2,400 20% 1.25× 12.0 0.5" in text.partition("one fusion off at a time")[2]
+    assert text.endswith("ops.norm=reference ran without the CUDA graph too")
     assert why_unavailable("stock-graph", "cuda", ranks=1) is None
     assert "NCCL" in why_unavailable("stock-graph", "cuda", ranks=2)
 

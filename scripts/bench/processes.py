@@ -1,0 +1,22 @@
+"""What the benchmarks and checks that start processes on this machine share."""
+
+import sys
+from contextlib import suppress
+
+import psutil
+
+LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+
+
+def family_of(pid: int) -> list[psutil.Process]:
+    with suppress(psutil.NoSuchProcess):
+        first = psutil.Process(pid)
+        return [first, *first.children(recursive=True)]
+    return []
+
+
+def kill_family(pid: int) -> None:
+    """`pid` must not have been waited for, or it could be another process's by now."""
+    for process in family_of(pid):
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
