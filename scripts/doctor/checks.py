@@ -4,6 +4,7 @@ Each returns what it found or raises. On a CPU they take the same route at small
 """
 
 import json
+import os
 import subprocess
 import sys
 import tempfile
@@ -19,6 +20,7 @@ import torch.multiprocessing
 from torch import Tensor
 
 from data.batches import Batch
+from engine import checkpoint
 from engine.audit import audit
 from engine.errors import UserError
 from engine.graph import REPLAY_TOLERANCE
@@ -27,8 +29,10 @@ from engine.stepper import Stepper
 from engine.transfer import Transfer
 from engine.tuning import tune_process
 from engine.world import World, join_world
-from ops.apex import require_apex
+from ops.backend import backend_of
+from scripts.bench import apex_rival
 from scripts.bench.options import MODELS
+from scripts.bench.processes import LOOPBACK
 from scripts.bench.timing import Unavailable
 from scripts.bench.traffic_counter import count_step
 from scripts.bench.workload import CLASSES, LOSS_SCALE, Workload
@@ -39,13 +43,24 @@ CPU = torch.device("cpu")
 STEPS = 4
 # A replay runs an eager step's own kernels, all deterministic here. A step that sums in another order gets more room.
 SAME_KERNELS_TOLERANCE = 1e-3
+# For steps that sum in different orders: blocks that start as the identity keep a last-bit difference small.
+# They also get almost no gradient, which hides a fault in them.
+CALM = "model.zero_init_residual=true"
 
 
 class CheckFailure(UserError):
     pass
 
 
+class _StrictStepper(Stepper):
+    def drop_graph(self) -> None:
+        """A run would go on with eager steps, which pass every check that is meant for replays."""
+        raise CheckFailure("the step could not be captured")
+
+
 def check_kernels(precision: str, device: torch.device) -> str:
+    if device.type == "cuda" and (backend := backend_of("norm", device)) != "triton":
+        raise CheckFailure(f"the ops run in {backend} form here. Install Triton, and leave TRITON_INTERPRET unset.")
     shares = []
     for model in MODELS if device.type == "cuda" else [_workload(device).model]:
         workload = replace(_workload(device), model=model, precision=precision)
@@ -97,26 +112,29 @@ def check_two_ranks(device: torch.device) -> str:
 
 
 def check_training(device: torch.device) -> str:
-    """The command itself, for what surrounds the step: loader, pinned memory, evaluation and checkpoint."""
+    """The command itself, for what surrounds the step: audit, loader, pinned memory, evaluation and checkpoint."""
     workload = _workload(device)
     with tempfile.TemporaryDirectory() as folder:
         settings = [f"model={workload.model}", f"device={device.type}", f"data.image_size={workload.image_size}"]
         settings += [f"train.batch_size={workload.batch_size}", f"train.max_steps={2 * STEPS}", "data.workers=2"]
-        settings += ["data=demo", "audit.at_start=false", f"run.dir='{folder}/run'"]
+        settings += ["data=demo", "audit.at_start=true", f"precision.initial_scale={LOSS_SCALE}"]
+        settings += [f"run.dir='{folder}/run'"]
         if code := subprocess.run([sys.executable, ROOT / "__main__.py", *settings]).returncode:
             raise CheckFailure(f"the trainer ended with code {code}")
         result = json.loads(Path(folder, "run", "result.json").read_text())
+        checkpoint.read(Path(folder, "run", "checkpoints", "last.pt"))
+    if result["skipped_steps"]:
+        raise CheckFailure(f"{result['skipped_steps']} of {result['steps']} steps overflowed at a low loss scale")
     if device.type == "cuda" and not result["cuda_graph"]:
         raise CheckFailure("the trainer went on without a CUDA graph")
+    if device.type == "cuda" and (slow := [op for op, backend in result["backends"].items() if backend != "triton"]):
+        raise CheckFailure(f"the trainer went on without the kernels of: {', '.join(slow)}")
     return f"{result['steps']} steps, then {result['val_images']} images evaluated and a checkpoint saved"
 
 
 def check_apex(device: torch.device) -> str:
-    try:
-        require_apex()
-    except ImportError as error:
-        raise Unavailable("not installed") from error
-    apex, stock = (_train(World(device), f"ops={path}") for path in ("apex", "reference"))
+    apex_rival.require(device)
+    apex, stock = (_train(World(device), CALM, f"ops={path}") for path in ("apex", "reference"))
     difference = _require_close(apex, stock, REPLAY_TOLERANCE, "apex's steps and torch's")
     return f"{STEPS} steps with apex differ from torch's by {difference:.1e}"
 
@@ -137,10 +155,9 @@ def _workload(device: torch.device) -> Workload:
 
 
 def _stepper(world: World, *overrides: str) -> Stepper:
-    # Blocks that start as the identity keep a last-bit difference from growing into a large one within a few steps.
-    config = _workload(world.device).config("deterministic=true", "model.zero_init_residual=true", *overrides)
+    config = _workload(world.device).config("deterministic=true", *overrides)
     tune_process(config, world.device)
-    return Stepper(Learner(config, CLASSES, world))
+    return _StrictStepper(Learner(config, CLASSES, world))
 
 
 def _train(world: World, *overrides: str) -> Tensor:
@@ -153,8 +170,6 @@ def _train(world: World, *overrides: str) -> Tensor:
         updater.load_scaler_state(updater.scaler_state() | {"scale": scale})
         batch = _workload(world.device).batch(world.device, seed=step * world.size + world.rank)
         stepper.step([batch], lr=0.001 * (step + 1))
-    if stepper.learner.config.cuda_graph and world.device.type == "cuda" and not stepper.replays_cuda_graph:
-        raise CheckFailure("the step could not be captured")
     if (skipped := updater.scaler_state()["skipped_steps"]) != 1:
         raise CheckFailure(f"one step should have overflowed, but {skipped} did")
     return torch.cat([weight.detach().flatten() for weight in model.parameters()]) - before
@@ -168,6 +183,7 @@ def _require_close(change: Tensor, expected: Tensor, tolerance: float, what: str
 
 
 def _check_ranks(backend: str, devices: list[torch.device]) -> str:
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", LOOPBACK)  # or gloo looks up the host's name, which needs a network
     with tempfile.TemporaryDirectory() as folder:
         torch.multiprocessing.spawn(_run_rank, (backend, devices, folder), nprocs=len(devices))
     if len(devices) == 1:
@@ -188,7 +204,7 @@ def _run_rank(rank: int, backend: str, devices: list[torch.device], folder: str)
     )
     changes = []
     for graphed in (False, True):
-        changes.append(_train(world, f"cuda_graph={graphed}"))
+        changes.append(_train(world, CALM, f"cuda_graph={graphed}"))
         highest = changes[-1].clone()
         dist.all_reduce(highest, dist.ReduceOp.MAX)
         if not torch.equal(highest, changes[-1]):

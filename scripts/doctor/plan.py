@@ -12,16 +12,17 @@ CHECK_SECONDS = 150
 _GRACE_SECONDS = 12  # for a benchmark to start, and to print what it has
 
 _UNCOMPILED = "stock stock-graph apex"
+# A budget only has to stop a hang: a tight one would cost an important table to make time for a lesser one.
 _BENCHMARKS = {
-    "step-resnet50": (f"step --models resnet50 --rows {_UNCOMPILED}", 90),
-    "step-resnext101": (f"step --models resnext101_32x4d --rows {_UNCOMPILED}", 110),
-    "compile-resnet50": ("step --models resnet50 --rows compile compile-graph", 200),
-    "ops": ("ops --no-compile --classes 1000", 60),
-    "ablations": ("step --models resnet50 --rows ablations", 140),
+    "step-resnet50": (f"step --models resnet50 --rows {_UNCOMPILED}", 150),
+    "step-resnext101": (f"step --models resnext101_32x4d --rows {_UNCOMPILED}", 180),
+    "ops": ("ops --no-compile --classes 1000", 90),
+    "compile-resnet50": ("step --models resnet50 --rows compile compile-graph", 300),
+    "ablations": ("step --models resnet50 --rows ablations", 200),
     "compile-resnext101": ("step --models resnext101_32x4d --rows compile compile-graph", 400),
 }
 _SMALL = {
-    "step": "--batch-size 4 --image-size 32 --rounds 2 --turn-seconds 0",
+    "step": "--models resnet18 --batch-size 4 --image-size 32 --rounds 2 --turn-seconds 0",
     "ops": "--elements 100000 --rounds 2 --turn-seconds 0",
 }
 NAMES = (*CHECKS, "traffic", *_BENCHMARKS)
@@ -31,7 +32,8 @@ def plan(device_type: str, folder: Path, minutes: float) -> list[Task]:
     """Budgets stretch with `minutes`. They never shrink, since a check that overruns its own has failed."""
     stretch = max(1.0, minutes / MINUTES)
     tasks = [Task(name, partial(_check, name, device_type), CHECK_SECONDS * stretch) for name in CHECKS]
-    tasks.append(Task("traffic", partial(_bench, "traffic", device_type, folder / "traffic.json"), 60 * stretch))
+    traffic = partial(_bench, "traffic", device_type, folder / "traffic.json")
+    tasks.append(Task("traffic", traffic, CHECK_SECONDS * stretch))
     for name, (arguments, seconds) in _BENCHMARKS.items():
         command = partial(_bench, arguments, device_type, folder / f"{name}.json")
         tasks.append(Task(name, command, seconds * stretch, is_timed=True))

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import signal
 import subprocess
 import time
@@ -14,6 +15,7 @@ from typing import Literal
 ROOT = Path(__file__).parents[2]
 SKIPPED_EXIT_CODE = 77
 LEAST_SHARE = 0.25  # a task is not started with less of its budget than this
+_EXCEPTION = re.compile(r"^[\w.]*(?:Error|Failure): .+", re.MULTILINE)
 
 Status = Literal["passed", "failed", "skipped", "incomplete"]
 
@@ -84,7 +86,7 @@ class _Running:
             return None
         self.stop()
         output = self._log.read_text("utf-8", errors="replace").rstrip()
-        return Verdict(self.task.name, *self._judge(code, output.rpartition("\n")[2]), round(elapsed, 1), output)
+        return Verdict(self.task.name, *self._judge(code, output), round(elapsed, 1), output)
 
     def stop(self) -> None:
         """Ends the task's whole process group: its ranks and workers would keep the GPU's memory."""
@@ -92,7 +94,8 @@ class _Running:
             os.killpg(self._process.pid, signal.SIGKILL)
         self._process.wait()
 
-    def _judge(self, code: int | None, last_line: str) -> tuple[Status, str]:
+    def _judge(self, code: int | None, output: str) -> tuple[Status, str]:
+        last_line = output.rpartition("\n")[2]
         if code is None and self._seconds < self.task.budget:
             return "incomplete", "stopped: no time was left"
         if code is None:
@@ -103,4 +106,6 @@ class _Running:
             return "skipped", last_line
         if code and self.task.is_timed:  # its output ends in a table's notes, not in a verdict
             return "failed", f"ended with code {code}"
-        return "failed" if code else "passed", last_line
+        if code:  # CUDA's errors end in lines of general advice
+            return "failed", [last_line, *_EXCEPTION.findall(output)][-1]
+        return "passed", last_line

@@ -9,9 +9,10 @@ import torch
 from engine import capture, world
 from engine.audit import Report
 from engine.errors import UserError
+from engine.graph import GraphedStep
 from engine.step import Learner
 from scripts import doctor
-from scripts.bench import ops, step, traffic
+from scripts.bench import apex_rival, ops, step, traffic
 from scripts.bench.step_worker import OUT_OF_TIME
 from scripts.bench.timing import Untimed
 from scripts.doctor import checks, command, plan
@@ -32,7 +33,7 @@ def verdicts_of(tasks, folder, seconds=600, side_by_side=1):
 def test_a_failure_a_crash_and_a_hang_stop_nothing_else(tmp_path):
     verdicts = verdicts_of(
         [
-            task("raises", "raise ValueError('planted')"),
+            task("raises", "raise ValueError('planted\\nand some general advice')"),
             task("crashes", "import os; os.kill(os.getpid(), 9)"),
             task("hangs", "import time; time.sleep(600)", budget=0.2),
             task("skips", "print('not installed'); raise SystemExit(77)"),
@@ -119,7 +120,7 @@ def test_a_gpu_that_torch_cannot_use_is_a_failure(tmp_path, monkeypatch):
 
 
 def test_the_command_runs_a_check_into_its_report(tmp_path):
-    code, report = run_doctor(tmp_path, "--device=cpu", "--only", "kernels-fp16")
+    code, report = run_doctor(tmp_path, "--device=cpu", "--minutes=1000", "--only", "kernels-fp16")
     assert (code, [each["status"] for each in report["tasks"]]) == (0, ["passed"])
     assert "results match fp64" in (tmp_path / "report.txt").read_text()
 
@@ -131,12 +132,39 @@ class TestChecks:
         monkeypatch.setattr(checks, "tune_process", lambda *_: None)
 
     @pytest.mark.parametrize("name", ["graph", "no-sync", "apex"])
-    def test_a_sound_build_passes(self, name):
+    def test_a_sound_build_passes(self, name, monkeypatch):
+        monkeypatch.setattr(apex_rival, "DEVICE_TYPE", "cpu")
         with apex_from():
             assert checks.main(name, "cpu") == 0
 
-    def test_nccl_is_skipped_on_a_cpu(self):
-        assert checks.main("nccl", "cpu") == checks.SKIPPED_EXIT_CODE
+    @pytest.mark.parametrize("name", ["nccl", "apex"])
+    def test_what_needs_a_gpu_is_skipped_on_a_cpu(self, name):
+        with apex_from():
+            assert checks.main(name, "cpu") == checks.SKIPPED_EXIT_CODE
+
+    def test_a_gpu_without_triton_fails_the_kernels(self, monkeypatch):
+        monkeypatch.setattr("ops.backend._TRITON_INSTALLED", False)
+        with pytest.raises(checks.CheckFailure, match="portable form"):
+            checks.check_kernels("fp16", torch.device("cuda"))
+
+    @pytest.mark.parametrize("name", ["graph", "no-sync"])
+    def test_eager_steps_do_not_stand_in_for_a_failed_capture(self, name, monkeypatch, capsys):
+        monkeypatch.setattr(GraphedStep, "capture", None)
+        assert checks.main(name, "cpu") == 1
+        assert capsys.readouterr().out == "the step could not be captured\n"
+
+    def test_a_replay_that_leaves_out_one_residual_branchs_layer_fails_the_graph(self, monkeypatch, capsys):
+        replay = GraphedStep.step
+
+        def all_but_one_layer(self, *args):
+            weight = self.learner.model.layer2[0].conv1.weight.detach()
+            before = weight.clone()
+            replay(self, *args)
+            weight.copy_(before)
+
+        monkeypatch.setattr(GraphedStep, "step", all_but_one_layer)
+        assert checks.main("graph", "cpu") == 1
+        assert "move the weights differently" in capsys.readouterr().out
 
     def test_a_fallback_fails_the_kernels(self, monkeypatch, capsys):
         monkeypatch.setattr(checks, "audit", lambda *_: Report([], [], {"norm": "no ptxas"}))
