@@ -1,9 +1,10 @@
 """The training loops that `halfstep bench step` times: halfstep's own, and those a good PyTorch user would write."""
 
+import inspect
 from collections.abc import Callable
 from dataclasses import dataclass, fields
 from functools import partial
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 import torch.nn.functional as F
@@ -85,7 +86,7 @@ class StockLoop:
         self._scaler = torch.amp.GradScaler(world.device.type, LOSS_SCALE, enabled=self._dtype == torch.float16)
         objective: nn.Module = _StockObjective(self.model, loss).to(world.device)
         if world.size > 1:
-            objective = DistributedDataParallel(objective, gradient_as_bucket_view=True)
+            objective = _under_ddp(objective)
         self._objective = torch.compile(objective, mode=compile_mode, dynamic=False) if compile_mode else objective
         self._replay = self._capture() if graphed else None
 
@@ -128,6 +129,13 @@ class _StockObjective(nn.Module):
 
     def forward(self, pixels: Tensor, labels: Tensor) -> Tensor:
         return self.loss(self.model((pixels - self.mean).div_(self.std).permute(0, 3, 1, 2)), labels)
+
+
+def _under_ddp(module: nn.Module) -> nn.Module:
+    """Like halfstep, it does not broadcast the running statistics at every step."""
+    renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
+    no_buffer_sync: dict[str, Any] = {"forward_sync_buffers" if renamed else "broadcast_buffers": False}
+    return DistributedDataParallel(module, gradient_as_bucket_view=True, **no_buffer_sync)
 
 
 def _torchvision_model(name: str) -> nn.Module:

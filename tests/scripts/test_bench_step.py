@@ -10,6 +10,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+import torch.distributed as dist
 from rich.console import Console
 
 from engine import capture
@@ -162,6 +163,16 @@ def test_every_stock_loop_takes_the_same_steps(monkeypatch):
             changes[row] = loop.model.fc.weight - small_model("").fc.weight
     for change in changes.values():
         assert (change - changes["stock"]).norm() < 0.01 * changes["stock"].norm()
+
+
+def test_the_stock_loop_makes_no_broadcast_that_halfstep_is_spared(monkeypatch):
+    monkeypatch.setattr(step_rows, "_torchvision_model", lambda _: torch.nn.BatchNorm2d(3))
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        with torch.backends.cudnn.flags(enabled=True):
+            assert not ROWS["stock"].build(SMALL, World(CPU.device, size=2))._objective.will_sync_module_buffers()
+    finally:
+        dist.destroy_process_group()
 
 
 def test_the_stock_resnext_is_ours():
