@@ -63,6 +63,9 @@ class OpSet:
             raise UserError("torch's SyncBatchNorm needs GPUs. On CPUs, train.sync_batch_norm needs ops.norm=fused.")
         return reference.SyncBatchNormAct if self._sync_norm else reference.BatchNormAct
 
+    def pool_layer(self) -> type[reference.MaxPool]:
+        return ops.FusedMaxPool if self.choices["norm"] == "fused" else reference.MaxPool
+
     def score(self, logits: Tensor, labels: Tensor, label_smoothing: float = 0.0) -> tuple[Tensor, Tensor]:
         """The mean loss, and [top-1 hits, top-5 hits, images]."""
         loss, accuracy = self.choices["loss"], self.choices["accuracy"]

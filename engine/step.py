@@ -48,6 +48,7 @@ class Learner:
             config.model.name,
             num_classes,
             norm=self.ops.norm_layer(),
+            pool=self.ops.pool_layer(),
             zero_init_residual=config.model.zero_init_residual,
         ).to(world.device)
         if config.model.freeze_backbone:

@@ -7,10 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ops.reference import BatchNormAct
+from ops.reference import BatchNormAct, MaxPool
 
 NormLayer = Callable[..., BatchNormAct]
-# A block's input, once for its branch and once for its shortcut. The norm layer that made it adds their gradients.
+# A block's input, once for its branch and once for its shortcut. The layer that made it adds their gradients.
 Fork = tuple[Tensor, Tensor]
 
 
@@ -84,10 +84,16 @@ class Bottleneck(nn.Module):
 
 
 class ResNet(nn.Module):
-    def __init__(self, architecture: Architecture, num_classes: int, norm: NormLayer = BatchNormAct) -> None:
+    def __init__(
+        self,
+        architecture: Architecture,
+        num_classes: int,
+        norm: NormLayer = BatchNormAct,
+        pool: type[MaxPool] = MaxPool,
+    ) -> None:
         super().__init__()
         self.conv1, self.bn1 = Stem(architecture.stem_width), norm(architecture.stem_width)
-        self.maxpool = nn.MaxPool2d(3, stride=2, padding=1)
+        self.maxpool = pool()
         self.layer1, channels = _stage(architecture, 0, architecture.stem_width, norm)
         self.layer2, channels = _stage(architecture, 1, channels, norm)
         self.layer3, channels = _stage(architecture, 2, channels, norm)
@@ -100,8 +106,8 @@ class ResNet(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         """`images` have three channels, or a fourth of padding for the tensor cores."""
-        x = self.maxpool(self.bn1(self.conv1(images)))
-        x, _ = self.layer4(self.layer3(self.layer2(self.layer1((x, x)))))
+        x = self.maxpool(self.bn1(self.conv1(images)), fork=True)
+        x, _ = self.layer4(self.layer3(self.layer2(self.layer1(x))))
         return self.fc(self.avgpool(x).flatten(1))
 
     def zero_residuals(self) -> None:
@@ -127,9 +133,14 @@ def _stage(architecture: Architecture, level: int, inputs: int, norm: NormLayer)
 
 
 def build_model(
-    name: str, num_classes: int, *, norm: NormLayer = BatchNormAct, zero_init_residual: bool = False
+    name: str,
+    num_classes: int,
+    *,
+    norm: NormLayer = BatchNormAct,
+    pool: type[MaxPool] = MaxPool,
+    zero_init_residual: bool = False,
 ) -> ResNet:
-    model = ResNet(ARCHITECTURES[name], num_classes, norm)
+    model = ResNet(ARCHITECTURES[name], num_classes, norm, pool)
     if zero_init_residual:
         model.zero_residuals()
     return model.to(memory_format=torch.channels_last)

@@ -8,11 +8,13 @@ from .batch_norm import FusedBatchNormAct
 from .cross_entropy import cross_entropy_with_hits, softmax_cross_entropy
 from .images import normalize_images
 from .loss_scaler import LossScaler
+from .max_pool import FusedMaxPool
 from .sgd import FusedSGD
 from .weighted_sum import weighted_sum
 
 __all__ = [
     "FusedBatchNormAct",
+    "FusedMaxPool",
     "FusedSGD",
     "LossScaler",
     "accuracy",

@@ -7,6 +7,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .backend import uses_kernels
+from .memory_layout import channels_last
 from .reference import BatchNormAct
 
 _KERNEL_TYPES = (torch.float16, torch.bfloat16, torch.float32)
@@ -40,7 +41,7 @@ class FusedBatchNormAct(BatchNormAct):
     def _with_kernels(self, x: Tensor, residual: Tensor | None, synced: bool) -> tuple[Tensor, Tensor]:
         from .kernels import batch_norm as kernels
 
-        x, all_rows = _channels_last(x), None
+        x, all_rows = channels_last(x), None
         if not self.training:
             mean, variance = self.running_mean, self.running_var
         elif synced:
@@ -49,7 +50,7 @@ class FusedBatchNormAct(BatchNormAct):
         else:
             running = (self.running_mean, self.running_var, self.num_batches_tracked)
             mean, variance = kernels.statistics(x.detach(), *running, self._momentum)
-        residual = None if residual is None else _channels_last(residual)
+        residual = None if residual is None else channels_last(residual)
         settings = (self.eps, self.relu, self.training, torch.is_grad_enabled())
         return _Normalize.apply(x, residual, self.weight, self.bias, mean, variance, all_rows, settings)
 
@@ -118,7 +119,7 @@ class _Normalize(torch.autograd.Function):
         if torch.is_grad_enabled():
             raise RuntimeError("FusedBatchNormAct has no second derivative: use nn.BatchNorm2d with create_graph")
         x, gates, all_rows, *affine = ctx.saved_tensors
-        given = [_channels_last(grad) for grad in grads if grad is not None]
+        given = [channels_last(grad) for grad in grads if grad is not None]
         if not given:
             return (None,) * 8
         grad, other = given[0], given[1] if len(given) == 2 else None
@@ -149,7 +150,3 @@ class _SumOverRanks(torch.autograd.Function):
 
 def _rows(x: Tensor) -> int:
     return x.numel() // x.shape[1]
-
-
-def _channels_last(tensor: Tensor) -> Tensor:
-    return tensor.contiguous(memory_format=torch.channels_last)

@@ -54,3 +54,16 @@ class BatchNormAct(nn.BatchNorm2d):
 
 class SyncBatchNormAct(BatchNormAct, nn.SyncBatchNorm):
     """The same on torch's SyncBatchNorm, whose `forward` comes next in the method order. It needs GPUs."""
+
+
+class MaxPool(nn.Module):
+    """The stem's max pool: 3×3, with a stride of 2."""
+
+    def forward(self, x: Tensor, *, fork: bool = False) -> Any:
+        """With `fork`, returns the output once for each of its two consumers."""
+        outputs = self.compute(x)
+        return outputs if fork else outputs[0]
+
+    def compute(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        y = F.max_pool2d(x, 3, stride=2, padding=1)
+        return y, y

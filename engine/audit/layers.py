@@ -1,7 +1,8 @@
-"""The checks of the norm layers and of the input."""
+"""The checks of the norm layers, the max pool and the input."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -12,13 +13,13 @@ from engine.audit.compare import Results
 from engine.audit.registry import Record, audits
 from engine.step import Learner
 from ops import reference
-from ops.reference import BatchNormAct
+from ops.reference import BatchNormAct, MaxPool
 
 _PIXELS = (0, 2, 3)
 _PIECE = 2**21  # elements of a layer to hold in fp64 at once, as long as that makes at most 8 pieces
 
 
-@audits("input", kernels="images")
+@audits("input", kernels=["images"])
 def tap_input(learner: Learner, batch: Batch, record: Record) -> None:
     mean, std, size = learner.ops.mean, learner.ops.std, batch.pixels.shape[1]
     # Mixup's share and cutmix's box at once. A run's own draw may well leave the images nearly as they are.
@@ -30,39 +31,64 @@ def tap_input(learner: Learner, batch: Batch, record: Record) -> None:
     record(Results("output", fused, F.pad(stock, padding), F.pad(exact, padding)))
 
 
-@audits("norm", kernels="batch_norm")
+@audits("norm", kernels=["batch_norm", "max_pool"])
 def tap_norm(learner: Learner, _batch: Batch, record: Record) -> None:
     for name, layer in learner.model.named_modules():
         if isinstance(layer, BatchNormAct):
-            _tap_layer(name, layer, record)
+            _tap_layer(layer, partial(_check_norm, name, copy.deepcopy(layer), record))
+        elif isinstance(layer, MaxPool):
+            _tap_layer(layer, partial(_check_pool, name, copy.deepcopy(layer), record))
 
 
-def _tap_layer(name: str, layer: BatchNormAct, record: Record) -> None:
-    untouched, compute = copy.deepcopy(layer), layer.compute
+def _tap_layer(layer: BatchNormAct | MaxPool, check: Callable[[list[Tensor], list[Tensor]], None]) -> None:
+    """In the backward pass, gives `check` the layer's inputs and the gradient of each output that was used."""
+    compute = layer.compute
 
-    def tapped(x: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor]:
-        first, second = (output.view_as(output) for output in compute(x, residual))  # views keep two gradients apart
-        inputs = [each.detach() for each in (x, residual) if each is not None]
+    def tapped(*arguments: Tensor) -> tuple[Tensor, Tensor]:
+        first, second = (output.view_as(output) for output in compute(*arguments))  # views keep two gradients apart
+        inputs = [each.detach() for each in arguments if each is not None]
 
-        def check(grads: Sequence[Tensor | None]) -> None:
+        def on_gradients(grads: Sequence[Tensor | None]) -> None:
             hook.remove()  # it and the graph hold each other where Python's collector cannot see, weights and all
-            _check(name, untouched, inputs, record, grads)
+            check(inputs, [grad for grad in grads if grad is not None])
+            inputs.clear()  # the hook outlives this layer's backward pass, and should not keep its activations
 
-        hook = torch.autograd.graph.register_multi_grad_hook((first, second), check)
+        hook = torch.autograd.graph.register_multi_grad_hook((first, second), on_gradients)
         return first, second
 
-    layer.compute = tapped  # type: ignore[method-assign]
+    layer.compute = tapped  # type: ignore[method-assign, assignment]
 
 
-def _check(
-    name: str, layer: BatchNormAct, inputs: list[Tensor], record: Record, grads: Sequence[Tensor | None]
-) -> None:
-    given = [grad for grad in grads if grad is not None]
+def _pieces(x: Tensor) -> list[slice]:
+    """Runs of channels, few enough to hold in fp64."""
+    channels = x.shape[1]
+    width = -(-channels // min(8, -(-x.numel() // _PIECE)))
+    return [slice(start, start + width) for start in range(0, channels, width)]
+
+
+def _where(name: str, piece: slice, x: Tensor) -> str:
+    return name if piece == slice(0, x.shape[1]) else f"{name}, channels from {piece.start}"
+
+
+@torch.enable_grad()
+def _check_pool(name: str, layer: MaxPool, record: Record, inputs: list[Tensor], given: list[Tensor]) -> None:
+    def both_ways(pool: MaxPool, x: Tensor, *grads: Tensor) -> list[Tensor]:
+        outputs = pool(x := x.detach().requires_grad_(), fork=True)
+        return [outputs[0].detach(), *torch.autograd.grad(outputs[: len(grads)], x, grads)]
+
+    (x,), fused = inputs, both_ways(layer, *inputs, *given)
+    for piece in _pieces(x):
+        stock, exact = (
+            both_ways(MaxPool(), *(each[:, piece].to(dtype) for each in (x, *given)))
+            for dtype in (x.dtype, torch.float64)
+        )
+        for quantity, value, *twins in zip(("pooled output", "pooled gradient"), fused, stock, exact, strict=True):
+            record(Results(quantity, value[:, piece], twins[0], twins[1], where=_where(name, piece, x)))
+
+
+def _check_norm(name: str, layer: BatchNormAct, record: Record, inputs: list[Tensor], given: list[Tensor]) -> None:
     fused = _both_ways(copy.deepcopy(layer), inputs, given)
-    channels = layer.num_features
-    width = -(-channels // min(8, -(-inputs[0].numel() // _PIECE)))
-    for start in range(0, channels, width):
-        piece = slice(start, start + width)
+    for piece in _pieces(inputs[0]):
         own_inputs = [each[:, piece] for each in inputs]
         # Whether a ReLU is open at 1e-8 is a matter of rounding, so all gradients go through the fused op's gates.
         exact_gated = torch.stack([grad[:, piece].double() for grad in given]).sum(0)
@@ -74,11 +100,10 @@ def _check(
         stock, exact = (_reference(layer, piece, own_inputs, gated, dtype) for dtype in (gated.dtype, torch.float64))
         stock["residual gradient"], exact["residual gradient"] = stock_gated, exact_gated
         scales = _scales(layer, piece, own_inputs[0], gated, exact)
-        where = name if width == channels else f"{name}, channels from {start}"
+        where = _where(name, piece, inputs[0])
         for quantity, value in fused.items():
             value = value[:, piece] if value.ndim == 4 else value[piece]
             record(Results(quantity, value, stock[quantity], exact[quantity], scales.get(quantity), where))
-    inputs.clear()  # the hook outlives this layer's backward pass, and should not keep its activations
 
 
 @torch.enable_grad()

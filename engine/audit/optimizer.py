@@ -14,7 +14,7 @@ from engine.moving_average import MovingAverage
 from engine.step import Learner
 
 
-@audits("optimizer", kernels="sgd")
+@audits("optimizer", kernels=["sgd"])
 def tap_optimizer(learner: Learner, _batch: Batch, record: Record) -> None:
     optimizer, max_grad_norm = learner.updater.optimizer, learner.config.optim.max_grad_norm
     names = {parameter: name for name, parameter in learner.model.named_parameters()}

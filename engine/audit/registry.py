@@ -1,6 +1,6 @@
 """The fused ops that the audit knows."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from data.batches import Batch
@@ -14,7 +14,7 @@ Tap = Callable[[Learner, Batch, Record], None]
 @dataclass(frozen=True)
 class Check:
     tap: Tap
-    kernels: str  # the op's module in ops/kernels
+    kernels: Sequence[str]  # the op's modules in ops/kernels
 
 
 EMA_RATE = 0.25  # of the watched step
@@ -22,7 +22,7 @@ EMA_RATE = 0.25  # of the watched step
 CHECKS: dict[str, Check] = {}
 
 
-def audits(op: str, *, kernels: str) -> Callable[[Tap], Tap]:
+def audits(op: str, *, kernels: Sequence[str]) -> Callable[[Tap], Tap]:
     """Registers the check of `ops.<op>`.
 
     The decorated function hooks into a scratch learner, which then takes one step on the batch and is thrown away.

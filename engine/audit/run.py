@@ -63,7 +63,7 @@ def audit(
                 findings, unproven = _watch_a_step(_scratch_learner(config, num_classes, device, weights), batch)
                 break
             except KernelBuildError as error:
-                op = next((op for op, check in CHECKS.items() if check.kernels == error.module), error.module)
+                op = next((op for op, check in CHECKS.items() if error.module in check.kernels), error.module)
                 fall_back(op)
                 fallbacks[op] = str(error)
     report = Report(findings, unproven, fallbacks)

@@ -13,7 +13,7 @@ from engine.mixing import soft_labels
 from engine.step import Learner
 
 
-@audits("loss", kernels="cross_entropy")
+@audits("loss", kernels=["cross_entropy"])
 def tap_loss(learner: Learner, batch: Batch, record: Record) -> None:
     smoothing = learner.config.train.label_smoothing
     incoming = learner.updater.scale(torch.ones((), device=learner.world.device))  # the loss scale
@@ -43,7 +43,7 @@ def tap_loss(learner: Learner, batch: Batch, record: Record) -> None:
     _on_logits(learner, batch, check)
 
 
-@audits("accuracy", kernels="accuracy")
+@audits("accuracy", kernels=["accuracy"])
 def tap_accuracy(learner: Learner, batch: Batch, record: Record) -> None:
     def check(logits: Tensor, labels: Tensor) -> None:
         is_label = _ranking(logits) == labels[:, None]

@@ -53,7 +53,7 @@ def evaluate(config: Config, overrides: Sequence[str]) -> dict[str, Any]:
         if world.is_main:
             print(_introduction(config, weights, preprocessing, data, ops), flush=True)
         predictions = predict_all(
-            weights.build_model(ops.norm_layer()).to(world.device),
+            weights.build_model(ops.norm_layer(), ops.pool_layer()).to(world.device),
             ops,
             data,
             world,

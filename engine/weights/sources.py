@@ -11,7 +11,7 @@ from models import ARCHITECTURES, ResNet, build_model
 from models.imagenet import SYNSETS
 from models.resnet import NormLayer
 from models.weights import StateDict, architecture_of, count_classes, find_state_dict, load_into, mismatches
-from ops.reference import BatchNormAct
+from ops.reference import BatchNormAct, MaxPool
 
 from .description import Description, Preprocessing
 from .downloads import from_hub, from_torchvision
@@ -48,9 +48,9 @@ class Weights:
         if not self.num_classes:
             raise UserError(f"{self.source} has no classifier (fc.weight). Fine-tune it first, with recipe=finetune.")
 
-    def build_model(self, norm: NormLayer = BatchNormAct) -> ResNet:
+    def build_model(self, norm: NormLayer = BatchNormAct, pool: type[MaxPool] = MaxPool) -> ResNet:
         """On the CPU, ready to evaluate."""
-        model = build_model(self.architecture, self.num_classes, norm=norm)
+        model = build_model(self.architecture, self.num_classes, norm=norm, pool=pool)
         load_into(model, self.state)
         return model.eval()
 

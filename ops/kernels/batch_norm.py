@@ -62,8 +62,12 @@ def _column_sums(tile, ROWS: tl.constexpr):
 
 
 @triton.jit
-def _inverse_std(variance, eps):
-    return tl.div_rn(tl.full(variance.shape, 1.0, tl.float32), tl.sqrt_rn(variance + eps))
+def _affine(mean_ptr, variance_ptr, weight_ptr, bias_ptr, channel, channels, eps):
+    """The mean, scale and bias of `(x - mean) * scale + bias`, and the inverse of the standard deviation."""
+    mean, bias = _per_channel(mean_ptr, channel, channels), _per_channel(bias_ptr, channel, channels)
+    variance = _per_channel(variance_ptr, channel, channels)
+    inverse_std = tl.div_rn(tl.full(variance.shape, 1.0, tl.float32), tl.sqrt_rn(variance + eps))
+    return mean, _per_channel(weight_ptr, channel, channels) * inverse_std, bias, inverse_std
 
 
 @triton.jit
@@ -160,9 +164,7 @@ def normalize_kernel(
     RELU: tl.constexpr, ROWS: tl.constexpr, CHANNELS: tl.constexpr, maxnreg: tl.constexpr,
 ):  # fmt: skip
     channel, first_row, count = _strip(rows, channels, span, CHANNELS)
-    mean, bias = _per_channel(mean_ptr, channel, channels), _per_channel(bias_ptr, channel, channels)
-    inverse_std = _inverse_std(_per_channel(variance_ptr, channel, channels), eps)
-    scale = _per_channel(weight_ptr, channel, channels) * inverse_std
+    mean, scale, bias, _ = _affine(mean_ptr, variance_ptr, weight_ptr, bias_ptr, channel, channels, eps)
     for done in range(0, count, ROWS):
         offsets, inside = _tile(channel, channels, first_row, count, done, ROWS)
         z = tl.fma(_load(x_ptr + offsets, inside) - mean, scale, bias)  # backward must round just like this
@@ -186,9 +188,7 @@ def gradient_sums_kernel(
 ):  # fmt: skip
     """Adds the two gradients of a forked output, passes them back through the ReLU, and sums them over each span."""
     channel, first_row, count = _strip(rows, channels, span, CHANNELS)
-    mean, bias = _per_channel(mean_ptr, channel, channels), _per_channel(bias_ptr, channel, channels)
-    inverse_std = _inverse_std(_per_channel(variance_ptr, channel, channels), eps)
-    scale = _per_channel(weight_ptr, channel, channels) * inverse_std
+    mean, scale, bias, inverse_std = _affine(mean_ptr, variance_ptr, weight_ptr, bias_ptr, channel, channels, eps)
     sums = tl.zeros([ROWS, CHANNELS], tl.float32)
     products = tl.zeros([ROWS, CHANNELS], tl.float32)
     for done in range(0, count, ROWS):
@@ -233,9 +233,7 @@ def input_gradient_kernel(
     RELU: tl.constexpr, ROWS: tl.constexpr, CHANNELS: tl.constexpr, maxnreg: tl.constexpr,
 ):  # fmt: skip
     channel, first_row, count = _strip(rows, channels, span, CHANNELS)
-    mean, bias = _per_channel(mean_ptr, channel, channels), _per_channel(bias_ptr, channel, channels)
-    inverse_std = _inverse_std(_per_channel(variance_ptr, channel, channels), eps)
-    scale = _per_channel(weight_ptr, channel, channels) * inverse_std
+    mean, scale, bias, inverse_std = _affine(mean_ptr, variance_ptr, weight_ptr, bias_ptr, channel, channels, eps)
     through_mean = _per_channel(grad_bias_ptr, channel, channels) * per_row
     through_variance = _per_channel(grad_weight_ptr, channel, channels) * per_row * inverse_std
     for done in range(0, count, ROWS):

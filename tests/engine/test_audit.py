@@ -139,7 +139,17 @@ def shortcut_gradient_lost(monkeypatch):
     plant_in_norm(monkeypatch, change)
 
 
+def pool_gradient_sent_to_the_wrong_pixel(monkeypatch):
+    real = ops.FusedMaxPool.compute
+
+    def compute(layer, x):
+        return real(layer, x.detach() + (x - x.detach()).roll(1, 3))
+
+    monkeypatch.setattr(ops.FusedMaxPool, "compute", compute)
+
+
 FAULTS = [
+    (pool_gradient_sent_to_the_wrong_pixel, "norm"),
     (biased_running_variance, "norm"),
     (shortcut_gradient_lost, "norm"),
     (gradient_rounded_before_scaling, "loss"),

@@ -1,4 +1,4 @@
-"""The norm and input kernels, compiled as the two models launch them."""
+"""The norm, pool and input kernels, compiled as the two models launch them."""
 
 import re
 
@@ -7,7 +7,7 @@ import torch
 
 from engine.precision import autocast
 from models import build_model
-from ops import FusedBatchNormAct, normalize_images
+from ops import FusedBatchNormAct, FusedMaxPool, normalize_images
 from tests.support.binaries import assert_fit_every_target, compile_launches
 
 pytest.importorskip("triton")
@@ -20,7 +20,7 @@ def both_models():
         pixels = torch.empty(256, 176, 176, 3, dtype=torch.uint8)
         normalize_images(pixels, *torch.empty(2, 4)[:, :3], mix=torch.empty(6)[1:])
         for name in ("resnet50", "resnext101_32x4d"):
-            model = build_model(name, 1000, norm=FusedBatchNormAct)
+            model = build_model(name, 1000, norm=FusedBatchNormAct, pool=FusedMaxPool)
             for batch in (256, 3):
                 with autocast(META, torch.float16):
                     images = normalize_images(
@@ -36,13 +36,14 @@ def other_types_and_odd_sizes():
         for dtype, channels in ((torch.bfloat16, 1), (torch.float32, 64), (torch.float16, 67)):
             x = torch.empty(2, channels, 3, 3, dtype=dtype, requires_grad=True)
             sum(FusedBatchNormAct(channels)(x, x, fork=True)).sum().backward()
+            sum(FusedMaxPool()(x, fork=True)).sum().backward()
             normalize_images(torch.empty(1, 1, channels, 3, dtype=torch.uint8), *torch.empty(2, 3), dtype=dtype)
 
 
 def test_every_layer_of_both_models_compiles_and_moves_16_bytes_at_a_time():
     binaries = compile_launches(both_models)
     assert_fit_every_target(binaries)
-    assert len({binary.kernel for binary in binaries}) == 7
+    assert len({binary.kernel for binary in binaries}) == 9
     for binary in binaries:
         if binary.kernel in ("statistics_kernel", "parameter_gradients_kernel"):
             continue  # they touch no activations
@@ -51,9 +52,12 @@ def test_every_layer_of_both_models_compiles_and_moves_16_bytes_at_a_time():
         assert re.search(loads, binary.assembly), binary
         if binary.kernel not in ("moments_kernel", "gradient_sums_kernel"):
             assert re.search(stores, binary.assembly), binary
-        # A thread has two bytes of ReLU bits a tile. Any other narrow access would be to the activations.
+        # Any narrow access would be to the activations, but for a thread's two bytes of ReLU bits a tile, and the eight
+        # one-byte taps that go with each of its runs of 16 bytes in each of a pool's windows.
+        windows = {"max_pool_kernel": 1, "max_pool_gradient_kernel": 4}.get(binary.kernel, 0)
+        allowed = ("gates_ptr" in binary.arguments) + ("taps_ptr" in binary.arguments) * windows * (2 if nvidia else 1)
         narrow = r"(?:LDG|STG)\S*\.(?:U16|64)\b" if nvidia else r"(?:global|buffer)_\w+_(?:u?short|dwordx2)"
-        assert len(re.findall(narrow, binary.assembly)) <= ("gates_ptr" in binary.arguments), binary
+        assert len(re.findall(narrow, binary.assembly)) <= allowed, binary
 
 
 def test_other_types_and_odd_sizes_compile():
