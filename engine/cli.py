@@ -3,6 +3,8 @@
 import difflib
 import os
 import re
+import select
+import signal
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -59,7 +61,15 @@ def plain_errors() -> Iterator[None]:
     os.environ["HYDRA_FULL_ERROR"] = "1"  # so that Hydra raises, and does not print and exit
     print_any_name()
     try:
-        yield
+        try:
+            yield
+        finally:
+            sys.stdout.flush()  # here, where a closed pipe can still be told from a fault
+    except BrokenPipeError:
+        if not _reader_has_left():
+            raise
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes once more on its way out
+        sys.exit(128 + signal.SIGPIPE)
     except (UserError, DataError) as error:
         sys.exit(printable_lines(f"error: {error}"))
     except (HydraException, OmegaConfBaseException) as error:
@@ -67,6 +77,13 @@ def plain_errors() -> Iterator[None]:
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
         sys.exit(130)
+
+
+def _reader_has_left() -> bool:
+    """As `head` does, once it has its lines."""
+    watch = select.poll()
+    watch.register(sys.stdout, select.POLLERR)
+    return bool(watch.poll(0))
 
 
 def _explain(error: BaseException) -> str:

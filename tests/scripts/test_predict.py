@@ -1,6 +1,7 @@
 import csv
 import io
 import json
+import signal
 
 import pytest
 from PIL import Image
@@ -9,7 +10,7 @@ from engine.cli import load_config, plain_errors
 from engine.errors import UserError
 from engine.evaluation import evaluate
 from scripts import predict
-from tests.support.runs import train
+from tests.support.runs import ROOT, start, train
 from tests.support.weights import hub_weights, random_state, timm_folder
 
 
@@ -30,6 +31,13 @@ def test_it_agrees_with_an_evaluation(small_resnet, tiny, photos, tmp_path, caps
     for file, row in expected.items():
         assert best[file]["class"] == row["prediction_1"]
         assert best[file]["probability"] == pytest.approx(float(row["probability_1"]), abs=1e-4)
+
+
+def test_a_reader_that_leaves_early_is_no_error(photos, tmp_path):
+    weights = timm_folder(tmp_path / "weights", random_state(), label_names=["a", "b", "c"])
+    job = start(ROOT / "__main__.py", "predict", weights, photos / "val/red", "--size=24", "--device=cpu")
+    job.stdout.close()
+    assert (job.stderr.read(), job.wait()) == ("", 128 + signal.SIGPIPE)
 
 
 def test_a_bad_file_costs_only_its_own_answer(small_resnet, photos, tmp_path, capsys):
