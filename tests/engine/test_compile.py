@@ -4,9 +4,7 @@ import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 
-from engine.cli import load_config
-from engine.step import Learner
-from engine.world import World
+from tests.support.learners import make_learner
 from tests.support.runs import random_batch
 
 
@@ -18,10 +16,10 @@ def test_the_model_and_the_loss_are_one_graph_with_eager_results(device, ops, sm
     backend = CompileCounterWithBackend("inductor" if device.type == "cuda" else "aot_eager")
     monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend=backend, fullgraph=True))
     torch.compiler.reset()
-    settings = ["data=synthetic", "model=resnet18", f"ops={ops}", "precision.initial_scale=64"]
+    settings = [f"ops={ops}"]
     settings += ["precision=fp32"] * (device.type == "cuda")  # Inductor rounds at other places
     torch.backends.cudnn.allow_tf32 = False
-    learners = [Learner(load_config([*settings, f"compile={on}"]), 10, World(device)) for on in (True, False)]
+    learners = [make_learner(*settings, f"compile={on}", device=device) for on in (True, False)]
     for learner in learners:
         for step in range(2):
             learner.step([random_batch(device, seed=step)], 0.01)

@@ -7,12 +7,11 @@ import torch.distributed as dist
 import torch.multiprocessing
 
 from engine import capture
-from engine.cli import load_config
-from engine.step import Learner
 from engine.stepper import Stepper
 from engine.world import World
 from models.resnet import ARCHITECTURES, Architecture
 from tests.support.graphs import TapeRecorder
+from tests.support.learners import make_learner
 from tests.support.runs import random_batch
 
 pytestmark = pytest.mark.usefixtures("small_resnet")
@@ -29,8 +28,7 @@ def device(request, monkeypatch):
 
 
 def make_stepper(world, *overrides):
-    config = load_config(["data=synthetic", "model=resnet18", "precision.initial_scale=64", *overrides])
-    return Stepper(Learner(config, 10, world))
+    return Stepper(make_learner("precision.initial_scale=64", *overrides, world=world))
 
 
 def test_replays_are_eager_steps_through_an_overflow_and_a_new_shape(device, capsys):

@@ -3,19 +3,12 @@ import re
 import pytest
 import torch
 
-from engine.cli import load_config
 from engine.diagnosis import first_non_finite
 from engine.errors import UserError
-from engine.step import Learner
-from engine.world import World
+from tests.support.learners import make_learner
 from tests.support.runs import checkpoint_of, random_batch, train
 
 pytestmark = pytest.mark.usefixtures("small_resnet")
-
-
-def make_learner(*overrides, device="cpu"):
-    config = load_config(["data=synthetic", "model=resnet18", "precision.initial_scale=16", *overrides])
-    return Learner(config, 10, World(torch.device(device)))
 
 
 def inject_inf(layer):

@@ -12,18 +12,12 @@ from engine.cli import load_config
 from engine.mixing import draw_mix, soft_labels
 from engine.schedule import Schedule, image_size
 from engine.settings import options_of
-from engine.step import Learner
-from engine.world import World
 from models.resnet import ARCHITECTURES, Architecture
 from tests.support.apex import apex_from
+from tests.support.learners import make_learner
 from tests.support.runs import checkpoint_of, metrics_of, random_batch, train
 
 IMAGENET = ["data=imagenet", "data.root=/imagenet"]
-
-
-def make_learner(*overrides, device="cpu"):
-    config = load_config(["data=synthetic", "model=resnet18", "precision.initial_scale=16", *overrides])
-    return Learner(config, 10, World(torch.device(device)))
 
 
 @pytest.mark.parametrize(("model", "decay"), [("resnet50", 1 / 32768), ("resnext101_32x4d", 1 / 16384)])

@@ -3,19 +3,11 @@ import contextlib
 import pytest
 import torch
 
-from engine.cli import load_config
-from engine.step import Learner
-from engine.world import World
 from ops.launch import record_launches
+from tests.support.learners import make_learner
 from tests.support.runs import random_batch
 
 HOST_READ = "meta"  # a tensor there has no values, so any read raises, and the message says so
-
-
-def make_learner(device, *overrides):
-    config = load_config(["data=synthetic", "model=resnet18", *overrides])
-    with torch.device("meta" if device == "meta" else "cpu"):
-        return Learner(config, 10, World(torch.device(device)))
 
 
 @pytest.fixture(params=["kernels", "portable"])
@@ -26,7 +18,7 @@ def launches(request):
 
 @pytest.mark.parametrize("setting", ["precision=fp16", "precision=fp32", "recipe=v2"])
 def test_a_fused_step_makes_no_host_read(launches, setting):
-    learner = make_learner("meta", setting, "train.accumulate=2", "optim.max_grad_norm=1")
+    learner = make_learner(setting, "train.accumulate=2", "optim.max_grad_norm=1", device="meta")
     for lr in (0.1, 0.2):
         learner.step([random_batch("meta")] * 2, lr, ema_rate=lr)
     assert launches is None or len(launches) >= 10
@@ -35,7 +27,7 @@ def test_a_fused_step_makes_no_host_read(launches, setting):
 @pytest.mark.parametrize("read", ["item", "tolist", "cpu"])
 @pytest.mark.parametrize("hook", ["register_forward_hook", "register_full_backward_hook"])
 def test_that_check_catches_a_planted_read(launches, read, hook):
-    learner = make_learner("meta")
+    learner = make_learner(device="meta")
     getattr(learner.model.fc, hook)(lambda _module, _inputs, outputs: getattr(outputs[0].sum(), read)())
     with pytest.raises((RuntimeError, NotImplementedError), match=HOST_READ):
         learner.step([random_batch("meta")], 0.1)
@@ -43,7 +35,7 @@ def test_that_check_catches_a_planted_read(launches, read, hook):
 
 @pytest.mark.gpu
 def test_a_fused_step_never_synchronises_a_gpu():
-    learner, batch = make_learner("cuda"), random_batch("cuda")
+    learner, batch = make_learner(device="cuda"), random_batch("cuda")
     learner.step([batch], 0.1)
     torch.cuda.set_sync_debug_mode("error")
     try:
@@ -55,7 +47,7 @@ def test_a_fused_step_never_synchronises_a_gpu():
 
 @pytest.mark.parametrize("ops", ["fused", "reference"])
 def test_an_overflow_skips_the_update_and_halves_the_scale(ops):
-    learner = make_learner("cpu", f"ops={ops}", "precision.initial_scale=16777216")
+    learner = make_learner(f"ops={ops}", "precision.initial_scale=16777216")
     before = [parameter.clone() for parameter in learner.model.parameters()]
     learner.step([random_batch("cpu")], 0.1)
     torch.testing.assert_close(list(learner.model.parameters()), before, rtol=0, atol=0)
@@ -65,9 +57,7 @@ def test_an_overflow_skips_the_update_and_halves_the_scale(ops):
 
 def test_both_paths_take_the_same_steps():
     settings = ["precision=fp32", "model.zero_init_residual=true", "optim.nesterov=true", "optim.max_grad_norm=2"]
-    learners = [
-        make_learner("cpu", f"ops={ops}", "train.label_smoothing=0.1", *settings) for ops in ("fused", "reference")
-    ]
+    learners = [make_learner(f"ops={ops}", "train.label_smoothing=0.1", *settings) for ops in ("fused", "reference")]
     for learner in learners:
         for step in range(3):
             learner.step([random_batch("cpu", 16, seed=step)], 0.01 * (step + 1))

@@ -1,0 +1,13 @@
+import torch
+
+from engine.cli import load_config
+from engine.step import Learner
+from engine.world import World
+
+
+def make_learner(*overrides, device="cpu", world=None):
+    """A ResNet-18 of 10 classes, at a loss scale that does not overflow."""
+    config = load_config(["data=synthetic", "model=resnet18", "precision.initial_scale=16", *overrides])
+    world = world or World(torch.device(device))
+    with torch.device("meta" if world.device.type == "meta" else "cpu"):
+        return Learner(config, 10, world)
