@@ -58,6 +58,8 @@ class Loop:
 
     def _train(self, steps: range) -> int:
         config, state, stopwatch = self.config, self.state, self._stopwatch
+        if steps:
+            state.note_setup(self.learner)
         stopwatch.restart()
         with closing(self.feed.train(steps)) as stream:
             numbered = enumerate(paced(stopwatch.time_loading(stream), self.world.device), steps.start)

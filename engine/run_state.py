@@ -1,7 +1,8 @@
 """How far a run has come, and how all its parts go into a checkpoint and come back."""
 
 import dataclasses
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 from engine.checkpoint import Checkpoint
 from engine.feed import Feed
@@ -17,6 +18,21 @@ class RunState:
     val_ema: Score | None = None
     best: Score | None = None
     ips: float = 0.0
+    setups: list[dict[str, Any]] = field(default_factory=list)  # how the steps were computed, each `from_step` on
+
+    def note_setup(self, learner: Learner) -> None:
+        """A resume may change all of these, and config.yaml shows only the latest."""
+        config, world = learner.config, learner.world
+        setup = {
+            "backends": learner.ops.backends(),
+            "device": world.device.type,
+            "ranks": world.size,
+            "train.accumulate": config.train.accumulate,
+            "cuda_graph": config.cuda_graph,
+            "compile": config.compile,
+        }
+        if not self.setups or self.setups[-1] | setup != self.setups[-1]:
+            self.setups.append({"from_step": self.step, **setup})
 
 
 def snapshot(state: RunState, learner: Learner, feed: Feed, curves: dict[str, int]) -> Checkpoint:
@@ -47,4 +63,4 @@ def restore(saved: Checkpoint, learner: Learner, feed: Feed) -> RunState:
     feed.train_damage.record(saved["damaged"]["train"])
     feed.val_damage.record(saved["damaged"]["val"])
     val, val_ema, best = (saved[name] and Score(**saved[name]) for name in ("val", "val_ema", "best"))
-    return RunState(saved["first_epochs"], saved["step"], val, val_ema, best, saved["ips"])
+    return RunState(saved["first_epochs"], saved["step"], val, val_ema, best, saved["ips"], saved["setups"])

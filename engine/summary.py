@@ -68,6 +68,7 @@ def result_of(loop: Loop) -> dict[str, Any]:
         "audit": "passed" if loop.auditor.passed else None,
         "ranks": loop.world.size,
         "device": device_name(loop.world.device),
+        "setups": state.setups,
         "torch": str(torch.__version__),
     }
 

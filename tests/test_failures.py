@@ -47,7 +47,7 @@ def test_sigterm_under_torchrun_saves_and_one_rank_goes_on_from_two(tiny, tmp_pa
 
     # Two ranks compute what one does that accumulates over two, so a sample skipped or repeated would show.
     alone = [*settings, "train.accumulate=2", f"train.max_steps={step + 2}"]
-    train(*alone)
+    assert [(each["from_step"], each["ranks"]) for each in train(*alone)["setups"]] == [(0, 2), (step, 1)]
     train(*alone, f"run.dir='{tmp_path / 'whole'}'")
     resumed, whole = checkpoint_of(folder)["model"], checkpoint_of(tmp_path / "whole")["model"]
     torch.testing.assert_close(resumed["conv1.weight"], whole["conv1.weight"], rtol=1e-4, atol=1e-5)

@@ -11,15 +11,12 @@ from typing import Any
 
 import torch
 import yaml
-from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
-from tensorboard.plugins.hparams import metadata
 
 from engine.errors import UserError
 from scripts.parity.arms import Settings, differing, settings_of
 from scripts.walk import walk
 
-_RESULT_FIELDS = ("top1", "steps", "ips", "backends", "device", "ranks", "train_images", "val_images")
-_SWITCHABLE = ("ops.", "cuda_graph", "compile", "train.accumulate")  # a resume may change these, and a study may not
+_RESULT_FIELDS = ("top1", "steps", "ips", "backends", "device", "ranks", "train_images", "val_images", "setups")
 
 
 @dataclass(frozen=True)
@@ -104,8 +101,7 @@ def load_run(folder: Path) -> Run:
             raise KeyError(missing[0])
         saved = _open_checkpoint(folder)
         _require_own_checkpoint(folder, saved, config, result["steps"])
-        _require_no_switch(folder, settings_of(config))
-        return Run(
+        run = Run(
             folder,
             config["seed"],
             settings_of(config) | {"device": "cpu" if result["device"] == "cpu" else "cuda"},  # what `auto` came to
@@ -114,6 +110,8 @@ def load_run(folder: Path) -> Run:
             result,
             metrics,
         )
+        _require_no_switch(run)
+        return run
 
 
 def _require_own_checkpoint(folder: Path, saved: dict[str, Any], config: dict[str, Any], steps: int) -> None:
@@ -129,23 +127,21 @@ def _require_own_checkpoint(folder: Path, saved: dict[str, Any], config: dict[st
         )
 
 
-def _require_no_switch(folder: Path, settings: Settings) -> None:
-    for earlier in _settings_at_each_start(folder):
-        for key, value in earlier.items():
-            if key.startswith(_SWITCHABLE) and value not in (settings.get(key), str(settings.get(key))):
-                raise UserError(
-                    f"{folder} went on with {key}={settings.get(key)} after training with {key}={value}, "
-                    "so it belongs to neither arm. Train it again."
-                )
+def _require_no_switch(run: Run) -> None:
+    final = run.settings | {key: run.result[key] for key in ("backends", "ranks")}
+    for setup in run.result["setups"]:
+        earlier, latest = (
+            _spelt_out({key: each[key] for key in setup if key != "from_step"}) for each in (setup, final)
+        )
+        if keys := differing(earlier, latest):
+            raise UserError(
+                f"{run.folder} went on with {keys[0]}={latest[keys[0]]} after training with "
+                f"{keys[0]}={earlier[keys[0]]}, so it belongs to neither arm. Train it again."
+            )
 
 
-def _settings_at_each_start(folder: Path) -> Iterator[Settings]:
-    """config.yaml has only the latest. Each event file opens with those of the process that wrote it."""
-    for path in sorted(folder.glob("events.out.tfevents.*.halfstep")):
-        summaries = (value for event in LegacyEventFileLoader(str(path)).Load() for value in event.summary.value)
-        if start := next((value for value in summaries if value.tag == metadata.SESSION_START_INFO_TAG), None):
-            recorded = metadata.parse_session_start_info_plugin_data(start.metadata.plugin_data.content).hparams
-            yield {key: getattr(value, value.WhichOneof("kind")) for key, value in sorted(recorded.items())}
+def _spelt_out(setup: Settings) -> Settings:
+    return {f"ops.{op}": backend for op, backend in setup.pop("backends").items()} | setup
 
 
 @contextmanager

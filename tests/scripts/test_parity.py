@@ -234,12 +234,19 @@ def test_runs_are_found_through_links_and_among_evaluations(elsewhere, tmp_path)
     assert [run.folder.name for run in find_runs([elsewhere])] == ["0", "1", "2", "3"]
 
 
-def test_a_run_that_switched_ops_on_resuming_is_neither_arm(small_resnet, tiny, tmp_path):
+@pytest.mark.parametrize(
+    ("change", "expected"),
+    [
+        ("ops.loss=fused", r"ops\.loss=portable after training with ops\.loss=reference"),
+        ("train.accumulate=2", r"train\.accumulate=2 after training with train\.accumulate=1"),
+    ],
+)
+def test_a_run_that_switched_on_resuming_is_neither_arm(small_resnet, tiny, tmp_path, change, expected):
     train(*tiny, "ops=reference", "train.max_steps=1")
     train(*tiny, "ops=reference", "train.max_steps=2")
     assert len(find_runs([tmp_path])) == 1
-    train(*tiny, "ops=reference", "ops.loss=fused", "train.max_steps=3")
-    with pytest.raises(UserError, match=r"ops\.loss=fused after training with ops\.loss=reference"):
+    train(*tiny, "ops=reference", change, "train.max_steps=3")
+    with pytest.raises(UserError, match=expected):
         find_runs([tmp_path])
 
 
