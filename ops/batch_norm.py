@@ -141,7 +141,7 @@ class _SumOverRanks(torch.autograd.Function):
     def forward(_ctx: Any, values: Tensor) -> Tensor:
         total = values.clone(memory_format=torch.contiguous_format)
         dist.all_reduce(total)
-        return total
+        return total.view_as(total)  # under torch.compile, torch 2.11 drops the gradient of an output made in place
 
     @staticmethod
     def backward(_ctx: Any, grad: Tensor) -> Tensor:

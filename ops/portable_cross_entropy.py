@@ -65,10 +65,12 @@ def forward(
             divisor = torch.where(counted.any(), (torch.where(valid, label_weight, 1) * counted).sum(), 1)
         saved = (divisor, labels, counted, fault)
 
+    # Both are fresh tensors. Under torch.compile, torch 2.11 drops the gradient of an output that was made in place.
     loss = losses.sum(dim) if reduction == "none" else losses.sum()
     if reduction == "mean":
-        loss.div_(divisor)
-    return loss, _widened(torch.softmax, logits, dim).to(logits.dtype) if with_softmax else None, hits, saved
+        loss = loss / divisor
+    softmax = _widened(torch.softmax, logits, dim).to(logits.dtype, copy=True) if with_softmax else None
+    return loss, softmax, hits, saved
 
 
 def backward(

@@ -55,6 +55,7 @@ class FusedSGD(torch.optim.Optimizer):
         super().__init__(params, defaults)
         self.sync_hyperparameters()  # allocates now what a capture could not
 
+    @torch._disable_dynamo  # there is nothing left to fuse, and the tables of addresses cannot be traced
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None, *, dynamic_scale: DynamicScale | None = None) -> Any:
         """Takes one step. `dynamic_scale` is for LossScaler to pass."""
