@@ -67,11 +67,15 @@ def _first_cause(error: BaseException) -> str:
     return f"{type(cause).__name__}: {str(cause).strip().partition(chr(10))[0]}"
 
 
-def _join_with_ddp(learner: Learner, batches: Sequence[Batch]) -> None:
-    # Running statistics are averaged for evaluating and saving, which are the only times that they are read.
+def under_ddp(module: torch.nn.Module, **options: Any) -> DistributedDataParallel:
+    """Running statistics are not broadcast. They are averaged for evaluating and saving, when alone they are read."""
     renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
-    no_buffer_sync: dict[str, Any] = {"forward_sync_buffers" if renamed else "broadcast_buffers": False}
-    ddp = DistributedDataParallel(learner.objective, gradient_as_bucket_view=True, init_sync=False, **no_buffer_sync)
+    options["forward_sync_buffers" if renamed else "broadcast_buffers"] = False
+    return DistributedDataParallel(module, gradient_as_bucket_view=True, **options)
+
+
+def _join_with_ddp(learner: Learner, batches: Sequence[Batch]) -> None:
+    ddp = under_ddp(learner.objective, init_sync=False)
     if learner.config.train.compress_gradients:
         ddp.register_comm_hook(None, fp16_compress_hook)
     learner.objective = ddp

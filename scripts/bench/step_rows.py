@@ -1,22 +1,20 @@
 """The training loops that `halfstep bench step` times: halfstep's own, and those a good PyTorch user would write."""
 
-import inspect
 from collections.abc import Callable
 from dataclasses import dataclass, fields
 from functools import partial
-from typing import Any, Protocol
+from typing import Protocol
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
 
 from data.augment import MEAN, STD
 from engine.capture import recorder_for
 from engine.config import OpsConfig
 from engine.precision import DTYPES, autocast
 from engine.step import Learner
-from engine.stepper import Stepper
+from engine.stepper import Stepper, under_ddp
 from engine.tuning import keep_freed_memory, tune_process
 from engine.world import World
 from models import ARCHITECTURES
@@ -86,7 +84,7 @@ class StockLoop:
         self._scaler = torch.amp.GradScaler(world.device.type, LOSS_SCALE, enabled=self._dtype == torch.float16)
         objective: nn.Module = _StockObjective(self.model, loss).to(world.device)
         if world.size > 1:
-            objective = _under_ddp(objective)
+            objective = under_ddp(objective)
         self._objective = torch.compile(objective, mode=compile_mode, dynamic=False) if compile_mode else objective
         self._replay = self._capture() if graphed else None
 
@@ -129,13 +127,6 @@ class _StockObjective(nn.Module):
 
     def forward(self, pixels: Tensor, labels: Tensor) -> Tensor:
         return self.loss(self.model((pixels - self.mean).div_(self.std).permute(0, 3, 1, 2)), labels)
-
-
-def _under_ddp(module: nn.Module) -> nn.Module:
-    """Like halfstep, it does not broadcast the running statistics at every step."""
-    renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
-    no_buffer_sync: dict[str, Any] = {"forward_sync_buffers" if renamed else "broadcast_buffers": False}
-    return DistributedDataParallel(module, gradient_as_bucket_view=True, **no_buffer_sync)
 
 
 def _torchvision_model(name: str) -> nn.Module:
