@@ -1,2 +1,6 @@
 class DataError(Exception):
     """A data set that cannot be used as it is. The message names the cause and the fix."""
+
+
+class WorkerDied(DataError):
+    pass

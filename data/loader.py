@@ -4,7 +4,7 @@ import shutil
 import signal
 import sys
 from collections.abc import Generator, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
 from multiprocessing import connection
 from multiprocessing.process import BaseProcess
@@ -15,9 +15,10 @@ import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef, fd_id, shared_cache
 from torch.utils.data import DataLoader, Dataset
+from torch.utils.data._utils import signal_handling
 
 from .batches import Batch, BatchSource, Loaded
-from .errors import DataError
+from .errors import DataError, WorkerDied
 from .sampler import Request
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
@@ -62,29 +63,34 @@ def _started(loader: DataLoader[Any]) -> Iterator[Iterator[Any]]:
         batches: Any = iter(loader)
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-    workers: list[BaseProcess] = batches._workers if loader.num_workers else []
-    with ExitStack() as endings:  # each of which runs even if torch's SIGCHLD handler raises in the one before
-        for worker in workers:
-            endings.callback(worker.join)
-            endings.callback(worker.kill)
-        if workers:
-            endings.callback(batches._shutdown_workers)
-        try:
-            yield batches
-        except (OSError, EOFError, RuntimeError) as error:
-            _raise_if_one_died(workers, error)
-            raise
+    if not loader.num_workers:
+        yield batches
+        return
+    # torch would raise for a dead worker from a SIGCHLD handler, in whatever code is running, a save or a fork
+    # included. Without that, a death shows when its batch is asked for.
+    signal_handling._remove_worker_pids(id(batches))
+    batches._worker_pids_set = False
+    try:
+        yield batches
+    except (OSError, EOFError, RuntimeError) as error:
+        _raise_if_one_died(batches._workers, error)
+        raise
+    finally:
+        batches._shutdown_workers()
+        for worker in batches._workers:
+            worker.kill()
+            worker.join()
 
 
 def _raise_if_one_died(workers: list[BaseProcess], symptom: Exception) -> None:
     """A batch is fetched from its worker over a socket. If the worker dies just then, torch blames the socket."""
-    ended = connection.wait([worker.sentinel for worker in workers], timeout=DYING_SECONDS) if workers else []
+    ended = connection.wait([worker.sentinel for worker in workers], timeout=DYING_SECONDS)
     for worker in workers:
         if worker.sentinel in ended:
             worker.join()
             code = worker.exitcode or 0
-            how = f"is killed by signal: {signal.strsignal(-code)}" if code < 0 else f"exited with code {code}"
-            raise RuntimeError(f"DataLoader worker (pid {worker.pid}) {how}.") from symptom  # in torch's own words
+            how = f"died of signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"exited with code {code}"
+            raise WorkerDied(f"a loader worker {how}. Out of memory? Then lower data.workers.") from symptom
 
 
 def check_shared_memory(batch_size: int, sizes: Iterable[int], workers: int, ranks: int) -> None:

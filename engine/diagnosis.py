@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from data.batches import Batch
+from data.errors import WorkerDied
 from engine.config import Config
 from engine.errors import UserError
 from engine.precision import autocast
@@ -62,12 +63,12 @@ def explained_failures(config: Config, world: World) -> Iterator[None]:
     go_on = "The same command and run.dir go on from the last checkpoint."
     try:
         yield
+    except WorkerDied as error:
+        raise UserError(f"{error}\n{go_on}") from error
     except RuntimeError as error:
         message = str(error)
         if isinstance(error, torch.OutOfMemoryError) or "can't allocate memory" in message:
             raise UserError(_out_of_memory(config, world)) from error
-        if worker := re.search(r"DataLoader worker \(.*\) ([^.\n]*)", message):
-            raise UserError(f"a loader worker {worker[1]}. Out of memory? Then lower data.workers.\n{go_on}") from error
         if re.search(r"Connection (closed|reset) by peer|Broken pipe", message):
             raise UserError(
                 f"rank {world.rank} lost contact with another rank, whose own log says why.\n{go_on}"

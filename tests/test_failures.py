@@ -1,5 +1,6 @@
 """Real processes, and the ways in which they are stopped."""
 
+import contextlib
 import os
 import resource
 import signal
@@ -59,7 +60,8 @@ def test_a_signal_to_every_process_spares_the_workers_and_saves(tiny, tmp_path, 
     job = start(ROOT / "train.py", *tiny, *LONG, "data.workers=1")
     trainer = wait_for_step(job, 2)
     for process in [*trainer.children(), trainer]:
-        process.send_signal(stop)
+        with contextlib.suppress(psutil.NoSuchProcess):  # an evaluation's worker, which has finished
+            process.send_signal(stop)
     stopped = finish(job, code=128 + stop)
     assert f"stopped by {stop.name} at step {checkpoint_of(tmp_path / 'run')['step']}" in stopped.stdout
     assert stopped.stderr == ""
@@ -100,7 +102,7 @@ def test_a_killed_worker_ends_the_job_with_the_cause(tiny):
     job = start(ROOT / "train.py", *tiny, *LONG, "data.workers=1")
     wait_for_step(job, 2).children()[0].kill()
     stderr = finish(job, code=1).stderr
-    assert stderr.startswith("error: a loader worker ")
+    assert stderr.startswith("error: a loader worker died of signal 9")
     assert "Traceback" not in stderr
 
 

@@ -2,7 +2,9 @@ import hashlib
 import http.server
 import io
 import multiprocessing
+import os
 import shutil
+import signal
 import tarfile
 import threading
 from types import SimpleNamespace
@@ -13,7 +15,7 @@ import torch
 from data import cores, imagenette
 from data.batches import EvalImages, TrainImages
 from data.demo import demo_folder
-from data.errors import DataError
+from data.errors import DataError, WorkerDied
 from data.layouts import open_index
 from data.loader import check_shared_memory, load_batches
 from data.sampler import TrainSampler, eval_requests
@@ -84,9 +86,21 @@ def test_a_worker_that_dies_while_handing_over_a_batch_is_named(root, monkeypatc
         raise symptom
 
     monkeypatch.setattr("multiprocessing.queues.Queue.get", get)
-    with pytest.raises(RuntimeError, match=rf"DataLoader worker \(pid {victim.pid}\) is killed by signal: Killed"):
+    with pytest.raises(WorkerDied, match=r"a loader worker died of signal 9 \(Killed\)"):
         list(batches)
     assert not any(worker.is_alive() for worker in workers)
+
+
+def test_a_workers_death_interrupts_no_other_code(root):
+    source, requests = TrainImages(index_of(root).train, 24), TrainSampler(48, 4, 0).requests(range(9))
+    others, batches = set(multiprocessing.active_children()), load_batches(source, requests, 4, workers=1)
+    next(batches)
+    (worker,) = set(multiprocessing.active_children()) - others
+    worker.kill()
+    os.waitid(os.P_PID, worker.pid, os.WEXITED | os.WNOWAIT)
+    signal.raise_signal(signal.SIGCHLD)
+    with pytest.raises(WorkerDied):
+        list(batches)
 
 
 def test_a_run_names_and_counts_damaged_files(root, tiny, small_resnet, capsys):
