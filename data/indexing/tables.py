@@ -77,12 +77,19 @@ def find_form(path: Path, lines: Sequence[str], is_image: Callable[[str], bool])
         (label,) = others
     # Nor is a row that has one of the labels, though its file is missing or of a kind that is not read.
     labels = {row[label] for row in rows.values() if len(row) > label} - {"", *header}
-    first = next((n for n, row in enumerate(above[:first]) if len(row) > label and row[label] in labels), first)
+    labelled = (n for n, row in enumerate(above[:first]) if len(row) > label and row[label] in labels)
+    first = next((n for n in labelled if not _numbers_the_columns(above[n])), first)
     split = _column(header, _SPLIT_HEADINGS)
     if split is None:
         columns = enumerate(zip(*rows.values(), strict=False))
         split = next((n for n, cells in columns if n != label and all(map(split_called, cells))), None)
     return Form(separator, first, header, image, label, split)
+
+
+def _numbers_the_columns(row: list[str]) -> bool:
+    """As pandas does when they have no names."""
+    cells = [cell for cell in row if cell]
+    return cells == [str(column) for column in range(len(cells))]
 
 
 def read_rows(

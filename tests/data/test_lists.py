@@ -40,6 +40,11 @@ def test_a_list_reads_the_same_however_it_was_saved(form, index_of):
     assert contents(index, "train") == [("sea lion", b"a"), ("sea lion", b"c"), ("éland", b"b")]
 
 
+def test_a_header_that_only_numbers_the_columns_is_no_row(index_of):
+    index = index_of({"a.jpg": "a", "b.jpg": "b", "train.csv": "0,1\na.jpg,0\nb.jpg,1\n"}, need=())
+    assert contents(index, "train") == [("0", b"a"), ("1", b"b")]
+
+
 def test_paths_may_be_absolute(index_of, tmp_path):
     index = index_of(IMAGES | {"train.txt": table(f"{tmp_path}/set/{{}} {{}}\n")}, need=())
     assert list(map(index.train.read, range(3))) == [b"a", b"b", b"c"]
