@@ -2,7 +2,6 @@
 
 import os
 import re
-import socket
 import subprocess
 import sys
 from collections.abc import Iterator, Sequence
@@ -19,8 +18,7 @@ class Job:
     def __init__(self, overrides: Sequence[str], ranks: int = 1) -> None:
         command = [sys.executable]
         if ranks > 1:
-            with socket.create_server(("127.0.0.1", 0)) as listener:
-                rendezvous = ["--master-addr=127.0.0.1", f"--master-port={listener.getsockname()[1]}"]
+            rendezvous = ["--standalone", "--local-addr=127.0.0.1"]
             command += ["-m", "torch.distributed.run", f"--nproc-per-node={ranks}", *rendezvous]
         self.log: list[str] = []
         self.process = subprocess.Popen(

@@ -17,6 +17,12 @@ def family_of(pid: int) -> list[psutil.Process]:
 
 def kill_family(pid: int) -> None:
     """`pid` must not have been waited for, or it could be another process's by now."""
-    for process in family_of(pid):
+    stopped: set[psutil.Process] = set()
+    while running := set(family_of(pid)) - stopped:  # or one could fork between being listed and being killed
+        for process in running:
+            with suppress(psutil.NoSuchProcess):
+                process.suspend()
+        stopped |= running
+    for process in stopped:
         with suppress(psutil.NoSuchProcess):
             process.kill()

@@ -1,11 +1,13 @@
 """Trains one run in a process of its own, so that no arm inherits the other's caches, tuning or memory."""
 
 import ctypes
+import os
 import re
 import signal
 import subprocess
 import sys
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 from engine.errors import UserError
@@ -27,7 +29,9 @@ def train(folder: Path, overrides: Sequence[str], ranks: int, lock: int) -> None
     log = folder / "stderr.log"
     with (
         log.open("wb") as stderr,
-        subprocess.Popen(command, stderr=stderr, pass_fds=[lock], preexec_fn=_end_with_parent) as process,
+        subprocess.Popen(
+            command, stderr=stderr, pass_fds=[lock], preexec_fn=partial(_end_with, os.getpid())
+        ) as process,
     ):
         try:
             code = process.wait()
@@ -45,7 +49,9 @@ def train(folder: Path, overrides: Sequence[str], ranks: int, lock: int) -> None
     sys.stderr.write(said)  # warnings, such as a kernel that fell back
 
 
-def _end_with_parent() -> None:
+def _end_with(parent: int) -> None:
     """A study that is killed outright must not leave a run holding the GPUs."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)
+    if os.getppid() != parent:  # it died just before that
+        os._exit(1)

@@ -16,6 +16,8 @@ from data.batches import Batch
 ROOT = Path(__file__).parents[2]
 COLOURS = {"blue": (30, 30, 200), "green": (30, 200, 30), "red": (200, 30, 30)}
 
+_reservations = []
+
 
 def write_class_folders(root, train=(16, 16, 16), val=(5, 4, 4)):
     rng = np.random.default_rng(0)
@@ -88,9 +90,11 @@ def halfstep(*arguments, code=0, **options):
 
 
 def free_port():
-    with socket.socket() as listener:
-        listener.bind(("127.0.0.1", 0))
-        return listener.getsockname()[1]
+    """It stays bound, so that nothing else is given it, and is not listened on, so that torchrun can bind it too."""
+    _reservations.append(reservation := socket.socket())
+    reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    reservation.bind(("127.0.0.1", 0))
+    return reservation.getsockname()[1]
 
 
 def result_of(folder):
