@@ -7,6 +7,7 @@ import subprocess
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
+from functools import cached_property
 
 from ops.launch import record_launches
 
@@ -27,7 +28,12 @@ class Binary:
     arguments: tuple  # the names of those that are not compiled in as constants
     threads: int
     spilled: int  # bytes of stack and local memory (NVIDIA), or of scratch (AMD)
-    assembly: str  # SASS or AMDGCN
+    code: bytes | str  # a cubin, or AMDGCN
+
+    @cached_property
+    def assembly(self):
+        """On demand, since disassembling a cubin takes as long as compiling it."""
+        return self.code if isinstance(self.code, str) else _cuobjdump(self.code, "--dump-sass")
 
     def __repr__(self):
         return f"{self.kernel} for {self.target} with {self.options}"
@@ -74,18 +80,24 @@ def _compile(launch, source, options, name, target):
 
     compiled = triton.compile(source, target=target, options=options.__dict__)
     if target.backend == "cuda":
-        with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
-            cubin.write(compiled.asm["cubin"])
-            cubin.flush()
-            command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", "--dump-sass", cubin.name]
-            assembly = subprocess.run(command, check=True, capture_output=True, text=True).stdout
-        sizes = re.search(r"STACK:(\d+) .*LOCAL:(\d+)", assembly).groups()
+        code = compiled.asm["cubin"]
+        sizes = re.search(r"STACK:(\d+) .*LOCAL:(\d+)", _cuobjdump(code, "--dump-resource-usage")).groups()
     else:
-        assembly = compiled.asm["amdgcn"]
-        sizes = re.search(r"\.private_segment_fixed_size:\s+(\d+)", assembly).groups()
+        code = compiled.asm["amdgcn"]
+        sizes = re.search(r"\.private_segment_fixed_size:\s+(\d+)", code).groups()
     arguments = tuple(argument for argument, kind in source.signature.items() if kind != "constexpr")
     threads = options.num_warps * target.warp_size
-    return Binary(launch.kernel.__name__, name, launch.options, arguments, threads, sum(map(int, sizes)), assembly)
+    return Binary(launch.kernel.__name__, name, launch.options, arguments, threads, sum(map(int, sizes)), code)
+
+
+def _cuobjdump(cubin, option):
+    import triton
+
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(cubin)
+        file.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, option, file.name]
+        return subprocess.run(command, check=True, capture_output=True, text=True).stdout
 
 
 def assert_fit_every_target(binaries):

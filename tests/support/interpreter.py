@@ -4,6 +4,7 @@ Triton decides between compiling and interpreting when a kernel is defined; the 
 So the kernels are defined with the interpreter on, and it is then switched off until a test asks for it.
 """
 
+import dataclasses
 import importlib
 import importlib.util
 import os
@@ -22,7 +23,15 @@ def load_kernels():
         for module in pkgutil.iter_modules(ops.kernels.__path__):
             importlib.import_module(f"ops.kernels.{module.name}")
         _patch_once_a_launch()
+        _skip_unused_work()
     os.environ.pop("TRITON_INTERPRET", None)
+
+
+def _skip_unused_work():
+    """The interpreter repeats each integer op in 64 bits, for an assertion that only its debug mode makes."""
+    from triton.runtime.interpreter import interpreter_builder as builder
+
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=builder.options.debug)
 
 
 def _patch_once_a_launch():
