@@ -68,7 +68,7 @@ def _first_cause(error: BaseException) -> str:
 
 
 def under_ddp(module: torch.nn.Module, **options: Any) -> DistributedDataParallel:
-    """Running statistics are not broadcast. They are averaged for evaluating and saving, when alone they are read."""
+    """Running statistics are not broadcast. Only evaluating and saving read them, and those average them first."""
     renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
     options["forward_sync_buffers" if renamed else "broadcast_buffers"] = False
     return DistributedDataParallel(module, gradient_as_bucket_view=True, **options)
