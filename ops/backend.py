@@ -10,6 +10,8 @@ from .launch import is_recording
 
 Backend = Literal["triton", "triton-interpreter", "portable"]
 
+KERNEL_TYPES = (torch.float16, torch.bfloat16, torch.float32)
+
 _TRITON_INSTALLED = importlib.util.find_spec("triton") is not None
 _without_kernels: set[str] = set()
 

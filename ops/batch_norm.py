@@ -6,11 +6,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .backend import uses_kernels
+from .backend import KERNEL_TYPES, uses_kernels
 from .memory_layout import channels_last
 from .reference import BatchNormAct
-
-_KERNEL_TYPES = (torch.float16, torch.bfloat16, torch.float32)
 
 
 class FusedBatchNormAct(BatchNormAct):
@@ -27,7 +25,7 @@ class FusedBatchNormAct(BatchNormAct):
     def compute(self, x: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor]:
         self._check(x, residual)
         synced = self.sync and self.training and dist.is_initialized() and dist.get_world_size() > 1
-        if x.dtype in _KERNEL_TYPES and self.weight.dtype == torch.float32 and uses_kernels("norm", x.device):
+        if x.dtype in KERNEL_TYPES and self.weight.dtype == torch.float32 and uses_kernels("norm", x.device):
             return self._with_kernels(x, residual, synced)
         if not synced:  # without Triton, nothing beats torch's own BatchNorm with the add and the ReLU done in place
             return super().compute(x, residual)

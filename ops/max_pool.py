@@ -5,11 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .backend import uses_kernels
+from .backend import KERNEL_TYPES, uses_kernels
 from .memory_layout import channels_last
 from .reference import MaxPool
-
-_KERNEL_TYPES = (torch.float16, torch.bfloat16, torch.float32)
 
 
 class FusedMaxPool(MaxPool):
@@ -22,7 +20,7 @@ class FusedMaxPool(MaxPool):
     def compute(self, x: Tensor) -> tuple[Tensor, Tensor]:
         if x.ndim != 4 or 0 in x.shape[1:]:
             raise ValueError(f"expected an input of shape (N, C, H, W), not {tuple(x.shape)}")
-        if x.dtype in _KERNEL_TYPES and uses_kernels("norm", x.device):
+        if x.dtype in KERNEL_TYPES and uses_kernels("norm", x.device):
             return _Pool.apply(channels_last(x), torch.is_grad_enabled() and x.requires_grad)
         return super().compute(x)
 
