@@ -1,15 +1,19 @@
 PYTHON ?= python3
 VENV := .venv
 INSTALLED := $(VENV)/.installed
+PYTEST := $(VENV)/bin/pytest --numprocesses=2 --dist=worksteal
 
-.PHONY: train test lint
+.PHONY: train test test-all lint
 
 # Trains the demo. Pass settings as: make train ARGS="ops=reference"
 train: $(INSTALLED)
 	$(VENV)/bin/python train.py $(ARGS)
 
 test: $(INSTALLED)
-	$(VENV)/bin/pytest --numprocesses=2 --dist=worksteal $(ARGS)
+	$(PYTEST) -m "not sweep" $(ARGS)
+
+test-all: $(INSTALLED)
+	$(PYTEST) $(ARGS)
 
 lint: $(INSTALLED)
 	$(VENV)/bin/ruff check .

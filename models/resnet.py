@@ -1,17 +1,19 @@
 """ResNet v1.5 and ResNeXt. Each norm layer also does the add and the ReLU that follow it, so it can fuse them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ops.bottleneck import Fork, as_fork, bottleneck, is_hooked, stem
+from ops.conv_norm import Handoff
 from ops.reference import BatchNormAct, MaxPool
+from ops.tiles import Tiles
 
 NormLayer = Callable[..., BatchNormAct]
-# A block's input, once for its branch and once for its shortcut. The layer that made it adds their gradients.
-Fork = tuple[Tensor, Tensor]
 
 
 @dataclass(frozen=True)
@@ -70,6 +72,8 @@ class BasicBlock(nn.Module):
 
 
 class Bottleneck(nn.Module):
+    tiles: Mapping[str, Tiles] = {}  # for the convolutions that run as fused ops
+
     def __init__(self, inputs: int, width: int, outputs: int, stride: int, groups: int, norm: NormLayer) -> None:
         super().__init__()
         self.conv1, self.bn1 = _conv(inputs, width, 1), norm(width)
@@ -78,12 +82,25 @@ class Bottleneck(nn.Module):
         self.downsample = _shortcut(inputs, outputs, stride, norm)
 
     def forward(self, x: Fork) -> Fork:
+        return as_fork(bottleneck(self, x, self.tiles)) if self.tiles else self.by_layers(x)
+
+    def by_layers(self, x: Fork) -> Fork:
         branch = self.bn1(self.conv1(x[0]))
         branch = self.bn2(self.conv2(branch))
         return self.bn3(self.conv3(branch), self.downsample(x[1]), fork=True)
 
 
+class GlobalAvgPool(nn.AdaptiveAvgPool2d):
+    """Its gradient is channels-last. That of torch's own is not, which costs the last block a transpose."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x.permute(0, 2, 3, 1).mean((1, 2))[:, :, None, None] if x.requires_grad else super().forward(x)
+
+
 class ResNet(nn.Module):
+    tiles: Mapping[str, Tiles] = {}
+    midpoint: Callable[[Any], Any] | None = None  # given what leaves layer2, it returns what enters layer3
+
     def __init__(
         self,
         architecture: Architecture,
@@ -98,7 +115,7 @@ class ResNet(nn.Module):
         self.layer2, channels = _stage(architecture, 1, channels, norm)
         self.layer3, channels = _stage(architecture, 2, channels, norm)
         self.layer4, channels = _stage(architecture, 3, channels, norm)
-        self.avgpool = nn.AdaptiveAvgPool2d(1)
+        self.avgpool = GlobalAvgPool(1)
         self.fc = nn.Linear(channels, num_classes)
         for module in self.modules():
             if isinstance(module, nn.Conv2d):
@@ -106,15 +123,47 @@ class ResNet(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         """`images` have three channels, or a fourth of padding for the tensor cores."""
-        x = self.maxpool(self.bn1(self.conv1(images)), fork=True)
-        x, _ = self.layer4(self.layer3(self.layer2(self.layer1(x))))
-        return self.fc(self.avgpool(x).flatten(1))
+        x: Any = self.conv1(images)
+        x = stem(self.bn1, self.maxpool, x, "bn1" in self.tiles) if self.tiles else self.maxpool(self.bn1(x), fork=True)
+        for stage in (self.layer1, self.layer2):
+            x = self._run(stage, x)
+        x = self.midpoint(x) if self.midpoint else x
+        for stage in (self.layer3, self.layer4):
+            x = self._run(stage, x)
+        return self.fc(self.avgpool(as_fork(x)[0]).flatten(1))
+
+    def _run(self, stage: nn.Module, x: Fork | Handoff) -> Fork | Handoff:
+        """Fused blocks hand their outputs straight on. A module with a hook is called, and sees ordinary tensors."""
+        if not self.tiles or type(stage) is not nn.Sequential or is_hooked(stage):
+            return stage(as_fork(x))
+        for block in stage:
+            if type(block) is Bottleneck and not is_hooked(block):
+                x = bottleneck(block, x, block.tiles)
+            else:
+                x = block(as_fork(x))
+        return x
+
+    def use_kernels(self, tiles: Mapping[str, Tiles]) -> None:
+        """Runs these layers as fused ops: `bn1` for the stem, and convolutions such as `layer1.0.conv3`."""
+        self.tiles = dict(tiles)
+        for prefix, block in self.named_modules():
+            if isinstance(block, Bottleneck):
+                own = (name for name in tiles if name.startswith(f"{prefix}."))
+                block.tiles = {name.removeprefix(f"{prefix}."): tiles[name] for name in own}
+
+    def last_norms(self) -> dict[str, BatchNormAct]:
+        """Those that end a residual branch, by name."""
+        return {
+            f"{name}.{last}": getattr(block, last)
+            for name, block in self.named_modules()
+            for kind, last in ((BasicBlock, "bn2"), (Bottleneck, "bn3"))
+            if isinstance(block, kind)
+        }
 
     def zero_residuals(self) -> None:
         """Starts each block as the identity, which lets early training take larger steps."""
-        for block in self.modules():
-            if isinstance(block, BasicBlock | Bottleneck):
-                nn.init.zeros_((block.bn3 if isinstance(block, Bottleneck) else block.bn2).weight)
+        for norm in self.last_norms().values():
+            nn.init.zeros_(norm.weight)
 
 
 def _stage(architecture: Architecture, level: int, inputs: int, norm: NormLayer) -> tuple[nn.Sequential, int]:
@@ -129,7 +178,7 @@ def _stage(architecture: Architecture, level: int, inputs: int, norm: NormLayer)
         else:
             blocks.append(BasicBlock(inputs, outputs, stride, norm))
         inputs = outputs
-    return blocks, outputs
+    return blocks, inputs
 
 
 def build_model(

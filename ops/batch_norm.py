@@ -4,10 +4,10 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 
 from .backend import KERNEL_TYPES, uses_kernels
-from .memory_layout import channels_last
+from .memory_layout import channels_last, rows_of
 from .reference import BatchNormAct
 
 
@@ -24,52 +24,17 @@ class FusedBatchNormAct(BatchNormAct):
 
     def compute(self, x: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor]:
         self._check(x, residual)
-        synced = self.sync and self.training and dist.is_initialized() and dist.get_world_size() > 1
         if x.dtype in KERNEL_TYPES and self.weight.dtype == torch.float32 and uses_kernels("norm", x.device):
-            return self._with_kernels(x, residual, synced)
-        if not synced:  # without Triton, nothing beats torch's own BatchNorm with the add and the ReLU done in place
+            residual = None if residual is None else channels_last(residual)
+            return normalize(self, channels_last(x), residual, relu=self.relu)
+        if not is_synced(self):  # without Triton, nothing beats torch's own BatchNorm with the add and ReLU in place
             return super().compute(x, residual)
         wide = x.to(self.weight.dtype)
         variance, mean = torch.var_mean(wide, (0, 2, 3), correction=0)
-        mean, variance, _ = self._pool_over_ranks(mean, variance, _rows(x))
+        mean, variance, _ = pool_over_ranks(self, mean, variance, rows_of(x))
         scale = self.weight * (variance + self.eps).rsqrt()
         y = (wide - mean[:, None, None]) * scale[:, None, None] + self.bias[:, None, None]
         return self.add_and_activate(y.to(x.dtype), residual)
-
-    def _with_kernels(self, x: Tensor, residual: Tensor | None, synced: bool) -> tuple[Tensor, Tensor]:
-        from .kernels import batch_norm as kernels
-
-        x, all_rows = channels_last(x), None
-        if not self.training:
-            mean, variance = self.running_mean, self.running_var
-        elif synced:
-            mean, variance = kernels.statistics(x.detach(), None, None, None, 0.0)
-            mean, variance, all_rows = self._pool_over_ranks(mean, variance, _rows(x))
-        else:
-            running = (self.running_mean, self.running_var, self.num_batches_tracked)
-            mean, variance = kernels.statistics(x.detach(), *running, self._momentum)
-        residual = None if residual is None else channels_last(residual)
-        settings = (self.eps, self.relu, self.training, torch.is_grad_enabled())
-        return _Normalize.apply(x, residual, self.weight, self.bias, mean, variance, all_rows, settings)
-
-    def _pool_over_ranks(self, mean: Tensor, variance: Tensor, rows: int) -> tuple[Tensor, Tensor, Tensor]:
-        """The mean, variance and row count over all ranks. Moves the running statistics."""
-        wide = mean.double()  # in which the difference of squares below does not cancel
-        sums = _SumOverRanks.apply(rows * torch.stack([wide, variance + wide * wide, torch.ones_like(wide)]))
-        all_rows = sums[2].detach()
-        wide = sums[0] / all_rows
-        mean, variance = wide.to(mean.dtype), (sums[1] / all_rows - wide * wide).clamp(min=0).to(mean.dtype)
-        with torch.no_grad():
-            self.get_buffer("running_mean").lerp_(mean, self._momentum)
-            self.get_buffer("running_var").lerp_(variance * (all_rows / (all_rows - 1)).to(mean.dtype), self._momentum)
-            self.get_buffer("num_batches_tracked").add_(1)
-        return mean, variance, all_rows.float()
-
-    @property
-    def _momentum(self) -> float:
-        if self.momentum is None:
-            raise ValueError("FusedBatchNormAct needs a momentum: a cumulative average would be a host read")
-        return float(self.momentum)
 
     def _check(self, x: Tensor, residual: Tensor | None) -> None:
         if x.ndim != 4 or x.shape[1] != self.num_features:
@@ -81,8 +46,71 @@ class FusedBatchNormAct(BatchNormAct):
                 f"the residual is {residual.dtype} of shape {tuple(residual.shape)} on {residual.device}, "
                 f"but the input is {x.dtype} of shape {tuple(x.shape)} on {x.device}"
             )
-        if self.training and not self.sync and _rows(x) < 2:
+        if self.training and not self.sync and rows_of(x) < 2:
             raise ValueError(f"training needs more than one value a channel, but the input is {tuple(x.shape)}")
+
+
+def normalize(
+    norm: nn.BatchNorm2d, x: Tensor, residual: Tensor | None = None, moments: Tensor | None = None, *, relu: bool
+) -> tuple[Tensor, Tensor]:
+    """The kernels, on channels-last tensors and on the parameters and buffers of `norm`."""
+    settings = (norm.eps, relu, norm.training, torch.is_grad_enabled())
+    return _Normalize.apply(x, residual, norm.weight, norm.bias, *statistics(norm, x, moments), settings)
+
+
+def statistics(norm: nn.BatchNorm2d, x: Tensor, moments: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor | None]:
+    """The mean and variance to normalise with and, if they are pooled, the rows of all ranks."""
+    from .kernels import batch_norm as kernels
+
+    if not norm.training:
+        return norm.get_buffer("running_mean"), norm.get_buffer("running_var"), None
+    mean, variance = kernels.statistics(x.detach(), moments, *running_update(norm))
+    return pool_over_ranks(norm, mean, variance, rows_of(x)) if is_synced(norm) else (mean, variance, None)
+
+
+def is_synced(norm: nn.BatchNorm2d) -> bool:
+    wanted = getattr(norm, "sync", False) or isinstance(norm, nn.SyncBatchNorm)
+    return wanted and norm.training and dist.is_initialized() and dist.get_world_size() > 1
+
+
+def running_update(norm: nn.BatchNorm2d) -> tuple[Tensor | None, Tensor | None, Tensor | None, float]:
+    """The buffers for a kernel to move, and the momentum. A synced norm's move once the ranks have pooled."""
+    if is_synced(norm):
+        return None, None, None, 0.0
+    return norm.running_mean, norm.running_var, norm.num_batches_tracked, _momentum(norm)
+
+
+def pool_over_ranks(norm: nn.BatchNorm2d, mean: Tensor, variance: Tensor, rows: int) -> tuple[Tensor, Tensor, Tensor]:
+    """The mean, variance and row count over all ranks. Moves the running statistics."""
+    wide = mean.double()  # in which the difference of squares below does not cancel
+    sums = _SumOverRanks.apply(rows * torch.stack([wide, variance + wide * wide, torch.ones_like(wide)]))
+    all_rows = sums[2].detach()
+    wide = sums[0] / all_rows
+    mean, variance = wide.to(mean.dtype), (sums[1] / all_rows - wide * wide).clamp(min=0).to(mean.dtype)
+    with torch.no_grad():
+        norm.get_buffer("running_mean").lerp_(mean, _momentum(norm))
+        norm.get_buffer("running_var").lerp_(variance * (all_rows / (all_rows - 1)).to(mean.dtype), _momentum(norm))
+        norm.get_buffer("num_batches_tracked").add_(1)
+    return mean, variance, all_rows.float()
+
+
+def averaged(sums: list[Tensor], rows: int, all_rows: Tensor | None) -> tuple[list[Tensor], float]:
+    """Backward's sums, over all ranks if the statistics were, and the factor that makes them means."""
+    return (sums, 1 / rows) if all_rows is None else (list(_SumOverRanks.apply(torch.stack(sums)) / all_rows), 1.0)
+
+
+def given_gradients(grads: tuple[Tensor | None, ...], op: str, instead: str) -> tuple[Tensor | None, Tensor | None]:
+    """A forked output's gradients, channels-last, with any that is missing last."""
+    if torch.is_grad_enabled():
+        raise RuntimeError(f"{op} has no second derivative: use {instead} with create_graph")
+    first, second, *_ = (*(channels_last(grad) for grad in grads if grad is not None), None, None)
+    return first, second
+
+
+def _momentum(norm: nn.BatchNorm2d) -> float:
+    if norm.momentum is None:
+        raise ValueError("FusedBatchNormAct needs a momentum: a cumulative average would be a host read")
+    return float(norm.momentum)
 
 
 class _Normalize(torch.autograd.Function):
@@ -114,22 +142,18 @@ class _Normalize(torch.autograd.Function):
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         from .kernels import batch_norm as kernels
 
-        if torch.is_grad_enabled():
-            raise RuntimeError("FusedBatchNormAct has no second derivative: use nn.BatchNorm2d with create_graph")
-        x, gates, all_rows, *affine = ctx.saved_tensors
-        given = [channels_last(grad) for grad in grads if grad is not None]
-        if not given:
+        grad, other = given_gradients(grads, "FusedBatchNormAct", "nn.BatchNorm2d")
+        if grad is None:
             return (None,) * 8
-        grad, other = given[0], given[1] if len(given) == 2 else None
+        x, gates, all_rows, *affine = ctx.saved_tensors
         # Written out once, this is the residual's gradient, and the last kernel has one tensor to read instead of two.
         with_gated = other is not None or gates is not None
         grad_bias, grad_weight, gated = kernels.parameter_gradients(
             grad, other, x, gates, affine, ctx.eps, ctx.relu, with_gated
         )
         grad = gated if with_gated else grad
-        sums, per_row = [grad_bias, grad_weight], 1 / _rows(x) if ctx.training else 0.0
-        if all_rows is not None:
-            sums, per_row = list(_SumOverRanks.apply(torch.stack(sums)) / all_rows), 1.0
+        sums, per_row = averaged([grad_bias, grad_weight], rows_of(x), all_rows)
+        per_row *= ctx.training  # in evaluation the statistics really are constants
         grad_x = kernels.input_gradient(grad, x, sums, affine, ctx.eps, per_row, ctx.relu and not with_gated)
         return grad_x, grad if ctx.has_residual else None, grad_weight, grad_bias, None, None, None, None
 
@@ -144,7 +168,3 @@ class _SumOverRanks(torch.autograd.Function):
     @staticmethod
     def backward(_ctx: Any, grad: Tensor) -> Tensor:
         return _SumOverRanks.apply(grad)
-
-
-def _rows(x: Tensor) -> int:
-    return x.numel() // x.shape[1]

@@ -1,12 +1,13 @@
-"""The max pool of a ResNet's stem."""
+"""The max pool of a ResNet's stem, alone or with the BatchNorm and the ReLU before it."""
 
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from .backend import KERNEL_TYPES, uses_kernels
-from .memory_layout import channels_last
+from .batch_norm import averaged, given_gradients, statistics
+from .memory_layout import channels_last, rows_of
 from .reference import MaxPool
 
 
@@ -30,7 +31,7 @@ class _Pool(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, will_differentiate: bool) -> tuple[Tensor, Tensor]:
         from .kernels import max_pool as kernels
 
-        y, taps = kernels.max_pool(x, will_differentiate)
+        y, taps, _ = kernels.max_pool(x, [], 0.0, will_differentiate)
         ctx.size = x.shape[2:]
         ctx.save_for_backward(taps)
         ctx.set_materialize_grads(False)
@@ -40,10 +41,50 @@ class _Pool(torch.autograd.Function):
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, None]:
         from .kernels import max_pool as kernels
 
-        if torch.is_grad_enabled():
-            raise RuntimeError("FusedMaxPool has no second derivative: use nn.MaxPool2d with create_graph")
-        given = [channels_last(grad) for grad in grads if grad is not None]
-        if not given:
+        grad, other = given_gradients(grads, "FusedMaxPool", "nn.MaxPool2d")
+        if grad is None:
             return None, None
-        other = given[1] if len(given) == 2 else None
-        return kernels.max_pool_gradient(given[0], other, *ctx.saved_tensors, *ctx.size), None
+        return kernels.max_pool_gradient(grad, other, *ctx.saved_tensors, *ctx.size), None
+
+
+def norm_and_pool(norm: nn.BatchNorm2d, x: Tensor) -> tuple[Tensor, Tensor]:
+    """`max_pool(relu(norm(x)))` in the kernels, once for each of two consumers. Only training has a gradient."""
+    x = channels_last(x)
+    return _NormPool.apply(x, norm.weight, norm.bias, *statistics(norm, x), norm.eps, torch.is_grad_enabled())
+
+
+class _NormPool(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor,
+        mean: Tensor,
+        variance: Tensor,
+        all_rows: Tensor | None,
+        eps: float,
+        will_differentiate: bool,
+    ) -> tuple[Tensor, Tensor]:
+        from .kernels import max_pool as kernels
+
+        y, taps, winners = kernels.max_pool(x, [mean, variance, weight, bias], eps, will_differentiate)
+        ctx.eps = eps
+        ctx.save_for_backward(x, taps, winners, all_rows, mean, variance, weight, bias)
+        ctx.set_materialize_grads(False)
+        return y, y.view_as(y)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        from .kernels import batch_norm, max_pool
+
+        grad, other = given_gradients(grads, "the fused stem", "ops.conv=reference")
+        if grad is None:
+            return (None,) * 8
+        x, taps, winners, all_rows, *affine = ctx.saved_tensors
+        grad_bias, grad_weight, added = batch_norm.parameter_gradients(
+            grad, other, winners, None, affine, ctx.eps, True, other is not None
+        )
+        sums, per_row = averaged([grad_bias, grad_weight], rows_of(x), all_rows)
+        grad_x = max_pool.norm_pool_gradient(grad if other is None else added, taps, x, sums, affine, ctx.eps, per_row)
+        return grad_x, grad_weight, grad_bias, None, None, None, None, None

@@ -55,3 +55,8 @@ def _end_address(tensor: Tensor) -> int:
 
 def channels_last(tensor: Tensor) -> Tensor:
     return tensor.contiguous(memory_format=torch.channels_last)
+
+
+def rows_of(images: Tensor) -> int:
+    """Channels-last images are a matrix with a row for each pixel."""
+    return images.numel() // images.shape[1]

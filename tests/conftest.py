@@ -8,6 +8,7 @@ from hypothesis import HealthCheck, settings
 
 from models.resnet import ARCHITECTURES, Architecture
 from tests.support import interpreter
+from tests.support.bottlenecks import SMALL_RESNEXT
 from tests.support.runs import tiny_run, write_class_folders
 
 settings.register_profile(
@@ -68,6 +69,12 @@ def photos(tmp_path_factory):
 def small_resnet(monkeypatch):
     """Makes `model=resnet18` a network of the same kind that the interpreter gets through quickly."""
     monkeypatch.setitem(ARCHITECTURES, "resnet18", Architecture((1, 1, 1, 1), bottleneck=False, stem_width=8))
+
+
+@pytest.fixture
+def small_resnext(monkeypatch):
+    """The same with bottlenecks and groups, still under the name `resnet18`."""
+    monkeypatch.setitem(ARCHITECTURES, "resnet18", SMALL_RESNEXT)
 
 
 @pytest.fixture

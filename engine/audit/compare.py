@@ -21,6 +21,8 @@ class Results:
     # small elements, and forgives cancellation. By default, the root mean square of `exact`.
     scale: Tensor | None = None
     where: str = ""  # a layer's or a parameter's name
+    precision: torch.dtype | None = None  # of the operands, where that is less than the result's own type
+    roundings: int | None = None  # how many independent rounding errors it holds, if fewer than its elements
 
 
 @dataclass(frozen=True)
@@ -66,10 +68,11 @@ def compare(op: str, backend: str, results: Results) -> Finding | None:
     error, bias = _error_and_bias((results.fused - exact) / scale, signal)
     stock_error, stock_bias = _error_and_bias(((results.stock - exact) / scale).nan_to_num_(0, 0, 0), signal)
     allowed_error = allowed_bias = 0.0  # counts must be exact
+    dtype = results.precision or dtype
     if dtype.is_floating_point:
         allowed_error = STOCK_ERROR_MULTIPLE * stock_error + error_floor(dtype, backend)
         # Unbiased errors average out, each weighted as in the fit. What is left of them is not held against the op.
-        energy = signal.square().sum().clamp(min=1e-300)
+        energy = signal.square().sum().clamp(min=1e-300, max=results.roundings)
         noise = allowed_error / energy.sqrt().item()
         allowed_bias = STOCK_ERROR_MULTIPLE * abs(stock_bias) + BIAS_SIGMAS * noise + bias_floor(dtype, backend)
     return Finding(

@@ -35,12 +35,12 @@ def tap_input(learner: Learner, batch: Batch, record: Record) -> None:
 def tap_norm(learner: Learner, _batch: Batch, record: Record) -> None:
     for name, layer in learner.model.named_modules():
         if isinstance(layer, BatchNormAct):
-            _tap_layer(layer, partial(_check_norm, name, copy.deepcopy(layer), record))
+            tap_layer(layer, partial(_check_norm, name, copy.deepcopy(layer), record))
         elif isinstance(layer, MaxPool):
-            _tap_layer(layer, partial(_check_pool, name, copy.deepcopy(layer), record))
+            tap_layer(layer, partial(_check_pool, name, copy.deepcopy(layer), record))
 
 
-def _tap_layer(layer: BatchNormAct | MaxPool, check: Callable[[list[Tensor], list[Tensor]], None]) -> None:
+def tap_layer(layer: BatchNormAct | MaxPool, check: Callable[[list[Tensor], list[Tensor]], None]) -> None:
     """In the backward pass, gives `check` the layer's inputs and the gradient of each output that was used."""
     compute = layer.compute
 

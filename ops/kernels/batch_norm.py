@@ -18,6 +18,8 @@ from torch import Tensor
 
 from ..backend import backend_of
 from ..launch import launch
+from ..tiles import multiprocessors
+from .matmul import column_sums
 from .opaque import opaque
 
 # 64 channels of fp16 are one cache line, and each thread moves 16 bytes at a time. See rows.py for `maxnreg`.
@@ -25,7 +27,7 @@ TILE = {"ROWS": 64, "CHANNELS": 64, "num_warps": 8, "maxnreg": 128}
 UNALIGNED_TILE = TILE | {"ROWS": 16}  # for channel counts that force an address for every element
 TOTALS_TILE = {"SPANS": 128, "CHANNELS": 8, "num_warps": 4, "maxnreg": 128}
 INTERPRETED_AS_ON_A_GPU = 128  # with more rows or channels than this, the interpreter gets larger tiles
-PROGRAMS = 1024  # several for each multiprocessor of the largest cards. Fixed, so that every card sums in one order
+PROGRAMS = 2  # for each multiprocessor: as many as it holds at once, so that a launch is one wave
 
 
 @triton.jit
@@ -45,29 +47,28 @@ def _tile(channel, channels, first_row, count, done, ROWS: tl.constexpr):
 
 
 @triton.jit
+def _from_the_end(passed, count, ROWS: tl.constexpr):
+    """A second pass starts with the tiles that the first one read last, which are still in L2."""
+    return (count - 1) // ROWS * ROWS - passed
+
+
+@triton.jit
 def _load(pointers, inside):
     return tl.load(pointers, mask=inside, other=0.0).to(tl.float32)
 
 
 @triton.jit
-def _per_channel(pointer, channel, channels):
+def per_channel(pointer, channel, channels):
     return _load(pointer + channel, channel < channels)[None, :]
 
 
 @triton.jit
-def _column_sums(tile, ROWS: tl.constexpr):
-    if ROWS > 64:  # only in the interpreter, which adds row by row where a GPU adds as a tree
-        tile = tile.to(tl.float64)
-    return tl.sum(tile, 0).to(tl.float32)
-
-
-@triton.jit
-def _affine(mean_ptr, variance_ptr, weight_ptr, bias_ptr, channel, channels, eps):
+def load_affine(mean_ptr, variance_ptr, weight_ptr, bias_ptr, channel, channels, eps):
     """The mean, scale and bias of `(x - mean) * scale + bias`, and the inverse of the standard deviation."""
-    mean, bias = _per_channel(mean_ptr, channel, channels), _per_channel(bias_ptr, channel, channels)
-    variance = _per_channel(variance_ptr, channel, channels)
+    mean, bias = per_channel(mean_ptr, channel, channels), per_channel(bias_ptr, channel, channels)
+    variance = per_channel(variance_ptr, channel, channels)
     inverse_std = tl.div_rn(tl.full(variance.shape, 1.0, tl.float32), tl.sqrt_rn(variance + eps))
-    return mean, _per_channel(weight_ptr, channel, channels) * inverse_std, bias, inverse_std
+    return mean, per_channel(weight_ptr, channel, channels) * inverse_std, bias, inverse_std
 
 
 @triton.jit
@@ -79,51 +80,51 @@ def _gate_bytes(gates_ptr, rows, first_row, count, done, ROWS: tl.constexpr, CHA
 
 
 @triton.jit
-def _is_closed(z, dtype: tl.constexpr):
+def is_closed(z, dtype: tl.constexpr):
     """Judged on the rounded value, as by a ReLU of its own. False for a NaN, which then passes in both directions."""
     return z.to(dtype).to(tl.float32) <= 0
 
 
 @triton.jit
-def _store_partials(partials_ptr, channel, channels, first, second):
-    partials_ptr += tl.program_id(1) * 2 * channels + channel
-    tl.store(partials_ptr, first, mask=channel < channels)
-    tl.store(partials_ptr + channels, second, mask=channel < channels)
+def store_partials(partials_ptr, channel, channels, values, KINDS: tl.constexpr):
+    """Into this span's place in a (spans, KINDS, channels) tensor."""
+    partials_ptr += tl.program_id(1) * KINDS * channels + channel
+    for kind in tl.static_range(KINDS):
+        tl.store(partials_ptr + kind * channels, values[kind], mask=channel < channels)
 
 
 @triton.jit
-def _load_partials(partials_ptr, channel, channels, index, spans):
-    pointers = partials_ptr + index * 2 * channels + channel[None, :]
-    inside = (index < spans) & (channel[None, :] < channels)
-    return _load(pointers, inside).to(tl.float64), _load(pointers + channels, inside).to(tl.float64)
+def _load_partials(partials_ptr, channel, channels, index, spans, KIND: tl.constexpr, KINDS: tl.constexpr):
+    pointers = partials_ptr + (index * KINDS + KIND) * channels + channel[None, :]
+    return _load(pointers, (index < spans) & (channel[None, :] < channels)).to(tl.float64)
 
 
 @triton.jit(do_not_specialize=["rows", "span"])
 def moments_kernel(
     x_ptr, partials_ptr, rows, channels, span,
-    ROWS: tl.constexpr, CHANNELS: tl.constexpr, maxnreg: tl.constexpr,
+    ROWS: tl.constexpr, CHANNELS: tl.constexpr, STAGES: tl.constexpr, maxnreg: tl.constexpr,
 ):  # fmt: skip
-    """Each span's mean, and its sum of squares about that mean."""
+    """Each span's mean, its sum of squares about that mean, and its length."""
     channel, first_row, count = _strip(rows, channels, span, CHANNELS)
     # Sums about a first guess at the mean do not cancel, however large the mean is against the spread.
     offsets, inside = _tile(channel, channels, first_row, count, 0, ROWS)
     guess = tl.sum(_load(x_ptr + offsets, inside), 0) / tl.minimum(count, ROWS)
     sums = tl.zeros([ROWS, CHANNELS], tl.float32)
     squares = tl.zeros([ROWS, CHANNELS], tl.float32)
-    for done in range(0, count, ROWS):
+    for done in tl.range(0, count, ROWS, num_stages=STAGES):
         offsets, inside = _tile(channel, channels, first_row, count, done, ROWS)
         centred = tl.where(inside, _load(x_ptr + offsets, inside) - guess[None, :], 0.0)
         sums += centred
         squares += centred * centred
-    total = _column_sums(sums, ROWS)
+    total = column_sums(sums)
     miss = total / count
-    _store_partials(partials_ptr, channel, channels, guess + miss, _column_sums(squares, ROWS) - total * miss)
+    store_partials(partials_ptr, channel, channels, (guess + miss, column_sums(squares) - total * miss, count), 3)
 
 
-@triton.jit(do_not_specialize=["rows", "span", "spans"])
+@triton.jit(do_not_specialize=["rows", "spans"])
 def statistics_kernel(
     partials_ptr, mean_ptr, variance_ptr, running_mean_ptr, running_variance_ptr, batches_ptr,
-    rows, channels, span, spans, momentum,
+    rows, channels, spans, momentum,
     SPANS: tl.constexpr, CHANNELS: tl.constexpr, maxnreg: tl.constexpr,
 ):  # fmt: skip
     """Merges the spans' moments, in fp64 where that cannot cancel either, and moves the running statistics."""
@@ -132,13 +133,24 @@ def statistics_kernel(
     squares = tl.zeros([SPANS, CHANNELS], tl.float64)
     for done in range(0, spans, SPANS):
         index = done + tl.arange(0, SPANS)[:, None]
-        span_mean, span_squares = _load_partials(partials_ptr, channel, channels, index, spans)
-        weighted = span_mean * tl.minimum(rows - index.to(tl.int64) * span, span).to(tl.float64)
+        span_mean = _load_partials(partials_ptr, channel, channels, index, spans, 0, 3)
+        weighted = span_mean * _load_partials(partials_ptr, channel, channels, index, spans, 2, 3)
         sums += weighted
-        squares += span_squares + weighted * span_mean
+        squares += _load_partials(partials_ptr, channel, channels, index, spans, 1, 3) + weighted * span_mean
     count = rows.to(tl.float64)
     mean = tl.sum(sums, 0) / count
     variance = tl.sum(squares, 0) / count - mean * mean
+    store_statistics(
+        mean_ptr, variance_ptr, running_mean_ptr, running_variance_ptr, batches_ptr,
+        channel, channels, mean, variance, count, momentum,
+    )  # fmt: skip
+
+
+@triton.jit
+def store_statistics(
+    mean_ptr, variance_ptr, running_mean_ptr, running_variance_ptr, batches_ptr,
+    channel, channels, mean, variance, count, momentum,
+):  # fmt: skip
     variance = tl.where(variance < 0, 0.0, variance)  # tl.maximum would hide a NaN
     inside = channel < channels
     tl.store(mean_ptr + channel, mean.to(tl.float32), mask=inside)
@@ -161,17 +173,18 @@ def _blend(pointers, value, momentum, inside):
 @triton.jit(do_not_specialize=["rows", "span"])
 def normalize_kernel(
     x_ptr, residual_ptr, y_ptr, gates_ptr, mean_ptr, variance_ptr, weight_ptr, bias_ptr, rows, channels, span, eps,
-    RELU: tl.constexpr, ROWS: tl.constexpr, CHANNELS: tl.constexpr, maxnreg: tl.constexpr,
+    RELU: tl.constexpr, ROWS: tl.constexpr, CHANNELS: tl.constexpr, STAGES: tl.constexpr, maxnreg: tl.constexpr,
 ):  # fmt: skip
     channel, first_row, count = _strip(rows, channels, span, CHANNELS)
-    mean, scale, bias, _ = _affine(mean_ptr, variance_ptr, weight_ptr, bias_ptr, channel, channels, eps)
-    for done in range(0, count, ROWS):
+    mean, scale, bias, _ = load_affine(mean_ptr, variance_ptr, weight_ptr, bias_ptr, channel, channels, eps)
+    for passed in tl.range(0, count, ROWS, num_stages=STAGES):
+        done = _from_the_end(passed, count, ROWS)
         offsets, inside = _tile(channel, channels, first_row, count, done, ROWS)
         z = tl.fma(_load(x_ptr + offsets, inside) - mean, scale, bias)  # backward must round just like this
         if residual_ptr is not None:
             z += _load(residual_ptr + offsets, inside)
         if RELU:
-            closed = _is_closed(z, y_ptr.dtype.element_ty)
+            closed = is_closed(z, y_ptr.dtype.element_ty)
             z = tl.where(closed, 0.0, z)
             if gates_ptr is not None:
                 bits = tl.reshape(closed.to(tl.int32), [ROWS, CHANNELS // 8, 8]) << tl.arange(0, 8)[None, None, :]
@@ -184,14 +197,14 @@ def normalize_kernel(
 def gradient_sums_kernel(
     grad_ptr, other_grad_ptr, x_ptr, gates_ptr, gated_ptr, partials_ptr,
     mean_ptr, variance_ptr, weight_ptr, bias_ptr, rows, channels, span, eps,
-    RELU: tl.constexpr, ROWS: tl.constexpr, CHANNELS: tl.constexpr, maxnreg: tl.constexpr,
+    RELU: tl.constexpr, ROWS: tl.constexpr, CHANNELS: tl.constexpr, STAGES: tl.constexpr, maxnreg: tl.constexpr,
 ):  # fmt: skip
     """Adds the two gradients of a forked output, passes them back through the ReLU, and sums them over each span."""
     channel, first_row, count = _strip(rows, channels, span, CHANNELS)
-    mean, scale, bias, inverse_std = _affine(mean_ptr, variance_ptr, weight_ptr, bias_ptr, channel, channels, eps)
+    mean, scale, bias, inverse_std = load_affine(mean_ptr, variance_ptr, weight_ptr, bias_ptr, channel, channels, eps)
     sums = tl.zeros([ROWS, CHANNELS], tl.float32)
     products = tl.zeros([ROWS, CHANNELS], tl.float32)
-    for done in range(0, count, ROWS):
+    for done in tl.range(0, count, ROWS, num_stages=STAGES):
         offsets, inside = _tile(channel, channels, first_row, count, done, ROWS)
         grad, centred = _load(grad_ptr + offsets, inside), _load(x_ptr + offsets, inside) - mean
         if other_grad_ptr is not None:  # rounded, so that these are the sums of what the next kernel reads
@@ -201,13 +214,13 @@ def gradient_sums_kernel(
             bits = tl.load(pointers, mask=exist, other=0).to(tl.int32)[:, :, None] >> tl.arange(0, 8)[None, None, :]
             grad = tl.where(tl.reshape(bits & 1, [ROWS, CHANNELS]) != 0, 0.0, grad)
         elif RELU:
-            grad = tl.where(_is_closed(tl.fma(centred, scale, bias), x_ptr.dtype.element_ty), 0.0, grad)
+            grad = tl.where(is_closed(tl.fma(centred, scale, bias), x_ptr.dtype.element_ty), 0.0, grad)
         if gated_ptr is not None:
             tl.store(gated_ptr + offsets, grad, mask=inside)
         sums += grad
         products += grad * centred
     products *= inverse_std
-    _store_partials(partials_ptr, channel, channels, _column_sums(sums, ROWS), _column_sums(products, ROWS))
+    store_partials(partials_ptr, channel, channels, (column_sums(sums), column_sums(products)), 2)
 
 
 @triton.jit(do_not_specialize=["spans"])
@@ -219,9 +232,9 @@ def parameter_gradients_kernel(
     sums = tl.zeros([SPANS, CHANNELS], tl.float64)
     products = tl.zeros([SPANS, CHANNELS], tl.float64)
     for done in range(0, spans, SPANS):
-        first, second = _load_partials(partials_ptr, channel, channels, done + tl.arange(0, SPANS)[:, None], spans)
-        sums += first
-        products += second
+        index = done + tl.arange(0, SPANS)[:, None]
+        sums += _load_partials(partials_ptr, channel, channels, index, spans, 0, 2)
+        products += _load_partials(partials_ptr, channel, channels, index, spans, 1, 2)
     tl.store(grad_bias_ptr + channel, tl.sum(sums, 0).to(tl.float32), mask=channel < channels)
     tl.store(grad_weight_ptr + channel, tl.sum(products, 0).to(tl.float32), mask=channel < channels)
 
@@ -230,17 +243,18 @@ def parameter_gradients_kernel(
 def input_gradient_kernel(
     grad_ptr, x_ptr, grad_x_ptr, grad_bias_ptr, grad_weight_ptr,
     mean_ptr, variance_ptr, weight_ptr, bias_ptr, rows, channels, span, eps, per_row,
-    RELU: tl.constexpr, ROWS: tl.constexpr, CHANNELS: tl.constexpr, maxnreg: tl.constexpr,
+    RELU: tl.constexpr, ROWS: tl.constexpr, CHANNELS: tl.constexpr, STAGES: tl.constexpr, maxnreg: tl.constexpr,
 ):  # fmt: skip
     channel, first_row, count = _strip(rows, channels, span, CHANNELS)
-    mean, scale, bias, inverse_std = _affine(mean_ptr, variance_ptr, weight_ptr, bias_ptr, channel, channels, eps)
-    through_mean = _per_channel(grad_bias_ptr, channel, channels) * per_row
-    through_variance = _per_channel(grad_weight_ptr, channel, channels) * per_row * inverse_std
-    for done in range(0, count, ROWS):
+    mean, scale, bias, inverse_std = load_affine(mean_ptr, variance_ptr, weight_ptr, bias_ptr, channel, channels, eps)
+    through_mean = per_channel(grad_bias_ptr, channel, channels) * per_row
+    through_variance = per_channel(grad_weight_ptr, channel, channels) * per_row * inverse_std
+    for passed in tl.range(0, count, ROWS, num_stages=STAGES):
+        done = _from_the_end(passed, count, ROWS)
         offsets, inside = _tile(channel, channels, first_row, count, done, ROWS)
         grad, centred = _load(grad_ptr + offsets, inside), _load(x_ptr + offsets, inside) - mean
         if RELU:
-            grad = tl.where(_is_closed(tl.fma(centred, scale, bias), x_ptr.dtype.element_ty), 0.0, grad)
+            grad = tl.where(is_closed(tl.fma(centred, scale, bias), x_ptr.dtype.element_ty), 0.0, grad)
         tl.store(grad_x_ptr + offsets, (grad - through_mean - centred * through_variance) * scale, mask=inside)
 
 
@@ -257,9 +271,11 @@ class _Plan:
             self.totals_tile = TOTALS_TILE | {"SPANS": 8, "CHANNELS": width}
             if self.rows > INTERPRETED_AS_ON_A_GPU or self.channels > INTERPRETED_AS_ON_A_GPU:
                 self.tile = TILE | {"ROWS": min(2**17 // width, triton.next_power_of_2(self.rows)), "CHANNELS": width}
+        # Loads run this far ahead, through at most 48 KB of shared memory. Only aligned ones can.
+        self.tile = self.tile | {"STAGES": 1 if self.channels % 16 else 3 if x.element_size() == 2 else 2}
         self.strips = -(-self.channels // self.tile["CHANNELS"])
         tiles = -(-self.rows // self.tile["ROWS"])
-        self.span = max(1, -(-tiles * self.strips // PROGRAMS)) * self.tile["ROWS"]
+        self.span = max(1, -(-tiles // max(1, PROGRAMS * multiprocessors(x.device) // self.strips))) * self.tile["ROWS"]
         self.spans = -(-self.rows // self.span)
 
     def floats(self, *shape: int) -> Tensor:
@@ -275,15 +291,25 @@ class _Plan:
 
 @opaque("running_mean", "running_variance", "batches")
 def statistics(
-    x: Tensor, running_mean: Tensor | None, running_variance: Tensor | None, batches: Tensor | None, momentum: float
+    x: Tensor,
+    moments: Tensor | None,
+    running_mean: Tensor | None,
+    running_variance: Tensor | None,
+    batches: Tensor | None,
+    momentum: float,
 ) -> tuple[Tensor, Tensor]:
-    """The batch's mean and biased variance. Moves the running statistics and counts the batch, where given."""
+    """The batch's mean and biased variance. Moves the running statistics and counts the batch, where given.
+
+    With the `moments` that a convolution took as it wrote `x`, there is no pass over `x`.
+    """
     plan = _Plan(x)
-    partials, mean, variance = plan.floats(plan.spans, 2), plan.floats(), plan.floats()
-    plan.over_activations(moments_kernel, (x, partials))
+    if moments is None:
+        moments = plan.floats(plan.spans, 3)
+        plan.over_activations(moments_kernel, (x, moments))
+    mean, variance = plan.floats(), plan.floats()
     plan.over_partials(
-        statistics_kernel, partials, mean, variance, running_mean, running_variance, batches,
-        plan.rows, plan.channels, plan.span, plan.spans, momentum,
+        statistics_kernel, moments, mean, variance, running_mean, running_variance, batches,
+        plan.rows, plan.channels, len(moments), momentum,
     )  # fmt: skip
     return mean, variance
 

@@ -4,8 +4,13 @@
 A program owns a tile of output pixels by channels, in both directions. Forward notes which of a window's nine taps won,
 in a byte where PyTorch keeps an int64. Backward writes the 2×2 input pixels that begin at each window's centre. Those
 blocks cover the input once, and only four windows reach each, so it needs neither zero-fill nor atomics.
+
+Given BatchNorm's statistics and parameters, the same kernels also do the norm and the ReLU before the pool, whose
+result is then never stored. Forward keeps each winner as it was before the norm: only winners have a gradient, so
+BatchNorm's sums need no other pixel.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -15,11 +20,18 @@ from torch import Tensor
 
 from ..backend import backend_of
 from ..launch import launch
+from .batch_norm import is_closed, load_affine, per_channel
 from .opaque import opaque
 
-TILE = {"PIXELS": 32, "CHANNELS": 64, "num_warps": 4, "maxnreg": 255}
+TILE = {"PIXELS": 32, "CHANNELS": 64, "num_warps": 8, "maxnreg": 255}
 UNALIGNED_TILE = TILE | {"PIXELS": 4}  # for channel counts that force an address for every element
 INTERPRETED_AS_ON_A_GPU = 256  # with more pixels than this, the interpreter gets larger tiles
+NO_TAP = tl.constexpr(9)  # a closed ReLU sends its window's gradient nowhere
+
+
+@triton.jit
+def _channel(CHANNELS: tl.constexpr):
+    return tl.program_id(1) * CHANNELS + tl.arange(0, CHANNELS)
 
 
 @triton.jit
@@ -27,7 +39,7 @@ def _tile(pixels, height, width, channels, PIXELS: tl.constexpr, CHANNELS: tl.co
     """Each element's offset in the output, its window's centre as an offset, row and column, and whether it exists."""
     pixel = tl.program_id(0).to(tl.int64) * PIXELS + tl.arange(0, PIXELS)[:, None]
     # Left alone, Triton gives a thread 16 channels for the taps' sake, and moves the rest through shared memory.
-    channel = tl.max_contiguous(tl.program_id(1) * CHANNELS + tl.arange(0, CHANNELS), 8)[None, :]
+    channel = tl.max_contiguous(_channel(CHANNELS), 8)[None, :]
     out_height, out_width = (height + 1) // 2, (width + 1) // 2
     line = pixel // out_width
     image = line // out_height
@@ -38,20 +50,39 @@ def _tile(pixels, height, width, channels, PIXELS: tl.constexpr, CHANNELS: tl.co
 
 @triton.jit(do_not_specialize=["pixels", "height", "width"])
 def max_pool_kernel(
-    x_ptr, y_ptr, taps_ptr, pixels, height, width, channels,
+    x_ptr, y_ptr, taps_ptr, winners_ptr, mean_ptr, variance_ptr, weight_ptr, bias_ptr,
+    pixels, height, width, channels, eps,
     PIXELS: tl.constexpr, CHANNELS: tl.constexpr, maxnreg: tl.constexpr,
 ):  # fmt: skip
     """As in PyTorch, the first of equal taps wins, and the last NaN."""
     offsets, centre, y, x, exists = _tile(pixels, height, width, channels, PIXELS, CHANNELS)
     best = tl.full([PIXELS, CHANNELS], float("-inf"), tl.float32)
     best_tap = tl.zeros([PIXELS, CHANNELS], tl.int32) + tl.where(y == 0, 3, 0) + tl.where(x == 0, 1, 0)
+    winner = tl.zeros([PIXELS, CHANNELS], tl.float32)
+    if mean_ptr is not None:
+        mean, scale, bias, _ = load_affine(
+            mean_ptr, variance_ptr, weight_ptr, bias_ptr, _channel(CHANNELS), channels, eps
+        )
     for tap in tl.static_range(9):
         down, right = tap // 3 - 1, tap % 3 - 1
         inside = exists & (y + down >= 0) & (y + down < height) & (x + right >= 0) & (x + right < width)
         pointers = x_ptr + centre + (down * width + right) * channels
-        value = tl.load(pointers, mask=inside, other=float("-inf")).to(tl.float32)
+        pixel = tl.load(pointers, mask=inside, other=float("-inf") if mean_ptr is None else 0.0).to(tl.float32)
+        value = pixel
+        if mean_ptr is not None:  # rounded as if it had been stored, so that the same taps tie
+            value = tl.fma(pixel - mean, scale, bias).to(y_ptr.dtype.element_ty).to(tl.float32)
+            value = tl.where(inside, value, float("-inf"))
         wins = (value > best) | (value != value)
-        best, best_tap = tl.where(wins, value, best), tl.where(wins, tap, best_tap)
+        best, best_tap, winner = (
+            tl.where(wins, value, best),
+            tl.where(wins, tap, best_tap),
+            tl.where(wins, pixel, winner),
+        )
+    if mean_ptr is not None:
+        closed = is_closed(best, y_ptr.dtype.element_ty)
+        best, best_tap = tl.where(closed, 0.0, best), tl.where(closed, NO_TAP, best_tap)
+    if winners_ptr is not None:
+        tl.store(winners_ptr + offsets, winner, mask=exists)
     tl.store(y_ptr + offsets, best, mask=exists)
     if taps_ptr is not None:
         tl.store(taps_ptr + offsets, best_tap.to(tl.uint8), mask=exists)
@@ -73,7 +104,8 @@ def _share(window, TAP: tl.constexpr):
 
 @triton.jit(do_not_specialize=["pixels", "height", "width"])
 def max_pool_gradient_kernel(
-    grad_ptr, other_grad_ptr, taps_ptr, grad_x_ptr, pixels, height, width, channels,
+    grad_ptr, other_grad_ptr, taps_ptr, grad_x_ptr, x_ptr, grad_bias_ptr, grad_weight_ptr,
+    mean_ptr, variance_ptr, weight_ptr, bias_ptr, pixels, height, width, channels, eps, per_row,
     PIXELS: tl.constexpr, CHANNELS: tl.constexpr, maxnreg: tl.constexpr,
 ):  # fmt: skip
     offsets, centre, y, x, exists = _tile(pixels, height, width, channels, PIXELS, CHANNELS)
@@ -83,21 +115,29 @@ def max_pool_gradient_kernel(
     below = _window(grad_ptr, other_grad_ptr, taps_ptr, offsets + out_line, exists & has_below)
     corner = _window(grad_ptr, other_grad_ptr, taps_ptr, offsets + out_line + channels, exists & has_right & has_below)
 
-    upper, lower = grad_x_ptr + centre, grad_x_ptr + centre + width * channels
-    tl.store(upper, _share(own, 4), mask=exists)
-    tl.store(upper + channels, _share(own, 5) + _share(right, 3), mask=exists & (x + 1 < width))
-    tl.store(lower, _share(own, 7) + _share(below, 1), mask=exists & (y + 1 < height))
+    if x_ptr is not None:
+        channel = _channel(CHANNELS)
+        mean, scale, _, inverse_std = load_affine(mean_ptr, variance_ptr, weight_ptr, bias_ptr, channel, channels, eps)
+        through_mean = per_channel(grad_bias_ptr, channel, channels) * per_row
+        through_variance = per_channel(grad_weight_ptr, channel, channels) * per_row * inverse_std
     between_four = _share(own, 8) + _share(right, 6) + _share(below, 2) + _share(corner, 0)
-    tl.store(lower + channels, between_four, mask=exists & (x + 1 < width) & (y + 1 < height))
+    grads = _share(own, 4), _share(own, 5) + _share(right, 3), _share(own, 7) + _share(below, 1), between_four
+    for place in tl.static_range(4):
+        grad, pixel = grads[place], centre + (place // 2 * width + place % 2) * channels
+        inside = exists & (y + place // 2 < height) & (x + place % 2 < width)
+        if x_ptr is not None:
+            centred = tl.load(x_ptr + pixel, mask=inside, other=0.0).to(tl.float32) - mean
+            grad = (grad - through_mean - centred * through_variance) * scale
+        tl.store(grad_x_ptr + pixel, grad, mask=inside)
 
 
-def _launch(kernel: Any, pooled: Tensor, height: int, width: int, *tensors: Tensor | None) -> None:
+def _launch(kernel: Any, pooled: Tensor, size: Sequence[int], tensors: Sequence[Tensor | None], *floats: float) -> None:
     channels = pooled.shape[1]
     pixels, tile = pooled.numel() // channels, UNALIGNED_TILE if channels % 16 else TILE
     if backend_of("norm", pooled.device) == "triton-interpreter" and pixels > INTERPRETED_AS_ON_A_GPU:
         tile = TILE | {"PIXELS": 2048}
     grid = (-(-pixels // tile["PIXELS"]), -(-channels // tile["CHANNELS"]))
-    launch(kernel, grid, pooled.device, *tensors, pixels, height, width, channels, **tile)
+    launch(kernel, grid, pooled.device, *tensors, pixels, *size, channels, *floats, **tile)
 
 
 def _resized(like: Tensor, height: int, width: int) -> Tensor:
@@ -106,18 +146,33 @@ def _resized(like: Tensor, height: int, width: int) -> Tensor:
 
 
 @opaque()
-def max_pool(x: Tensor, with_taps: bool) -> tuple[Tensor, Tensor]:
-    """The output and the winning taps, which are empty unless asked for."""
+def max_pool(x: Tensor, affine: list[Tensor], eps: float, for_backward: bool) -> tuple[Tensor, Tensor, Tensor]:
+    """The output, the winning taps and, with a norm, the winners. The last two are empty unless `for_backward`.
+
+    `affine` is the norm's mean, variance, weight and bias, or empty for a pool alone.
+    """
     height, width = x.shape[2:]
-    y = _resized(x, (height + 1) // 2, (width + 1) // 2)
-    taps = x.new_empty(y.numel() * with_taps, dtype=torch.uint8)
-    _launch(max_pool_kernel, y, height, width, x, y, taps if with_taps else None)
-    return y, taps
+    y, with_winners = _resized(x, (height + 1) // 2, (width + 1) // 2), for_backward and bool(affine)
+    taps = x.new_empty(y.numel() * for_backward, dtype=torch.uint8)
+    winners = torch.empty_like(y) if with_winners else x.new_empty(0)
+    kept = (taps if for_backward else None, winners if with_winners else None)
+    _launch(max_pool_kernel, y, x.shape[2:], (x, y, *kept, *(affine or (None,) * 4)), eps)
+    return y, taps, winners
 
 
 @opaque()
 def max_pool_gradient(grad: Tensor, other_grad: Tensor | None, taps: Tensor, height: int, width: int) -> Tensor:
     """Adds the two gradients of a forked output, and sends them back to an input of that size."""
     grad_x = _resized(grad, height, width)
-    _launch(max_pool_gradient_kernel, grad, height, width, grad, other_grad, taps, grad_x)
+    _launch(max_pool_gradient_kernel, grad, (height, width), (grad, other_grad, taps, grad_x, *[None] * 7), 0.0, 0.0)
+    return grad_x
+
+
+@opaque()
+def norm_pool_gradient(
+    grad: Tensor, taps: Tensor, x: Tensor, sums: list[Tensor], affine: list[Tensor], eps: float, per_row: float
+) -> Tensor:
+    """Back through the pool, the ReLU and the norm. The arguments are those of the norm's own `input_gradient`."""
+    grad_x = torch.empty_like(x)
+    _launch(max_pool_gradient_kernel, grad, x.shape[2:], (grad, None, taps, grad_x, x, *sums, *affine), eps, per_row)
     return grad_x

@@ -81,9 +81,9 @@ def test_any_shape_and_type_matches_fp64(device, shape, dtype, seed, at_block_en
     check(device, state, x, residual if at_block_end else None, grads[: 1 + at_block_end])
 
 
-@pytest.mark.parametrize("programs", [1, 4, 1024])
-def test_spans_of_several_tiles_and_many_spans_match_fp64(device, monkeypatch, programs):
-    monkeypatch.setattr(pytest.importorskip("ops.kernels.batch_norm"), "PROGRAMS", programs)
+@pytest.mark.parametrize("units", [0, 2, 512])
+def test_spans_of_several_tiles_and_many_spans_match_fp64(device, monkeypatch, units):
+    monkeypatch.setattr(pytest.importorskip("ops.kernels.batch_norm"), "multiprocessors", lambda _: units)
     check(device, *make_case((5, 16, 11, 13), torch.float32))
 
 

@@ -18,6 +18,8 @@ TARGETS = {
     "gfx90a": ("hip", "gfx90a", 64),
     "gfx942": ("hip", "gfx942", 64),
 }
+# What one program may have: CUDA's table of compute capabilities, and the LDS of a CDNA compute unit.
+SHARED_BYTES = {"sm_80": 163 * 1024, "sm_90": 227 * 1024, "sm_100": 227 * 1024, "gfx90a": 2**16, "gfx942": 2**16}
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,7 @@ class Binary:
     arguments: tuple  # the names of those that are not compiled in as constants
     threads: int
     spilled: int  # bytes of stack and local memory (NVIDIA), or of scratch (AMD)
+    shared: int  # bytes of shared memory
     code: bytes | str  # a cubin, or AMDGCN
 
     @cached_property
@@ -39,22 +42,23 @@ class Binary:
         return f"{self.kernel} for {self.target} with {self.options}"
 
 
-def compile_launches(workload):
-    """Every distinct launch that `workload()` makes on meta tensors, compiled for every target.
+def compile_launches(workload, *arguments, targets=tuple(TARGETS)):
+    """Every distinct launch that `workload(*arguments)` makes on meta tensors, compiled for each target.
 
     `workload` is a module-level function. It runs in a new process, because this one may be interpreting.
     """
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(_compile_all, workload.__module__, workload.__name__).result()
+        return pool.submit(_compile_all, workload.__module__, workload.__name__, arguments, targets).result()
 
 
-def _compile_all(module, function):
+def _compile_all(module, function, arguments, targets):
     from triton.backends.compiler import GPUTarget
 
     with record_launches() as launches:
-        getattr(importlib.import_module(module), function)()
+        getattr(importlib.import_module(module), function)(*arguments)
     binaries = {}
-    for name, target in TARGETS.items():
+    for name in targets:
+        target = TARGETS[name]
         for launch in launches:
             source, options = _specialise(launch, GPUTarget(*target))
             key = (name, source.hash(), options.hash())
@@ -87,7 +91,8 @@ def _compile(launch, source, options, name, target):
         sizes = re.search(r"\.private_segment_fixed_size:\s+(\d+)", code).groups()
     arguments = tuple(argument for argument, kind in source.signature.items() if kind != "constexpr")
     threads = options.num_warps * target.warp_size
-    return Binary(launch.kernel.__name__, name, launch.options, arguments, threads, sum(map(int, sizes)), code)
+    spilled, shared = sum(map(int, sizes)), compiled.metadata.shared
+    return Binary(launch.kernel.__name__, name, launch.options, arguments, threads, spilled, shared, code)
 
 
 def _cuobjdump(cubin, option):
@@ -104,3 +109,4 @@ def assert_fit_every_target(binaries):
     assert {binary.target for binary in binaries} == set(TARGETS)
     assert [binary for binary in binaries if binary.spilled] == []
     assert [binary for binary in binaries if binary.threads > 1024] == []
+    assert [binary for binary in binaries if binary.shared > SHARED_BYTES[binary.target]] == []

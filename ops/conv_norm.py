@@ -1,0 +1,252 @@
+"""A convolution with its BatchNorm as one op, in the three forms that a bottleneck needs. See docs/conv.md.
+
+They work on the parameters and buffers of ordinary layers. In evaluation they have no gradient.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from . import portable_fold
+from .backend import uses_kernels
+from .batch_norm import averaged, given_gradients, is_synced, normalize, pool_over_ranks, running_update
+from .memory_layout import channels_last, rows_of
+from .tiles import Tiles
+
+HALF_TYPES = (torch.float16, torch.bfloat16)
+_NO_SECOND_DERIVATIVE = ("a folded convolution", "ops.conv=reference")
+
+
+class ConvNorm(NamedTuple):
+    conv: nn.Conv2d
+    norm: nn.BatchNorm2d
+    weight: Tensor  # the convolution's, rounded to the type of the activations
+    tiles: list[int]
+
+
+class Handoff(NamedTuple):
+    """A block's output on its way to the next block, and to nobody else.
+
+    With `gates`, the backward of its ReLU is left to that one consumer, which saves a pass over the gradient.
+    """
+
+    values: Tensor
+    gates: Tensor | None = None
+    twin: Tensor | None = None  # the second output of a layer that forks
+
+    def fork(self) -> tuple[Tensor, Tensor]:
+        """Ordinary tensors, for anyone to use."""
+        if self.gates is not None:
+            return _Gate.apply(self.values, self.gates)
+        return self.values, self.values if self.twin is None else self.twin
+
+
+def has_kernels(x: Tensor) -> bool:
+    return x.dtype in HALF_TYPES and uses_kernels("conv", x.device)
+
+
+def conv_norms(layers: Sequence[tuple[nn.Conv2d, nn.BatchNorm2d, Tiles | None]], dtype: torch.dtype) -> list[ConvNorm]:
+    """Rounds all their weights in one launch."""
+    weights = [conv.weight.detach() for conv, _, _ in layers]
+    rounded = [torch.empty_like(weight, dtype=dtype) for weight in weights]
+    torch._foreach_copy_(rounded, weights)
+    return [
+        ConvNorm(conv, norm, channels_last(weight), list(tiles or ()))
+        for (conv, norm, tiles), weight in zip(layers, rounded, strict=True)
+    ]
+
+
+def pointwise(layer: ConvNorm, x: Handoff, stride: int) -> tuple[Tensor, Tensor]:
+    """`relu(norm(conv(x)))` for a 1×1 convolution, in the kernels, and every `stride`-th pixel of `x`.
+
+    Those are for the shortcut. Their gradient comes back through this op, which is then the one consumer of `x`.
+    """
+    values = channels_last(x.values)
+    if not layer.norm.training:
+        return folded(layer, values, relu=True).values, every_nth_pixel(values, stride)
+    z, moments, shortcut = _Pointwise.apply(values, layer.conv.weight, layer.weight, x.gates, stride, layer.tiles)
+    return normalize(layer.norm, z, None, moments, relu=True)[0], shortcut
+
+
+def every_nth_pixel(x: Tensor, stride: int) -> Tensor:
+    return x if stride == 1 else x[:, :, ::stride, ::stride]
+
+
+def grouped(layer: ConvNorm, x: Tensor) -> Tensor:
+    """`relu(norm(conv(x)))` for a grouped 3×3 convolution, in the kernels."""
+    from .kernels import grouped as kernels
+
+    x, stride, norm = channels_last(x), layer.conv.stride[0], layer.norm
+    if not norm.training:
+        return kernels.convolve(x, stride, layer.weight, _running_affine(norm), norm.eps, layer.tiles)[0]
+    z, moments = _Grouped.apply(x, layer.conv.weight, layer.weight, stride, layer.tiles)
+    return normalize(norm, z, None, moments, relu=True)[0]
+
+
+def stock_convolution(layer: ConvNorm, x: Tensor) -> Tensor:
+    """torch's own, spared a cast of its weight."""
+    conv = layer.conv
+    weight = _Rounded.apply(conv.weight, layer.weight)
+    return F.conv2d(x, weight, None, conv.stride, conv.padding, conv.dilation, conv.groups)
+
+
+def folded(layer: ConvNorm, x: Tensor, residual: Tensor | None = None, *, relu: bool) -> Handoff:
+    """`relu(norm(conv(x)) + residual)` for a 1×1 convolution, whose own result is never stored.
+
+    The convolution's stride is not applied: give it `every_nth_pixel`, which it reads in place.
+    """
+    form, norm = _form_for(x), layer.norm
+    x = x if x.stride(1) == 1 else channels_last(x)
+    residual = None if residual is None else channels_last(residual)
+    if not norm.training:
+        y, _ = form.convolve(x, layer.weight, residual, _running_affine(norm), norm.eps, relu, False, layer.tiles)
+        return Handoff(y)
+    mean, variance, *kept = form.statistics(x.detach(), layer.weight, layer.tiles, *running_update(norm))
+    drift = all_rows = None
+    if is_synced(norm):
+        own_mean = mean
+        mean, variance, all_rows = pool_over_ranks(norm, mean, variance, rows_of(x))
+        drift = own_mean - mean
+    with_gates = relu and torch.is_grad_enabled()
+    leaves, settings = (
+        (x, residual, layer.conv.weight, norm.weight, norm.bias),
+        (norm.eps, relu, with_gates, layer.tiles),
+    )
+    y, gates = _Fold.apply(*leaves, layer.weight, mean, variance, *kept, drift, all_rows, settings)
+    return Handoff(y, gates if with_gates else None)
+
+
+def _form_for(x: Tensor) -> Any:
+    if not has_kernels(x):
+        return portable_fold
+    from .kernels import fold
+
+    return fold
+
+
+def _running_affine(norm: nn.BatchNorm2d) -> list[Tensor]:
+    return [norm.get_buffer("running_mean"), norm.get_buffer("running_var"), norm.weight.detach(), norm.bias.detach()]
+
+
+def _laid_out_as(weight: Tensor, grad: Tensor) -> Tensor:
+    return grad.as_strided(weight.shape, weight.stride())
+
+
+class _Rounded(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, weight: Tensor, rounded: Tensor) -> Tensor:
+        ctx.dtype = weight.dtype
+        return rounded.view_as(rounded)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return grad.to(ctx.dtype), None
+
+
+class _Gate(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, values: Tensor, gates: Tensor) -> tuple[Tensor, Tensor]:
+        ctx.form = _form_for(values)
+        ctx.save_for_backward(gates)
+        ctx.set_materialize_grads(False)
+        return values.view_as(values), values.view_as(values)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, None]:
+        grad, other = given_gradients(grads, *_NO_SECOND_DERIVATIVE)
+        return None if grad is None else ctx.form.gate(grad, other, *ctx.saved_tensors), None
+
+
+class _Pointwise(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, _weight: Tensor, rounded: Tensor, gates: Tensor | None, stride: int, tiles: list[int]
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        from .kernels import pointwise as kernels
+
+        z, moments = kernels.convolve(x, rounded, tiles)
+        ctx.stride, ctx.tiles = stride, tiles
+        ctx.save_for_backward(x, rounded, gates)
+        ctx.mark_non_differentiable(moments)
+        ctx.set_materialize_grads(False)
+        return z, moments, x[:, :, ::stride, ::stride]
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor, _moments: object, shortcut: Tensor | None) -> tuple[Tensor | None, ...]:
+        from .kernels import pointwise as kernels
+
+        x, rounded, gates = ctx.saved_tensors
+        grad, shortcut = channels_last(grad), None if shortcut is None else channels_last(shortcut)
+        grad_weight = _laid_out_as(rounded, kernels.weight_gradient(grad, x, ctx.tiles))
+        grad_x = kernels.input_gradient(grad, rounded, shortcut, ctx.stride, gates, ctx.tiles)
+        return grad_x, grad_weight, None, None, None, None
+
+
+class _Grouped(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, _weight: Tensor, rounded: Tensor, stride: int, tiles: list[int]
+    ) -> tuple[Tensor, Tensor]:
+        from .kernels import grouped as kernels
+
+        z, moments = kernels.convolve(x, stride, rounded, [], 0.0, tiles)
+        ctx.stride, ctx.tiles = stride, tiles
+        ctx.save_for_backward(x, rounded)
+        ctx.mark_non_differentiable(moments)
+        ctx.set_materialize_grads(False)
+        return z, moments
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor, _moments: object) -> tuple[Tensor | None, ...]:
+        from .kernels import grouped as kernels
+
+        x, rounded = ctx.saved_tensors
+        grad_x, grad_weight = kernels.gradients(channels_last(grad), x, ctx.stride, rounded, ctx.tiles)
+        return grad_x, _laid_out_as(rounded, grad_weight), None, None, None
+
+
+class _Fold(torch.autograd.Function):
+    """Takes the statistics as constants, and allows for them in backward. That expects a gradient already gated."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        residual: Tensor | None,
+        _weight: Tensor,
+        gamma: Tensor,
+        beta: Tensor,
+        rounded: Tensor,
+        mean: Tensor,
+        variance: Tensor,
+        centre: Tensor,
+        projected: Tensor,
+        drift: Tensor | None,
+        all_rows: Tensor | None,
+        settings: tuple[float, bool, bool, list[int]],
+    ) -> tuple[Tensor, Tensor]:
+        ctx.eps, relu, with_gates, ctx.tiles = settings
+        ctx.form, ctx.has_residual, affine = _form_for(x), residual is not None, [mean, variance, gamma, beta]
+        y, gates = ctx.form.convolve(x, rounded, residual, affine, ctx.eps, relu, with_gates, ctx.tiles)
+        ctx.save_for_backward(x, rounded, drift, all_rows, projected, centre, gamma, variance)
+        ctx.mark_non_differentiable(gates)
+        ctx.set_materialize_grads(False)
+        return y, gates
+
+    @staticmethod
+    def backward(ctx: Any, given: Tensor | None, _gates: object) -> tuple[Tensor | None, ...]:
+        grad, _ = given_gradients((given,), *_NO_SECOND_DERIVATIVE)
+        if grad is None:
+            return (None,) * 13
+        x, rounded, drift, all_rows, projected, centre, gamma, variance = ctx.saved_tensors
+        grad_beta, grad_gamma, *terms = ctx.form.gradient_sums(
+            grad, x, rounded, centre, variance, drift, ctx.eps, ctx.tiles
+        )
+        sums, per_row = averaged([grad_beta, grad_gamma], rows_of(x), all_rows)
+        terms, synced = [*terms, projected, centre, gamma, variance], [] if drift is None else [grad_beta, drift]
+        grad_x, grad_weight = ctx.form.gradients(grad, x, rounded, terms, sums, synced, ctx.eps, per_row, ctx.tiles)
+        grad_residual = grad if ctx.has_residual else None
+        return grad_x, grad_residual, _laid_out_as(rounded, grad_weight), grad_gamma, grad_beta, *[None] * 8

@@ -1,0 +1,109 @@
+# mypy: allow-untyped-defs
+"""A 1×1 convolution with its BatchNorm folded in: one matrix product each way, and no pre-norm tensor in between.
+
+These two kernels pass over the activations. fold_algebra.py prepares their small operands, and docs/conv.md has the
+formulas.
+"""
+
+from collections.abc import Sequence
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ..launch import launch
+from ..memory_layout import rows_of
+from .batch_norm import is_closed, load_affine, per_channel
+from .fold_algebra import factors, gradient_sums, statistics
+from .gates import gate, gate_bytes
+from .matmul import accumulate, constants, convolution, elements, layout_of, like_images, output_tile, tile_count
+from .opaque import opaque
+
+__all__ = ["convolve", "gate", "gradient_sums", "gradients", "statistics"]  # as in portable_fold.py
+
+
+@triton.jit(do_not_specialize=["rows"])
+def fold_kernel(
+    x_ptr, weight_ptr, residual_ptr, y_ptr, gates_ptr, mean_ptr, variance_ptr, gamma_ptr, beta_ptr,
+    rows, inputs, outputs, layout, eps, RELU: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, maxnreg: tl.constexpr,
+):  # fmt: skip
+    row, column = output_tile(outputs, ROWS, COLUMNS)
+    z = convolution(x_ptr, layout, row, rows, inputs, weight_ptr, column, outputs, DEPTH)
+    mean, scale, bias, _ = load_affine(mean_ptr, variance_ptr, gamma_ptr, beta_ptr, column, outputs, eps)
+    # From here on in runs of eight channels, so that one thread has all of a 16-byte store and of a byte of gates.
+    y = tl.reshape(tl.fma(z - mean, scale, bias), [ROWS, COLUMNS // 8, 8])
+    runs, exist = gate_bytes(row, rows, outputs, COLUMNS)
+    offsets, inside = runs[:, :, None] * 8 + tl.arange(0, 8)[None, None, :], exist[:, :, None]
+    if residual_ptr is not None:
+        y = tl.load(residual_ptr + offsets, mask=inside, other=0.0).to(tl.float32) + y
+    if RELU:
+        closed = is_closed(y, y_ptr.dtype.element_ty)
+        y = tl.where(closed, 0.0, y)
+        if gates_ptr is not None:
+            bits = closed.to(tl.int32) << tl.arange(0, 8)[None, None, :]
+            tl.store(gates_ptr + runs, tl.sum(bits, 2).to(tl.uint8), mask=exist)
+    tl.store(y_ptr + offsets, y, mask=inside)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def fold_gradient_kernel(
+    grad_ptr, x_ptr, factors_ptr, offset_ptr, unscale_ptr, grad_x_ptr, rows, inputs, outputs, layout,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, maxnreg: tl.constexpr,
+):  # fmt: skip
+    """(grad · A + x · K + offset) × unscale, where `factors` is A above K."""
+    row, column = output_tile(inputs, ROWS, COLUMNS)
+    through_variance_ptr = factors_ptr + outputs * inputs
+    grad = tl.zeros([ROWS, COLUMNS], tl.float32)
+    grad = accumulate(grad, grad_ptr, None, row, rows, outputs, factors_ptr, column, inputs, DEPTH)
+    grad = accumulate(grad, x_ptr, layout, row, rows, inputs, through_variance_ptr, column, inputs, DEPTH)
+    grad = (grad + per_channel(offset_ptr, column, inputs)) * tl.load(unscale_ptr)
+    offsets, inside = elements(row, column, rows, inputs)
+    tl.store(grad_x_ptr + offsets, grad, mask=inside)
+
+
+@opaque()
+def convolve(
+    x: Tensor,
+    weight: Tensor,
+    residual: Tensor | None,
+    affine: list[Tensor],
+    eps: float,
+    relu: bool,
+    with_gates: bool,
+    tiles: Sequence[int],
+) -> tuple[Tensor, Tensor]:
+    """The output and the ReLU's bits, which are empty unless asked for. `affine` is mean, variance, γ and β."""
+    rows, (outputs, inputs) = rows_of(x), weight.shape[:2]
+    y, options = like_images(x, outputs), constants(tiles, rows, outputs, inputs)
+    gates = x.new_empty((rows * with_gates, outputs // 8), dtype=torch.uint8)
+    launch(
+        fold_kernel, (tile_count(options, rows, outputs),), x.device,
+        x, weight, residual, y, gates if with_gates else None, *affine,
+        rows, inputs, outputs, layout_of(x), eps, RELU=relu, **options,
+    )  # fmt: skip
+    return y, gates
+
+
+@opaque()
+def gradients(
+    grad: Tensor,
+    x: Tensor,
+    weight: Tensor,
+    terms: list[Tensor],
+    sums: list[Tensor],
+    synced: list[Tensor],
+    eps: float,
+    per_row: float,
+    tiles: Sequence[int],
+) -> tuple[Tensor, Tensor]:
+    """Those of `x` and, in fp32, of the weight. The arguments are explained at `factors`."""
+    rows, (outputs, inputs) = rows_of(x), weight.shape[:2]
+    grad_weight, *operands = factors(weight, terms, sums, synced, rows, eps, per_row)
+    grad_x, options = like_images(grad, inputs), constants(tiles, rows, inputs, outputs)
+    launch(
+        fold_gradient_kernel, (tile_count(options, rows, inputs),), x.device,
+        grad, x, *operands, grad_x, rows, inputs, outputs, layout_of(x), **options,
+    )  # fmt: skip
+    return grad_x, grad_weight

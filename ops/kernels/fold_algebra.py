@@ -1,0 +1,309 @@
+# mypy: allow-untyped-defs
+"""The small matrices of a folded convolution, in fp32. docs/conv.md derives them, under the same letters.
+
+The weight W is (outputs, inputs), and is the rounded one that the products really use.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ..backend import backend_of
+from ..launch import launch
+from ..memory_layout import rows_of
+from .batch_norm import store_statistics
+from .matmul import column_sums, elements, floats, outer_products, output_tile, rounded, tile_count
+from .opaque import opaque
+
+# Kernels that add up partial sums and reduce along the rows of a matrix. Small matrices come in many spans.
+MANY_SPANS = {"SPANS": 32, "ROWS": 1, "COLUMNS": 64, "num_warps": 4, "maxnreg": 255}
+FEW_SPANS = {"SPANS": 4, "ROWS": 2, "COLUMNS": 256, "num_warps": 4, "maxnreg": 255}
+PRODUCT = {"ROWS": 64, "COLUMNS": 64, "DEPTH": 32, "num_warps": 4, "num_stages": 2, "maxnreg": 255}
+INTERPRETED_AS_ON_A_GPU = 96  # with more inputs than this, the interpreter gets larger tiles
+
+
+@triton.jit
+def _load(pointer, row, column, rows, columns):
+    offsets, inside = elements(row, column, rows, columns)
+    return tl.load(pointer + offsets, mask=inside, other=0.0).to(tl.float32)
+
+
+@triton.jit
+def _store(pointer, row, column, rows, columns, value):
+    offsets, inside = elements(row, column, rows, columns)
+    tl.store(pointer + offsets, value, mask=inside)
+
+
+@triton.jit
+def _vector(pointer, index, length):
+    return tl.load(pointer + index, mask=index < length, other=0.0)
+
+
+@triton.jit
+def _total(partials_ptr, row, column, rows, columns, spans, SPANS: tl.constexpr):
+    """A tile of the sum of a (spans, rows, columns) tensor over its spans."""
+    offsets, inside = elements(row, column, rows, columns)
+    total = tl.zeros([SPANS, row.shape[0], column.shape[0]], tl.float32)
+    for done in range(0, spans, SPANS):
+        span = done + tl.arange(0, SPANS)[:, None, None]
+        pointers = partials_ptr + span.to(tl.int64) * rows * columns + offsets[None, :, :]
+        total += tl.load(pointers, mask=(span < spans) & inside[None, :, :], other=0.0)
+    return tl.sum(total, 0)
+
+
+@triton.jit
+def _vector_total(partials_ptr, index, length, spans, SPANS: tl.constexpr):
+    total = tl.zeros([SPANS, index.shape[0]], tl.float32)
+    for done in range(0, spans, SPANS):
+        total += _load(partials_ptr, done + tl.arange(0, SPANS), index, spans, length)
+    return tl.sum(total, 0)
+
+
+@triton.jit
+def _exact_dot(rounded, precise, total):
+    """An fp32 product on tensor cores. TF32 holds a 16-bit value exactly, and any other in two pieces."""
+    high = (precise.to(tl.int32, bitcast=True) & -8192).to(tl.float32, bitcast=True)
+    return tl.dot(rounded, high, tl.dot(rounded, precise - high, total))
+
+
+@triton.jit(do_not_specialize=["count", "spans"])
+def covariance_kernel(
+    products_ptr, sums_ptr, shifts_ptr, covariance_ptr, centre_ptr, count, inputs, spans,
+    SPANS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, maxnreg: tl.constexpr,
+):  # fmt: skip
+    """C and ā, from (a − shift)ᵀ a. With one side shifted, a large mean is never squared."""
+    row, column = output_tile(inputs, ROWS, COLUMNS)
+    count = count.to(tl.float32)
+    miss = tl.div_rn(_vector_total(sums_ptr, row, inputs, spans, SPANS), count)
+    centre = _vector(shifts_ptr, column, inputs) + tl.div_rn(
+        _vector_total(sums_ptr, column, inputs, spans, SPANS), count
+    )
+    moment = tl.div_rn(_total(products_ptr, row, column, inputs, inputs, spans, SPANS), count)
+    _store(covariance_ptr, row, column, inputs, inputs, moment - miss[:, None] * centre[None, :])
+    tl.store(centre_ptr + column, centre, mask=(column < inputs) & (tl.min(row, 0) == 0))
+
+
+@triton.jit
+def projection_kernel(
+    weight_ptr, covariance_ptr, projected_ptr, inputs, outputs,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, maxnreg: tl.constexpr,
+):  # fmt: skip
+    """W C."""
+    row, column = output_tile(inputs, ROWS, COLUMNS)
+    total = tl.zeros([ROWS, COLUMNS], tl.float32)
+    for done in range(0, inputs, DEPTH):
+        term = done + tl.arange(0, DEPTH)
+        covariance = tl.trans(_load(covariance_ptr, column, term, inputs, inputs))
+        total = _exact_dot(_load(weight_ptr, row, term, outputs, inputs), covariance, total)
+    _store(projected_ptr, row, column, outputs, inputs, total)
+
+
+@triton.jit(do_not_specialize=["count"])
+def fold_statistics_kernel(
+    weight_ptr, projected_ptr, centre_ptr, mean_ptr, variance_ptr, running_mean_ptr, running_variance_ptr, batches_ptr,
+    count, inputs, outputs, momentum,
+    SPANS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, maxnreg: tl.constexpr,
+):  # fmt: skip
+    row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    mean, variance = tl.zeros([ROWS, COLUMNS], tl.float32), tl.zeros([ROWS, COLUMNS], tl.float32)
+    for done in range(0, inputs, COLUMNS):
+        column = done + tl.arange(0, COLUMNS)
+        weight = _load(weight_ptr, row, column, outputs, inputs)
+        mean += weight * _vector(centre_ptr, column, inputs)[None, :]
+        variance += weight * _load(projected_ptr, row, column, outputs, inputs)
+    store_statistics(
+        mean_ptr, variance_ptr, running_mean_ptr, running_variance_ptr, batches_ptr,
+        row, outputs, tl.sum(mean, 1), tl.sum(variance, 1), count.to(tl.float32), momentum,
+    )  # fmt: skip
+
+
+@triton.jit
+def _inverse_std(variance_ptr, channel, channels, eps):
+    variance = _vector(variance_ptr, channel, channels)
+    return tl.div_rn(tl.full(variance.shape, 1.0, tl.float32), tl.sqrt_rn(variance + eps))
+
+
+@triton.jit(do_not_specialize=["spans"])
+def fold_sums_kernel(
+    products_ptr, sums_ptr, weight_ptr, centre_ptr, variance_ptr, drift_ptr,
+    moments_ptr, grad_beta_ptr, grad_gamma_ptr, lengths_ptr, inputs, outputs, spans, eps,
+    SPANS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, maxnreg: tl.constexpr,
+):  # fmt: skip
+    """M, dβ and dγ, and the length of each row of W."""
+    row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    grad_beta = _vector_total(sums_ptr, row, outputs, spans, SPANS)
+    along, squares = tl.zeros([ROWS, COLUMNS], tl.float32), tl.zeros([ROWS, COLUMNS], tl.float32)
+    for done in range(0, inputs, COLUMNS):
+        column = done + tl.arange(0, COLUMNS)
+        moment = _total(products_ptr, row, column, outputs, inputs, spans, SPANS)
+        moment -= grad_beta[:, None] * _vector(centre_ptr, column, inputs)[None, :]
+        _store(moments_ptr, row, column, outputs, inputs, moment)
+        weight = _load(weight_ptr, row, column, outputs, inputs)
+        along += weight * moment
+        squares += weight * weight
+    grad_gamma = tl.sum(along, 1)
+    if drift_ptr is not None:
+        grad_gamma += _vector(drift_ptr, row, outputs) * grad_beta
+    tl.store(grad_beta_ptr + row, grad_beta, mask=row < outputs)
+    tl.store(grad_gamma_ptr + row, grad_gamma * _inverse_std(variance_ptr, row, outputs, eps), mask=row < outputs)
+    tl.store(lengths_ptr + row, tl.sqrt(tl.sum(squares, 1)), mask=row < outputs)
+
+
+@triton.jit
+def _k_and_t(gamma_ptr, variance_ptr, grad_gamma_ptr, channel, outputs, eps, per_row):
+    inverse_std = _inverse_std(variance_ptr, channel, outputs, eps)
+    k = _vector(gamma_ptr, channel, outputs) * inverse_std
+    return k, k * inverse_std * (_vector(grad_gamma_ptr, channel, outputs) * per_row)
+
+
+@triton.jit
+def _power_of_two(exponent):
+    return ((exponent + 127) << 23).to(tl.float32, bitcast=True)
+
+
+@triton.jit(do_not_specialize=["count"])
+def factors_kernel(
+    weight_ptr, moments_ptr, lengths_ptr, projected_ptr, centre_ptr, gamma_ptr, variance_ptr,
+    grad_beta_ptr, grad_gamma_ptr, own_grad_beta_ptr, drift_ptr,
+    grad_weight_ptr, factors_ptr, offsets_ptr, unscale_ptr, count, inputs, outputs, eps, per_row,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, maxnreg: tl.constexpr,
+):  # fmt: skip
+    """A tile of K, or of A and dW, with its share of the input gradient's constant term. K's are slow, and go first."""
+    # With a tiny γ both would underflow in fp16, so a bound on their elements is scaled to just under 2^15.
+    a_bound, k_bound = tl.zeros([512], tl.float32), tl.zeros([512], tl.float32)
+    for done in range(0, outputs, 512):
+        channel = done + tl.arange(0, 512)
+        ks, ts = _k_and_t(gamma_ptr, variance_ptr, grad_gamma_ptr, channel, outputs, eps, per_row)
+        length = _vector(lengths_ptr, channel, outputs)
+        a_bound = tl.maximum(a_bound, tl.abs(ks) * length)  # a NaN that this drops still reaches A and K
+        k_bound += tl.abs(ts) * length * length
+    bound = tl.maximum(tl.max(a_bound, 0), tl.sum(k_bound, 0))
+    exponent = tl.minimum(14 + 127 - ((bound.to(tl.int32, bitcast=True) >> 23) & 255), 60)
+    scale = _power_of_two(exponent)
+    dtype: tl.constexpr = factors_ptr.dtype.element_ty
+    if tl.program_id(0) == 0:
+        tl.store(unscale_ptr, _power_of_two(-exponent))
+
+    row, column = output_tile(inputs, ROWS, COLUMNS)
+    band, k_bands = tl.program_id(0) // tl.cdiv(inputs, COLUMNS), tl.cdiv(inputs, ROWS)
+    # The constant comes from the factors as they are rounded. From the exact ones it would not cancel their products.
+    if band < k_bands:
+        total = tl.zeros([ROWS, COLUMNS], tl.float32)
+        for done in range(0, outputs, DEPTH):
+            term = done + tl.arange(0, DEPTH)
+            _, term_t = _k_and_t(gamma_ptr, variance_ptr, grad_gamma_ptr, term, outputs, eps, per_row)
+            weighted = _load(weight_ptr, term, column, outputs, inputs) * (-scale * term_t)[:, None]
+            total = _exact_dot(tl.trans(_load(weight_ptr, term, row, outputs, inputs)), weighted, total)
+        factor = rounded(total, dtype)
+        _store(factors_ptr + outputs * inputs, row, column, inputs, inputs, factor)
+        offset = column_sums(factor.to(tl.float32) * _vector(centre_ptr, row, inputs)[:, None])
+    else:
+        row -= k_bands * ROWS
+        k, t = _k_and_t(gamma_ptr, variance_ptr, grad_gamma_ptr, row, outputs, eps, per_row)
+        mean_grad, weight = (
+            _vector(grad_beta_ptr, row, outputs) * per_row,
+            _load(weight_ptr, row, column, outputs, inputs),
+        )
+        factor = rounded(weight * (scale * k)[:, None], dtype)
+        _store(factors_ptr, row, column, outputs, inputs, factor)
+        terms = factor.to(tl.float32) * mean_grad[:, None]
+        grad_weight = _load(moments_ptr, row, column, outputs, inputs) * k[:, None]
+        grad_weight -= _load(projected_ptr, row, column, outputs, inputs) * (t * count)[:, None]
+        if drift_ptr is not None:  # over one rank's rows, the pre-norm gradient does not sum to zero
+            pull = t * _vector(drift_ptr, row, outputs)
+            terms += weight * (scale * pull)[:, None]
+            leftover = k * (_vector(own_grad_beta_ptr, row, outputs) - mean_grad * count) - pull * count
+            grad_weight += leftover[:, None] * _vector(centre_ptr, column, inputs)[None, :]
+        _store(grad_weight_ptr, row, column, outputs, inputs, grad_weight)
+        offset = column_sums(terms)
+    tl.store(offsets_ptr + band * inputs + column, -offset, mask=column < inputs)
+
+
+def _options(tile: dict[str, Any], weight: Tensor) -> dict[str, Any]:
+    inputs = weight.shape[1]
+    if backend_of("conv", weight.device) != "triton-interpreter" or inputs <= INTERPRETED_AS_ON_A_GPU:
+        return tile
+    larger = {"SPANS": 2, "ROWS": 512, "COLUMNS": min(512, triton.next_power_of_2(inputs)), "DEPTH": 512}
+    return {name: larger.get(name, size) for name, size in tile.items()}
+
+
+def _over_spans(spans: int, weight: Tensor) -> dict[str, Any]:
+    return _options(MANY_SPANS if spans >= MANY_SPANS["SPANS"] else FEW_SPANS, weight)
+
+
+@opaque("running_mean", "running_variance", "batches")
+def statistics(
+    x: Tensor,
+    weight: Tensor,
+    tiles: Sequence[int],
+    running_mean: Tensor | None,
+    running_variance: Tensor | None,
+    batches: Tensor | None,
+    momentum: float,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The mean and biased variance that the convolution's result would have, then ā and W C for backward."""
+    rows, (outputs, inputs), device = rows_of(x), weight.shape[:2], x.device
+    partials = outer_products(x, x, tiles, with_sums=True, shifted=True)
+    covariance, centre, projected = floats(x, inputs, inputs), floats(x, inputs), floats(x, outputs, inputs)
+    mean, variance, spans = floats(x, outputs), floats(x, outputs), len(partials.products)
+    options = _over_spans(spans, weight)
+    grid = (tile_count(options, inputs, inputs),)
+    launch(covariance_kernel, grid, device, *partials, covariance, centre, rows, inputs, spans, **options)
+    options = _options(PRODUCT, weight)
+    grid = (tile_count(options, outputs, inputs),)
+    launch(projection_kernel, grid, device, weight, covariance, projected, inputs, outputs, **options)
+    options = _options(FEW_SPANS, weight)
+    launch(
+        fold_statistics_kernel, (triton.cdiv(outputs, options["ROWS"]),), device,
+        weight, projected, centre, mean, variance, running_mean, running_variance, batches,
+        rows, inputs, outputs, momentum, **options,
+    )  # fmt: skip
+    return mean, variance, centre, projected
+
+
+@opaque()
+def gradient_sums(
+    grad: Tensor,
+    x: Tensor,
+    weight: Tensor,
+    centre: Tensor,
+    variance: Tensor,
+    drift: Tensor | None,
+    eps: float,
+    tiles: Sequence[int],
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """dβ, dγ, M and the lengths of W's rows. In a synced norm, `drift` is this rank's mean less the pooled one."""
+    outputs, inputs = weight.shape[:2]
+    products, sums, _ = outer_products(grad, x, tiles, with_sums=True)
+    moments, (grad_beta, grad_gamma, lengths) = floats(x, outputs, inputs), (floats(x, outputs) for _ in range(3))
+    options = _over_spans(len(products), weight)
+    launch(
+        fold_sums_kernel, (triton.cdiv(outputs, options["ROWS"]),), x.device,
+        products, sums, weight, centre, variance, drift, moments, grad_beta, grad_gamma, lengths,
+        inputs, outputs, len(products), eps, **options,
+    )  # fmt: skip
+    return grad_beta, grad_gamma, moments, lengths
+
+
+def factors(
+    weight: Tensor, terms: list[Tensor], sums: list[Tensor], synced: list[Tensor], rows: int, eps: float, per_row: float
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """dW, then the input gradient's factors, its constant term, and what undoes the scale of both.
+
+    `terms` are M, the lengths, W C, ā, γ and the variance. `sums` are dβ and dγ, which `per_row` turns into means.
+    `synced` is empty, or this rank's own dβ and its drift.
+    """
+    (outputs, inputs), options = weight.shape[:2], _options(PRODUCT, weight)
+    bands = triton.cdiv(inputs, options["ROWS"]) + triton.cdiv(outputs, options["ROWS"])
+    grad_weight, offsets, unscale = floats(weight, outputs, inputs), floats(weight, bands, inputs), floats(weight, 1)
+    both = torch.empty((outputs + inputs, inputs), dtype=weight.dtype, device=weight.device)
+    launch(
+        factors_kernel, (bands * triton.cdiv(inputs, options["COLUMNS"]),), weight.device,
+        weight, *terms, *sums, *(synced or (None, None)), grad_weight, both, offsets, unscale,
+        rows, inputs, outputs, eps, per_row, **options,
+    )  # fmt: skip
+    return grad_weight, both, offsets.sum(0), unscale

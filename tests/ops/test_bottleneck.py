@@ -1,0 +1,180 @@
+"""The fused convolutions joined into a network, beside the same network by layers."""
+
+import copy
+import pickle
+from dataclasses import replace
+from functools import partial
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.multiprocessing
+
+from engine.convs.units import units_of
+from engine.precision import autocast
+from ops import FusedBatchNormAct
+from ops.launch import record_launches
+from tests.support import interpreter
+from tests.support.bottlenecks import SMALL_RESNEXT, small_network
+
+CPU = torch.device("cpu")
+
+
+def images_for(device, dtype=torch.float32, count=4):
+    return torch.randn(count, 3, 36, 36, generator=torch.Generator().manual_seed(1)).to(device, dtype)
+
+
+def step(model, images, dtype, extra=lambda: 0):
+    with autocast(images.device, torch.float32 if dtype == torch.float64 else dtype):
+        logits = model(images)
+    (logits.to(images.dtype).square().sum() + extra()).backward()
+    return (
+        {"logits": logits.detach()}
+        | {name: p.grad for name, p in model.named_parameters()}
+        | dict(model.named_buffers())
+    )
+
+
+def distance(ours, theirs):
+    """The largest relative difference of any tensor."""
+    return max(((ours[name] - value).double().norm() / value.double().norm()).item() for name, value in theirs.items())
+
+
+def test_the_algebra_is_exact_in_fp64():
+    fused, plain = (small_network(fused=choice).double() for choice in (True, False))
+    images = images_for(CPU, torch.float64)
+    torch.testing.assert_close(*(step(model, images, torch.float64) for model in (fused, plain)), rtol=1e-9, atol=1e-10)
+    with torch.no_grad():
+        torch.testing.assert_close(fused.eval()(images), plain.eval()(images), rtol=1e-9, atol=1e-10)
+
+
+def with_open_relus(model):
+    """A gate that rounding flips would hide any fault. These are all open, or closed by a wide margin."""
+    for name, layer in model.named_modules():
+        if isinstance(layer, FusedBatchNormAct):
+            layer.bias.data = (
+                torch.where(torch.arange(layer.num_features) % 3 == 1, -8.0, 4.0).to(layer.bias) * layer.weight.data
+            )
+            layer.bias.data *= name != "bn1"
+    return model
+
+
+MIXES = {
+    "all": lambda name: True,
+    "every other block": lambda name: name.startswith(("layer1.1", "layer3")),
+    "the rest": lambda name: not name.startswith(("layer1.1", "layer3")) and "conv2" not in name,
+    "grouped only": lambda name: "conv2" in name,
+}
+
+
+@pytest.mark.parametrize("mix", MIXES)
+def test_any_mix_of_forms_is_as_exact_as_the_layers(device, mix):
+    fused, plain, exact = (with_open_relus(small_network(device, fused=choice)) for choice in (True, False, False))
+    fused.use_kernels({name: tiles for name, tiles in fused.tiles.items() if MIXES[mix](name)})
+    images = images_for(device)
+    exact = step(exact.double(), images.double(), torch.float64)
+    exact = {name: value for name, value in exact.items() if value.ndim > 1}
+    ours, theirs = (distance(step(model, images, torch.float16), exact) for model in (fused, plain))
+    assert ours < min(3 * theirs, 0.1)
+    with torch.no_grad(), autocast(device, torch.float16):
+        torch.testing.assert_close(fused.eval()(images), plain.eval()(images), rtol=0.01, atol=0.01)
+
+
+@pytest.mark.parametrize(
+    "path", ["layer1.0", "layer1", "layer1.1.bn3", "layer2.0.conv1", "layer2.0.downsample", "maxpool"]
+)
+def test_a_hook_sees_right_values_and_gradients(path):
+    results = []
+    for fused in (True, False):
+        model, seen = small_network(fused=fused).double(), []
+
+        def keep(_layer, _inputs, output, seen=seen):
+            seen.append(output if isinstance(output, torch.Tensor) else output[0])
+
+        model.get_submodule(path).register_forward_hook(keep)
+        result = step(model, images_for(CPU, torch.float64), torch.float64, lambda seen=seen: seen[0].sin().sum())
+        results.append(result | {"feature": seen[0].detach()})
+    torch.testing.assert_close(*results, rtol=1e-9, atol=1e-10)
+
+
+def test_the_gradient_of_a_hooked_feature_is_whole_in_the_kernels(interpreted):
+    grads = []
+    for fused in (True, False):
+        model, seen = with_open_relus(small_network(fused=fused)), []
+        model.layer1[0].register_forward_hook(lambda _layer, _inputs, fork, seen=seen: seen.extend(fork))
+        with autocast(CPU, torch.float16):
+            score = model(images_for(CPU)).float().square().sum()
+        grads.append(sum(torch.autograd.grad(score, seen)).float())
+    assert (grads[0] - grads[1]).norm() < 0.05 * grads[1].norm()  # closed channels too, which a handoff would zero
+
+
+def launched(model, needs_grad=True):
+    with (
+        record_launches() as launches,
+        autocast(torch.device("meta"), torch.float16),
+        torch.set_grad_enabled(needs_grad),
+    ):
+        logits = model(torch.empty(4, 3, 36, 36, device="meta"))
+        if logits.requires_grad:
+            logits.sum().backward()
+    return [launch.kernel.__name__ for launch in launches]
+
+
+def test_only_the_last_block_and_a_hooked_one_gate_in_a_pass_of_their_own():
+    model = small_network("meta", fused=True)
+    assert launched(model).count("gate_kernel") == 1
+    model.layer2.register_forward_hook(lambda *_: None)
+    assert launched(model).count("gate_kernel") == 3  # before the stage and after it
+
+
+def test_evaluation_folds_every_norm_unless_it_needs_a_gradient():
+    model = small_network("meta", fused=True).eval()
+    assert set(launched(model, needs_grad=False)) == {"max_pool_kernel", "fold_kernel", "grouped_kernel"}
+    assert "fold_kernel" not in launched(model)
+    model.requires_grad_(False).fc.requires_grad_()
+    assert "fold_kernel" in launched(model)
+
+
+def test_shapes_that_the_kernels_do_not_suit_run_as_layers():
+    odd = replace(SMALL_RESNEXT, groups=2, group_width=12)
+    model = small_network("meta", fused=True, architecture=odd)
+    assert {name.partition(".")[0] for name in units_of(model, 32)} == {"bn1", "layer2", "layer3", "layer4"}
+    assert "grouped_kernel" not in launched(model)
+
+
+def test_a_fused_network_copies_and_pickles_with_torchvisions_names():
+    fused, plain = small_network(fused=True), small_network(fused=False)
+    assert list(fused.state_dict()) == list(plain.state_dict())
+    for twin in (copy.deepcopy(fused), pickle.loads(pickle.dumps(fused))):
+        assert twin.layer2[0].tiles == fused.layer2[0].tiles != {}
+
+
+def one_rank_of_a_synced_network(rank, rendezvous):
+    interpreter.load_kernels()
+    torch.set_num_threads(1)
+    dist.init_process_group("gloo", init_method=f"file://{rendezvous}", rank=rank, world_size=2)
+    images = images_for(CPU, torch.float64, count=6)
+    images[:2] += 1  # so that the ranks' own statistics are far from the pooled ones
+    mine = images[(slice(0, 2), slice(2, 6))[rank]]
+    expected = step(with_open_relus(small_network(fused=False)).double(), images, torch.float64)
+
+    def synced(dtype, fused=True):
+        model = with_open_relus(small_network(fused=fused, norm=partial(FusedBatchNormAct, sync=True)))
+        wide = torch.promote_types(dtype, torch.float32)
+        results = step(model.to(wide), mine.to(wide), dtype)
+        for weight in model.parameters():
+            dist.all_reduce(weight.grad.as_strided([weight.numel()], [1]))
+        return results | {"logits": expected["logits"]}
+
+    torch.testing.assert_close(synced(torch.float64), expected, rtol=1e-8, atol=1e-9)
+    if interpreter.AVAILABLE:
+        matrices = {name: value for name, value in expected.items() if value.ndim > 1 or "running" in name}
+        allowed = min(3 * distance(synced(torch.float16, fused=False), matrices), 0.1)
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("TRITON_INTERPRET", "1")
+            assert distance(synced(torch.float16), matrices) < allowed
+    dist.destroy_process_group()
+
+
+def test_synced_ranks_with_uneven_shares_match_one_large_batch(tmp_path):
+    torch.multiprocessing.spawn(one_rank_of_a_synced_network, args=(tmp_path / "rendezvous",), nprocs=2)

@@ -1,0 +1,95 @@
+"""The fused convolutions, compiled as the two models launch them."""
+
+import re
+
+import pytest
+import torch
+
+from engine.convs.units import units_of
+from engine.precision import autocast
+from models import build_model
+from ops import FusedBatchNormAct, FusedMaxPool
+from ops.tiles import CANDIDATES, Tiles, tiles_within
+from tests.support.binaries import SHARED_BYTES, TARGETS, compile_launches
+from tests.support.bottlenecks import small_network
+
+pytest.importorskip("triton")
+
+META = torch.device("meta")
+PRODUCTS = {"pointwise", "pointwise_gradient", "fold", "fold_gradient", "outer_products", "projection", "factors"}
+PRODUCTS |= {"grouped", "grouped_gradient", "grouped_weight_gradient"}
+TENSOR_CORES = {"sm_80": r"HMMA", "sm_90": r"HGMMA", "sm_100": r"UTC\w*MMA", "gfx90a": "v_mfma", "gfx942": "v_mfma"}
+
+
+def run_both_modes(model, tiles, images, dtype):
+    model.use_kernels(dict.fromkeys(units_of(model, images.shape[2]), Tiles(*tiles)))
+    with autocast(META, dtype):
+        model.train()(images).sum().backward()
+        with torch.no_grad():
+            model.eval()(images)
+
+
+def both_models(tiles, dtype):
+    with META:
+        for name in ("resnet50", "resnext101_32x4d"):
+            model = build_model(name, 1000, norm=FusedBatchNormAct, pool=FusedMaxPool)
+            run_both_modes(model, tiles, torch.empty(256, 4, 224, 224), dtype)
+
+
+def one_layer_of_each_kind(tiles):
+    with META:
+        units = units_of(build_model("resnext50_32x4d", 1, norm=FusedBatchNormAct), 224)
+        for name in ("bn1", "layer2.0.conv1", "layer2.0.conv2", "layer2.0.conv3"):
+            units[name].work(Tiles(*tiles), units[name].random_inputs(256, torch.float16))()
+
+
+def odd_sizes_and_synced(tiles):
+    """Integers that equal 1 are compiled in, and the last stage is down to one pixel here."""
+    from ops import batch_norm, conv_norm
+
+    with META:
+        run_both_modes(small_network(META, fused=False), tiles, torch.empty(3, 3, 24, 24), torch.float16)
+        conv_norm.is_synced = batch_norm.is_synced = lambda norm: norm.training
+        torch.distributed.all_reduce = lambda _: None
+        unit = units_of(small_network(META, fused=False), 24)["layer1.0.conv3"]
+        unit.work(Tiles(*tiles), unit.random_inputs(3, torch.float16))()
+
+
+def check(binaries, tiles, target):
+    assert {binary.kernel for binary in binaries} >= {f"{name}_kernel" for name in PRODUCTS}
+    assert [binary for binary in binaries if binary.spilled] == []
+    assert [binary for binary in binaries if binary.shared > CANDIDATES[tiles]] == []
+    assert CANDIDATES[tiles] <= SHARED_BYTES[target]
+    for binary in binaries:
+        if binary.kernel.removesuffix("_kernel") in PRODUCTS:
+            assert re.search(TENSOR_CORES[target], binary.assembly), binary
+            assert re.search(r"LDG\S*\.128" if target.startswith("sm") else "_load_dwordx4", binary.assembly), binary
+
+
+@pytest.mark.parametrize("target", ["sm_90", "gfx942"])
+def test_each_kind_of_layer_compiles_to_tensor_cores(target):
+    tiles = tiles_within(SHARED_BYTES[target])[0]
+    check(compile_launches(one_layer_of_each_kind, tuple(tiles), targets=[target]), tiles, target)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize(
+    ("target", "tiles", "dtype"),
+    [
+        pytest.param(target, tiles, dtype, id=f"{target}-{tiles}-{dtype}")
+        for target in TARGETS
+        for position, tiles in enumerate(tiles_within(SHARED_BYTES[target]))
+        for dtype in (torch.float16, torch.bfloat16)[: 1 if position else 2]
+    ],
+)
+def test_every_layer_of_both_models_compiles_to_tensor_cores(target, tiles, dtype):
+    check(compile_launches(both_models, tuple(tiles), dtype, targets=[target]), tiles, target)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("target", TARGETS)
+def test_odd_sizes_and_synced_norms_compile(target):
+    tiles = tiles_within(SHARED_BYTES[target])[0]
+    binaries = compile_launches(odd_sizes_and_synced, tuple(tiles), targets=[target])
+    assert [binary for binary in binaries if binary.spilled or binary.shared > CANDIDATES[tiles]] == []
+    assert any("drift_ptr" in binary.arguments for binary in binaries)

@@ -1,0 +1,158 @@
+"""Each fused convolution alone, against fp64."""
+
+import pytest
+import torch
+from torch import nn
+
+from engine.audit.convs import three_ways
+from engine.convs.units import Shape, Unit
+from ops import FusedBatchNormAct, tiles
+from ops.backend import uses_kernels
+from ops.tiles import CANDIDATES, tiles_for
+from tests.support.precision import assert_as_exact_as_stock
+
+# 147 or 48 rows and these widths fill no tile.
+SHAPES = {
+    "stem": Shape("stem", 24, 24, 7),
+    "conv1": Shape("conv1", 80, 48, 7, gated=True),
+    "conv1-first": Shape("conv1", 16, 32, 7),
+    "conv1-strided": Shape("conv1", 144, 16, 7, stride=2, gated=True),
+    "conv2": Shape("conv2", 80, 80, 7, groups=20),
+    "conv2-strided": Shape("conv2", 32, 32, 7, stride=2, groups=2),
+    "conv3": Shape("conv3", 48, 144, 7),
+    "shortcut": Shape("shortcut", 16, 80, 7),
+    "shortcut-strided": Shape("shortcut", 80, 32, 7, stride=2),
+}
+FOLDS = ["conv3", "shortcut-strided"]
+
+
+def make_case(name, device, dtype=torch.float16, images=3, shape=None):
+    shape = shape or SHAPES[name]
+    if shape.kind in ("conv1", "conv2") and not uses_kernels("conv", device):
+        pytest.skip("its portable form is the layers themselves")
+    torch.manual_seed(0)
+    side, stride = 3 if shape.kind == "conv2" else 1, 1 if shape.kind == "conv1" else shape.stride
+    conv = nn.Conv2d(shape.inputs, shape.outputs, side, stride, side // 2, groups=shape.groups, bias=False)
+    norm = FusedBatchNormAct(shape.outputs, relu=shape.kind != "shortcut")
+    for values, low in ((norm.weight, -1.0), (norm.bias, -0.5), (norm.running_mean, -0.5), (norm.running_var, 0.5)):
+        values.data.uniform_(low, 1.0)
+    unit = Unit(shape, conv.to(device, memory_format=torch.channels_last), norm.to(device))
+    inputs = unit.random_inputs(images, dtype)
+    size = -(-shape.size // (2 if shape.kind == "stem" else stride))
+    grad = torch.randn(images, size, size, shape.outputs, dtype=dtype, device=device).permute(0, 3, 1, 2)
+    return unit, inputs, grad
+
+
+def check(unit, inputs, grad, chosen=None):
+    seen = {}
+    for results in three_ways(unit, chosen or next(iter(CANDIDATES)), inputs, grad):
+        fused, stock = results.fused, results.stock
+        sums_a_fork = unit.shape.kind in ("stem", "conv3") and results.quantity.startswith("norm ")
+        if sums_a_fork or results.quantity == "weight gradient":  # stock's are 16-bit results too
+            fused, stock = fused.to(grad.dtype), stock.to(grad.dtype)
+        try:
+            assert_as_exact_as_stock(fused, stock, results.exact)
+        except AssertionError as error:
+            raise AssertionError(f"{results.quantity}: {error}") from None
+        seen[results.quantity] = results.fused
+    assert len(seen) >= 7
+    return seen
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("name", SHAPES)
+def test_matches_fp64(device, name, dtype):
+    check(*make_case(name, device, dtype))
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("chosen", [*CANDIDATES, tiles.INTERPRETED], ids=str)
+@pytest.mark.parametrize("name", SHAPES)
+def test_every_tile_size_matches_fp64(device, name, chosen):
+    if device.type == "cuda" and chosen not in tiles_for(device):
+        pytest.skip("not for this card")
+    check(*make_case(name, device, images=5), chosen)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("group", [4, 8, 16, 32, 64])
+@pytest.mark.parametrize(("size", "stride"), [(1, 1), (2, 2), (6, 1), (6, 2)])
+def test_every_group_width_matches_fp64(device, group, size, stride):
+    check(*make_case("", device, images=8, shape=Shape("conv2", 128, 128, size, stride, 128 // group)))
+
+
+@pytest.mark.parametrize("name", ["conv1", "conv2-strided", "shortcut"])
+def test_spans_of_several_tiles_match_fp64(device, name, monkeypatch):
+    for module in ("matmul", "grouped"):
+        monkeypatch.setattr(pytest.importorskip(f"ops.kernels.{module}"), "multiprocessors", lambda _: 0)
+    check(*make_case(name, device, images=9))
+
+
+def test_many_spans_match_fp64(device):
+    check(*make_case("", device, images=9, shape=Shape("conv3", 16, 16, 17)))
+
+
+@pytest.mark.parametrize("gamma", [0.0, 1e-7])
+@pytest.mark.parametrize("name", [*FOLDS, "stem"])
+def test_a_zero_or_tiny_gamma_matches_fp64(device, name, gamma):
+    unit, inputs, grad = make_case(name, device)
+    unit.norm.weight.data *= gamma
+    results = check(unit, inputs, grad * 1024)  # at a loss scale, so that the input's gradient is not all zeros
+    assert results["input gradient"].any() == (gamma > 0)
+    assert results["norm weight gradient"].any()
+
+
+@pytest.mark.parametrize("name", [*FOLDS, "conv1", "conv2"])
+def test_dead_channels_match_fp64(device, name):
+    unit, inputs, grad = make_case(name, device)
+    inputs[0][:, 3], inputs[0][:, 5] = 0, 2.5
+    unit.conv.weight.data[7] = 0
+    unit.norm.bias.data[9] = -100
+    check(unit, inputs, grad)
+
+
+@pytest.mark.parametrize("name", [*FOLDS, "conv1", "stem"])
+def test_a_mean_far_above_the_spread_matches_fp64(device, name):
+    unit, inputs, grad = make_case(name, device)
+    inputs[0] += 200
+    check(unit, inputs, grad)
+
+
+@pytest.mark.parametrize("name", FOLDS)
+def test_the_variance_holds_when_the_mean_is_large(device, name):
+    unit, inputs, grad = make_case(name, device)
+    inputs[0] += 500
+    results = {each.quantity: each for each in three_ways(unit, next(iter(CANDIDATES)), inputs, grad)}
+    ours, exact = (
+        value - 0.9 * unit.norm.running_var
+        for value in (results["running variance"].fused.double(), results["running variance"].exact)
+    )
+    # The mean of squares less the squared mean would be wrong in the first or second digit.
+    torch.testing.assert_close(ours, exact, rtol=1e-3, atol=0)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf])
+@pytest.mark.parametrize("name", ["stem", "conv1", "conv2", *FOLDS])
+def test_an_overflow_is_seen_in_both_directions(device, name, bad):
+    unit, inputs, grad = make_case(name, device)
+
+    def both_ways():
+        leaves = [each.detach().requires_grad_() for each in inputs]
+        pixels = leaves[0][:, :, ::2, ::2] if name == "shortcut-strided" else leaves[0]
+        y = unit.fused(tiles_for(device)[0], [pixels, *leaves[1:]], unit.gates_of(inputs[0]), fork=True)[0]
+        return y, torch.autograd.grad(y, [leaves[0], unit.weights[-1]], grad)
+
+    grad[0, 5] = bad
+    y, grads = both_ways()
+    assert y.isfinite().all()
+    assert not any(each.isfinite().all() for each in grads)
+    inputs[0][0, 5, 0, 0] = bad
+    assert both_ways()[0].isnan().any()
+
+
+@pytest.mark.parametrize("name", ["conv1", "conv2", "conv3"])
+def test_two_runs_agree_bit_for_bit(device, name):
+    unit, inputs, _ = make_case(name, device, images=64 if device.type == "cuda" else 2)
+    work = unit.work(tiles_for(device)[0], inputs)
+    torch.testing.assert_close(work(), work(), rtol=0, atol=0)

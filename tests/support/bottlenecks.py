@@ -1,0 +1,21 @@
+"""A network of bottlenecks that the interpreter gets through quickly."""
+
+import torch
+
+from engine.audit.run import randomise_norms
+from engine.convs.units import units_of
+from models.resnet import Architecture, ResNet
+from ops import FusedBatchNormAct, FusedMaxPool
+from ops.tiles import tiles_for
+
+# Its blocks are one of each kind: with a plain shortcut, with none, and strided.
+SMALL_RESNEXT = Architecture((2, 1, 1, 1), groups=4, group_width=4, stem_width=16)
+
+
+def small_network(device="cpu", *, fused, norm=FusedBatchNormAct, architecture=SMALL_RESNEXT):
+    torch.manual_seed(0)
+    model = ResNet(architecture, 10, norm, FusedMaxPool).to(device, memory_format=torch.channels_last)
+    randomise_norms(model)
+    if fused:
+        model.use_kernels(dict.fromkeys(units_of(model, 32), tiles_for(torch.device(device))[0]))
+    return model
