@@ -8,6 +8,7 @@ from torch import Tensor
 from data.batches import Batch
 from engine.audit import AuditFailure, Report, audit
 from engine.config import Config
+from engine.convs.plan import ConvPlan
 from engine.feed import Feed
 from engine.world import World
 from ops.backend import fall_back
@@ -19,6 +20,7 @@ class Auditor:
     world: World
     feed: Feed
     passed: bool = False
+    convs: ConvPlan | None = None
 
     def before_training(self, step: int) -> Report | None:
         """Runs before the real model exists, so that the scratch copy adds nothing to the peak memory."""
@@ -47,7 +49,7 @@ class Auditor:
         return "fused" in vars(self.config.ops).values()
 
     def _audit(self, batch: Batch, weights: dict[str, Tensor] | None) -> Report:
-        report = audit(self.config, len(self.feed.data.classes), self.world.device, batch, weights)
+        report = audit(self.config, len(self.feed.data.classes), self.world.device, batch, weights, self.convs)
         # Every rank falls back if one must, so that result.json is true of them all.
         fallbacks = {op: why for theirs in self.world.gather(report.fallbacks) for op, why in theirs.items()}
         for op in fallbacks:

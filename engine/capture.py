@@ -1,12 +1,14 @@
 """Records work as a CUDA graph. This is all of the graphed step that only a GPU can reach."""
 
+import functools
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 
-Work = Callable[[], None]
+Work = Callable[[], object]
 
 
 class Recorder:
@@ -14,7 +16,7 @@ class Recorder:
 
     @contextmanager
     def session(self) -> Iterator[None]:
-        """Warm-up and capture both go inside."""
+        """Warm-up and capture both go inside. A session's graphs share memory, and replay in the order recorded."""
         yield
 
     @contextmanager
@@ -28,11 +30,13 @@ class Recorder:
 
 class CudaRecorder(Recorder):
     def __init__(self) -> None:
-        self._stream = torch.cuda.Stream()
+        self._stream = _capture_stream(torch.cuda.current_device())
+        self._pool: Any = None
 
     @contextmanager
     def session(self) -> Iterator[None]:
         # Autograd and cuBLAS remember the stream that they first ran on, so the warm-up uses the capture's.
+        self._pool = torch.cuda.graph_pool_handle()  # one backward pass may span a session's graphs
         torch.cuda.synchronize()
         torch.cuda.empty_cache()  # memory cached for another stream is of no use to this one
         try:
@@ -55,10 +59,20 @@ class CudaRecorder(Recorder):
     def record(self, work: Work) -> Work:
         graph = torch.cuda.CUDAGraph()
         # The loader's pinning thread and NCCL's watchdog make calls of their own, which a global capture forbids.
-        with torch.cuda.graph(graph, stream=self._stream, capture_error_mode="thread_local"):
+        with torch.cuda.graph(graph, self._pool, stream=self._stream, capture_error_mode="thread_local"):
             work()
         return graph.replay
 
 
+@functools.cache  # cuBLAS keeps a workspace for each stream that it meets
+def _capture_stream(device: int) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
+
+
 def recorder_for(device: torch.device) -> Recorder:
     return CudaRecorder() if device.type == "cuda" else Recorder()
+
+
+def first_cause(error: BaseException) -> str:
+    cause = error.__context__ or error  # ending a spoilt capture raises too, and says only that
+    return f"{type(cause).__name__}: {str(cause).strip().partition(chr(10))[0]}"

@@ -21,6 +21,7 @@ class OpsConfig:
     optimizer: str = MISSING
     norm: str = MISSING
     input: str = MISSING
+    conv: str = "reference"  # what a run did whose stored config lacks the key, as for any op added later
 
 
 @dataclass

@@ -1,10 +1,12 @@
 """The batches that a config asks for, on this rank's device."""
 
 import dataclasses
+import inspect
+import itertools
 from collections.abc import Callable, Generator, Iterable
 from contextlib import closing
 
-from data.batches import Batch, BatchSource
+from data.batches import Batch, BatchSource, Loaded
 from data.loader import check_shared_memory, load_batches
 from data.sampler import Request, TrainSampler, eval_requests
 from engine.config import Config, DataConfig, TrainConfig
@@ -27,6 +29,7 @@ class Feed:
         self._pinned, self._transfer = world.device.type == "cuda", Transfer(world.device)
         self.data = open_data_set(config, pinned=self._pinned)
         self.train_damage, self.val_damage = Damage(), Damage()
+        self._val_stream: Generator[Loaded] | None = None
         self.workers = worker_count(config.data, world)
         self.sampler = TrainSampler(
             len(self.data.train),
@@ -47,7 +50,8 @@ class Feed:
 
     def train(self, steps: range) -> Generator[list[Batch]]:
         """For each step, the batches to accumulate over. One stream serves all epochs, so none starts with a wait."""
-        with closing(self._load(self.data.train, self.sampler.requests(steps), self.train_damage)) as batches:
+        with closing(self._load(self.data.train, self.sampler.requests(steps), self.workers)) as loader:
+            batches = self._on_device(loader, self.train_damage)
             for _ in steps:
                 yield [next(batches) for _ in range(self.sampler.accumulate)]
 
@@ -58,10 +62,23 @@ class Feed:
     def validate(self, evaluate: Callable[[Iterable[Batch]], Score]) -> tuple[Score, list[str]]:
         """The score over the validation set, where a damaged image counts as wrong, and the newly damaged files."""
         requests = eval_requests(len(self.data.val), self.sampler.micro_batch_size, self.world.rank, self.world.size)
-        with closing(self._load(self.data.val, requests, self.val_damage)) as batches:
-            score = evaluate(paced(batches, self.world.device))
+        # The workers stay between evaluations, and so have the next one's first batches ready.
+        workers = min(self.workers, len(requests))
+        self._val_stream = self._val_stream or self._load(self.data.val, itertools.cycle(requests), workers)
+        one_pass = self._on_device(itertools.islice(self._val_stream, len(requests)), self.val_damage)
+        try:
+            score = evaluate(paced(one_pass, self.world.device))
+        finally:
+            if inspect.getgeneratorstate(one_pass) != inspect.GEN_CLOSED:  # the next pass must not begin in the middle
+                self.close()
         damaged = self.val_damage.gather(self.world)
         return dataclasses.replace(score, images=score.images + len(damaged)), self.val_damage.record(damaged)
+
+    def close(self) -> None:
+        """Ends the validation workers."""
+        if self._val_stream:
+            self._val_stream.close()
+        self._val_stream = None
 
     def advice(self) -> str:
         """What to change when the loader cannot keep up."""
@@ -72,15 +89,14 @@ class Feed:
             "or shrink the images with halfstep pack --max-short-side 384."
         )
 
-    def _load(self, source: BatchSource, requests: Iterable[Request], damage: Damage) -> Generator[Batch]:
-        loader = load_batches(
-            source, requests, self.sampler.micro_batch_size, workers=self.workers, pinned=self._pinned
-        )
-        with closing(loader):
-            for batch, damaged in loader:
-                damage.add(damaged)
-                if len(batch.labels):
-                    yield self._transfer(batch)
+    def _load(self, source: BatchSource, requests: Iterable[Request], workers: int) -> Generator[Loaded]:
+        return load_batches(source, requests, self.sampler.micro_batch_size, workers=workers, pinned=self._pinned)
+
+    def _on_device(self, loader: Iterable[Loaded], damage: Damage) -> Generator[Batch]:
+        for batch, damaged in loader:
+            damage.add(damaged)
+            if len(batch.labels):
+                yield self._transfer(batch)
 
 
 def worker_count(config: DataConfig, world: World) -> int:

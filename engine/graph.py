@@ -1,10 +1,12 @@
 """The whole training step as a graph: forward, loss, metrics, backward and update.
 
-With several ranks it is two graphs, and the gradients are all-reduced between them. Capturing NCCL would need its
-error handling off, and hangs at teardown.
+With several ranks it is three graphs: up to the middle of backward, the rest of backward, and the update. Each half's
+gradients are all-reduced as soon as its graph is queued. Capturing NCCL would need its error handling off, and hangs at
+teardown.
 """
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -14,10 +16,15 @@ from data.batches import Batch
 from engine import capture
 from engine.capture import Work
 from engine.flat_gradients import FlatGradients
+from engine.split_backward import SplitBackward
 from engine.step import Learner
+from models import ResNet
 
 # cuDNN's atomics let two eager steps differ by a percent or so. A frozen input shows as tens of percent.
 REPLAY_TOLERANCE = 0.1
+# That holds only with the residual branches damped: a deep, fresh network amplifies a last bit past any tolerance.
+# At zero they would get no gradient, which hides a fault in them.
+DAMPED_GAMMA = 0.1
 
 
 class _Trial(NamedTuple):
@@ -33,7 +40,12 @@ class GraphedStep:
         self.learner = learner
         world, compress = learner.world, learner.config.train.compress_gradients
         self._recorder = capture.recorder_for(world.device)
-        self._flat = FlatGradients(learner.model.parameters(), world, compress) if world.size > 1 else None
+        # The compiler's graph cannot be cut, and a frozen backbone has no second half.
+        splits = world.size > 1 and not learner.config.compile and not learner.config.model.freeze_backbone
+        self._split = SplitBackward(learner.model) if splits else None
+        trained = [parameter for parameter in learner.model.parameters() if parameter.requires_grad]
+        parts = self._split.halves() if self._split else [trained]
+        self._flats = [FlatGradients(part, world, compress) for part in parts if world.size > 1]
         self._inputs: list[Batch] = []
         self._replays: list[Work] = []
 
@@ -42,16 +54,21 @@ class GraphedStep:
 
     def step(self, batches: Sequence[Batch], lr: float, number: int, ema_rate: float) -> None:
         self._load(batches, lr, number, ema_rate)
-        self._replays[0]()
-        if self._flat:
-            self._flat.all_reduce()
-            self._replays[1]()
+        reductions = []
+        for replay, flat in zip(self._replays, self._flats, strict=False):
+            replay()
+            reductions.append(flat.start_all_reduce())
+        for reduction in reductions:
+            reduction.wait()
+        self._replays[-1]()
 
     def capture(self, batches: Sequence[Batch], start: dict[str, Any]) -> None:
         """Captures the step for batches of this shape, and checks it. The caller restores the learner to `start`."""
         self.release()
         self._inputs = [Batch(batch.pixels.clone(), batch.labels.clone()) for batch in batches]
-        phases = [self._gradients, self._update] if self._flat else [self._whole_step]
+        backward = [self._gradients, self._early_gradients][: len(self._flats)]
+        phases = [*backward, self._update] if backward else [self._whole_step]
+        start = start | {"model": damped(self.learner.model, start["model"])}
         # Between the two trials, everything that varies from step to step is changed.
         other_batches = [Batch(255 - batch.pixels, batch.labels.roll(1)) for batch in batches]
         trials = [_Trial(batches, 0.03, 1, 0.2, 2.0), _Trial(other_batches, 0.1, 2, 0.7, 8.0)]
@@ -68,18 +85,24 @@ class GraphedStep:
         self._inputs, self._replays = [], []
 
     def _gradients(self) -> None:
-        self.learner.compute_gradients(self._inputs)
-        if self._flat:
-            self._flat.pack()
+        self.learner.compute_gradients(
+            self._inputs, self._split.stopping_at_the_midpoint if self._split else nullcontext
+        )
+        self._flats[0].pack()
+
+    def _early_gradients(self) -> None:
+        assert self._split
+        self._split.finish()
+        self._flats[1].pack()
 
     def _update(self) -> None:
-        if self._flat:
-            self._flat.unpack()
+        for flat in self._flats:
+            flat.unpack()
         self.learner.update()
 
     def _whole_step(self) -> None:
-        self._gradients()
-        self._update()
+        self.learner.compute_gradients(self._inputs)
+        self.learner.update()
 
     def _load(self, batches: Sequence[Batch], lr: float, number: int, ema_rate: float) -> None:
         for static, batch in zip(self._inputs, batches, strict=True):
@@ -96,6 +119,12 @@ class GraphedStep:
             phase()
         old, new = _parts(before), _parts(self.learner.state_dict())
         return {name: new[name] - old[name] for name in old}
+
+
+def damped(model: ResNet, weights: dict[str, Tensor]) -> dict[str, Tensor]:
+    """`weights` with the last γ of each block at DAMPED_GAMMA."""
+    names = [f"{name}.weight" for name in model.last_norms()]
+    return weights | {name: torch.full_like(weights[name], DAMPED_GAMMA) for name in names}
 
 
 def _parts(state: dict[str, Any]) -> dict[str, Tensor]:

@@ -48,7 +48,7 @@ class Loop:
 
     def run(self, last_step: int) -> int:
         """Trains until `last_step` is evaluated and saved, and returns 0, or saves and returns why it stopped early."""
-        with closing(self._saver), self.interrupts.caught():
+        with closing(self._saver), closing(self.feed), self.interrupts.caught():
             reason = 0
             if self.state.step > 0 and self.state.val is None and self._ends_epoch(last_step):
                 reason = self._evaluate_and_save(last_step)  # an evaluation that was interrupted

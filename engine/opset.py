@@ -11,14 +11,17 @@ from torch import Tensor, nn
 import ops
 from data.augment import MEAN, STD
 from engine.config import Config
+from engine.convs.plan import ConvPlan, conv_mode
+from engine.convs.units import units_of
 from engine.errors import UserError
 from engine.mixing import soft_labels
 from engine.precision import DTYPES
 from engine.updater import FusedUpdater, StockUpdater, Updater
 from engine.world import World
-from models.resnet import NormLayer
+from models.resnet import NormLayer, ResNet
 from ops import apex, reference
 from ops.backend import backend_of, uses_kernels
+from ops.tiles import Tiles, tiles_for
 
 _LOSSES: dict[str, Callable[..., Any]] = {
     "fused": ops.softmax_cross_entropy,
@@ -29,8 +32,9 @@ _APEX_OPS = ("loss", "optimizer")
 
 
 class OpSet:
-    def __init__(self, config: Config, world: World) -> None:
-        self.config = config
+    def __init__(self, config: Config, world: World, convs: ConvPlan | None = None) -> None:
+        """Without `convs`, nothing has been timed, and ops.conv=auto takes the choice that needs no clock."""
+        self.config, self.convs = config, convs
         self.device = world.device
         self.mean, self.std = (255 * torch.tensor(values, device=world.device) for values in (MEAN, STD))
         self._sync_norm = config.train.sync_batch_norm and world.size > 1
@@ -38,6 +42,9 @@ class OpSet:
             op: "reference" if choice == "apex" and op not in _APEX_OPS else choice
             for op, choice in dataclasses.asdict(config.ops).items()
         }
+        mode = conv_mode(config, world.device)
+        fuses_any = any(convs.tiles.values()) if convs and mode != "reference" else mode == "fused"
+        self.choices["conv"] = "fused" if fuses_any else "reference"
         if config.optim.name == "adamw":  # torch's own is fused already
             self.choices["optimizer"] = "reference"
         if "apex" in self.choices.values():
@@ -48,7 +55,18 @@ class OpSet:
 
     def backends(self) -> dict[str, str]:
         """For each op, what really runs."""
-        return {op: backend_of(op, self.device) if choice == "fused" else choice for op, choice in self.choices.items()}
+        ran = {op: backend_of(op, self.device) if choice == "fused" else choice for op, choice in self.choices.items()}
+        if self.choices["conv"] == "fused" and self.config.precision.name == "fp32":
+            ran["conv"] = "portable"  # the kernels take 16-bit operands
+        return ran
+
+    def conv_tiles(self, model: ResNet, image_size: int) -> dict[str, Tiles]:
+        """What to give `model.use_kernels`."""
+        if self.choices["conv"] != "fused":
+            return {}
+        if self.convs:
+            return self.convs.tiles[min(self.convs.tiles, key=lambda size: abs(size - image_size))]
+        return dict.fromkeys(units_of(model, image_size), tiles_for(self.device)[0])
 
     def normalize(self, pixels: Tensor, mix: Tensor | None = None) -> Tensor:
         # Padding the input pays only where tensor cores read it.

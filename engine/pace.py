@@ -3,7 +3,7 @@
 import sys
 import time
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import TypeVar
 
@@ -72,6 +72,23 @@ def paced(items: Iterable[T], device: torch.device, in_flight: int = 2) -> Itera
             queued.append(torch.cuda.current_stream(device).record_event())
             if len(queued) >= in_flight:
                 queued.popleft().synchronize()
+
+
+def seconds_for(work: Callable[[], object], repeats: int, device: torch.device) -> float:
+    if device.type != "cuda":
+        began = time.perf_counter()
+        for _ in range(repeats):
+            work()
+        return time.perf_counter() - began
+
+    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    torch.cuda.synchronize()  # with work still queued the host would get a head start, which hides its launch costs
+    start.record()
+    for _ in range(repeats):
+        work()
+    end.record()
+    end.synchronize()
+    return start.elapsed_time(end) / 1000
 
 
 def peak_memory(device: torch.device) -> float:

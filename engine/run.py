@@ -9,6 +9,7 @@ from typing import Any
 from engine import checkpoint, interrupts
 from engine.auditor import Auditor
 from engine.config import Config
+from engine.convs.choose import choose_convs
 from engine.diagnosis import explained_failures
 from engine.errors import UserError
 from engine.feed import Feed
@@ -19,7 +20,7 @@ from engine.reporter import MainReporter, Reporter
 from engine.resume import check_resumable
 from engine.run_dir import RunDir, begin_run
 from engine.run_state import RunState, restore
-from engine.schedule import Schedule
+from engine.schedule import Schedule, image_sizes
 from engine.step import Learner
 from engine.summary import introduction, result_of
 from engine.tuning import tune_process
@@ -57,9 +58,10 @@ def _run_in(
             print(f"The run in {folder} has {how} already, at step {saved['step']} with top-1 {result['top1']:.2f}%.")
         return result
 
-    auditor = Auditor(config, world, feed)
+    convs = choose_convs(config, world, feed.sampler.micro_batch_size, image_sizes(config.data))
+    auditor = Auditor(config, world, feed, convs=convs)
     first_audit = auditor.before_training(saved["step"] if saved else 0)
-    learner = Learner(config, len(feed.data.classes), world)
+    learner = Learner(config, len(feed.data.classes), world, convs)
     state = restore(saved, learner, feed) if saved else RunState(config.train.epochs)
     origin = _load_weights(learner, feed.data.classes) if config.model.weights and not saved else None
     curves = saved["curves"] if saved else {}

@@ -63,4 +63,7 @@ def restore(saved: Checkpoint, learner: Learner, feed: Feed) -> RunState:
     feed.train_damage.record(saved["damaged"]["train"])
     feed.val_damage.record(saved["damaged"]["val"])
     val, val_ema, best = (saved[name] and Score(**saved[name]) for name in ("val", "val_ema", "best"))
-    return RunState(saved["first_epochs"], saved["step"], val, val_ema, best, saved["ips"], saved["setups"])
+    # An op that is newer than the checkpoint ran as stock PyTorch.
+    stock = dict.fromkeys(learner.ops.choices, "reference")
+    setups = [setup | {"backends": stock | setup["backends"]} for setup in saved["setups"]]
+    return RunState(saved["first_epochs"], saved["step"], val, val_ema, best, saved["ips"], setups)

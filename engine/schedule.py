@@ -65,3 +65,8 @@ def image_size(data: DataConfig, epoch: int) -> int:
         return data.image_size
     risen = max(0, epoch - first) / (last - first) if last > first else 0
     return data.start_size + 8 * int(risen * (data.image_size - data.start_size) / 8)
+
+
+def image_sizes(data: DataConfig) -> list[int]:
+    """Every size that a run trains at, from the smallest up."""
+    return sorted({image_size(data, epoch) for epoch in range(math.ceil(max(data.rise_epochs or [0])) + 1)})

@@ -35,6 +35,7 @@ _EPOCH_RANGE: Rule = (lambda ends: len(ends) == 2 and 0 <= ends[0] <= ends[1] < 
 _RULES: dict[str, Rule] = {
     **{f"{group}.name": _one_of(*options_of(group)) for group in ("model", "precision", "data")},
     **{f"ops.{op}": _one_of(*options_of("ops")) for op in vars(OpsConfig())},
+    "ops.conv": _one_of("auto", "fused", "reference"),
     "precision.min_scale": _POSITIVE,
     "precision.max_scale": ((lambda value: 0 < value <= 2**64), "more than 0 and at most 2^64"),
     "precision.max_skips": _at_least(1),

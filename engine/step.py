@@ -1,7 +1,7 @@
 """One training step and one evaluation pass. On the fused path neither reads from the device along the way."""
 
-from collections.abc import Iterable, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -10,6 +10,8 @@ from torch.utils._pytree import tree_map_only
 
 from data.batches import Batch
 from engine.config import Config
+from engine.convs.plan import ConvPlan
+from engine.inference import Inference
 from engine.meter import Meter, Score
 from engine.mixing import Mixer
 from engine.moving_average import MovingAverage
@@ -39,10 +41,10 @@ class Objective(nn.Module):
 class Learner:
     """A model with all that it takes to train it on this rank. engine/stepper.py joins the ranks."""
 
-    def __init__(self, config: Config, num_classes: int, world: World) -> None:
+    def __init__(self, config: Config, num_classes: int, world: World, convs: ConvPlan | None = None) -> None:
         self.config, self.world = config, world
         self.dtype = DTYPES[config.precision.name]
-        self.ops = OpSet(config, world)
+        self.ops = OpSet(config, world, convs)
         torch.manual_seed(config.seed)
         self.model = build_model(
             config.model.name,
@@ -51,6 +53,7 @@ class Learner:
             pool=self.ops.pool_layer(),
             zero_init_residual=config.model.zero_init_residual,
         ).to(world.device)
+        self.fit_kernels(config.data.image_size)
         if config.model.freeze_backbone:
             self.model.eval().requires_grad_(False).fc.requires_grad_(True)  # its statistics are frozen too
         self.updater = self.ops.updater(self.model)
@@ -59,9 +62,16 @@ class Learner:
         self.average = MovingAverage(self.model, self.statistics, self.updater.optimizer) if averaging else None
         self.mixer = Mixer(config, world) if mixing else None
         self.meter = Meter(world.device)
+        self._inference = Inference(
+            self.model, self.ops, config.train.batch_size // (world.size * config.train.accumulate)
+        )
         self.objective: nn.Module = Objective(self.model, self.ops, config.train.label_smoothing)
         if config.compile:
             self.objective.compile(dynamic=False)
+
+    def fit_kernels(self, image_size: int) -> None:
+        self.image_size = image_size
+        self.model.use_kernels(self.ops.conv_tiles(self.model, image_size))
 
     def step(self, batches: Sequence[Batch], lr: float, number: int = 0, ema_rate: float = 0.0) -> None:
         self.prepare(batches, lr, number, ema_rate)
@@ -76,11 +86,13 @@ class Learner:
         if self.average:
             self.average.set_rate(ema_rate)
 
-    def compute_gradients(self, batches: Sequence[Batch]) -> None:
+    def compute_gradients(
+        self, batches: Sequence[Batch], around_last: Callable[[], AbstractContextManager[Any]] = nullcontext
+    ) -> None:
         self.statistics.keep()
         hold_all_reduce = getattr(self.objective, "no_sync", nullcontext)  # under DDP, there is one an update
         for position, batch in enumerate(batches, 1):
-            with hold_all_reduce() if position < len(batches) else nullcontext():
+            with hold_all_reduce() if position < len(batches) else around_last():
                 with autocast(self.world.device, self.dtype):
                     loss, hits = self.objective(*batch, self.mixer.table[position - 1] if self.mixer else None)
                 self.meter.add(loss, hits)
@@ -96,11 +108,13 @@ class Learner:
     @torch.no_grad()
     def evaluate(self, batches: Iterable[Batch], *, ema: bool = False) -> Score:
         # Not through DDP, since the ranks' batch counts differ, nor compiled, since the last batch's size does.
-        objective, meter = Objective(self.model, self.ops, label_smoothing=0.0).eval(), Meter(self.world.device)
+        meter = Meter(self.world.device)
+        self.model.eval()
         with self.statistics.averaged(self.world), self.average.swapped_in() if self.average and ema else nullcontext():
             for batch in batches:
+                logits = self._inference(batch.pixels)
                 with autocast(self.world.device, self.dtype):
-                    meter.add(*objective(*batch))
+                    meter.add(*self.ops.score(logits, batch.labels))
         self.model.train(not self.config.model.freeze_backbone)
         return meter.collect(self.world)
 

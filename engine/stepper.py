@@ -12,6 +12,7 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compr
 from torch.nn.parallel import DistributedDataParallel
 
 from data.batches import Batch
+from engine.capture import first_cause
 from engine.graph import GraphedStep
 from engine.step import Learner
 
@@ -33,6 +34,8 @@ class Stepper:
         return self._graph is not None and self.learner.world.device.type == "cuda"
 
     def step(self, batches: Sequence[Batch], lr: float, number: int = 0, ema_rate: float = 0.0) -> None:
+        if (size := batches[0].pixels.shape[1]) != self.learner.image_size:
+            self.learner.fit_kernels(size)
         if self._graph and not self._graph.fits(batches):
             self._capture(self._graph, batches)
         if self._graph:
@@ -56,15 +59,10 @@ class Stepper:
             try:
                 graph.capture(batches, start)  # with no collective in it, so one rank's failure cannot hang the others
             except Exception as error:
-                failure = f"rank {world.rank}: {_first_cause(error)}"
+                failure = f"rank {world.rank}: {first_cause(error)}"
         if failures := [each for each in world.gather(failure) if each]:
             print(f"warning: going on without a CUDA graph, which failed on {'; '.join(failures)}", file=sys.stderr)
             self.drop_graph()
-
-
-def _first_cause(error: BaseException) -> str:
-    cause = error.__context__ or error  # ending a spoilt capture raises too, and says only that
-    return f"{type(cause).__name__}: {str(cause).strip().partition(chr(10))[0]}"
 
 
 def under_ddp(module: torch.nn.Module, **options: Any) -> DistributedDataParallel:

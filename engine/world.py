@@ -97,7 +97,7 @@ def join_world(device_setting: str) -> World:
     if size == 1:
         return World(device)
     try:
-        hosts = _connect(device)
+        hosts = connect(device)
     except RuntimeError as error:
         if "gloo" not in str(error).lower():
             raise
@@ -109,7 +109,7 @@ def join_world(device_setting: str) -> World:
 
 
 @functools.cache  # the jobs of a sweep share their groups
-def _connect(device: torch.device) -> Any:
+def connect(device: torch.device) -> Any:
     if not dist.is_initialized():
         on_gpu = device.type == "cuda"
         store, rank, size = fresh_store()
@@ -131,6 +131,8 @@ def _pick_device(setting: str, local_rank: int) -> torch.device:
         raise UserError(f"torch {torch.__version__} cannot use a GPU here. {fix}, or set device=cpu.")
     if local_rank >= (count := torch.cuda.device_count()):
         raise UserError(f"this node has more ranks than its {count} GPUs. Set --nproc-per-node={count}.")
+    if torch.version.hip:  # or MIOpen transposes around every channels-last convolution. It is read at the first one
+        os.environ.setdefault("PYTORCH_MIOPEN_SUGGEST_NHWC", "1")
     torch.cuda.set_device(local_rank)
     return torch.device("cuda", local_rank)
 

@@ -3,3 +3,4 @@ accuracy: reference
 optimizer: apex
 norm: reference
 input: reference
+conv: reference

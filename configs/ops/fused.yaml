@@ -3,3 +3,4 @@ accuracy: fused
 optimizer: fused
 norm: fused
 input: fused
+conv: auto

@@ -3,3 +3,4 @@ accuracy: reference
 optimizer: reference
 norm: reference
 input: reference
+conv: reference

@@ -10,10 +10,11 @@ import torch
 from torch import Tensor, nn
 
 from data.batches import Batch
-from engine.audit import layers, optimizer, scores  # noqa: F401 (they register their checks)
+from engine.audit import convs, layers, optimizer, scores  # noqa: F401 (they register their checks)
 from engine.audit.compare import Finding, Results, compare
 from engine.audit.registry import CHECKS, EMA_RATE
 from engine.config import Config
+from engine.convs.plan import ConvPlan
 from engine.errors import UserError
 from engine.step import Learner
 from engine.world import World
@@ -51,21 +52,27 @@ class Report:
 
 
 def audit(
-    config: Config, num_classes: int, device: torch.device, batch: Batch, weights: dict[str, Tensor] | None = None
+    config: Config,
+    num_classes: int,
+    device: torch.device,
+    batch: Batch,
+    weights: dict[str, Tensor] | None = None,
+    plan: ConvPlan | None = None,
 ) -> Report:
     """Audits the fused ops of `config`, on `weights` if given. Raises AuditFailure if one is wrong."""
     images = max(2, min(len(batch.labels) // 2, MAX_IMAGES))  # half a batch leaves room for the fp64 copies
     batch = Batch(batch.pixels[:images], batch.labels[:images])
     fallbacks: dict[str, str] = {}
-    with _leaving_no_trace(device):
+    with leaving_no_trace(device), without_autotuning():
         while True:
             try:
-                findings, unproven = _watch_a_step(_scratch_learner(config, num_classes, device, weights), batch)
+                findings, unproven = _watch_a_step(_scratch_learner(config, num_classes, device, weights, plan), batch)
                 break
             except KernelBuildError as error:
-                op = next((op for op, check in CHECKS.items() if error.module in check.kernels), error.module)
-                fall_back(op)
-                fallbacks[op] = str(error)
+                needing = [op for op, check in CHECKS.items() if error.module in check.kernels] or [error.module]
+                for op in needing:
+                    fall_back(op)
+                    fallbacks[op] = str(error)
     report = Report(findings, unproven, fallbacks)
     if failed := [worst for worst in report.worst().values() if worst.load > 1]:
         raise AuditFailure(
@@ -78,35 +85,47 @@ def audit(
 
 
 @contextmanager
-def _leaving_no_trace(device: torch.device) -> Iterator[None]:
-    autotunes = torch.backends.cudnn.benchmark
-    torch.backends.cudnn.benchmark = False  # tuning for a batch size that is used once takes time and memory
+def leaving_no_trace(device: torch.device) -> Iterator[None]:
     try:
         with torch.random.fork_rng([device] if device.type == "cuda" else []):
             yield
     finally:
-        torch.backends.cudnn.benchmark = autotunes
         gc.collect()  # the taps and the scratch learner refer to each other
         torch.cuda.empty_cache()
 
 
-@torch.no_grad()
+@contextmanager
+def without_autotuning() -> Iterator[None]:
+    """Tuning cuDNN for a batch size that is used once takes time and memory."""
+    autotunes, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, False
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.benchmark = autotunes
+
+
 def _scratch_learner(
-    config: Config, num_classes: int, device: torch.device, weights: dict[str, Tensor] | None
+    config: Config, num_classes: int, device: torch.device, weights: dict[str, Tensor] | None, plan: ConvPlan | None
 ) -> Learner:
     # The ops as they are, on this rank alone on one batch, and with every layer in use.
     train = replace(config.train, sync_batch_norm=False, accumulate=1)
     model = replace(config.model, freeze_backbone=False)
-    learner = Learner(replace(config, train=train, model=model, compile=False), num_classes, World(device))
-    if weights is not None:
+    learner = Learner(replace(config, train=train, model=model, compile=False), num_classes, World(device), plan)
+    learner.model.use_kernels({})  # every layer runs, and the fused convolutions are checked beside them
+    if weights is None:
+        randomise_norms(learner.model)
+    else:
         learner.model.load_state_dict(weights)
-        return learner
-    # Fresh norm layers are all ones and zeros, which hides mistakes and, in a residual branch, zeroes the gradients.
-    for name, module in learner.model.named_modules():
+    return learner
+
+
+@torch.no_grad()
+def randomise_norms(model: nn.Module) -> None:
+    """Fresh norm layers are ones and zeros, which hides mistakes and, in a residual branch, zeroes the gradients."""
+    for name, module in model.named_modules():
         if isinstance(module, nn.BatchNorm2d):
             module.weight.uniform_(*((0.1, 0.5) if name.startswith("layer") else (0.5, 1.5)))
             module.bias.normal_(0, 0.1)
-    return learner
 
 
 def _watch_a_step(learner: Learner, batch: Batch) -> tuple[list[Finding], list[str]]:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from data.batches import Batch
 from data.loader import check_shared_memory, load_batches
 from data.sampler import eval_requests
+from engine.inference import Inference
 from engine.meter import Meter, Score
 from engine.opset import OpSet
 from engine.pace import paced
@@ -72,11 +73,11 @@ def predict_all(
                     yield transfer(batch)
 
     check_shared_memory(batch_size, [data.images.size], workers, world.local_size)
-    meter, outputs = Meter(world.device), []
+    forward, meter, outputs = Inference(model, ops, batch_size), Meter(world.device), []
     with closing(batches()) as stream:
         for batch in paced(stream, world.device):
+            logits = forward(batch.pixels)
             with autocast(world.device, DTYPES[ops.config.precision.name]):
-                logits = model(ops.normalize(batch.pixels))
                 meter.add(*ops.score(logits, batch.labels))
             best, log_probabilities = _best_classes(logits, ops), logits.float().log_softmax(1)
             of_best, of_label = (log_probabilities.gather(1, at) for at in (best.clamp(min=0), batch.labels[:, None]))

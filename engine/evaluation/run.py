@@ -12,6 +12,8 @@ from data.batches import SyntheticImages
 from data.sampler import Request
 from engine.audit import audit
 from engine.config import Config
+from engine.convs.choose import choose_convs
+from engine.convs.plan import ConvPlan
 from engine.diagnosis import explained_failures
 from engine.errors import UserError
 from engine.feed import worker_count
@@ -45,21 +47,19 @@ def evaluate(config: Config, overrides: Sequence[str]) -> dict[str, Any]:
         folder = world.on_main(lambda: claim_folder(config, held))
         config.run.dir = str(folder)
 
-        ops = OpSet(config, world)
+        batch_size = max(1, config.train.batch_size // (world.size * config.train.accumulate))
+        convs = choose_convs(config, world, max(2, batch_size), [preprocessing.size])
+        passed_audit = _audit(config, weights.num_classes, world, convs)
+        ops = OpSet(config, world, convs)
         ops.mean, ops.std = (
             255 * torch.tensor(v, device=world.device) for v in (preprocessing.mean, preprocessing.std)
         )
-        passed_audit = _audit(config, weights.num_classes, world)
         if world.is_main:
             print(_introduction(config, weights, preprocessing, data, ops), flush=True)
-        predictions = predict_all(
-            weights.build_model(ops.norm_layer(), ops.pool_layer()).to(world.device),
-            ops,
-            data,
-            world,
-            batch_size=max(1, config.train.batch_size // (world.size * config.train.accumulate)),
-            workers=worker_count(config.data, world),
-        )
+        model = weights.build_model(ops.norm_layer(), ops.pool_layer()).to(world.device)
+        model.use_kernels(ops.conv_tiles(model, preprocessing.size))
+        workers = worker_count(config.data, world)
+        predictions = predict_all(model, ops, data, world, batch_size=batch_size, workers=workers)
         result = _scores(predictions) | {
             "num_classes": weights.num_classes,
             "weights": weights.source,
@@ -67,6 +67,7 @@ def evaluate(config: Config, overrides: Sequence[str]) -> dict[str, Any]:
             "precision": config.precision.name,
             "preprocessing": dataclasses.asdict(preprocessing),
             "backends": {op: backend for op, backend in ops.backends().items() if op != "optimizer"},
+            "conv_choices": convs.table if convs else None,
             "audit": "passed" if passed_audit else None,
             "ranks": world.size,
             "device": device_name(world.device),
@@ -88,7 +89,7 @@ def _open_weights(config: Config, given: Collection[str]) -> Weights:
     return weights
 
 
-def _audit(config: Config, num_classes: int, world: World) -> bool:
+def _audit(config: Config, num_classes: int, world: World, convs: ConvPlan | None) -> bool:
     """Training's audit, on noise: a validation set may be too small for it, or of one class."""
     is_wanted = world.device.type == "cuda" if config.audit.at_start is None else config.audit.at_start
     if not is_wanted or "fused" not in vars(config.ops).values():
@@ -96,7 +97,7 @@ def _audit(config: Config, num_classes: int, world: World) -> bool:
     assert config.data.eval_size
     noise = SyntheticImages(_AUDIT_IMAGES, num_classes, config.data.eval_size)
     batch = Transfer(world.device)(noise.load(Request(list(range(_AUDIT_IMAGES)), [])).batch)
-    outcome = audit(config, num_classes, world.device, batch)
+    outcome = audit(config, num_classes, world.device, batch, plan=convs)
     # Every rank falls back if one must, so that result.json is true of them all.
     for op, why in {op: why for theirs in world.gather(outcome.fallbacks) for op, why in theirs.items()}.items():
         fall_back(op)
@@ -113,10 +114,11 @@ def _introduction(
         "model": f"{weights.architecture} in {config.precision.name}{emulated} on {device_name(ops.device)}",
         "from": f"{weights.source}, {weights.num_classes:,} classes",
         "ops": ", ".join(f"{op}: {backend}" for op, backend in ops.backends().items() if op != "optimizer"),
+        "conv": ops.convs.summary if ops.convs else None,
         "data": f"{printable(data.description)}: {len(data.images):,} validation images",
         "input": "; ".join([str(preprocessing), *weights.caveats]),
     }
-    return "\n".join(f"{label:<7}{text}" for label, text in lines.items())
+    return "\n".join(f"{label:<7}{text}" for label, text in lines.items() if text)
 
 
 def _scores(predictions: Predictions) -> dict[str, Any]:

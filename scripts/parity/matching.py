@@ -59,8 +59,13 @@ def departures(actual: Settings, expected: Settings) -> list[str]:
     return [
         f"{key}={found[key]}, not {value}"
         for key, value in expected.items()
-        if not _same(found[key], value) and (key, value) != ("device", "auto")
+        if not _same(found[key], value) and not _left_to_the_device(key, value, actual)
     ]
+
+
+def _left_to_the_device(key: str, value: Any, actual: Settings) -> bool:
+    """A run records what `device=auto` came to, and one that is older than `ops.conv` took a choice of `auto`'s."""
+    return value == "auto" and (key == "device" or key not in actual)
 
 
 def listed(differences: Sequence[str], most: int = 6) -> str:

@@ -6,6 +6,7 @@ import json
 import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -80,7 +81,8 @@ class Evaluator:
                 labels.update(batch.labels.tolist())
                 yield batch
 
-        score, _ = feed.validate(lambda batches: learner.evaluate(counted(batches)))
+        with closing(feed):
+            score, _ = feed.validate(lambda batches: learner.evaluate(counted(batches)))
         # Both arms get a damaged image wrong, which shrinks the gap between them.
         damaged = feed.val_damage.known
         if not labels or len(damaged) > math.ceil(_MOST_DAMAGED * score.images):

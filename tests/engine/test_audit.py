@@ -11,7 +11,8 @@ from engine.audit.compare import Results, compare
 from engine.audit.registry import CHECKS
 from engine.cli import load_config
 from engine.config import OpsConfig
-from ops import backend
+from models.resnet import ARCHITECTURES, Architecture
+from ops import backend, conv_norm
 from tests.support.runs import checkpoint_of, events_of, train
 
 pytestmark = pytest.mark.usefixtures("small_resnet")
@@ -33,7 +34,7 @@ def test_every_op_has_a_check():
 def test_the_unbroken_ops_pass(device, seed):
     precision = ("fp16", "fp16", "bf16", "fp32")[seed % 4]
     variant = ([], ["optim.nesterov=true", "optim.max_grad_norm=0.5"], ["train.label_smoothing=0"])[seed % 3]
-    variant += ["recipe=v2"] * (seed % 7 == 1)
+    variant += ["ops.conv=fused", *["recipe=v2"] * (seed % 7 == 1)]
     report = run_audit(f"precision={precision}", *variant, device=device, seed=seed, classes=(1000, 5)[seed % 5 == 4])
     assert report.unproven == []
     assert set(report.worst()) == set(CHECKS)
@@ -173,7 +174,37 @@ def test_a_planted_fault_is_caught_and_named(device, monkeypatch, plant, op):
 @pytest.mark.parametrize(("plant", "op"), FAULTS)
 def test_the_override_that_it_names_works(monkeypatch, plant, op):
     plant(monkeypatch)
-    assert set(run_audit(f"ops.{op}=reference").worst()) == set(CHECKS) - {op}
+    assert set(run_audit(f"ops.{op}=reference").worst()) == set(CHECKS) - {op, "conv"}
+
+
+@pytest.mark.parametrize(
+    "precision", ["fp16", pytest.param("bf16", marks=pytest.mark.sweep), pytest.param("fp32", marks=pytest.mark.sweep)]
+)
+def test_unbroken_bottlenecks_pass(device, small_resnext, precision):
+    report = run_audit("ops=reference", "ops.conv=fused", f"precision={precision}", device=device)
+    assert report.unproven == []
+    layers = {finding.where.rpartition(".")[2] for finding in report.findings}
+    in_kernels = precision != "fp32" and backend.uses_kernels("conv", device)
+    assert layers == {"bn1", "conv3", "0"} | ({"conv1", "conv2"} if in_kernels else set())
+
+
+@pytest.mark.parametrize("precision", ["fp16", "bf16"])
+def test_a_dropped_variance_term_is_caught(device, monkeypatch, precision):
+    """`a K` is the input gradient's path through the variance. Without it a network still trains, a little worse."""
+    monkeypatch.setitem(ARCHITECTURES, "resnet18", Architecture((1, 0, 0, 0), group_width=16, stem_width=16))
+    form = conv_norm._form_for(torch.empty(0, dtype=torch.float16, device=device))
+
+    def gradients(grad, x, weight, terms, sums, *rest):
+        without_k = real(grad, x, weight, terms, [sums[0], torch.zeros_like(sums[1])], *rest)
+        return without_k[0], real(grad, x, weight, terms, sums, *rest)[1]
+
+    real, settings = form.gradients, ["ops=reference", f"precision={precision}"]
+    monkeypatch.setattr(form, "gradients", gradients)
+    with pytest.raises(
+        AuditFailure, match=r"conv failed its audit: its input gradient at layer1.*\n.* ops.conv=reference"
+    ):
+        run_audit(*settings, "ops.conv=fused", device=device)
+    run_audit(*settings, "ops.loss=fused", device=device)
 
 
 def test_swapped_colours_are_caught(monkeypatch, interpreted):
@@ -224,7 +255,7 @@ def test_a_failed_audit_stops_a_run_before_it_trains(tiny, tmp_path, monkeypatch
 def test_repeated_audits_are_plotted_and_change_nothing(tiny, tmp_path):
     plain, audited = tmp_path / "run", tmp_path / "audited"
     assert train(*tiny)["audit"] is None
-    assert train(*tiny, "audit.every_steps=3", f"run.dir='{audited}'")["audit"] == "passed"
+    assert train(*tiny, "audit.every_steps=3", "ops.conv=fused", f"run.dir='{audited}'")["audit"] == "passed"
     for part in ("model", "optimizer", "scaler", "val"):
         torch.testing.assert_close(checkpoint_of(audited)[part], checkpoint_of(plain)[part], rtol=0, atol=0)
     events = events_of(audited)

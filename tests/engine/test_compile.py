@@ -4,11 +4,12 @@ import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 
+from models.resnet import ARCHITECTURES, Architecture
 from tests.support.learners import make_learner
 from tests.support.runs import random_batch
 
 
-@pytest.mark.parametrize("ops", ["fused", "reference"])
+@pytest.mark.parametrize("ops", ["fused", "folded", "reference"])
 def test_the_model_and_the_loss_are_one_graph_with_eager_results(device, ops, small_resnet, monkeypatch, request):
     if ops == "reference" and "interpreter" in request.node.name:
         pytest.skip("the reference has no kernels")
@@ -17,6 +18,10 @@ def test_the_model_and_the_loss_are_one_graph_with_eager_results(device, ops, sm
     monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend=backend, fullgraph=True))
     torch.compiler.reset()
     settings = [f"ops={ops}"]
+    if ops == "folded":
+        blocks = Architecture((1, 1, 0, 0), groups=4, group_width=4, stem_width=16)
+        monkeypatch.setitem(ARCHITECTURES, "resnet18", blocks)
+        settings = ["ops.conv=fused"]
     settings += ["precision=fp32"] * (device.type == "cuda")  # Inductor rounds at other places
     torch.backends.cudnn.allow_tf32 = False
     learners = [make_learner(*settings, f"compile={on}", device=device) for on in (True, False)]

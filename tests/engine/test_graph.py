@@ -10,6 +10,7 @@ from engine import capture
 from engine.stepper import Stepper
 from engine.world import World
 from models.resnet import ARCHITECTURES, Architecture
+from tests.support.bottlenecks import SMALL_RESNEXT
 from tests.support.graphs import TapeRecorder
 from tests.support.learners import make_learner
 from tests.support.runs import random_batch
@@ -50,6 +51,35 @@ def test_replays_are_eager_steps_through_an_overflow_and_a_new_shape(device, cap
     torch.testing.assert_close(graphed.learner.state_dict(), eager.learner.state_dict(), rtol=0, atol=0)
 
 
+def test_replays_of_fused_convolutions_are_eager_steps_and_an_overflow_leaves_no_trace(device, monkeypatch, capsys):
+    monkeypatch.setitem(ARCHITECTURES, "resnet18", Architecture((1, 0, 0, 0), groups=4, group_width=4, stem_width=16))
+    settings = ["ops.conv=fused", "ops.input=reference"]
+    graphed, eager = (make_stepper(World(device), *settings, f"cuda_graph={choice}") for choice in ("true", "false"))
+    for stepper in (graphed, eager):
+        learner = stepper.learner
+        stepper.step([random_batch(device)], 0.01)
+        before, std = learner.state_dict(), learner.ops.std.clone()
+        learner.ops.std.fill_(1e-9)  # so that the first activations overflow
+        stepper.step([random_batch(device, seed=1)], 0.02)
+        kept = ([state["model"], state["optimizer"]["state"]] for state in (learner.state_dict(), before))
+        torch.testing.assert_close(*kept, rtol=0, atol=0)
+        learner.ops.std.copy_(std)
+        stepper.step([random_batch(device, seed=2)], 0.03)
+        assert learner.updater.scaler_state()["skipped_steps"] == 1
+    assert "without a CUDA graph" not in capsys.readouterr().err
+    states = (each.learner.state_dict() for each in (graphed, eager))
+    torch.testing.assert_close(*states, rtol=0, atol=0, equal_nan=True)
+
+
+def test_a_capture_is_checked_on_a_damped_network_and_leaves_the_weights_alone():
+    stepper, seen = make_stepper(World(torch.device("cpu")), "cuda_graph=true", "model.zero_init_residual=true"), []
+    norm = stepper.learner.model.layer2[0].bn2
+    norm.register_forward_pre_hook(lambda *_: seen.append(round(norm.weight[0].item(), 2)))
+    stepper.step([random_batch("cpu")], 0.0)
+    assert seen[:2] == seen[-3:-1] == [0.1, 0.1]
+    assert seen[-1] == 0
+
+
 def test_a_graph_that_freezes_the_learning_rate_is_dropped(device, capsys):
     stepper = make_stepper(World(device), "cuda_graph=true", "ops=reference", "ops.optimizer=fused")
     learner = stepper.learner
@@ -81,6 +111,19 @@ def test_a_failed_capture_lets_go_of_its_activations(capsys):
     assert "OutOfMemoryError: no room" in capsys.readouterr().err
 
 
+def order_of_a_graphed_step(world):
+    stepper, order = make_stepper(world, "cuda_graph=true"), []
+    stepper.step([random_batch("cpu")], 0.1)
+    for name in ("layer3", "layer2"):
+        weight = stepper.learner.model.get_parameter(f"{name}.0.conv1.weight")
+        weight.register_hook(lambda _, name=name: order.append(name))
+    with pytest.MonkeyPatch.context() as patch:
+        real = dist.all_reduce
+        patch.setattr(dist, "all_reduce", lambda *args, **options: (order.append(options), real(*args, **options))[1])
+        stepper.step([random_batch("cpu")], 0.1)
+    return order
+
+
 def train_on_one_rank(rank, folder):
     os.dup2(os.open(folder / f"stderr{rank}", os.O_WRONLY | os.O_CREAT), 2)
     torch.set_num_threads(1)
@@ -103,6 +146,16 @@ def train_on_one_rank(rank, folder):
             ("compressed", ["train.compress_gradients=true"], 1),
         ]
     }
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(ARCHITECTURES, "resnet18", SMALL_RESNEXT)
+        results |= {
+            (route, "folded"): train(f"cuda_graph={route == 'graph'}", "ops.conv=fused") for route in ("ddp", "graph")
+        }
+    for route in ("ddp", "graph"):
+        results[route, "frozen"] = train(
+            f"cuda_graph={route == 'graph'}", "model.freeze_backbone=true", "model.weights=unread"
+        )
+    results["order"] = order_of_a_graphed_step(world)
     results["synced"] = train("train.sync_batch_norm=true", "precision=fp32", steps=1)
     overflowing = make_stepper(world)
     if rank == 1:
@@ -126,9 +179,11 @@ def two_ranks(tmp_path_factory):
 
 def test_two_ranks(two_ranks, subtests):
     for results in two_ranks:
-        for variant in ("plain", "accumulated", "compressed"):
+        for variant in ("plain", "accumulated", "compressed", "folded", "frozen"):
             with subtests.test(f"the graph's route gives DDP's results: {variant}"):
                 torch.testing.assert_close(results["graph", variant], results["ddp", variant], rtol=1e-5, atol=1e-6)
+        with subtests.test("the late layers are all-reduced during the early layers' backward"):
+            assert results["order"] == ["layer3", {"async_op": True}, "layer2", {"async_op": True}]
         with subtests.test("an overflow on one rank skips the step on all"):
             torch.testing.assert_close(results["overflowed"]["model"], results["start"]["model"], rtol=0, atol=0)
             assert results["overflowed"]["scaler"]["skipped_steps"] == 1

@@ -36,6 +36,7 @@ def runs(photos, tmp_path_factory):
 @pytest.mark.parametrize(("ops", "backend"), [("fused", "portable"), ("reference", "reference")])
 def test_each_path_learns_and_says_what_ran(runs, ops, backend):
     result = result_of(runs[ops])
+    assert result["backends"].pop("conv") == "reference"  # which is what `auto` is on a CPU
     assert set(result["backends"].values()) == {backend}
     assert [result[key] for key in ("train_images", "val_images", "num_classes", "steps")] == [48, 13, 3, 16]
     assert (result["correct1"], result["top1"], result["correct5"]) == (13, 100, 13)

@@ -24,6 +24,13 @@ def test_a_fused_step_makes_no_host_read(launches, setting):
     assert launches is None or len(launches) >= 10
 
 
+@pytest.mark.parametrize("precision", ["fp16", "bf16"])
+def test_fused_convolutions_make_no_host_read(launches, precision, small_resnext):
+    learner = make_learner("ops.conv=fused", f"precision={precision}", device="meta")
+    learner.step([random_batch("meta")], 0.1)
+    assert launches is None or "fold_kernel" in {launch.kernel.__name__ for launch in launches}
+
+
 @pytest.mark.parametrize("read", ["item", "tolist", "cpu"])
 @pytest.mark.parametrize("hook", ["register_forward_hook", "register_full_backward_hook"])
 def test_that_check_catches_a_planted_read(launches, read, hook):
