@@ -13,16 +13,17 @@ from rich.table import Table
 from rich.text import Text
 
 from engine.precision import DTYPES
-from engine.world import join_world
+from engine.world import World, join_world
 from ops.backend import backend_of
 
-from . import op_cases
+from . import layer_cases, op_cases
 from .op_cases import COMPILED, COPY, OURS, STOCK, Case
 from .options import at_least, json_file
 from .report import describe_environment, format_seconds, print_environment, write_json
 from .timing import Mode, Timing, Untimed, modes_of, time_interleaved
+from .workload import default_batch_size
 
-OPS = ("loss", "accuracy", "weighted_sum", "optimizer")
+OPS = ("loss", "accuracy", "weighted_sum", "optimizer", "input", "norm", "pool", "conv")
 CLASS_COUNTS = {"cuda": (10, 100, 1000, 21_841, 100_000), "cpu": (10, 1000, 21_841)}
 CPU_SUM_ELEMENTS = 32_000_000  # three tensors of it overflow the caches of all but the largest CPUs
 CPU_TARGETS = {STOCK: 1.0}  # no portable form is slower than stock
@@ -33,6 +34,7 @@ class Settings:
     ops: tuple[str, ...] = OPS
     classes: tuple[int, ...] | None = None  # None: chosen for the device
     elements: int | None = None  # likewise
+    images: int | None = None  # likewise
     precision: str = "fp16"
     compile: bool = True
     rounds: int = 15
@@ -85,6 +87,15 @@ def _cases(device: torch.device, settings: Settings) -> Iterator[Case]:
         yield op_cases.weighted_sum_case(settings.elements or _sum_elements(device), device)
     if "optimizer" in settings.ops:
         yield op_cases.optimizer_case(op_cases.resnet50_shapes(), device)
+    layers = {"input": layer_cases.input_case, "norm": layer_cases.norm_case, "pool": layer_cases.pool_case}
+    if {*layers, "conv"}.isdisjoint(settings.ops):
+        return
+    images = settings.images or default_batch_size(
+        "resnet50", settings.precision, layer_cases.IMAGE_SIZE, World(device)
+    )
+    yield from (case(images, DTYPES[settings.precision], device) for op, case in layers.items() if op in settings.ops)
+    if "conv" in settings.ops:
+        yield from layer_cases.conv_cases(images, DTYPES[settings.precision], device)
 
 
 def _sum_elements(device: torch.device) -> int:
@@ -198,7 +209,8 @@ def _parser() -> argparse.ArgumentParser:
         help=f"floats in each tensor of the weighted sum (default: on cuda, {op_cases.FULL_SUM_ELEMENTS} if they fit; "
         f"on cpu, {CPU_SUM_ELEMENTS})",
     )
-    add("--precision", choices=DTYPES, help="the type of the logits (default: %(default)s)")
+    add("--images", type=at_least(2), metavar="N", help="the batch of the layers (default: that of bench step)")
+    add("--precision", choices=DTYPES, help="the type of the logits and activations (default: %(default)s)")
     add("--no-compile", dest="compile", action="store_false", help="leave out torch.compile, which is slow to start")
     add("--rounds", type=at_least(2), metavar="N", help="turns that each contender takes (default: %(default)s)")
     add("--turn-seconds", type=at_least(0.0), metavar="S", help="how long a turn lasts (default: %(default)s)")

@@ -6,6 +6,7 @@ from contextlib import suppress
 import psutil
 
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+SKIPPED_EXIT_CODE = 77
 
 
 def family_of(pid: int) -> list[psutil.Process]:

@@ -20,9 +20,8 @@ from .step_rows import ABLATIONS, OURS, RIVALS, ROWS, why_unavailable
 from .step_tables import Result, describe_method, print_result
 from .step_worker import Job, Worker
 from .timing import Untimed
-from .workload import Workload
+from .workload import CPU_BATCH_SIZE, GPU_BATCH_SIZE, Workload, default_batch_size
 
-BATCH_SIZES = {"cuda": 256, "cpu": 16}
 ROW_GROUPS = {"rivals": tuple(RIVALS), "ablations": tuple(ABLATIONS)}
 
 
@@ -62,8 +61,10 @@ def main(argv: list[str]) -> int:
     args = _parser().parse_args(argv)
     join_world("cpu")  # the ranks talk over gloo, since one that waited in NCCL would keep its GPU busy
     world = join_world(args.device)
-    batch_size = args.batch_size or BATCH_SIZES[world.device.type]
-    workloads = [Workload(model, args.precision, batch_size, args.image_size) for model in dict.fromkeys(args.models)]
+    workloads = []
+    for model in dict.fromkeys(args.models):
+        batch_size = args.batch_size or default_batch_size(model, args.precision, args.image_size, world)
+        workloads.append(Workload(model, args.precision, batch_size, args.image_size))
     rows = _expand(args.rows or (list(ROW_GROUPS) if world.size == 1 else ["rivals"]), world.device)
     settings = Settings(workloads, rows, world.size, args.rounds, args.turn_seconds, args.time_limit)
 
@@ -108,7 +109,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     add("--device", choices=("auto", "cuda", "cpu"), default="auto", help="default: a GPU if there is one")
     add("--precision", choices=DTYPES, default="fp16", help="default: %(default)s")
-    sizes = "; ".join(f"on {device}, {size}" for device, size in BATCH_SIZES.items())
+    sizes = f"on a GPU, {GPU_BATCH_SIZE} or as many as its free memory holds; on a CPU, {CPU_BATCH_SIZE}"
     add("--batch-size", type=at_least(2), metavar="N", help=f"images on each rank (default: {sizes})")
     add("--image-size", type=at_least(24), default=224, metavar="PX", help="default: %(default)s")
     add("--rounds", type=at_least(2), default=9, metavar="N", help="turns that each row takes (default: %(default)s)")

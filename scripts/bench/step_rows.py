@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from data.augment import MEAN, STD
 from engine.capture import recorder_for
 from engine.config import OpsConfig
+from engine.convs.choose import choose_convs
 from engine.precision import DTYPES, autocast
 from engine.step import Learner
 from engine.stepper import Stepper, under_ddp
@@ -41,7 +42,8 @@ class HalfstepLoop:
     def __init__(self, workload: Workload, world: World, overrides: tuple[str, ...] = ()) -> None:
         config = workload.config(*overrides)
         tune_process(config, world.device)
-        self._stepper = Stepper(Learner(config, CLASSES, world))
+        convs = choose_convs(config, world, workload.batch_size, [workload.image_size])
+        self._stepper = Stepper(Learner(config, CLASSES, world, convs))
         self._batch = workload.batch(world.device, world.rank)
         self._is_ablation = bool(overrides)
         self.model = self._stepper.learner.model
@@ -55,6 +57,7 @@ class HalfstepLoop:
             expected = learner.world.device.type == "cuda" and learner.config.cuda_graph is not False
             return "without the CUDA graph too" if expected and not graphed else ""
         backends = ", ".join(f"{op}: {backend}" for op, backend in learner.ops.backends().items())
+        backends += f"; {learner.ops.convs.summary}" if learner.ops.convs else ""
         return f"{backends}; {'replayed as a CUDA graph' if graphed else 'no CUDA graph'}"
 
 
@@ -105,7 +108,7 @@ class StockLoop:
         self._scaler.update()
         self._optimizer.zero_grad()
 
-    def _capture(self) -> Callable[[], None]:
+    def _capture(self) -> Callable[[], object]:
         recorder = recorder_for(self._device)
         with recorder.session():
             for _ in range(WARMUP_CALLS):

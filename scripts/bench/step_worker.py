@@ -13,12 +13,12 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from engine.pace import peak_memory
+from engine.pace import peak_memory, seconds_for
 from engine.world import World
 
 from .processes import kill_family
 from .step_rows import ROWS, TrainingLoop
-from .timing import WARMUP_CALLS, Stopped, Untimed, seconds_for
+from .timing import WARMUP_CALLS, Stopped, Untimed
 from .workload import Workload
 
 OUT_OF_TIME = Untimed("out of time", failed=False)

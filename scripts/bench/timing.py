@@ -2,7 +2,6 @@
 
 import gc
 import statistics
-import time
 import traceback
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -12,6 +11,7 @@ from typing import Literal
 import torch
 
 from engine.capture import recorder_for
+from engine.pace import seconds_for
 
 Step = Callable[[], object]
 Contender = Callable[[], Step]  # sets up state of its own, and returns the work to time
@@ -112,23 +112,6 @@ def _prepare_turn(step: Step, device: torch.device, mode: Mode, turn_seconds: fl
     seconds_for(work, WARMUP_CALLS, device)
     repeats = max(1, round(turn_seconds * WARMUP_CALLS / seconds_for(work, WARMUP_CALLS, device)))
     return lambda: seconds_for(work, repeats, device) / (repeats * calls)
-
-
-def seconds_for(work: Step, repeats: int, device: torch.device) -> float:
-    if device.type != "cuda":
-        began = time.perf_counter()
-        for _ in range(repeats):
-            work()
-        return time.perf_counter() - began
-
-    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-    torch.cuda.synchronize()  # with work still queued the host would get a head start, which hides its launch costs
-    start.record()
-    for _ in range(repeats):
-        work()
-    end.record()
-    end.synchronize()
-    return start.elapsed_time(end) / 1000
 
 
 class _Graph:

@@ -20,11 +20,13 @@ from .report import describe_environment, write_json
 from .traffic_counter import CATEGORIES, LAYERS, Traffic, count_step
 from .workload import Workload
 
-PATHS = ("reference", "fused")
+PATHS = {"reference": "ops=reference", "unfolded": "ops.conv=reference", "fused": "ops.conv=fused"}
 METHOD = (
     "Counted, not timed, from the torch ops and Triton launches of a real step on the meta device: each operand once "
-    "per pass, with two passes each way for stock BatchNorm, and no caches. A torch op is one launch, though a "
-    "library may make several of it. Fused batch norm includes its ReLU and adds."
+    "per pass, with two passes each way for stock BatchNorm, two for a convolution's backward, and no caches. Partial "
+    "sums count where they are written and where they are read. A pass of a torch op is one launch, though a library "
+    "may make several of it. unfolded is ops.conv=reference, and fused is ops.conv=fused. A fused op is counted whole: "
+    "a folded convolution includes its norm, and a fused norm its ReLU and adds."
 )
 
 
@@ -36,7 +38,7 @@ class Result:
 
 def print_result(result: Result, console: Console) -> None:
     table = Table("", box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
-    for heading in ("MB an image", "launches"):
+    for heading in ("MB", "launches"):
         for path in result.paths:
             table.add_column(f"{heading}\n{path}", justify="right")
 
@@ -52,7 +54,7 @@ def print_result(result: Result, console: Console) -> None:
     for category in CATEGORIES[len(LAYERS) :]:
         add_row(category, [category])
     add_row("whole step", CATEGORIES, "bold")
-    console.print(Text(str(result.workload), style="bold"), table)
+    console.print(Text(f"{result.workload}: MB an image, and launches a step", style="bold"), table)
     reads = ", ".join(f"{path} {traffic.host_reads}" for path, traffic in result.paths.items())
     console.print(f"Host reads a step: {reads}\n")
 
@@ -64,7 +66,7 @@ def main(argv: list[str]) -> int:
     console, results = Console(highlight=False), []
     for model in args.models:
         workload = Workload(model, args.precision, args.batch_size, args.image_size)
-        results.append(Result(workload, {path: count_step(workload, f"ops={path}") for path in PATHS}))
+        results.append(Result(workload, {path: count_step(workload, PATHS[path]) for path in PATHS}))
         print_result(results[-1], console)
     console.print(METHOD)
     if args.json:

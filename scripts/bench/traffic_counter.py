@@ -21,9 +21,10 @@ META = torch.device("meta")
 
 # By the name of a torch op, or of a kernel's module.
 LAYERS = {
-    "convolutions": ("convolution", "convolution_backward"),
+    "convolutions": ("convolution", "convolution_backward", "pointwise", "grouped", "fold", "matmul"),
+    "small matrices": ("fold_algebra", "sum"),
     "batch norm": ("native_batch_norm", "native_batch_norm_backward", "batch_norm"),
-    "ReLU": ("relu", "relu_", "threshold_backward"),
+    "ReLU": ("relu", "relu_", "threshold_backward", "gates"),
     "adds": ("add", "add_"),
     "pooling": ("max_pool2d_with_indices", "max_pool2d_with_indices_backward", "max_pool", "mean"),
 }
@@ -31,7 +32,16 @@ INPUT, OPTIMIZER, REST = "input", "optimizer", "casts, classifier, loss"
 CATEGORIES = (*LAYERS, INPUT, OPTIMIZER, REST)
 
 _ALLOCATIONS = ("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "_unsafe_view")
-_IGNORE_FIRST_ARGUMENT = ("copy_", "fill_", "zero_", "new_full", "new_zeros", "ones_like", "zeros_like")
+_IGNORE_FIRST_ARGUMENT = (
+    "copy_",
+    "_foreach_copy_",
+    "fill_",
+    "zero_",
+    "new_full",
+    "new_zeros",
+    "ones_like",
+    "zeros_like",
+)
 # These reduce over the batch before they can write anything, so they read their leading arguments a second time.
 _READ_TWICE = {"native_batch_norm": 1, "native_batch_norm_backward": 2}
 
@@ -95,7 +105,13 @@ class _Counter(TorchDispatchMode):
             return op(*tree_map_only(Tensor, lambda tensor: torch.zeros_like(tensor, device="cpu"), args), **kwargs)
         results = _run_as_on_gpu(op, args, kwargs)
         is_free = op.is_view or torch.Tag.inplace_view in op.tags or name in _ALLOCATIONS
-        if not is_free and (moved := _bytes_of_op(op, args, kwargs, results)):
+        if op is aten.convolution_backward.default:
+            # Each gradient is a pass of its own, over the incoming gradient and the other operand.
+            grad, x, weight = args[:3]
+            for result, operand, is_wanted in zip(results, (weight, x), args[-1], strict=False):
+                if is_wanted:
+                    self._charge(name, _bytes_of([grad, operand, result]))
+        elif not is_free and (moved := _bytes_of_op(op, args, kwargs, results)):
             self._charge(name, moved)
         return results
 

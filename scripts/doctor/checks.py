@@ -23,29 +23,27 @@ from data.batches import Batch
 from engine import checkpoint
 from engine.audit import audit
 from engine.errors import UserError
-from engine.graph import REPLAY_TOLERANCE
+from engine.graph import REPLAY_TOLERANCE, damped
 from engine.step import Learner
 from engine.stepper import Stepper
 from engine.transfer import Transfer
 from engine.tuning import tune_process
-from engine.world import World, join_world
+from engine.world import World, connect, join_world
 from ops.backend import backend_of
 from scripts.bench import apex_rival
 from scripts.bench.options import MODELS
-from scripts.bench.processes import LOOPBACK
+from scripts.bench.processes import LOOPBACK, SKIPPED_EXIT_CODE
 from scripts.bench.timing import Unavailable
 from scripts.bench.traffic_counter import count_step
 from scripts.bench.workload import CLASSES, LOSS_SCALE, Workload
 
-from .runner import ROOT, SKIPPED_EXIT_CODE
+from .runner import ROOT
 
 CPU = torch.device("cpu")
 STEPS = 4
 # A replay runs an eager step's own kernels, all deterministic here. A step that sums in another order gets more room.
 SAME_KERNELS_TOLERANCE = 1e-3
-# For steps that sum in different orders: blocks that start as the identity keep a last-bit difference small.
-# They also get almost no gradient, which hides a fault in them.
-CALM = "model.zero_init_residual=true"
+FUSED = "ops.conv=fused"  # `auto` would time the kernels, and might leave them out
 
 
 class CheckFailure(UserError):
@@ -64,7 +62,7 @@ def check_kernels(precision: str, device: torch.device) -> str:
     shares = []
     for model in MODELS if device.type == "cuda" else [_workload(device).model]:
         workload = replace(_workload(device), model=model, precision=precision)
-        config = workload.config()
+        config = workload.config(*[FUSED] * (precision != "fp32"))
         tune_process(config, device)
         twice = replace(workload, batch_size=2 * workload.batch_size)  # the audit takes half of a batch
         report = audit(config, CLASSES, device, twice.batch(device))
@@ -79,16 +77,27 @@ def check_kernels(precision: str, device: torch.device) -> str:
 
 
 def check_graph(device: torch.device) -> str:
-    graphed, eager = (_train(World(device), f"cuda_graph={choice}") for choice in (True, False))
+    graphed, eager = (_train(World(device), FUSED, f"cuda_graph={choice}") for choice in (True, False))
     difference = _require_close(graphed, eager, SAME_KERNELS_TOLERANCE, "replayed and eager steps")
     return f"{STEPS} replays, one of them an overflow, differ from eager steps by {difference:.1e}"
+
+
+def check_conv(device: torch.device) -> str:
+    """The audit takes each fused convolution alone. This is for how they are joined."""
+    workload = _workload(device) if device.type == "cuda" else Workload("resnet50", "fp16", 8, 64)
+    fused, layers = (
+        _train(World(device), f"ops.conv={choice}", "cuda_graph=false", damp=True, workload=workload)
+        for choice in ("fused", "reference")
+    )
+    difference = _require_close(fused, layers, REPLAY_TOLERANCE, "fused and reference convolutions")
+    return f"{STEPS} steps with {FUSED} differ from the layers' by {difference:.1e}"
 
 
 def check_no_sync(device: torch.device) -> str:
     workload, transfer = _workload(device), Transfer(device)
     batch = Batch(*(tensor.pin_memory() if device.type == "cuda" else tensor for tensor in workload.batch(CPU)))
     for graphed in (False, True):
-        stepper = _stepper(World(device), f"cuda_graph={graphed}")
+        stepper = _stepper(World(device), FUSED, f"cuda_graph={graphed}")
         stepper.step([transfer(batch)], 0.001)  # the first step builds kernels and captures
         with _waiting_forbidden(device):
             for lr in (0.002, 0.003):
@@ -103,38 +112,51 @@ def check_no_sync(device: torch.device) -> str:
 def check_nccl(device: torch.device) -> str:
     if device.type != "cuda":
         raise Unavailable("needs a GPU")
-    return _check_ranks("nccl", [torch.device("cuda", index) for index in range(torch.cuda.device_count())])
+    if dist.is_torchelastic_launched():
+        world = replace(join_world("cuda"), hosts=connect(device))  # which a run skips for one rank
+        dist.barrier(world.hosts)
+        _compare_routes(world)
+        return f"rank {world.rank} agrees"
+    _torchrun(ranks := torch.cuda.device_count(), "-m", "scripts.doctor.checks", "nccl", "cuda")
+    if ranks == 1:
+        return "NCCL starts beside gloo, all-reduces and lives beside a capture, but one GPU is only one rank"
+    return f"{ranks} ranks over NCCL stay identical, and the graphed route gives DDP's results"
 
 
 def check_two_ranks(device: torch.device) -> str:
     """NCCL refuses two ranks on one GPU, so this is the only way for one card to take the route of several."""
-    return _check_ranks("gloo", [device, device])
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", LOOPBACK)
+    with tempfile.TemporaryDirectory() as folder:
+        torch.multiprocessing.spawn(_one_of_two_ranks, (device, folder), nprocs=2)
+    return "2 ranks over gloo stay identical, and the graphed route gives DDP's results"
 
 
 def check_training(device: torch.device) -> str:
-    """The command itself, for what surrounds the step: audit, loader, pinned memory, evaluation and checkpoint."""
-    workload = _workload(device)
+    """The command itself under torchrun, for what surrounds the step: ranks, `auto`, audit, loader and checkpoint."""
+    workload, ranks = _workload(device), torch.cuda.device_count() if device.type == "cuda" else 2
     with tempfile.TemporaryDirectory() as folder:
         settings = [f"model={workload.model}", f"device={device.type}", f"data.image_size={workload.image_size}"]
-        settings += [f"train.batch_size={workload.batch_size}", f"train.max_steps={2 * STEPS}", "data.workers=2"]
-        settings += ["data=demo", "audit.at_start=true", f"precision.initial_scale={LOSS_SCALE}"]
-        settings += [f"run.dir='{folder}/run'"]
-        if code := subprocess.run([sys.executable, ROOT / "__main__.py", *settings]).returncode:
-            raise CheckFailure(f"the trainer ended with code {code}")
+        settings += [f"train.batch_size={ranks * workload.batch_size}", f"train.max_steps={2 * STEPS}"]
+        settings += ["data=demo", "data.workers=2", "model.zero_init_residual=false", "audit.at_start=true"]
+        settings += [f"precision.initial_scale={LOSS_SCALE}", f"run.dir='{folder}/run'"]
+        # Other checks share the GPU, so what `auto` times here must not outlast this one.
+        _torchrun(ranks, str(ROOT / "__main__.py"), *settings, HALFSTEP_CACHE=f"{folder}/cache")
         result = json.loads(Path(folder, "run", "result.json").read_text())
         checkpoint.read(Path(folder, "run", "checkpoints", "last.pt"))
     if result["skipped_steps"]:
         raise CheckFailure(f"{result['skipped_steps']} of {result['steps']} steps overflowed at a low loss scale")
     if device.type == "cuda" and not result["cuda_graph"]:
         raise CheckFailure("the trainer went on without a CUDA graph")
-    if device.type == "cuda" and (slow := [op for op, backend in result["backends"].items() if backend != "triton"]):
+    if faults := [why for row in result["conv_choices"] or () for why in row["dropped"].values()]:
+        raise CheckFailure(f"ops.conv=auto dropped a kernel: {faults[0]}")
+    if device.type == "cuda" and (slow := [op for op, backend in result["backends"].items() if backend == "portable"]):
         raise CheckFailure(f"the trainer went on without the kernels of: {', '.join(slow)}")
     return f"{result['steps']} steps, then {result['val_images']} images evaluated and a checkpoint saved"
 
 
 def check_apex(device: torch.device) -> str:
     apex_rival.require(device)
-    apex, stock = (_train(World(device), CALM, f"ops={path}") for path in ("apex", "reference"))
+    apex, stock = (_train(World(device), f"ops={path}", damp=True) for path in ("apex", "reference"))
     difference = _require_close(apex, stock, REPLAY_TOLERANCE, "apex's steps and torch's")
     return f"{STEPS} steps with apex differ from torch's by {difference:.1e}"
 
@@ -142,6 +164,7 @@ def check_apex(device: torch.device) -> str:
 CHECKS: dict[str, Callable[[torch.device], str]] = {
     **{f"kernels-{precision}": partial(check_kernels, precision) for precision in ("fp16", "bf16", "fp32")},
     "graph": check_graph,
+    "conv": check_conv,
     "no-sync": check_no_sync,
     "nccl": check_nccl,
     "two-ranks": check_two_ranks,
@@ -154,21 +177,27 @@ def _workload(device: torch.device) -> Workload:
     return Workload("resnet50", "fp16", 32, 224) if device.type == "cuda" else Workload("resnet18", "fp16", 4, 32)
 
 
-def _stepper(world: World, *overrides: str) -> Stepper:
-    config = _workload(world.device).config("deterministic=true", *overrides)
+def _stepper(world: World, *overrides: str, workload: Workload | None = None) -> Stepper:
+    config = (workload or _workload(world.device)).config("deterministic=true", *overrides)
     tune_process(config, world.device)
     return _StrictStepper(Learner(config, CLASSES, world))
 
 
-def _train(world: World, *overrides: str) -> Tensor:
-    """How a few steps move the weights. Each has its own batch, rate and loss scale, and the third overflows."""
-    stepper = _stepper(world, *overrides)
+def _train(world: World, *overrides: str, damp: bool = False, workload: Workload | None = None) -> Tensor:
+    """How a few steps move the weights. Each has its own batch, rate and loss scale, and the third overflows.
+
+    Steps that sum in different orders agree only on a damped network.
+    """
+    workload = workload or _workload(world.device)
+    stepper = _stepper(world, *overrides, workload=workload)
     model, updater = stepper.learner.model, stepper.learner.updater
+    if damp:
+        model.load_state_dict(damped(model, model.state_dict()))
     before = torch.cat([weight.detach().flatten() for weight in model.parameters()])
     for step in range(STEPS):
         scale = 2.0**24 if step == 2 else LOSS_SCALE / 2**step
         updater.load_scaler_state(updater.scaler_state() | {"scale": scale})
-        batch = _workload(world.device).batch(world.device, seed=step * world.size + world.rank)
+        batch = workload.batch(world.device, seed=step * world.size + world.rank)
         stepper.step([batch], lr=0.001 * (step + 1))
     if (skipped := updater.scaler_state()["skipped_steps"]) != 1:
         raise CheckFailure(f"one step should have overflowed, but {skipped} did")
@@ -182,35 +211,31 @@ def _require_close(change: Tensor, expected: Tensor, tolerance: float, what: str
     return difference
 
 
-def _check_ranks(backend: str, devices: list[torch.device]) -> str:
-    os.environ.setdefault("GLOO_SOCKET_IFNAME", LOOPBACK)  # or gloo looks up the host's name, which needs a network
-    with tempfile.TemporaryDirectory() as folder:
-        torch.multiprocessing.spawn(_run_rank, (backend, devices, folder), nprocs=len(devices))
-    if len(devices) == 1:
-        return f"{backend} starts, all-reduces and lives beside a capture, but one GPU is only one rank"
-    return f"{len(devices)} ranks over {backend} stay identical, and the graphed route gives DDP's results"
+def _torchrun(ranks: int, *arguments: str, **environment: str) -> None:
+    launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"]
+    # Or gloo looks up the host's name, which needs a network.
+    environment = {"GLOO_SOCKET_IFNAME": LOOPBACK, **os.environ, **environment}
+    if code := subprocess.run([sys.executable, *launcher, *arguments], cwd=ROOT, env=environment).returncode:
+        raise CheckFailure(f"torchrun ended with code {code}")
 
 
-def _run_rank(rank: int, backend: str, devices: list[torch.device], folder: str) -> None:
-    world = World(devices[rank], rank, len(devices), len(devices))
-    if world.device.type == "cuda":
-        torch.cuda.set_device(world.device)
-    dist.init_process_group(
-        backend,
-        f"file://{folder}/store",
-        rank=rank,
-        world_size=world.size,
-        device_id=world.device if backend == "nccl" else None,
-    )
+def _one_of_two_ranks(rank: int, device: torch.device, folder: str) -> None:
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=2)
+    _compare_routes(World(device, rank, 2, 2))
+    dist.destroy_process_group()
+
+
+def _compare_routes(world: World) -> None:
     changes = []
     for graphed in (False, True):
-        changes.append(_train(world, CALM, f"cuda_graph={graphed}"))
+        changes.append(_train(world, FUSED, f"cuda_graph={graphed}", damp=True))
         highest = changes[-1].clone()
         dist.all_reduce(highest, dist.ReduceOp.MAX)
         if not torch.equal(highest, changes[-1]):
             raise CheckFailure(f"the ranks' weights have drifted apart with cuda_graph={graphed}")
     _require_close(changes[1], changes[0], REPLAY_TOLERANCE, "the graphed route and DDP")
-    dist.destroy_process_group()
 
 
 @contextmanager

@@ -22,13 +22,13 @@ from .plan import CHECKS, MINUTES, NAMES, plan
 from .report import Report, headline
 from .runner import Verdict, run_tasks
 
-GIB_PER_CHECK = 8
+GIB_PER_CHECK = 10
 
 
 def main(argv: list[str]) -> int:
     """Exits with 1 if a check failed, or if the machine has a GPU that torch cannot use."""
     args = _parser().parse_args(argv)
-    deadline = time.monotonic() + 60 * args.minutes
+    deadline = time.monotonic() + 60 * (args.minutes or MINUTES)
     folder, console = _make_folder(args.out), Console(highlight=False, soft_wrap=True)
     try:
         world, verdicts = join_world(args.device), []
@@ -107,6 +107,7 @@ def _parser() -> argparse.ArgumentParser:
     add = parser.add_argument
     add("--device", choices=("auto", "cuda", "cpu"), default="auto", help="cpu runs the same tasks at small sizes")
     add("--only", nargs="+", choices=NAMES, default=NAMES, metavar="TASK", help=f"any of {', '.join(NAMES)}")
-    add("--minutes", type=at_least(0.1), default=MINUTES, metavar="M", help="the time limit (default: %(default)s)")
+    overrun = "which the checks and the main benchmarks may overrun"
+    add("--minutes", type=at_least(0.1), metavar="M", help=f"a strict time limit (default: {MINUTES}, {overrun})")
     add("--out", type=Path, metavar="FOLDER", help="where the report goes (default: runs/doctor-DATE-TIME)")
     return parser

@@ -6,37 +6,46 @@ from pathlib import Path
 
 from .runner import ROOT, Task
 
-MINUTES = 7.75  # for which the budgets below are meant. With start-up and the report, that stays under 8
-CHECKS = ("kernels-fp16", "graph", "no-sync", "nccl", "two-ranks", "training", "kernels-bf16", "kernels-fp32", "apex")
-CHECK_SECONDS = 150
+MINUTES = 7.75  # for which the budgets below are meant
+CHECKS = (
+    *("kernels-fp16", "graph", "conv", "no-sync", "nccl", "two-ranks", "training"),
+    *("kernels-bf16", "kernels-fp32", "apex"),
+)
+CHECK_SECONDS = 300
 _GRACE_SECONDS = 12  # for a benchmark to start, and to print what it has
 
 _UNCOMPILED = "stock stock-graph apex"
 # A budget only has to stop a hang: a tight one would cost an important table to make time for a lesser one.
-_BENCHMARKS = {
-    "step-resnet50": (f"step --models resnet50 --rows {_UNCOMPILED}", 150),
-    "step-resnext101": (f"step --models resnext101_32x4d --rows {_UNCOMPILED}", 180),
-    "ops": ("ops --no-compile --classes 1000", 90),
+_ESSENTIAL = {
+    "step-resnet50": (f"step --models resnet50 --rows {_UNCOMPILED}", 240),
+    "step-resnext101": (f"step --models resnext101_32x4d --rows {_UNCOMPILED}", 300),
+    "conv-choices": ("conv", 240),
     "compile-resnet50": ("step --models resnet50 --rows compile compile-graph", 300),
+}
+_BENCHMARKS = _ESSENTIAL | {
+    "ops": ("ops --no-compile --classes 1000", 120),
     "ablations": ("step --models resnet50 --rows ablations", 200),
     "compile-resnext101": ("step --models resnext101_32x4d --rows compile compile-graph", 400),
 }
 _SMALL = {
     "step": "--models resnet18 --batch-size 4 --image-size 32 --rounds 2 --turn-seconds 0",
-    "ops": "--elements 100000 --rounds 2 --turn-seconds 0",
+    "ops": "--elements 100000 --images 2 --rounds 2 --turn-seconds 0",
 }
 NAMES = (*CHECKS, "traffic", *_BENCHMARKS)
 
 
-def plan(device_type: str, folder: Path, minutes: float) -> list[Task]:
-    """Budgets stretch with `minutes`. They never shrink, since a check that overruns its own has failed."""
-    stretch = max(1.0, minutes / MINUTES)
-    tasks = [Task(name, partial(_check, name, device_type), CHECK_SECONDS * stretch) for name in CHECKS]
-    traffic = partial(_bench, "traffic", device_type, folder / "traffic.json")
-    tasks.append(Task("traffic", traffic, CHECK_SECONDS * stretch))
+def plan(device_type: str, folder: Path, minutes: float | None) -> list[Task]:
+    """Budgets stretch with `minutes`. They never shrink, since a check that overruns its own has failed.
+
+    Unless the user has set a limit, the checks and the essential benchmarks run however long that takes.
+    """
+    stretch, unlimited = max(1.0, (minutes or MINUTES) / MINUTES), minutes is None
+    seconds = CHECK_SECONDS * stretch
+    tasks = [Task(name, partial(_check, name, device_type), seconds, is_essential=unlimited) for name in CHECKS]
+    tasks.append(Task("traffic", partial(_bench, "traffic", device_type, folder / "traffic.json"), seconds))
     for name, (arguments, seconds) in _BENCHMARKS.items():
         command = partial(_bench, arguments, device_type, folder / f"{name}.json")
-        tasks.append(Task(name, command, seconds * stretch, is_timed=True))
+        tasks.append(Task(name, command, seconds * stretch, True, is_essential=unlimited and name in _ESSENTIAL))
     return tasks
 
 

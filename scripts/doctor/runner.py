@@ -12,8 +12,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from scripts.bench.processes import SKIPPED_EXIT_CODE
+
 ROOT = Path(__file__).parents[2]
-SKIPPED_EXIT_CODE = 77
 LEAST_SHARE = 0.25  # a task is not started with less of its budget than this
 _EXCEPTION = re.compile(r"^[\w.]*(?:Error|Failure): .+", re.MULTILINE)
 
@@ -26,6 +27,7 @@ class Task:
     command: Callable[[float], Sequence[str]]  # given the seconds that it may take
     budget: float  # seconds
     is_timed: bool = False  # a benchmark, which needs the machine to itself
+    is_essential: bool = False  # it gets its budget, even past the deadline
 
 
 @dataclass(frozen=True)
@@ -49,7 +51,7 @@ def run_tasks(tasks: Sequence[Task], folder: Path, deadline: float, side_by_side
         while waiting or running:
             while waiting and has_room_for(waiting[0]):
                 task = waiting.popleft()
-                seconds = min(task.budget, deadline - time.monotonic())
+                seconds = task.budget if task.is_essential else min(task.budget, deadline - time.monotonic())
                 if seconds < LEAST_SHARE * task.budget:
                     yield Verdict(task.name, "incomplete", "not started: no time was left")
                 else:

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from scripts import bench
-from scripts.bench.traffic_counter import LAYERS, OPTIMIZER, count_step
+from scripts.bench.traffic_counter import OPTIMIZER, count_step
 from scripts.bench.workload import Workload
 
 pytest.importorskip("triton")
@@ -12,17 +12,46 @@ pytest.importorskip("triton")
 SMALL = Workload("resnet18", "fp16", 4, 32)
 
 
-def test_resnet50_meets_its_budget_and_stock_gives_the_known_count(tmp_path, capsys):
-    assert bench.main(["traffic", "--models", "resnet50", "--json", str(tmp_path / "traffic.json")]) == 0
+@pytest.mark.parametrize(
+    ("model", "known", "budget", "launches"),
+    [
+        ("resnet50", [490, 351], 220, 568),
+        pytest.param("resnext101_32x4d", [920, 659], 470, 1078, marks=pytest.mark.sweep),
+    ],
+)
+def test_the_fused_step_meets_its_budget_and_the_others_give_their_known_counts(
+    model, known, budget, launches, tmp_path, capsys
+):
+    assert bench.main(["traffic", "--models", model, "--json", str(tmp_path / "traffic.json")]) == 0
     (result,) = json.loads((tmp_path / "traffic.json").read_text())["results"]
-    stock, fused = (
-        {category: cost["bytes"] / 256e6 for category, cost in result["paths"][path]["costs"].items()}
-        for path in ("reference", "fused")
+    paths = [result["paths"][path] for path in ("reference", "unfolded", "fused")]
+    *others, fused = (sum(cost["bytes"] for cost in path["costs"].values()) / 256e6 for path in paths)
+    assert [round(each) for each in others] == known
+    assert paths[0]["costs"]["convolutions"]["bytes"] / 256e6 < fused <= budget
+    assert sum(cost["launches"] for cost in paths[2]["costs"].values()) <= launches
+    assert [path["host_reads"] for path in paths] == [1, 0, 0]
+    assert f"{fused:.1f}" in capsys.readouterr().out
+
+
+def test_a_convolutions_backward_is_two_passes_and_partial_sums_count_both_ways(small_resnext):
+    def cost_of(work, *overrides):
+        def alter(learner):
+            learner.model.fc.register_forward_hook(lambda *_: work() and None)
+
+        extra, plain = (count_step(SMALL, *overrides, alter=each).total() for each in (alter, None))
+        return extra.bytes - plain.bytes, extra.launches - plain.launches
+
+    x, grad, weight = (
+        torch.empty(shape, dtype=torch.half, device="meta") for shape in ([4, 16, 8, 8], [4, 32, 8, 8], [32, 16, 1, 1])
     )
-    assert [round(stock[layer]) for layer in LAYERS] == [109, 178, 96, 67, 9]
-    assert stock["convolutions"] + stock["batch norm"] < sum(fused.values()) <= 345
-    assert [result["paths"][path]["host_reads"] for path in ("reference", "fused")] == [1, 0]
-    assert f"{sum(fused.values()):.1f}" in capsys.readouterr().out
+    settings = (None, [1, 1], [0, 0], [1, 1], False, [0, 0], 1, [True, True, False])
+    stock = cost_of(lambda: torch.ops.aten.convolution_backward(grad, x, weight, *settings))
+    assert stock == (2 * (grad.nbytes + x.nbytes + weight.nbytes), 2)
+
+    from ops.kernels.pointwise import weight_gradient
+
+    ours = cost_of(lambda: [weight_gradient(grad, x, [128, 128, 64, 8, 3])])
+    assert ours == (grad.nbytes + x.nbytes + (2 * 4 + 1) * 4 * weight.numel(), 2)  # four spans of 64 rows
 
 
 @pytest.mark.usefixtures("small_resnet")

@@ -12,9 +12,11 @@ from engine.errors import UserError
 from engine.graph import GraphedStep
 from engine.step import Learner
 from scripts import doctor
-from scripts.bench import apex_rival, ops, step, traffic
+from scripts.bench import apex_rival, conv, ops, step, traffic
+from scripts.bench.options import MODELS
 from scripts.bench.step_worker import OUT_OF_TIME
 from scripts.bench.timing import Untimed
+from scripts.bench.workload import batch_size_within
 from scripts.doctor import checks, command, plan
 from scripts.doctor.runner import Task, Verdict, run_tasks
 from tests.support.apex import apex_from
@@ -65,6 +67,38 @@ def test_the_time_limit_leaves_tasks_incomplete_and_not_failed(tmp_path):
     assert [each.status for each in verdicts_of(tasks, tmp_path, seconds=0.5).values()] == ["incomplete"] * 2
 
 
+def test_a_default_run_reaches_the_rows_that_matter_in_order_and_a_given_limit_is_strict(tmp_path):
+    essential = [each.name for each in plan.plan("cuda", tmp_path, None) if each.is_essential]
+    assert essential == [*plan.CHECKS, "step-resnet50", "step-resnext101", "conv-choices", "compile-resnet50"]
+    assert not any(each.is_essential for each in plan.plan("cuda", tmp_path, plan.MINUTES))
+    verdicts = verdicts_of([task("lesser", "pass"), task("main", "pass", is_essential=True)], tmp_path, seconds=-1)
+    assert [each.status for each in verdicts.values()] == ["incomplete", "passed"]
+
+
+@pytest.mark.parametrize(
+    ("gibibytes", "expected"), [(78, [256, 256]), (39, [256, 128]), (23, [128, 64]), (11, [64, 32])]
+)
+def test_the_benchmarks_batch_fits_the_free_memory(gibibytes, expected):
+    assert [batch_size_within(gibibytes * 2**30, model, "fp16", 224) for model in MODELS] == expected
+
+
+@pytest.mark.parametrize(("hip", "expected"), [("6.4", "1"), (None, None)])
+def test_rocm_is_told_to_keep_channels_last(monkeypatch, hip, expected):
+    monkeypatch.setattr("os.environ", {})
+    monkeypatch.setattr(torch.version, "hip", hip)
+    for name in ("is_available", "device_count", "set_device"):
+        monkeypatch.setattr(torch.cuda, name, lambda *_: 1)
+    world.join_world("cuda")
+    assert world.os.environ.get("PYTORCH_MIOPEN_SUGGEST_NHWC") == expected
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("name", ["conv", "training", "two-ranks"])
+def test_the_longer_checks_pass_on_a_cpu(name, tmp_path):
+    code, report = run_doctor(tmp_path, "--device=cpu", "--only", name)
+    assert (code, [each["status"] for each in report["tasks"]]) == (0, ["passed"])
+
+
 def test_checks_run_together_and_a_benchmark_alone(tmp_path):
     def meet(name, other):
         return task(
@@ -81,7 +115,7 @@ def test_checks_run_together_and_a_benchmark_alone(tmp_path):
 
 @pytest.mark.parametrize("device_type", ["cuda", "cpu"])
 def test_every_planned_command_exists(device_type, tmp_path):
-    parsers = {"ops": ops._parser(), "step": step._parser(), "traffic": traffic._parser()}
+    parsers = {"ops": ops._parser(), "step": step._parser(), "traffic": traffic._parser(), "conv": conv._parser()}
     assert set(plan.CHECKS) == set(checks.CHECKS)
     for each in plan.plan(device_type, tmp_path, plan.MINUTES):
         if each.name not in plan.CHECKS:

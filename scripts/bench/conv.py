@@ -1,0 +1,82 @@
+"""`halfstep bench conv`: what `ops.conv=auto` chooses on this GPU, with both timings of every layer shape."""
+
+import argparse
+from dataclasses import dataclass
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from engine.convs.choose import choose_convs
+from engine.tuning import tune_process
+from engine.world import join_world
+from models import ARCHITECTURES
+
+from .options import MODELS, at_least, json_file
+from .processes import SKIPPED_EXIT_CODE
+from .report import describe_environment, print_environment, write_json
+from .workload import Workload, default_batch_size
+
+METHOD = (
+    "Milliseconds for one layer with its norm, forward and backward, as a graph's replay. A block's conv1, conv3 and "
+    "shortcut are chosen together, by their sum: a fused conv1 takes over the add and the ReLU of conv3's backward."
+)
+
+
+@dataclass(frozen=True)
+class Result:
+    workload: Workload
+    summary: str
+    shapes: list[dict[str, Any]]
+
+
+def print_result(result: Result, console: Console) -> None:
+    table = Table("", box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for heading in ("reference", "fused", "tiles", "layers fused"):
+        table.add_column(heading, justify="right")
+    for row in result.shapes:
+        times = [f"{row[key]:.3f}" if row[key] else "dropped" for key in ("reference_ms", "fused_ms")]
+        table.add_row(row["shape"], *times, row["tiles"], f"{len(row['fused_layers'])} of {row['layers']}")
+    console.print(Text(f"\n{result.workload}; {result.summary}", style="bold"), table)
+    for row in result.shapes:
+        for tiles, why in row["dropped"].items():
+            console.print(Text(f"{row['shape']}, tiles {tiles}: {why}"))
+
+
+def main(argv: list[str]) -> int:
+    """Exits with 1 if a kernel was dropped."""
+    args = _parser().parse_args(argv)
+    world, console, results = join_world(args.device), Console(highlight=False), list[Result]()
+    environment = describe_environment(world.device)
+    print_environment(environment, console)
+    for model in dict.fromkeys(args.models):
+        batch_size = args.batch_size or default_batch_size(model, args.precision, args.image_size, world)
+        workload = Workload(model, args.precision, batch_size, args.image_size)
+        config = workload.config()
+        tune_process(config, world.device)
+        if not (plan := choose_convs(config, world, batch_size, [args.image_size])):
+            console.print("ops.conv=auto times nothing here: that needs a GPU with Triton")
+            return SKIPPED_EXIT_CODE
+        results.append(Result(workload, plan.summary, plan.table))
+        print_result(results[-1], console)
+        if args.json:
+            write_json(args.json, environment, {"method": METHOD}, results)
+    console.print(f"\n{METHOD}")
+    return int(any(row["dropped"] for result in results for row in result.shapes))
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="halfstep bench conv",
+        description="Shows what ops.conv=auto chooses on this GPU, with both timings of every layer shape.",
+    )
+    add = parser.add_argument
+    add("--models", nargs="+", choices=ARCHITECTURES, default=MODELS, metavar="M", help=f"default: {' '.join(MODELS)}")
+    add("--device", choices=("auto", "cuda", "cpu"), default="auto", help="default: a GPU if there is one")
+    add("--precision", choices=("fp16", "bf16"), default="fp16", help="default: %(default)s")
+    add("--batch-size", type=at_least(2), metavar="N", help="default: that of bench step")
+    add("--image-size", type=at_least(24), default=224, metavar="PX", help="default: %(default)s")
+    add("--json", type=json_file, metavar="PATH", help="also write the results to this file")
+    return parser

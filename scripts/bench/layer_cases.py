@@ -1,0 +1,116 @@
+"""The layers that `halfstep bench ops` times, at the shapes of a network's first stage."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+import ops
+from data.augment import MEAN, STD
+from engine.convs.units import Unit, units_of
+from engine.precision import autocast
+from models import build_model
+from ops import reference
+from ops.conv_norm import has_kernels
+from ops.tiles import tiles_for
+
+from .op_cases import COMPILED, OURS, STOCK, Case
+from .timing import Contender, Step
+
+UNFOLDED = "ops.conv=reference"
+IMAGE_SIZE = 224
+
+
+def input_case(images: int, dtype: torch.dtype, device: torch.device) -> Case:
+    def contender(normalize: Callable[..., Tensor]) -> Step:
+        pixels = torch.randint(256, (images, IMAGE_SIZE, IMAGE_SIZE, 3), dtype=torch.uint8, device=device)
+        return partial(normalize, pixels, *(255 * torch.tensor(values, device=device) for values in (MEAN, STD)))
+
+    def stock(*arguments: Tensor) -> Tensor:
+        return reference.normalize_images(*arguments).to(dtype)
+
+    return Case(
+        "input",
+        f"uint8 pixels to the network's input, {images} images of {IMAGE_SIZE} px",
+        {
+            OURS: lambda: contender(partial(ops.normalize_images, dtype=dtype)),
+            STOCK: lambda: contender(stock),
+            COMPILED: lambda: contender(torch.compile(stock, dynamic=False)),
+        },
+    )
+
+
+def norm_case(images: int, dtype: torch.dtype, device: torch.device) -> Case:
+    inputs = partial(_noise, [(images, 256, 56, 56)] * 2, dtype, device)
+    layers = _layers(partial(ops.FusedBatchNormAct, 256), partial(reference.BatchNormAct, 256), inputs, device)
+    return Case("norm", f"BatchNorm, add and ReLU, forward and backward, {images}×256×56×56", layers)
+
+
+def pool_case(images: int, dtype: torch.dtype, device: torch.device) -> Case:
+    inputs = partial(_noise, [(images, 64, 112, 112)], dtype, device)
+    layers = _layers(ops.FusedMaxPool, reference.MaxPool, inputs, device)
+    return Case("pool", f"Max pool, forward and backward, {images}×64×112×112", layers)
+
+
+def conv_cases(images: int, dtype: torch.dtype, device: torch.device) -> Iterator[Case]:
+    """With the default tiles. `halfstep bench conv` has every shape, and tries the others."""
+    model = build_model("resnext50_32x4d", 1, norm=ops.FusedBatchNormAct)
+    units = units_of(model, IMAGE_SIZE)
+    names = ["layer1.1.conv3", "layer1.0.downsample.0"]
+    if has_kernels(torch.empty(0, dtype=dtype, device=device)):  # the rest have no portable form of their own
+        names = ["bn1", "layer1.1.conv1", "layer1.1.conv2", *names]
+    model.to(device)
+    for name in names:
+        yield _conv_case(units[name], images, dtype, device)
+
+
+def _conv_case(unit: Unit, images: int, dtype: torch.dtype, device: torch.device) -> Case:
+    inputs = partial(unit.random_inputs, images, dtype)
+
+    def stock(compiled: bool) -> Step:
+        twin = unit.copy(reference.BatchNormAct)
+        forward = torch.compile(twin.by_layers, dynamic=False) if compiled else twin.by_layers
+        return _both_ways(lambda *leaves: forward(leaves), inputs(), twin.weights)
+
+    # conv1 takes over the add and the ReLU of conv3's backward, so each is fair only beside the other.
+    moved = {"conv1": "; ours also gates and adds", "conv3": "; ours leaves the gate and the add to conv1"}
+    return Case(
+        "conv",
+        f"{unit.shape} with its norm, forward and backward, {images} images{moved.get(unit.shape.kind, '')}",
+        {
+            OURS: lambda: unit.work(tiles_for(device)[0], inputs()),
+            UNFOLDED: lambda: unit.work(None, inputs()),
+            STOCK: partial(stock, compiled=False),
+            COMPILED: partial(stock, compiled=True),
+        },
+    )
+
+
+def _layers(
+    ours: Callable[[], nn.Module], stock: Callable[[], nn.Module], inputs: Callable[[], list[Tensor]], on: torch.device
+) -> dict[str, Contender]:
+    def contender(make_layer: Callable[[], nn.Module], compiled: bool = False) -> Step:
+        layer = make_layer().to(on)
+        forward = torch.compile(layer, dynamic=False) if compiled else layer
+        return _both_ways(partial(forward, fork=True), inputs(), list(layer.parameters()))
+
+    return {OURS: partial(contender, ours), STOCK: partial(contender, stock), COMPILED: partial(contender, stock, True)}
+
+
+def _noise(shapes: Sequence[Sequence[int]], dtype: torch.dtype, device: torch.device) -> list[Tensor]:
+    torch.manual_seed(0)
+    return [torch.randn(shape, device=device).to(dtype, memory_format=torch.channels_last) for shape in shapes]
+
+
+def _both_ways(forward: Callable[..., Sequence[Tensor]], inputs: list[Tensor], weights: Sequence[Tensor]) -> Step:
+    leaves, grads = [each.requires_grad_() for each in inputs], list[Tensor]()
+
+    def step() -> object:
+        with autocast(leaves[0].device, leaves[0].dtype):
+            outputs = forward(*leaves)
+        if not grads:
+            grads.extend(torch.randn_like(each) for each in outputs)
+        return torch.autograd.grad(outputs, [*leaves, *weights], grads)
+
+    return step
