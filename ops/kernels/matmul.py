@@ -65,9 +65,11 @@ def pixel_of(row, height, width):
 def row_offsets(row, channels, layout):
     """Where each row starts, as a column. See `layout_of`."""
     if layout is None:
-        return row[:, None].to(tl.int64) * channels
-    image, y, x = pixel_of(row[:, None], layout[0], layout[1])
-    return image.to(tl.int64) * layout[2] + (y * layout[3] + x * layout[4])
+        offsets = row[:, None].to(tl.int64) * channels
+    else:
+        image, y, x = pixel_of(row[:, None], layout[0], layout[1])
+        offsets = image.to(tl.int64) * layout[2] + (y * layout[3] + x * layout[4])
+    return offsets
 
 
 @triton.jit
