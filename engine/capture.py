@@ -1,6 +1,6 @@
 """Records work as a CUDA graph. This is all of the graphed step that only a GPU can reach."""
 
-import functools
+import gc
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -30,7 +30,8 @@ class Recorder:
 
 class CudaRecorder(Recorder):
     def __init__(self) -> None:
-        self._stream = _capture_stream(torch.cuda.current_device())
+        # Not shared with another recorder: destroying a graph frees its stream's cuBLAS workspace, whoever uses that.
+        self._stream = torch.cuda.Stream()
         self._pool: Any = None
 
     @contextmanager
@@ -59,14 +60,21 @@ class CudaRecorder(Recorder):
     def record(self, work: Work) -> Work:
         graph = torch.cuda.CUDAGraph()
         # The loader's pinning thread and NCCL's watchdog make calls of their own, which a global capture forbids.
-        with torch.cuda.graph(graph, self._pool, stream=self._stream, capture_error_mode="thread_local"):
+        capturing = torch.cuda.graph(graph, self._pool, stream=self._stream, capture_error_mode="thread_local")
+        with garbage_collector_paused(), capturing:  # freeing an earlier graph would spoil this capture
             work()
         return graph.replay
 
 
-@functools.cache  # cuBLAS keeps a workspace for each stream that it meets
-def _capture_stream(device: int) -> torch.cuda.Stream:
-    return torch.cuda.Stream(device)
+@contextmanager
+def garbage_collector_paused() -> Iterator[None]:
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def recorder_for(device: torch.device) -> Recorder:

@@ -1,7 +1,8 @@
 """The one door through which kernels are launched, so that launches can be recorded and counted."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -52,6 +53,15 @@ def dry_run() -> Iterator[None]:
         yield
     finally:
         _dry.reset(token)
+
+
+def build_ahead(launches: Iterable[Launch], threads: int) -> None:
+    """Compiles recorded launches side by side, for the current device. One that fails says so when it is launched."""
+    import triton
+
+    with ThreadPoolExecutor(threads) as pool, triton.AsyncCompileMode(pool, ignore_errors=True):
+        for each in launches:
+            each.kernel.warmup(*each.args, grid=each.grid, **each.options)
 
 
 def is_recording() -> bool:

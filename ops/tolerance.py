@@ -17,6 +17,10 @@ _FLOOR = {
 # Rounding errors average out, and a wrong formula's do not. A bias is allowed this many standard errors.
 BIAS_SIGMAS = 4.0
 
+# Tensor cores truncate as they accumulate, so a long sum of squares comes out small by up to 2^-23 for each of its
+# steps, of which a span has several hundred. A folded convolution takes its variance from such a sum.
+TENSOR_CORE_BIAS = 2.0**-14
+
 
 def error_floor(dtype: torch.dtype, backend: str) -> float:
     """The relative error that a result of this type is always allowed."""

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ops.tolerance import BIAS_SIGMAS, STOCK_ERROR_MULTIPLE, bias_floor, error_floor
+from ops.tolerance import BIAS_SIGMAS, STOCK_ERROR_MULTIPLE, TENSOR_CORE_BIAS, bias_floor, error_floor
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,7 @@ class Results:
     scale: Tensor | None = None
     where: str = ""  # a layer's or a parameter's name
     precision: torch.dtype | None = None  # of the operands, where that is less than the result's own type
+    on_tensor_cores: bool = False
     roundings: int | None = None  # how many independent rounding errors it holds, if fewer than its elements
 
 
@@ -75,6 +76,7 @@ def compare(op: str, backend: str, results: Results) -> Finding | None:
         energy = signal.square().sum().clamp(min=1e-300, max=results.roundings)
         noise = allowed_error / energy.sqrt().item()
         allowed_bias = STOCK_ERROR_MULTIPLE * abs(stock_bias) + BIAS_SIGMAS * noise + bias_floor(dtype, backend)
+        allowed_bias += TENSOR_CORE_BIAS * (results.on_tensor_cores and backend == "triton")
     return Finding(
         op, results.quantity, results.where, tuple(results.fused.shape),
         error, stock_error, allowed_error, bias, stock_bias, allowed_bias,

@@ -62,12 +62,14 @@ def three_ways(unit: Unit, tiles: Tiles, inputs: Sequence[Tensor], grad: Tensor)
     grads = _gradients_for(outputs, grad)
     fused = _results(own, evaluated, outputs, leaves, grads)
     stock, exact = (_reference(unit, inputs, grads, fused["output"], each) for each in (dtype, torch.float64))
+    is_folded = unit.shape.kind in ("conv3", "shortcut")
     for quantity, value in fused.items():
-        # Even what is kept in fp32 is a sum of tensor-core products. The input's gradient also goes through factors
-        # that are rounded once for all pixels, so its errors average out over no more than that many.
-        roundings = unit.conv.weight.numel() if unit.shape.kind in ("conv3", "shortcut") else None
-        roundings = roundings if quantity == "input gradient" else None
-        yield Results(quantity, value, stock[quantity], exact[quantity], precision=dtype, roundings=roundings)
+        # A fold's input gradient goes through factors that are rounded once for all pixels.
+        roundings = unit.conv.weight.numel() if is_folded and quantity == "input gradient" else None
+        yield Results(
+            quantity, value, stock[quantity], exact[quantity],
+            precision=dtype, on_tensor_cores=is_folded, roundings=roundings,
+        )  # fmt: skip
 
 
 @torch.no_grad()

@@ -11,10 +11,11 @@ from typing import Any
 
 import torch
 from rich.console import Console
-from rich.progress import track
+from rich.progress import Progress
 
 import ops
 from engine.audit.run import leaving_no_trace, randomise_norms
+from engine.capture import recorder_for
 from engine.config import Config
 from engine.convs import plan, trials
 from engine.convs.plan import ConvPlan, conv_mode
@@ -26,6 +27,7 @@ from engine.files import write_text
 from engine.precision import DTYPES
 from engine.world import World
 from models import build_model
+from ops.launch import KernelBuildError
 from ops.tiles import Tiles, multiprocessors
 
 
@@ -42,14 +44,17 @@ def choose_convs(config: Config, world: World, images: int, sizes: Sequence[int]
     return world.on_main(lambda: _choose(config, world.device, images, sizes, always=mode == "fused"))
 
 
-def _choose(config: Config, device: torch.device, images: int, sizes: Sequence[int], always: bool) -> ConvPlan:
+def _choose(config: Config, device: torch.device, images: int, sizes: Sequence[int], always: bool) -> ConvPlan | None:
     training = config.mode == "train" and not config.model.freeze_backbone
     with leaving_no_trace(device):
         model = build_model(config.model.name, 1, norm=ops.FusedBatchNormAct, pool=ops.FusedMaxPool)
         randomise_norms(model.train(training))
         units = {size: units_of(model, size) for size in sizes}
         distinct = {unit.shape: unit for at_size in units.values() for unit in at_size.values()}
-        tried, timed = _try_all(list(distinct.values()), device, images, config.precision.name)
+        try:
+            tried, timed = _try_all(list(distinct.values()), device, images, config.precision.name)
+        except KernelBuildError:  # even the plain layers' kernels: the audit meets that next, and falls back
+            return None
     shapes = {size: {name: unit.shape for name, unit in at_size.items()} for size, at_size in units.items()}
     tiles = {size: pick(at_size, tried, always) for size, at_size in shapes.items()}
     table = [row for size in sizes for row in _rows(shapes[size], tiles[size], tried)]
@@ -88,16 +93,23 @@ def _try_all(units: list[Unit], device: torch.device, images: int, precision: st
     paths = {unit.shape: _cache_path(*facts, unit.shape, unit.norm.training) for unit in units}
     tried = {shape: trial for shape, path in paths.items() if (trial := _read(path))}
     missing, console = [unit for unit in units if unit.shape not in tried], Console(stderr=True)
-    if missing and not console.is_terminal:
+    if not missing:
+        return tried, 0
+    if not console.is_terminal:
         print(f"Timing {len(missing)} layer shapes, once for this card.", flush=True)
-    hidden = not (missing and console.is_terminal)
+    recorder = recorder_for(device)
     # Redrawn between trials only: a thread that draws would disturb the clock.
-    for unit in track(missing, "Timing layers", auto_refresh=False, console=console, transient=True, disable=hidden):
-        for layer in (unit.conv, unit.norm):
-            layer.to(device)
-        tried[unit.shape] = trial = trials.try_unit(unit, images, DTYPES[precision])
-        if trial.is_final:
-            _write(paths[unit.shape], trial)
+    with Progress(console=console, auto_refresh=False, transient=True, disable=not console.is_terminal) as progress:
+        bar = progress.add_task("Building kernels", total=len(missing))
+        progress.refresh()
+        trials.build_kernels(missing, device, images, DTYPES[precision])
+        for done, unit in enumerate(missing):
+            progress.update(bar, description=f"Timing {unit.shape}", completed=done, refresh=True)
+            for layer in (unit.conv, unit.norm):
+                layer.to(device)
+            tried[unit.shape] = trial = trials.try_unit(unit, images, DTYPES[precision], recorder)
+            if trial.is_final:
+                _write(paths[unit.shape], trial)
     return tried, len(missing)
 
 

@@ -1,18 +1,20 @@
 """Tries one unit on the device: each tile size is checked against fp64, then timed beside the layers."""
 
+import itertools
 from dataclasses import dataclass, field
 
 import torch
 
+from data.cores import usable_cores
 from engine.audit.compare import compare
 from engine.audit.convs import three_ways
 from engine.audit.run import MAX_IMAGES, without_autotuning
-from engine.capture import recorder_for
+from engine.capture import Recorder
 from engine.convs.units import Unit
 from engine.pace import seconds_for
 from engine.precision import autocast
 from ops.backend import backend_of
-from ops.launch import KernelBuildError
+from ops.launch import KernelBuildError, Launch, build_ahead, record_launches
 from ops.tiles import Tiles, tiles_for
 
 WARMUP_CALLS, REPLAYS, ROUNDS = 2, 5, 3
@@ -33,23 +35,41 @@ class Trial:
         self.tiles = Tiles(*self.tiles) if self.tiles else None  # a cache gives a list
 
 
-def try_unit(unit: Unit, images: int, dtype: torch.dtype) -> Trial:
+def build_kernels(units: list[Unit], device: torch.device, images: int, dtype: torch.dtype) -> None:
+    """On all cores at once. Left to each trial's first launch, compiling would take far longer than the trials."""
+    if backend_of("conv", device) == "triton":
+        build_ahead(launches_of(units, tiles_for(device), images, dtype), usable_cores())
+
+
+def launches_of(units: list[Unit], candidates: list[Tiles], images: int, dtype: torch.dtype) -> list[Launch]:
+    with record_launches() as launches:
+        for unit in (each.copy() for each in units):
+            for layer in (unit.conv, unit.norm):
+                layer.to("meta")
+            inputs = unit.random_inputs(images, dtype)
+            for training, tiles in itertools.product((True, False), (None, *candidates)):
+                unit.norm.train(training)
+                unit.work(tiles, inputs, fork=True)()
+    return launches
+
+
+def try_unit(unit: Unit, images: int, dtype: torch.dtype, recorder: Recorder) -> Trial:
     """In the mode that its norm is in: training is timed forward and backward, evaluation forward."""
     device, inputs = unit.conv.weight.device, unit.random_inputs(images, dtype)
-    trial = Trial(clock(unit, None, inputs))
+    trial = Trial(clock(unit, None, inputs, recorder))
     for tiles in tiles_for(device)[: 1 if unit.shape.kind == "stem" else None]:  # which has tiles of its own
         try:
             if fault := _fault_of(unit, tiles, [each[:MAX_IMAGES] for each in inputs]):
                 trial.dropped[str(tiles)] = fault
                 continue
-            seconds = clock(unit, tiles, inputs)
+            seconds = clock(unit, tiles, inputs, recorder)
         except KernelBuildError as error:
             trial.dropped[str(tiles)], trial.is_final = str(error), False
             continue
         if trial.fused is None or seconds < trial.fused:
             trial.fused, trial.tiles = seconds, tiles
     if trial.fused and unit.shape.kind == "conv3" and unit.norm.training:
-        trial.gate = max(0.0, clock(unit, trial.tiles, inputs, fork=True) - trial.fused)
+        trial.gate = max(0.0, clock(unit, trial.tiles, inputs, recorder, fork=True) - trial.fused)
     return trial
 
 
@@ -63,10 +83,9 @@ def _fault_of(unit: Unit, tiles: Tiles, inputs: list[torch.Tensor]) -> str | Non
     return str(worst) if worst.load > 1 else None
 
 
-def clock(unit: Unit, tiles: Tiles | None, inputs: list[torch.Tensor], fork: bool = False) -> float:
+def clock(unit: Unit, tiles: Tiles | None, inputs: list[torch.Tensor], recorder: Recorder, fork: bool = False) -> float:
     """As a graph's replay, since that is how it will run: launched from Python, the host would be timed instead."""
     device, work = inputs[0].device, unit.work(tiles, inputs, fork)
-    recorder = recorder_for(device)
     with recorder.session():
         for _ in range(WARMUP_CALLS):
             work()

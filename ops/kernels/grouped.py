@@ -33,6 +33,7 @@ from .matmul import (
 )
 from .opaque import opaque
 
+TAPS = 9  # given at run time, or ptxas unrolls the loop and runs out of registers
 STRIP = 64  # channels: one cache line, and the least that Hopper's widest tensor-core instruction takes
 
 
@@ -45,7 +46,7 @@ def _weights(weight_ptr, output, input, tap, channels, GROUP: tl.constexpr):
 
 @triton.jit
 def _pixels(x_ptr, image, y, x, exists, channel, height, width, channels):
-    """Zeros beyond the image's edges. The pixels come as columns, and the channels as a row."""
+    """Zeros beyond the image's edges. Pixels lie along one axis, and channels along the other."""
     inside = exists & (y >= 0) & (y < height) & (x >= 0) & (x < width) & (channel < channels)
     return tl.load(x_ptr + ((image * height + y) * width + x).to(tl.int64) * channels + channel, mask=inside, other=0.0)
 
@@ -53,7 +54,7 @@ def _pixels(x_ptr, image, y, x, exists, channel, height, width, channels):
 @triton.jit(do_not_specialize=["rows", "span", "height", "width"])
 def grouped_kernel(
     x_ptr, weight_ptr, z_ptr, partials_ptr, mean_ptr, variance_ptr, gamma_ptr, beta_ptr,
-    rows, span, channels, height, width, eps,
+    rows, span, channels, height, width, taps, eps,
     GROUP: tl.constexpr, STRIDE: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, maxnreg: tl.constexpr,
 ):  # fmt: skip
     """In training it also takes BatchNorm's moments. In evaluation it applies the norm and the ReLU."""
@@ -65,7 +66,7 @@ def grouped_kernel(
         row = first + done + tl.arange(0, ROWS)
         image, y, x = pixel_of(row[:, None], tl.cdiv(height, STRIDE), tl.cdiv(width, STRIDE))
         z = tl.zeros([COLUMNS, ROWS], tl.float32)  # transposed, as in matmul.convolution
-        for tap in range(9):
+        for tap in range(taps):
             at_y, at_x = y * STRIDE + tap // 3 - 1, x * STRIDE + tap % 3 - 1
             pixels = _pixels(x_ptr, image, at_y, at_x, row[:, None] < rows, channel[None, :], height, width, channels)
             pointers, connected = _weights(weight_ptr, channel[:, None], channel[None, :], tap, channels, GROUP)
@@ -86,7 +87,7 @@ def grouped_kernel(
 
 @triton.jit(do_not_specialize=["rows", "height", "width"])
 def grouped_gradient_kernel(
-    grad_ptr, weight_ptr, grad_x_ptr, rows, channels, height, width,
+    grad_ptr, weight_ptr, grad_x_ptr, rows, channels, height, width, taps,
     GROUP: tl.constexpr, STRIDE: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, maxnreg: tl.constexpr,
 ):  # fmt: skip
     """Each input pixel gathers from the outputs that read it, so nothing is scattered."""
@@ -94,7 +95,7 @@ def grouped_gradient_kernel(
     image, y, x = pixel_of(row[:, None], height, width)
     out_height, out_width = tl.cdiv(height, STRIDE), tl.cdiv(width, STRIDE)
     total = tl.zeros([ROWS, COLUMNS], tl.float32)
-    for tap in range(9):
+    for tap in range(taps):
         at_y, at_x = y + 1 - tap // 3, x + 1 - tap % 3
         reads = (row[:, None] < rows) & (at_y % STRIDE == 0) & (at_x % STRIDE == 0)
         at_y, at_x = at_y // STRIDE, at_x // STRIDE
@@ -118,12 +119,12 @@ def grouped_weight_gradient_kernel(
     end = tl.minimum(rows, (tl.program_id(1) + 1) * span)
     for first in range(tl.program_id(1) * span, end, DEPTH):
         row = first + tl.arange(0, DEPTH)
-        image, y, x = pixel_of(row[:, None], tl.cdiv(height, STRIDE), tl.cdiv(width, STRIDE))
-        at_y, at_x = y * STRIDE + down - 1, x * STRIDE + right[None, :] - 1
-        exists = (row[:, None] < end) & (right[None, :] < 3)
-        pixels = _pixels(x_ptr, image, at_y, at_x, exists, input[None, :], height, width, channels)
+        image, y, x = pixel_of(row[None, :], tl.cdiv(height, STRIDE), tl.cdiv(width, STRIDE))
+        at_y, at_x = y * STRIDE + down - 1, x * STRIDE + right[:, None] - 1
+        exists = (row[None, :] < end) & (right[:, None] < 3)
+        pixels = _pixels(x_ptr, image, at_y, at_x, exists, input[:, None], height, width, channels)
         offsets, inside = elements(row, output, end, channels)
-        total = dot(tl.trans(pixels), tl.load(grad_ptr + offsets, mask=inside, other=0.0), total)
+        total = dot(pixels, tl.load(grad_ptr + offsets, mask=inside, other=0.0), total)
     partials_ptr += tl.program_id(1).to(tl.int64) * channels * 9 * GROUP
     tap = down * 3 + right[:, None]
     pointers, connected = _weights(partials_ptr, output[None, :], input[:, None], tap, channels, GROUP)
@@ -150,8 +151,8 @@ def convolve(
     moments = floats(x, 0 if affine else spans, 3, channels)
     launch(
         grouped_kernel, (triton.cdiv(channels, options["COLUMNS"]), spans), x.device,
-        x, weight, z, None if affine else moments, *(affine or (None,) * 4), rows, span, channels, *x.shape[2:], eps,
-        **options,
+        x, weight, z, None if affine else moments, *(affine or (None,) * 4), rows, span, channels, *x.shape[2:],
+        TAPS, eps, **options,
     )  # fmt: skip
     return z, moments
 
@@ -162,7 +163,7 @@ def gradients(grad: Tensor, x: Tensor, stride: int, weight: Tensor, tiles: Seque
     (channels, group), rows, size = weight.shape[:2], rows_of(x), x.shape[2:]
     grad_x, options = like_images(x, channels), _options(tiles, rows, channels, group, stride)
     grid = (tile_count(options, rows, channels),)
-    launch(grouped_gradient_kernel, grid, x.device, grad, weight, grad_x, rows, channels, *size, **options)
+    launch(grouped_gradient_kernel, grid, x.device, grad, weight, grad_x, rows, channels, *size, TAPS, **options)
 
     rows, depth = rows_of(grad), max(16, options.pop("ROWS") // 4)
     programs = 3 * triton.cdiv(channels, options["COLUMNS"])

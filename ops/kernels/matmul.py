@@ -105,8 +105,8 @@ def accumulate(total, x_ptr, layout, row, rows, depth, factor_ptr, column, colum
 @triton.jit
 def merge_moments(mean, squares, done, tile, exists, count):
     """Each column's mean and sum of squares about it, over `done` earlier rows and the `count` rows of this tile."""
-    tile = tl.where(exists[:, None], tile.to(tl.float32), 0.0)
-    tile_mean = column_sums(tile) / count
+    tile = tile.to(tl.float32)
+    tile_mean = column_sums(tile) / count  # rows that do not exist are products of zeros
     centred = tl.where(exists[:, None], tile - tile_mean[None, :], 0.0)
     gap, share = tile_mean - mean, count / (done + count)
     return mean + gap * share, squares + column_sums(centred * centred) + gap * gap * (done * share)
@@ -142,23 +142,24 @@ def outer_products_kernel(
     if shifts_ptr is not None:
         shift = _shift(left_ptr, left_channel, lefts, rows, left_layout)
     products = tl.zeros([ROWS, COLUMNS], tl.float32)
-    sums = tl.zeros([ROWS, 16], tl.float32)  # a product with ones keeps the column sums on the tensor cores too
-    ones = tl.full([DEPTH, 16], 1.0, tl.float32).to(dtype)
+    sums = tl.zeros([ROWS], tl.float32)
     end = tl.minimum(rows, (split + 1) * span)
     for first in range(split * span, end, DEPTH):
         row = first + tl.arange(0, DEPTH)
-        left = tl.trans(_load_rows(left_ptr, left_layout, row, end, left_channel, lefts))
+        # Loaded as columns: on Ampere, a transposed tile would not be loaded ahead.
+        pointers = left_ptr + tl.trans(row_offsets(row, lefts, left_layout)) + left_channel[:, None]
+        left = tl.load(pointers, mask=(row[None, :] < end) & (left_channel[:, None] < lefts), other=0.0)
         right = _load_rows(right_ptr, right_layout, row, end, right_channel, rights)
         if shifts_ptr is not None:
             left = rounded(tl.where(row[None, :] < end, left.to(tl.float32) - shift[:, None], 0.0), dtype)
         products = dot(left, right, products)
         if sums_ptr is not None:
-            sums = dot(left, ones, sums)
+            sums += tl.sum(left.to(tl.float32), 1)
     offsets, inside = elements(left_channel, right_channel, lefts, rights)
     tl.store(products_ptr + split.to(tl.int64) * lefts * rights + offsets, products, mask=inside)
     writes = (left_channel < lefts) & (tl.program_id(0) % tl.cdiv(rights, COLUMNS) == 0)
     if sums_ptr is not None:
-        tl.store(sums_ptr + split * lefts + left_channel, tl.sum(sums, 1) / 16, mask=writes)
+        tl.store(sums_ptr + split * lefts + left_channel, sums, mask=writes)
     if shifts_ptr is not None:
         tl.store(shifts_ptr + left_channel, shift, mask=writes & (split == 0))
 

@@ -1,16 +1,14 @@
 """Times rival forms of one piece of work fairly: in turns, after warm-up, on the device's own clock."""
 
-import gc
 import statistics
 import traceback
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Literal
 
 import torch
 
-from engine.capture import recorder_for
+from engine.capture import garbage_collector_paused, recorder_for
 from engine.pace import seconds_for
 
 Step = Callable[[], object]
@@ -95,7 +93,7 @@ def take_turns(turns: Mapping[str, Callable[[], float]], rounds: int) -> dict[st
     """Each turn returns the seconds that it measured."""
     untimed: dict[str, Untimed] = {}
     samples: dict[str, list[float]] = {name: [] for name in turns}
-    with _garbage_collector_paused():
+    with garbage_collector_paused():
         for round_index in range(rounds):
             order = [name for name in turns if name not in untimed]
             for name in reversed(order) if round_index % 2 else order:  # so that none always follows the same rival
@@ -135,19 +133,7 @@ class _Graph:
                 if "synchronizing" in str(error):
                     raise Unavailable("cannot be graphed: the host waits for the device") from error
                 raise
-            with _garbage_collector_paused():  # freeing an earlier rival's graph would spoil this capture
-                self._replay = recorder.record(calls)
+            self._replay = recorder.record(calls)
 
     def __call__(self) -> None:
         self._replay()
-
-
-@contextmanager
-def _garbage_collector_paused() -> Iterator[None]:
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()

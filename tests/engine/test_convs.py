@@ -35,7 +35,7 @@ def stand_in(patch, seconds, checked=False):
     """Gives the interpreter a clock, which reads `seconds(kind, tiles)`, and two tile sizes. Returns what it timed."""
     timed = []
 
-    def clock(unit, chosen, _inputs, fork=False):
+    def clock(unit, chosen, _inputs, _recorder, fork=False):
         timed.append((unit.shape.kind, chosen))
         return seconds(unit.shape.kind, chosen)
 
@@ -153,6 +153,19 @@ def test_a_kernel_that_cannot_be_built_is_dropped_and_tried_again_next_time(with
     assert "cannot build pointwise_gradient_kernel: out of resource" in capsys.readouterr().err
     monkeypatch.setattr(InterpretedFunction, "run", real)
     assert chosen().summary == "fused: 1 of 1 stem, 1 of 1 blocks, 1 of 1 grouped convolutions (timed 1 shapes)"
+
+
+def test_a_run_goes_on_where_no_kernel_can_be_built(with_clock, monkeypatch, tiny, capsys):
+    from triton.runtime.interpreter import InterpretedFunction
+
+    real = trials.clock
+    with_clock(fused_wins)
+    monkeypatch.setattr(trials, "clock", real)
+    monkeypatch.setattr(InterpretedFunction, "run", lambda *_, **__: open("/no/compiler"))  # noqa: SIM115
+    monkeypatch.setattr("ops.backend._without_kernels", set())
+    backends = train(*tiny, "train.max_steps=1", "audit.at_start=true")["backends"]
+    assert (backends["conv"], backends["norm"]) == ("reference", "portable")
+    assert "warning: using the slower portable form" in capsys.readouterr().err
 
 
 def test_timings_are_cached_by_card_versions_and_shape(with_clock, monkeypatch, tmp_path):

@@ -1,14 +1,18 @@
 """The fused convolutions, compiled as the two models launch them."""
 
+import multiprocessing
 import re
+from concurrent.futures import ProcessPoolExecutor
 
 import pytest
 import torch
 
+from engine.convs.trials import launches_of
 from engine.convs.units import units_of
 from engine.precision import autocast
 from models import build_model
 from ops import FusedBatchNormAct, FusedMaxPool
+from ops.launch import build_ahead
 from ops.tiles import CANDIDATES, Tiles, tiles_within
 from tests.support.binaries import SHARED_BYTES, TARGETS, compile_launches
 from tests.support.bottlenecks import small_network
@@ -93,3 +97,31 @@ def test_odd_sizes_and_synced_norms_compile(target):
     binaries = compile_launches(odd_sizes_and_synced, tuple(tiles), targets=[target])
     assert [binary for binary in binaries if binary.spilled or binary.shared > CANDIDATES[tiles]] == []
     assert any("drift_ptr" in binary.arguments for binary in binaries)
+
+
+def build_ahead_then_launch():
+    """Against a driver that has a target and no device."""
+    import triton
+    from triton.backends.compiler import GPUTarget
+
+    class Driver:
+        get_current_device = get_current_stream = staticmethod(lambda *_: 0)
+        get_current_target = staticmethod(lambda: GPUTarget(*TARGETS["sm_90"]))
+
+    triton.runtime.driver.set_active(Driver())
+    unit, tiles = units_of(small_network(fused=False), 32)["layer1.1.conv1"], [*CANDIDATES][-1]
+    launches = launches_of([unit], [tiles], 64, torch.float16)
+    build_ahead(launches, threads=2)
+    missed = []
+    triton.knobs.runtime.jit_cache_hook = lambda **facts: missed.append(facts["repr"]) or True
+    for each in launches_of([unit], [tiles], 32, torch.float16):  # as the check's smaller batch, in real memory
+        arguments = [torch.empty(16, dtype=arg.dtype) if isinstance(arg, torch.Tensor) else arg for arg in each.args]
+        built = each.kernel.warmup(*arguments, grid=each.grid, **each.options)
+        assert missed == []
+        assert built.asm["cubin"]
+    return len({each.kernel for each in launches})
+
+
+def test_kernels_that_are_built_ahead_are_the_ones_that_a_launch_finds():
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        assert pool.submit(build_ahead_then_launch).result() == 10

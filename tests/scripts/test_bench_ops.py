@@ -6,9 +6,10 @@ import pytest
 import torch
 from rich.console import Console
 
-from engine import capture
+from engine import capture, pace
+from engine.config import OpsConfig
 from scripts import bench
-from scripts.bench import apex_rival, op_cases, timing
+from scripts.bench import apex_rival, layer_cases, op_cases, timing
 from scripts.bench.op_cases import APEX, COMPILED, COPY, FOREACH_SGD, FUSED_SGD, LIGER, OURS, STOCK
 from scripts.bench.ops import OPS, Result, compare, print_result
 from scripts.bench.timing import Timing, Unavailable, Untimed, time_interleaved
@@ -17,6 +18,7 @@ from tests.support.apex import apex_from
 CPU = torch.device("cpu")
 SHAPES = [(8, 3, 3, 3), (8,), (5, 8)]
 QUICK = ["--no-compile", "--rounds", "2", "--turn-seconds", "0", "--classes", "3", "20", "--elements", "1000"]
+QUICK += ["--images", "2"]
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -51,7 +53,7 @@ class Clock:
 @pytest.fixture
 def clock(monkeypatch):
     clock = Clock()
-    monkeypatch.setattr(timing, "time", clock)
+    monkeypatch.setattr(pace, "time", clock)
     return clock
 
 
@@ -209,6 +211,13 @@ def test_the_optimizers_agree_and_their_gradients_never_drift(device):
         torch.testing.assert_close([param.grad for param in params], [param.grad for param in start], rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("make_case", [layer_cases.norm_case, layer_cases.pool_case])
+def test_the_layers_agree(device, make_case):
+    ours, stock = (make_case(2, torch.float32, device).contenders[name]()() for name in (OURS, STOCK))
+    for first, second in zip(ours, stock, strict=True):
+        assert (first - second).norm() < 0.01 * second.norm()  # a ReLU at 1e-8 may open in only one
+
+
 def test_the_optimizer_is_timed_on_resnet50():
     assert "25,557,032 weights in 161 tensors" in op_cases.optimizer_case(op_cases.resnet50_shapes(), CPU).description
 
@@ -220,7 +229,9 @@ def test_the_command_reports_every_op_as_a_table_and_as_json(device, tmp_path, c
 
     report, printed = json.loads((tmp_path / "ops.json").read_text()), capsys.readouterr().out
     assert report["environment"]["torch"] == torch.__version__
-    assert [result["op"] for result in report["results"]] == ["loss", "loss", "accuracy", "accuracy", *OPS[2:]]
+    convs = ["conv"] * (5 if device.type == "cuda" else 2)
+    assert [each["op"] for each in report["results"]] == ["loss", "loss", "accuracy", "accuracy", *OPS[2:-1], *convs]
+    assert set(OPS) >= set(vars(OpsConfig()))
     for result in report["results"]:
         assert result["description"] in printed
         assert {row["mode"] for row in result["rows"]} == set(timing.modes_of(device))
