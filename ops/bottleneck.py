@@ -8,8 +8,9 @@ from torch import Tensor, nn
 from torch.nn.modules import module as every_module
 
 from . import conv_norm
-from .conv_norm import ConvNorm, Handoff, every_nth_pixel
+from .conv_norm import FEWEST_ROWS, ConvNorm, Handoff, every_nth_pixel
 from .max_pool import norm_and_pool
+from .memory_layout import rows_of
 from .tiles import Tiles
 
 # A block's input, once for its branch and once for its shortcut. The layer that made it adds their gradients.
@@ -23,7 +24,7 @@ def is_hooked(module: nn.Module) -> bool:
     return any(getattr(module, hooks) or getattr(every_module, f"_global{hooks}") for hooks in _HOOKS)
 
 
-def can_skip(x: Tensor, *layers: nn.Module) -> bool:
+def can_skip(x: Tensor, stride: int, *layers: nn.Module) -> bool:
     """Whether these layers' work may be done from their parameters alone. What may not is left to the layers."""
     if x.ndim != 4 or x.numel() == 0 or any(is_hooked(layer) for layer in layers):
         return False
@@ -31,7 +32,7 @@ def can_skip(x: Tensor, *layers: nn.Module) -> bool:
     if any(norm.weight.dtype != torch.promote_types(x.dtype, torch.float32) for norm in norms):
         return False
     if all(norm.training for norm in norms):
-        return len(x) > 1
+        return rows_of(every_nth_pixel(x, stride)) >= FEWEST_ROWS
     needs_grad = x.requires_grad or any(weight.requires_grad for layer in layers for weight in layer.parameters())
     return not any(norm.training for norm in norms) and not (needs_grad and torch.is_grad_enabled())
 
@@ -42,7 +43,7 @@ def as_fork(x: Fork | Handoff) -> Fork:
 
 def stem(norm: Any, pool: Any, x: Tensor, fused: bool) -> Fork | Handoff:
     """BatchNorm, ReLU and max pool. The portable form is the layers themselves."""
-    if not can_skip(x, norm, pool):
+    if not can_skip(x, 1, norm, pool):
         return pool(norm(x), fork=True)
     first, second = norm_and_pool(norm, x) if fused and conv_norm.has_kernels(x) else pool(norm(x), fork=True)
     return Handoff(first, twin=second)
@@ -56,9 +57,10 @@ def bottleneck(block: Any, x: Fork | Handoff, tiles: Mapping[str, Tiles]) -> For
     pairs = {"conv1": (block.conv1, block.bn1), "conv2": (block.conv2, block.bn2), "conv3": (block.conv3, block.bn3)}
     if isinstance(block.downsample, nn.Sequential):
         pairs["downsample.0"] = (block.downsample[0], block.downsample[1])
-    if not can_skip(x[0], block.downsample, *(layer for pair in pairs.values() for layer in pair)):
+    stride = block.conv2.stride[0]
+    if not can_skip(x[0], stride, block.downsample, *(layer for pair in pairs.values() for layer in pair)):
         return block.by_layers(as_fork(x))
-    fused, stride = _prepare(pairs, tiles, x[0]), block.conv2.stride[0]
+    fused = _prepare(pairs, tiles, x[0])
 
     if "conv1" in fused and isinstance(x, Handoff):
         branch, shortcut = conv_norm.pointwise(fused["conv1"], x, stride)

@@ -17,6 +17,8 @@ from .memory_layout import channels_last, rows_of
 from .tiles import Tiles
 
 HALF_TYPES = (torch.float16, torch.bfloat16)
+# Over fewer pixels some channels have almost no variance, and a fold finds that as a difference of large terms.
+FEWEST_ROWS = 16
 _NO_SECOND_DERIVATIVE = ("a folded convolution", "ops.conv=reference")
 
 

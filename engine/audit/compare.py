@@ -23,7 +23,7 @@ class Results:
     where: str = ""  # a layer's or a parameter's name
     precision: torch.dtype | None = None  # of the operands, where that is less than the result's own type
     on_tensor_cores: bool = False
-    roundings: int | None = None  # how many independent rounding errors it holds, if fewer than its elements
+    roundings: float | None = None  # how many independent rounding errors it holds, if fewer than its elements
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,8 @@ from engine.audit.registry import Record, audits
 from engine.convs.units import Unit, units_of
 from engine.precision import autocast
 from engine.step import Learner
-from ops.conv_norm import every_nth_pixel
+from ops.conv_norm import FEWEST_ROWS, every_nth_pixel
+from ops.memory_layout import channels_last, rows_of
 from ops.reference import BatchNormAct
 from ops.tiles import Tiles
 
@@ -46,6 +47,8 @@ def tap_conv(learner: Learner, batch: Batch, record: Record) -> None:
 @torch.enable_grad()
 def three_ways(unit: Unit, tiles: Tiles, inputs: Sequence[Tensor], grad: Tensor) -> Iterator[Results]:
     """All that the unit computes from these inputs and this gradient: fused, by stock PyTorch, and in fp64."""
+    if rows_of(grad) < FEWEST_ROWS and unit.shape.kind != "stem":
+        return  # its block runs as layers
     dtype, own = inputs[0].dtype, unit.copy()
     leaves = [each.detach().requires_grad_() for each in inputs]
     gates = own.gates_of(inputs[0])
@@ -64,12 +67,17 @@ def three_ways(unit: Unit, tiles: Tiles, inputs: Sequence[Tensor], grad: Tensor)
     stock, exact = (_reference(unit, inputs, grads, fused["output"], each) for each in (dtype, torch.float64))
     is_folded = unit.shape.kind in ("conv3", "shortcut")
     for quantity, value in fused.items():
-        # A fold's input gradient goes through factors that are rounded once for all pixels.
-        roundings = unit.conv.weight.numel() if is_folded and quantity == "input gradient" else None
+        own_count = _count_of(exact[quantity].square())
+        roundings = own_count.minimum(exact.get(f"{quantity}'s roundings", own_count)).item()
         yield Results(
-            quantity, value, stock[quantity], exact[quantity],
+            quantity, value, stock[quantity], exact[quantity], exact.get(f"{quantity}'s terms"),
             precision=dtype, on_tensor_cores=is_folded, roundings=roundings,
         )  # fmt: skip
+
+
+def _count_of(shares: Tensor) -> Tensor:
+    """How many equal shares would average out as these do. Where a few are large, only a few errors count."""
+    return (shares.sum().square() / shares.square().sum()).nan_to_num(1)
 
 
 @torch.no_grad()
@@ -104,9 +112,10 @@ def _reference(
     leaves = [each.detach().to(dtype).requires_grad_() for each in inputs]
     x = leaves[0].where(inputs[0] > 0, 0) if shape.gated else leaves[0]
 
-    def run() -> Tensor:
+    def run() -> tuple[Tensor, Tensor]:
         with autocast(x.device, torch.float32 if dtype == torch.float64 else dtype):
-            return twin.norm(x if shape.kind == "stem" else twin.conv(x), *leaves[1:])
+            z = x if shape.kind == "stem" else twin.conv(x)
+            return z, twin.norm(z, *leaves[1:])
 
     def finish(y: Tensor) -> Tensor:
         y = y.relu() if unit.norm.relu else y
@@ -114,14 +123,35 @@ def _reference(
 
     with torch.no_grad():
         twin.norm.eval()
-        evaluated = finish(run())
+        evaluated = finish(run()[1])
     twin.norm.train()
-    routed = y = run()
+    z, y = run()
+    routed = y
+    y.register_hook(channels_last)
     if shape.kind == "stem":
         with torch.no_grad():
             _, winners = F.max_pool2d(unit.copy().norm(inputs[0]), 3, 2, 1, return_indices=True)
         routed = y.flatten(2).gather(2, winners.flatten(2)).view(winners.shape)
     routed = routed.where(~(fused_output <= 0), 0) if unit.norm.relu else routed
     outputs = [routed, every_nth_pixel(x, shape.stride) if shape.kind == "conv1" else routed][: len(grads)]
-    results = _results(twin, evaluated, outputs, leaves, [grad.to(dtype) for grad in grads])
-    return results | {"output": finish(y.detach())}
+    grads = [grad.to(dtype) for grad in grads]
+    terms = {}
+    if dtype == torch.float64:
+        terms = _conditioning(twin, leaves[0], z, *torch.autograd.grad(outputs, y, grads, retain_graph=True))
+    return _results(twin, evaluated, outputs, leaves, grads) | {"output": finish(y.detach())} | terms
+
+
+def _conditioning(unit: Unit, x: Tensor, z: Tensor, grad_y: Tensor) -> dict[str, Tensor]:
+    """What the errors of the input's and the weight's gradients are to be measured against."""
+    with torch.no_grad():
+        grad_z = grad_y * (unit.norm.weight * (z.var((0, 2, 3), correction=0) + unit.norm.eps).rsqrt())[:, None, None]
+    # Each as it is before BatchNorm takes its share back, which over a few pixels is nearly all of it.
+    parts = torch.autograd.grad(z, [x, *unit.weights[2:]], grad_z, retain_graph=True)
+    names = ("input gradient's terms", "weight gradient's terms")
+    found = {name: part.square().mean().sqrt() for name, part in zip(names, parts, strict=False)}
+    found["weight gradient's roundings"] = _count_of(grad_z.square())
+    if unit.shape.kind in ("conv3", "shortcut"):
+        # A fold rounds its factors once for all pixels. This is each one's share in the input's gradient.
+        shares = torch.einsum("bohw,bihw->oi", grad_z, every_nth_pixel(parts[0], unit.shape.stride))
+        found["input gradient's roundings"] = _count_of(shares * unit.conv.weight.detach().flatten(1))
+    return found

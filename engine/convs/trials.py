@@ -79,8 +79,8 @@ def _fault_of(unit: Unit, tiles: Tiles, inputs: list[torch.Tensor]) -> str | Non
             grad = torch.randn_like(unit.by_layers(inputs)[0])
         backend = backend_of("conv", grad.device)
         findings = [compare("conv", backend, results) for results in three_ways(unit, tiles, inputs, grad)]
-    worst = max(filter(None, findings), key=lambda finding: finding.load)
-    return str(worst) if worst.load > 1 else None
+    worst = max(filter(None, findings), key=lambda finding: finding.load, default=None)
+    return str(worst) if worst and worst.load > 1 else None
 
 
 def clock(unit: Unit, tiles: Tiles | None, inputs: list[torch.Tensor], recorder: Recorder, fork: bool = False) -> float:

@@ -18,11 +18,11 @@ from tests.support.runs import checkpoint_of, events_of, train
 pytestmark = pytest.mark.usefixtures("small_resnet")
 
 
-def run_audit(*overrides, device="cpu", seed=0, classes=1000):
+def run_audit(*overrides, device="cpu", seed=0, classes=1000, images=16):
     settings = ["data=synthetic", "model=resnet18", "model.zero_init_residual=true", "train.label_smoothing=0.1"]
     generator = torch.Generator().manual_seed(seed)
-    pixels = torch.randint(256, (16, 24, 24, 3), dtype=torch.uint8, generator=generator)
-    batch = Batch(pixels.to(device), torch.randint(classes, (16,), generator=generator).to(device))
+    pixels = torch.randint(256, (images, 24, 24, 3), dtype=torch.uint8, generator=generator)
+    batch = Batch(pixels.to(device), torch.randint(classes, (images,), generator=generator).to(device))
     return audit(load_config([*settings, f"seed={seed}", *overrides]), classes, torch.device(device), batch)
 
 
@@ -186,6 +186,13 @@ def test_unbroken_bottlenecks_pass(device, small_resnext, precision):
     layers = {finding.where.rpartition(".")[2] for finding in report.findings}
     in_kernels = precision != "fp32" and backend.uses_kernels("conv", device)
     assert layers == {"bn1", "conv3", "0"} | ({"conv1", "conv2"} if in_kernels else set())
+
+
+@pytest.mark.parametrize("precision", ["fp16", "bf16", "fp32"])
+@pytest.mark.parametrize("images", [4, 6])
+def test_bottlenecks_pass_where_a_norm_has_two_or_three_values(small_resnext, precision, images):
+    report = run_audit("ops=reference", "ops.conv=fused", f"precision={precision}", images=images)
+    assert report.unproven == []
 
 
 @pytest.mark.parametrize("precision", ["fp16", "bf16"])

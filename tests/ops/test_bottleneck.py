@@ -108,13 +108,13 @@ def test_the_gradient_of_a_hooked_feature_is_whole_in_the_kernels(interpreted):
     assert (grads[0] - grads[1]).norm() < 0.05 * grads[1].norm()  # closed channels too, which a handoff would zero
 
 
-def launched(model, needs_grad=True):
+def launched(model, needs_grad=True, images=4):
     with (
         record_launches() as launches,
         autocast(torch.device("meta"), torch.float16),
         torch.set_grad_enabled(needs_grad),
     ):
-        logits = model(torch.empty(4, 3, 36, 36, device="meta"))
+        logits = model(torch.empty(images, 3, 36, 36, device="meta"))
         if logits.requires_grad:
             logits.sum().backward()
     return [launch.kernel.__name__ for launch in launches]
@@ -140,6 +140,11 @@ def test_shapes_that_the_kernels_do_not_suit_run_as_layers():
     model = small_network("meta", fused=True, architecture=odd)
     assert {name.partition(".")[0] for name in units_of(model, 32)} == {"bn1", "layer2", "layer3", "layer4"}
     assert "grouped_kernel" not in launched(model)
+
+
+def test_a_block_with_too_few_pixels_runs_as_layers():
+    model = small_network("meta", fused=True)
+    assert launched(model).count("fold_kernel") - launched(model, images=3).count("fold_kernel") == 2  # the last one
 
 
 def test_a_fused_network_copies_and_pickles_with_torchvisions_names():

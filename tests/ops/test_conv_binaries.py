@@ -52,7 +52,7 @@ def odd_sizes_and_synced(tiles):
     from ops import batch_norm, conv_norm
 
     with META:
-        run_both_modes(small_network(META, fused=False), tiles, torch.empty(3, 3, 24, 24), torch.float16)
+        run_both_modes(small_network(META, fused=False), tiles, torch.empty(17, 3, 24, 24), torch.float16)
         conv_norm.is_synced = batch_norm.is_synced = lambda norm: norm.training
         torch.distributed.all_reduce = lambda _: None
         unit = units_of(small_network(META, fused=False), 24)["layer1.0.conv3"]

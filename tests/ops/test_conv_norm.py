@@ -78,7 +78,7 @@ def test_every_tile_size_matches_fp64(device, name, chosen):
 @pytest.mark.parametrize("group", [4, 8, 16, 32, 64])
 @pytest.mark.parametrize(("size", "stride"), [(1, 1), (2, 2), (6, 1), (6, 2)])
 def test_every_group_width_matches_fp64(device, group, size, stride):
-    check(*make_case("", device, images=8, shape=Shape("conv2", 128, 128, size, stride, 128 // group)))
+    check(*make_case("", device, images=16, shape=Shape("conv2", 128, 128, size, stride, 128 // group)))
 
 
 @pytest.mark.parametrize("name", ["conv1", "conv2-strided", "shortcut"])
