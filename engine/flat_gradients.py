@@ -14,7 +14,7 @@ _ALIGNMENT = 4  # fp32 elements in 16 bytes
 
 class FlatGradients:
     def __init__(self, parameters: Iterable[nn.Parameter], world: World, compress: bool) -> None:
-        self._parameters = list(parameters)
+        self._parameters = [parameter for parameter in parameters if parameter.requires_grad]
         self._world = world
         lengths = [-(-parameter.numel() // _ALIGNMENT) * _ALIGNMENT for parameter in self._parameters]
         self._flat = torch.zeros(sum(lengths), device=world.device)
@@ -29,9 +29,9 @@ class FlatGradients:
         torch._foreach_copy_(self._views, [parameter.grad for parameter in self._parameters])  # type: ignore[misc]
         torch.div(self._flat, self._world.size, out=self._sent)
 
-    def start_all_reduce(self) -> Any:
-        """It runs beside whatever is queued next. On a GPU, the result's `wait()` holds the stream and not the host."""
-        return dist.all_reduce(self._sent, async_op=True)
+    def all_reduce(self, async_op: bool = False) -> Any:
+        """With `async_op` it runs beside what is queued next, until the result's `wait()` holds the stream for it."""
+        return dist.all_reduce(self._sent, async_op=async_op) if self._world.size > 1 else None
 
     def unpack(self) -> None:
         if self._sent is not self._flat:

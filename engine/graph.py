@@ -43,8 +43,7 @@ class GraphedStep:
         # The compiler's graph cannot be cut, and a frozen backbone has no second half.
         splits = world.size > 1 and not learner.config.compile and not learner.config.model.freeze_backbone
         self._split = SplitBackward(learner.model) if splits else None
-        trained = [parameter for parameter in learner.model.parameters() if parameter.requires_grad]
-        parts = self._split.halves() if self._split else [trained]
+        parts = self._split.halves() if self._split else [list(learner.model.parameters())]
         self._flats = [FlatGradients(part, world, compress) for part in parts if world.size > 1]
         self._inputs: list[Batch] = []
         self._replays: list[Work] = []
@@ -57,7 +56,7 @@ class GraphedStep:
         reductions = []
         for replay, flat in zip(self._replays, self._flats, strict=False):
             replay()
-            reductions.append(flat.start_all_reduce())
+            reductions.append(flat.all_reduce(async_op=True))
         for reduction in reductions:
             reduction.wait()
         self._replays[-1]()

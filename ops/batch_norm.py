@@ -64,7 +64,7 @@ def statistics(norm: nn.BatchNorm2d, x: Tensor, moments: Tensor | None = None) -
 
     if not norm.training:
         return norm.get_buffer("running_mean"), norm.get_buffer("running_var"), None
-    mean, variance = kernels.statistics(x.detach(), moments, *running_update(norm))
+    mean, variance = kernels.statistics(x.detach(), *running_update(norm), moments)
     return pool_over_ranks(norm, mean, variance, rows_of(x)) if is_synced(norm) else (mean, variance, None)
 
 

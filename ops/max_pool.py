@@ -31,7 +31,7 @@ class _Pool(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, will_differentiate: bool) -> tuple[Tensor, Tensor]:
         from .kernels import max_pool as kernels
 
-        y, taps, _ = kernels.max_pool(x, [], 0.0, will_differentiate)
+        y, taps = kernels.max_pool(x, will_differentiate)
         ctx.size = x.shape[2:]
         ctx.save_for_backward(taps)
         ctx.set_materialize_grads(False)
@@ -68,7 +68,7 @@ class _NormPool(torch.autograd.Function):
     ) -> tuple[Tensor, Tensor]:
         from .kernels import max_pool as kernels
 
-        y, taps, winners = kernels.max_pool(x, [mean, variance, weight, bias], eps, will_differentiate)
+        y, taps, winners = kernels.norm_pool(x, [mean, variance, weight, bias], eps, will_differentiate)
         ctx.eps = eps
         ctx.save_for_backward(x, taps, winners, all_rows, mean, variance, weight, bias)
         ctx.set_materialize_grads(False)

@@ -292,11 +292,11 @@ class _Plan:
 @opaque("running_mean", "running_variance", "batches")
 def statistics(
     x: Tensor,
-    moments: Tensor | None,
     running_mean: Tensor | None,
     running_variance: Tensor | None,
     batches: Tensor | None,
     momentum: float,
+    moments: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """The batch's mean and biased variance. Moves the running statistics and counts the batch, where given.
 

@@ -145,18 +145,25 @@ def _resized(like: Tensor, height: int, width: int) -> Tensor:
     return torch.empty(shape, dtype=like.dtype, device=like.device, memory_format=torch.channels_last)
 
 
-@opaque()
-def max_pool(x: Tensor, affine: list[Tensor], eps: float, for_backward: bool) -> tuple[Tensor, Tensor, Tensor]:
-    """The output, the winning taps and, with a norm, the winners. The last two are empty unless `for_backward`.
+def _pooled(x: Tensor, with_taps: bool) -> tuple[Tensor, Tensor]:
+    y = _resized(x, (x.shape[2] + 1) // 2, (x.shape[3] + 1) // 2)
+    return y, x.new_empty(y.numel() * with_taps, dtype=torch.uint8)
 
-    `affine` is the norm's mean, variance, weight and bias, or empty for a pool alone.
-    """
-    height, width = x.shape[2:]
-    y, with_winners = _resized(x, (height + 1) // 2, (width + 1) // 2), for_backward and bool(affine)
-    taps = x.new_empty(y.numel() * for_backward, dtype=torch.uint8)
-    winners = torch.empty_like(y) if with_winners else x.new_empty(0)
-    kept = (taps if for_backward else None, winners if with_winners else None)
-    _launch(max_pool_kernel, y, x.shape[2:], (x, y, *kept, *(affine or (None,) * 4)), eps)
+
+@opaque()
+def max_pool(x: Tensor, with_taps: bool) -> tuple[Tensor, Tensor]:
+    """The output and the winning taps, which are empty unless asked for."""
+    y, taps = _pooled(x, with_taps)
+    _launch(max_pool_kernel, y, x.shape[2:], (x, y, taps if with_taps else None, *(None,) * 5), 0.0)
+    return y, taps
+
+
+@opaque()
+def norm_pool(x: Tensor, affine: list[Tensor], eps: float, for_backward: bool) -> tuple[Tensor, Tensor, Tensor]:
+    """The same after the norm and the ReLU, and the winners too. `affine` is mean, variance, weight and bias."""
+    y, taps = _pooled(x, for_backward)
+    winners = torch.empty_like(y) if for_backward else x.new_empty(0)
+    _launch(max_pool_kernel, y, x.shape[2:], (x, y, *((taps, winners) if for_backward else (None, None)), *affine), eps)
     return y, taps, winners
 
 

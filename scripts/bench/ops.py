@@ -34,11 +34,11 @@ class Settings:
     ops: tuple[str, ...] = OPS
     classes: tuple[int, ...] | None = None  # None: chosen for the device
     elements: int | None = None  # likewise
-    images: int | None = None  # likewise
     precision: str = "fp16"
     compile: bool = True
     rounds: int = 15
     turn_seconds: float = 0.03
+    images: int | None = None  # for the layers. None: chosen for the device
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,7 @@ from .step_rows import ABLATIONS, OURS, RIVALS, ROWS, why_unavailable
 from .step_tables import Result, describe_method, print_result
 from .step_worker import Job, Worker
 from .timing import Untimed
-from .workload import CPU_BATCH_SIZE, GPU_BATCH_SIZE, Workload, default_batch_size
+from .workload import BATCH_SIZES, Workload, default_batch_size
 
 ROW_GROUPS = {"rivals": tuple(RIVALS), "ablations": tuple(ABLATIONS)}
 
@@ -109,7 +109,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     add("--device", choices=("auto", "cuda", "cpu"), default="auto", help="default: a GPU if there is one")
     add("--precision", choices=DTYPES, default="fp16", help="default: %(default)s")
-    sizes = f"on a GPU, {GPU_BATCH_SIZE} or as many as its free memory holds; on a CPU, {CPU_BATCH_SIZE}"
+    sizes = f"on a GPU, {BATCH_SIZES['cuda']} or as many as its free memory holds; on a CPU, {BATCH_SIZES['cpu']}"
     add("--batch-size", type=at_least(2), metavar="N", help=f"images on each rank (default: {sizes})")
     add("--image-size", type=at_least(24), default=224, metavar="PX", help="default: %(default)s")
     add("--rounds", type=at_least(2), default=9, metavar="N", help="turns that each row takes (default: %(default)s)")

@@ -15,7 +15,7 @@ CLASSES = 1000
 # Both are low, so that a fresh model neither diverges nor overflows: a skipped update would be a shorter step.
 LR = 0.001
 LOSS_SCALE = 128.0
-GPU_BATCH_SIZE, CPU_BATCH_SIZE = 256, 16
+BATCH_SIZES = {"cuda": 256, "cpu": 16}
 _FIXED_BYTES = 3 * 2**30  # the processes' CUDA contexts, weights and momentum
 
 
@@ -45,13 +45,13 @@ class Workload:
 def default_batch_size(model: str, precision: str, image_size: int, world: World) -> int:
     """The same on every rank."""
     if world.device.type != "cuda":
-        return CPU_BATCH_SIZE
+        return BATCH_SIZES["cpu"]
     free_bytes = min(world.gather(torch.cuda.mem_get_info(world.device)[0]))
     return batch_size_within(free_bytes, model, precision, image_size)
 
 
 def batch_size_within(free_bytes: int, model: str, precision: str, image_size: int) -> int:
-    """GPU_BATCH_SIZE, halved until two rows' processes fit side by side with room for cuDNN and a capture."""
+    """A GPU's batch, halved until two rows' processes fit side by side with room for cuDNN and a capture."""
     elements = []
     with torch.device("meta"):
         network = build_model(model, CLASSES).eval()
@@ -60,7 +60,7 @@ def batch_size_within(free_bytes: int, model: str, precision: str, image_size: i
                 layer.register_forward_hook(lambda _layer, _inputs, output: elements.append(output.numel()))
         network(torch.empty(1, 3, image_size, image_size))
     kept = 2 * sum(elements) * DTYPES[precision].itemsize  # stock keeps each convolution's output, and its ReLU's
-    size = GPU_BATCH_SIZE
+    size = BATCH_SIZES["cuda"]
     while size > 2 and 3 * size * kept + _FIXED_BYTES > free_bytes:
         size //= 2
     return size
