@@ -172,7 +172,7 @@ def constants(tiles: Sequence[int], rows: int, columns: int, depth: int) -> dict
         name: min(tile, max(least, triton.next_power_of_2(size)))
         for name, tile, size in zip(("ROWS", "COLUMNS", "DEPTH"), sizes, (rows, columns, depth), strict=False)
     }
-    warps = min(sizes.warps, max(4, fitted["ROWS"] // 16))
+    warps = min(sizes.warps, max(4, fitted["ROWS"] * fitted["COLUMNS"] // 1024))
     return fitted | {"num_warps": warps, "num_stages": sizes.stages, "maxnreg": 255}  # see rows.py for `maxnreg`
 
 

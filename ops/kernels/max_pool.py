@@ -23,7 +23,7 @@ from ..launch import launch
 from .batch_norm import is_closed, load_affine, per_channel
 from .opaque import opaque
 
-TILE = {"PIXELS": 32, "CHANNELS": 64, "num_warps": 8, "maxnreg": 255}
+TILE = {"PIXELS": 32, "CHANNELS": 64, "num_warps": 4, "maxnreg": 255}
 UNALIGNED_TILE = TILE | {"PIXELS": 4}  # for channel counts that force an address for every element
 INTERPRETED_AS_ON_A_GPU = 256  # with more pixels than this, the interpreter gets larger tiles
 NO_TAP = tl.constexpr(9)  # a closed ReLU sends its window's gradient nowhere
