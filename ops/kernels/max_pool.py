@@ -24,6 +24,7 @@ from .batch_norm import is_closed, load_affine, per_channel
 from .opaque import opaque
 
 TILE = {"PIXELS": 32, "CHANNELS": 64, "num_warps": 4, "maxnreg": 255}
+NORM_TILE = TILE | {"num_warps": 8}  # half the elements for each thread, whose registers also hold the norm
 UNALIGNED_TILE = TILE | {"PIXELS": 4}  # for channel counts that force an address for every element
 INTERPRETED_AS_ON_A_GPU = 256  # with more pixels than this, the interpreter gets larger tiles
 NO_TAP = tl.constexpr(9)  # a closed ReLU sends its window's gradient nowhere
@@ -131,9 +132,16 @@ def max_pool_gradient_kernel(
         tl.store(grad_x_ptr + pixel, grad, mask=inside)
 
 
-def _launch(kernel: Any, pooled: Tensor, size: Sequence[int], tensors: Sequence[Tensor | None], *floats: float) -> None:
+def _launch(
+    kernel: Any,
+    pooled: Tensor,
+    size: Sequence[int],
+    tensors: Sequence[Tensor | None],
+    *floats: float,
+    norm: bool = False,
+) -> None:
     channels = pooled.shape[1]
-    pixels, tile = pooled.numel() // channels, UNALIGNED_TILE if channels % 16 else TILE
+    pixels, tile = pooled.numel() // channels, UNALIGNED_TILE if channels % 16 else NORM_TILE if norm else TILE
     if backend_of("norm", pooled.device) == "triton-interpreter" and pixels > INTERPRETED_AS_ON_A_GPU:
         tile = TILE | {"PIXELS": 2048}
     grid = (-(-pixels // tile["PIXELS"]), -(-channels // tile["CHANNELS"]))
@@ -163,7 +171,8 @@ def norm_pool(x: Tensor, affine: list[Tensor], eps: float, for_backward: bool) -
     """The same after the norm and the ReLU, and the winners too. `affine` is mean, variance, weight and bias."""
     y, taps = _pooled(x, for_backward)
     winners = torch.empty_like(y) if for_backward else x.new_empty(0)
-    _launch(max_pool_kernel, y, x.shape[2:], (x, y, *((taps, winners) if for_backward else (None, None)), *affine), eps)
+    kept = (taps, winners) if for_backward else (None, None)
+    _launch(max_pool_kernel, y, x.shape[2:], (x, y, *kept, *affine), eps, norm=True)
     return y, taps, winners
 
 
@@ -181,5 +190,6 @@ def norm_pool_gradient(
 ) -> Tensor:
     """Back through the pool, the ReLU and the norm. The arguments are those of the norm's own `input_gradient`."""
     grad_x = torch.empty_like(x)
-    _launch(max_pool_gradient_kernel, grad, x.shape[2:], (grad, None, taps, grad_x, x, *sums, *affine), eps, per_row)
+    tensors = (grad, None, taps, grad_x, x, *sums, *affine)
+    _launch(max_pool_gradient_kernel, grad, x.shape[2:], tensors, eps, per_row, norm=True)
     return grad_x
