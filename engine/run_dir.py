@@ -66,7 +66,7 @@ def _restarted(launch: bytes) -> Path | None:
 
 
 def _new_folder(config: Config) -> Path:
-    choices = set(vars(config.ops).values())
+    choices = {"fused" if choice == "auto" else choice for choice in vars(config.ops).values()}
     path = "apex" if "apex" in choices else choices.pop() if len(choices) == 1 else "mixed"
     name = f"{time.strftime('%Y-%m-%d_%H-%M-%S')}_{config.model.name}_{config.precision.name}_{path}"
     _RUNS.mkdir(exist_ok=True)

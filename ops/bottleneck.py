@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn.modules import module as every_module
 
 from . import conv_norm
+from .batch_norm import is_synced
 from .conv_norm import FEWEST_ROWS, ConvNorm, Handoff, every_nth_pixel
 from .max_pool import norm_and_pool
 from .memory_layout import rows_of
@@ -32,7 +33,8 @@ def can_skip(x: Tensor, stride: int, *layers: nn.Module) -> bool:
     if any(norm.weight.dtype != torch.promote_types(x.dtype, torch.float32) for norm in norms):
         return False
     if all(norm.training for norm in norms):
-        return rows_of(every_nth_pixel(x, stride)) >= FEWEST_ROWS
+        # Synced ranks must take one route, whatever their shares of the batch.
+        return any(is_synced(norm) for norm in norms) or rows_of(every_nth_pixel(x, stride)) >= FEWEST_ROWS
     needs_grad = x.requires_grad or any(weight.requires_grad for layer in layers for weight in layer.parameters())
     return not any(norm.training for norm in norms) and not (needs_grad and torch.is_grad_enabled())
 

@@ -74,10 +74,10 @@ def _conv_case(unit: Unit, images: int, dtype: torch.dtype, device: torch.device
         return _both_ways(lambda *leaves: forward(leaves), inputs(), twin.weights)
 
     # conv1 takes over the add and the ReLU of conv3's backward, so each is fair only beside the other.
-    moved = {"conv1": "; ours also gates and adds", "conv3": "; ours leaves the gate and the add to conv1"}
+    moved = {"conv1": " (ours also gates)", "conv3": " (ours does not gate)"}
     return Case(
         "conv",
-        f"{unit.shape} with its norm, forward and backward, {images} images{moved.get(unit.shape.kind, '')}",
+        f"{unit.shape} and norm, both ways, {images} images{moved.get(unit.shape.kind, '')}",
         {
             OURS: lambda: unit.work(tiles_for(device)[0], inputs()),
             UNFOLDED: lambda: unit.work(None, inputs()),
