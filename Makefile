@@ -18,6 +18,7 @@ test-all: $(INSTALLED)
 lint: $(INSTALLED)
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
+	mkdir -p $(VENV)/link && ln -sfn "$(CURDIR)" $(VENV)/link/halfstep
 	$(VENV)/bin/mypy
 
 $(INSTALLED): pyproject.toml

@@ -4,23 +4,23 @@ import hydra
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig
 
-from engine.cli import job_config, plain_errors, register_with_hydra
+from halfstep.engine.cli import job_config, plain_errors, register_with_hydra
 
 register_with_hydra()
 
 
-@hydra.main(config_path="pkg://configs", config_name="config", version_base="1.3")
+@hydra.main(config_path="pkg://halfstep.configs", config_name="config", version_base="1.3")
 @plain_errors()  # here too, or Hydra would add a line of its own
 def train(settings: DictConfig) -> None:
     config = job_config(settings)
 
     # Imported after the config is checked, so that a typo does not wait for torch to load.
     if config.mode == "eval":
-        from engine.evaluation import evaluate
+        from halfstep.engine.evaluation import evaluate
 
         evaluate(config, HydraConfig.get().overrides.task)
     else:
-        from engine.run import run
+        from halfstep.engine.run import run
 
         run(config)
 

@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .decode import Picture
-from .jpeg import Box
+from halfstep.data.decode import Picture
+from halfstep.data.jpeg import Box
 
 MEAN = (0.485, 0.456, 0.406)
 STD = (0.229, 0.224, 0.225)

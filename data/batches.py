@@ -9,12 +9,12 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from .augment import MIN_AREA, centre_crop, random_crop
-from .decode import BadImage, Picture
-from .errors import DataError
-from .index import Split
-from .policies import Policy
-from .sampler import Request
+from halfstep.data.augment import MIN_AREA, centre_crop, random_crop
+from halfstep.data.decode import BadImage, Picture
+from halfstep.data.errors import DataError
+from halfstep.data.index import Split
+from halfstep.data.policies import Policy
+from halfstep.data.sampler import Request
 
 MAX_REPLACEMENTS = 50  # for one sample
 

@@ -7,8 +7,8 @@ import warnings
 import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
 
-from .jpeg import Box, Jpeg
-from .metadata import without_metadata
+from halfstep.data.jpeg import Box, Jpeg
+from halfstep.data.metadata import without_metadata
 
 MAX_PIXELS = 2**27  # 134 million: room for any camera's photos, and 400 MB once decoded
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from .errors import DataError
+from halfstep.data.errors import DataError
 
 _COLOURS = {
     "blue": (50, 80, 220),

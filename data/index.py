@@ -10,7 +10,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from .strings import Strings
+from halfstep.data.strings import Strings
 
 # Where a sample's bytes are: a stretch of an archive, or, with archive -1, the whole file that has the sample's name.
 PLACE = np.dtype([("archive", "<i4"), ("offset", "<i8"), ("length", "<i8")])

@@ -17,9 +17,9 @@ from torch.multiprocessing.reductions import StorageWeakRef, fd_id, shared_cache
 from torch.utils.data import DataLoader, Dataset
 from torch.utils.data._utils import signal_handling
 
-from .batches import Batch, BatchSource, Loaded
-from .errors import DataError, WorkerDied
-from .sampler import Request
+from halfstep.data.batches import Batch, BatchSource, Loaded
+from halfstep.data.errors import DataError, WorkerDied
+from halfstep.data.sampler import Request
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
 PREFETCH = 2  # batches that each worker may be ahead

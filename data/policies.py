@@ -9,7 +9,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from .augment import MEAN
+from halfstep.data.augment import MEAN
 
 
 @dataclass(frozen=True)

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from data.batches import Batch
-from engine.audit import AuditFailure, Report, audit
-from engine.config import Config
-from engine.convs.plan import ConvPlan
-from engine.feed import Feed
-from engine.world import World
-from ops.backend import fall_back
+from halfstep.data.batches import Batch
+from halfstep.engine.audit import AuditFailure, Report, audit
+from halfstep.engine.config import Config
+from halfstep.engine.convs.plan import ConvPlan
+from halfstep.engine.feed import Feed
+from halfstep.engine.world import World
+from halfstep.ops.backend import fall_back
 
 
 @dataclass

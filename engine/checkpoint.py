@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from engine.errors import UserError
-from engine.files import atomic_write
+from halfstep.engine.errors import UserError
+from halfstep.engine.files import atomic_write
 
 FORMAT = 1
 

@@ -18,11 +18,11 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
 
-from data.errors import DataError
-from engine.config import Config
-from engine.errors import UserError
-from engine.settings import flatten, options_of, settle
-from engine.text import print_any_name, printable_lines
+from halfstep.data.errors import DataError
+from halfstep.engine.config import Config
+from halfstep.engine.errors import UserError
+from halfstep.engine.settings import flatten, options_of, settle
+from halfstep.engine.text import print_any_name, printable_lines
 
 _GROUPS = ("model", "ops", "precision", "data", "recipe", "experiment")
 
@@ -36,7 +36,7 @@ def register_with_hydra() -> None:
 def load_config(overrides: Sequence[str] = ()) -> Config:
     """The config that `train.py` would run with these overrides."""
     register_with_hydra()
-    with initialize_config_module("configs", version_base="1.3"):
+    with initialize_config_module("halfstep.configs", version_base="1.3"):
         return _typed(compose("config", list(overrides)))
 
 

@@ -7,7 +7,7 @@ from datetime import timedelta
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
-from engine.text import printable_lines
+from halfstep.engine.text import printable_lines
 
 
 class RunProgress:

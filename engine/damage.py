@@ -3,8 +3,8 @@
 import math
 from dataclasses import dataclass, field
 
-from engine.errors import UserError
-from engine.world import World
+from halfstep.engine.errors import UserError
+from halfstep.engine.world import World
 
 
 @dataclass

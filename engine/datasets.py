@@ -5,13 +5,13 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from data.batches import BatchSource, EvalImages, SyntheticImages, TrainImages
-from data.demo import demo_folder
-from data.imagenette import imagenette_folder
-from data.layouts import open_index
-from data.policies import Policy
-from engine.config import Config
-from engine.schedule import image_size
+from halfstep.data.batches import BatchSource, EvalImages, SyntheticImages, TrainImages
+from halfstep.data.demo import demo_folder
+from halfstep.data.imagenette import imagenette_folder
+from halfstep.data.layouts import open_index
+from halfstep.data.policies import Policy
+from halfstep.engine.config import Config
+from halfstep.engine.schedule import image_size
 
 
 @dataclass(frozen=True)

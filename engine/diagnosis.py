@@ -9,13 +9,13 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from data.batches import Batch
-from data.errors import WorkerDied
-from engine.config import Config
-from engine.errors import UserError
-from engine.precision import autocast
-from engine.step import Learner, Objective
-from engine.world import World
+from halfstep.data.batches import Batch
+from halfstep.data.errors import WorkerDied
+from halfstep.engine.config import Config
+from halfstep.engine.errors import UserError
+from halfstep.engine.precision import autocast
+from halfstep.engine.step import Learner, Objective
+from halfstep.engine.world import World
 
 
 def first_non_finite(learner: Learner, batch: Batch, *, backward: bool) -> str | None:

@@ -6,17 +6,17 @@ import itertools
 from collections.abc import Callable, Generator, Iterable
 from contextlib import closing
 
-from data.batches import Batch, BatchSource, Loaded
-from data.loader import check_shared_memory, load_batches
-from data.sampler import Request, TrainSampler, eval_requests
-from engine.config import Config, DataConfig, TrainConfig
-from engine.damage import Damage
-from engine.datasets import open_data_set
-from engine.errors import UserError
-from engine.meter import Score
-from engine.pace import paced
-from engine.transfer import Transfer
-from engine.world import World
+from halfstep.data.batches import Batch, BatchSource, Loaded
+from halfstep.data.loader import check_shared_memory, load_batches
+from halfstep.data.sampler import Request, TrainSampler, eval_requests
+from halfstep.engine.config import Config, DataConfig, TrainConfig
+from halfstep.engine.damage import Damage
+from halfstep.engine.datasets import open_data_set
+from halfstep.engine.errors import UserError
+from halfstep.engine.meter import Score
+from halfstep.engine.pace import paced
+from halfstep.engine.transfer import Transfer
+from halfstep.engine.world import World
 
 MAX_WORKERS = 32
 

@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from engine.errors import UserError
+from halfstep.engine.errors import UserError
 
 
 @contextmanager

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from engine.world import World
+from halfstep.engine.world import World
 
 _ALIGNMENT = 4  # fp32 elements in 16 bytes
 

@@ -12,13 +12,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from data.batches import Batch
-from engine import capture
-from engine.capture import Work
-from engine.flat_gradients import FlatGradients
-from engine.split_backward import SplitBackward
-from engine.step import Learner
-from models import ResNet
+from halfstep.data.batches import Batch
+from halfstep.engine import capture
+from halfstep.engine.capture import Work
+from halfstep.engine.flat_gradients import FlatGradients
+from halfstep.engine.split_backward import SplitBackward
+from halfstep.engine.step import Learner
+from halfstep.models import ResNet
 
 # cuDNN's atomics let two eager steps differ by a percent or so. A frozen input shows as tens of percent.
 REPLAY_TOLERANCE = 0.1

@@ -5,9 +5,9 @@ import sys
 import torch
 from torch import Tensor, nn
 
-from engine import capture
-from engine.opset import OpSet
-from engine.precision import DTYPES, autocast
+from halfstep.engine import capture
+from halfstep.engine.opset import OpSet
+from halfstep.engine.precision import DTYPES, autocast
 
 # A replay runs the eager pass's own kernels, and a forward pass has no atomics to speak of.
 REPLAY_TOLERANCE = 0.01

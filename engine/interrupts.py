@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
-from data.loader import STOP_SIGNALS
+from halfstep.data.loader import STOP_SIGNALS
 
 TIME_LIMIT = 1000  # among the signals' numbers, as a reason to stop
 ORPHAN_GRACE_SECONDS = 30

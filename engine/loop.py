@@ -8,21 +8,21 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from data.batches import Batch
-from engine.auditor import Auditor
-from engine.diagnosis import diverged, first_non_finite
-from engine.errors import UserError
-from engine.feed import Feed
-from engine.interrupts import Interrupts
-from engine.meter import Score
-from engine.pace import WARMUP_STEPS, Stopwatch, paced, peak_memory
-from engine.profiler import profiled
-from engine.reporter import Reporter
-from engine.run_state import RunState, snapshot
-from engine.saver import Saver
-from engine.schedule import Schedule
-from engine.step import Learner
-from engine.stepper import Stepper
+from halfstep.data.batches import Batch
+from halfstep.engine.auditor import Auditor
+from halfstep.engine.diagnosis import diverged, first_non_finite
+from halfstep.engine.errors import UserError
+from halfstep.engine.feed import Feed
+from halfstep.engine.interrupts import Interrupts
+from halfstep.engine.meter import Score
+from halfstep.engine.pace import WARMUP_STEPS, Stopwatch, paced, peak_memory
+from halfstep.engine.profiler import profiled
+from halfstep.engine.reporter import Reporter
+from halfstep.engine.run_state import RunState, snapshot
+from halfstep.engine.saver import Saver
+from halfstep.engine.schedule import Schedule
+from halfstep.engine.step import Learner
+from halfstep.engine.stepper import Stepper
 
 STARVED = 0.25  # the share of a step that the host may wait for the loader without a warning
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from engine.world import World
+from halfstep.engine.world import World
 
 
 @dataclass(frozen=True)

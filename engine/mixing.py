@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from engine.config import Config
-from engine.world import World
-from ops.sgd_state import upload
+from halfstep.engine.config import Config
+from halfstep.engine.world import World
+from halfstep.ops.sgd_state import upload
 
 
 class Mixer:

@@ -6,8 +6,8 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
-import ops
-from engine.running_statistics import RunningStatistics
+from halfstep import ops
+from halfstep.engine.running_statistics import RunningStatistics
 
 
 class MovingAverage:

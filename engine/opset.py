@@ -8,20 +8,20 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-import ops
-from data.augment import MEAN, STD
-from engine.config import Config
-from engine.convs.plan import ConvPlan, conv_mode
-from engine.convs.units import units_of
-from engine.errors import UserError
-from engine.mixing import soft_labels
-from engine.precision import DTYPES
-from engine.updater import FusedUpdater, StockUpdater, Updater
-from engine.world import World
-from models.resnet import NormLayer, ResNet
-from ops import apex, reference
-from ops.backend import backend_of, uses_kernels
-from ops.tiles import Tiles, tiles_for
+from halfstep import ops
+from halfstep.data.augment import MEAN, STD
+from halfstep.engine.config import Config
+from halfstep.engine.convs.plan import ConvPlan, conv_mode
+from halfstep.engine.convs.units import units_of
+from halfstep.engine.errors import UserError
+from halfstep.engine.mixing import soft_labels
+from halfstep.engine.precision import DTYPES
+from halfstep.engine.updater import FusedUpdater, StockUpdater, Updater
+from halfstep.engine.world import World
+from halfstep.models.resnet import NormLayer, ResNet
+from halfstep.ops import apex, reference
+from halfstep.ops.backend import backend_of, uses_kernels
+from halfstep.ops.tiles import Tiles, tiles_for
 
 _LOSSES: dict[str, Callable[..., Any]] = {
     "fused": ops.softmax_cross_entropy,

@@ -1,11 +1,11 @@
 """Starts a training run from `model.weights`."""
 
-from data.augment import MEAN, STD
-from data.indexing.names import SYNSET, canonical
-from engine.config import Config
-from engine.weights import Weights, open_weights
-from models import ResNet
-from models.weights import CLASSIFIER, load_into
+from halfstep.data.augment import MEAN, STD
+from halfstep.data.indexing.names import SYNSET, canonical
+from halfstep.engine.config import Config
+from halfstep.engine.weights import Weights, open_weights
+from halfstep.models import ResNet
+from halfstep.models.weights import CLASSIFIER, load_into
 
 
 def load_for_training(model: ResNet, config: Config, classes: list[str]) -> str:

@@ -6,8 +6,8 @@ from typing import TypeVar
 
 import torch
 
-from engine.config import ProfileConfig
-from engine.world import World
+from halfstep.engine.config import ProfileConfig
+from halfstep.engine.world import World
 
 T = TypeVar("T")
 

@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from engine.config import Config
+from halfstep.engine.config import Config
 
 MIN_IMAGE_SIZE = 24  # up to 16 px the last stage starts from one pixel, where oneDNN's bf16 gradient is uninitialised
 LARGE_BATCH_WARMUP = 5  # epochs of the recipe's length (Goyal et al., 2017)

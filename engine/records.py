@@ -7,9 +7,9 @@ from torch import Tensor
 from torch.utils.tensorboard import SummaryWriter
 from torch.utils.tensorboard.summary import hparams
 
-from engine.config import Config
-from engine.files import to_json
-from engine.settings import flatten
+from halfstep.engine.config import Config
+from halfstep.engine.files import to_json
+from halfstep.engine.settings import flatten
 
 _HPARAM_METRICS = ("val/top1", "val/top5", "perf/ips")
 

@@ -5,7 +5,7 @@ import uuid
 
 import torch.distributed as dist
 
-from engine.errors import UserError
+from halfstep.engine.errors import UserError
 
 
 def fresh_store() -> tuple[dist.Store, int, int]:

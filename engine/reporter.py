@@ -4,11 +4,11 @@ from pathlib import Path
 
 from torch import Tensor
 
-from engine.audit import Report
-from engine.config import Config
-from engine.console import RunProgress
-from engine.meter import Score
-from engine.records import Records
+from halfstep.engine.audit import Report
+from halfstep.engine.config import Config
+from halfstep.engine.console import RunProgress
+from halfstep.engine.meter import Score
+from halfstep.engine.records import Records
 
 
 class Reporter:

@@ -2,13 +2,13 @@
 
 from omegaconf import OmegaConf
 
-from engine.checkpoint import Checkpoint
-from engine.config import Config
-from engine.datasets import DataSet
-from engine.errors import UserError
-from engine.recipe import stretched_schedule
-from engine.schedule import Schedule
-from engine.settings import flatten
+from halfstep.engine.checkpoint import Checkpoint
+from halfstep.engine.config import Config
+from halfstep.engine.datasets import DataSet
+from halfstep.engine.errors import UserError
+from halfstep.engine.recipe import stretched_schedule
+from halfstep.engine.schedule import Schedule
+from halfstep.engine.settings import flatten
 
 # These change how or where a run is computed, and not what.
 MAY_CHANGE = (

@@ -6,25 +6,25 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
-from engine import checkpoint, interrupts
-from engine.auditor import Auditor
-from engine.config import Config
-from engine.convs.choose import choose_convs
-from engine.diagnosis import explained_failures
-from engine.errors import UserError
-from engine.feed import Feed
-from engine.files import to_json, write_text
-from engine.loop import Loop
-from engine.pretrained import load_for_training
-from engine.reporter import MainReporter, Reporter
-from engine.resume import check_resumable
-from engine.run_dir import RunDir, begin_run
-from engine.run_state import RunState, restore
-from engine.schedule import Schedule, image_sizes
-from engine.step import Learner
-from engine.summary import introduction, result_of
-from engine.tuning import tune_process
-from engine.world import World, join_world
+from halfstep.engine import checkpoint, interrupts
+from halfstep.engine.auditor import Auditor
+from halfstep.engine.config import Config
+from halfstep.engine.convs.choose import choose_convs
+from halfstep.engine.diagnosis import explained_failures
+from halfstep.engine.errors import UserError
+from halfstep.engine.feed import Feed
+from halfstep.engine.files import to_json, write_text
+from halfstep.engine.loop import Loop
+from halfstep.engine.pretrained import load_for_training
+from halfstep.engine.reporter import MainReporter, Reporter
+from halfstep.engine.resume import check_resumable
+from halfstep.engine.run_dir import RunDir, begin_run
+from halfstep.engine.run_state import RunState, restore
+from halfstep.engine.schedule import Schedule, image_sizes
+from halfstep.engine.step import Learner
+from halfstep.engine.summary import introduction, result_of
+from halfstep.engine.tuning import tune_process
+from halfstep.engine.world import World, join_world
 
 
 def run(config: Config) -> dict[str, Any] | None:

@@ -11,9 +11,9 @@ from pathlib import Path
 
 from omegaconf import OmegaConf
 
-from engine.config import Config
-from engine.errors import UserError
-from engine.files import write_text
+from halfstep.engine.config import Config
+from halfstep.engine.errors import UserError
+from halfstep.engine.files import write_text
 
 _RUNS = Path("runs")
 _LOCK = ".lock"

@@ -4,10 +4,10 @@ import dataclasses
 from dataclasses import dataclass, field
 from typing import Any
 
-from engine.checkpoint import Checkpoint
-from engine.feed import Feed
-from engine.meter import Score
-from engine.step import Learner
+from halfstep.engine.checkpoint import Checkpoint
+from halfstep.engine.feed import Feed
+from halfstep.engine.meter import Score
+from halfstep.engine.step import Learner
 
 
 @dataclass

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
-from engine.world import World
+from halfstep.engine.world import World
 
 
 class RunningStatistics:

@@ -4,9 +4,9 @@ import time
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
-from engine import checkpoint
-from engine.config import CheckpointConfig
-from engine.world import World
+from halfstep.engine import checkpoint
+from halfstep.engine.config import CheckpointConfig
+from halfstep.engine.world import World
 
 
 class Saver:

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from engine.config import Config, DataConfig
+from halfstep.engine.config import Config, DataConfig
 
 
 @dataclass(frozen=True)

@@ -6,9 +6,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from engine.config import Config, OpsConfig
-from engine.errors import UserError
-from engine.recipe import MIN_IMAGE_SIZE, follow_recipe
+from halfstep.engine.config import Config, OpsConfig
+from halfstep.engine.errors import UserError
+from halfstep.engine.recipe import MIN_IMAGE_SIZE, follow_recipe
 
 Rule = tuple[Callable[[Any], bool], str]  # a test, and what it asks for
 

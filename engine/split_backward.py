@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from models import ResNet
+from halfstep.models import ResNet
 
 _LATE = ("layer3.", "layer4.", "fc.")
 

@@ -8,18 +8,18 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from data.batches import Batch
-from engine.config import Config
-from engine.convs.plan import ConvPlan
-from engine.inference import Inference
-from engine.meter import Meter, Score
-from engine.mixing import Mixer
-from engine.moving_average import MovingAverage
-from engine.opset import OpSet
-from engine.precision import DTYPES, autocast
-from engine.running_statistics import RunningStatistics
-from engine.world import World
-from models import build_model
+from halfstep.data.batches import Batch
+from halfstep.engine.config import Config
+from halfstep.engine.convs.plan import ConvPlan
+from halfstep.engine.inference import Inference
+from halfstep.engine.meter import Meter, Score
+from halfstep.engine.mixing import Mixer
+from halfstep.engine.moving_average import MovingAverage
+from halfstep.engine.opset import OpSet
+from halfstep.engine.precision import DTYPES, autocast
+from halfstep.engine.running_statistics import RunningStatistics
+from halfstep.engine.world import World
+from halfstep.models import build_model
 
 
 class Objective(nn.Module):

@@ -11,10 +11,10 @@ import torch
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
 from torch.nn.parallel import DistributedDataParallel
 
-from data.batches import Batch
-from engine.capture import first_cause
-from engine.graph import GraphedStep
-from engine.step import Learner
+from halfstep.data.batches import Batch
+from halfstep.engine.capture import first_cause
+from halfstep.engine.graph import GraphedStep
+from halfstep.engine.step import Learner
 
 
 class Stepper:

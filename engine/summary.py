@@ -5,11 +5,11 @@ from typing import Any
 
 import torch
 
-from engine.config import Config
-from engine.loop import Loop
-from engine.precision import is_emulated
-from engine.recipe import needs_warmup, scaled_lr
-from ops.tiles import multiprocessors
+from halfstep.engine.config import Config
+from halfstep.engine.loop import Loop
+from halfstep.engine.precision import is_emulated
+from halfstep.engine.recipe import needs_warmup, scaled_lr
+from halfstep.ops.tiles import multiprocessors
 
 # For each multiprocessor: about one image. With far fewer, the late stages have too few tiles to go round.
 FILLING_PIXELS = 0.9 * 224 * 224

@@ -2,7 +2,7 @@
 
 import torch
 
-from data.batches import Batch
+from halfstep.data.batches import Batch
 
 
 class Transfer:

@@ -7,7 +7,7 @@ import platform
 import torch
 import torch.utils.deterministic
 
-from engine.config import Config
+from halfstep.engine.config import Config
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from glibc's malloc.h
 

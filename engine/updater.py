@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-import ops
-from engine.config import PrecisionConfig
+from halfstep import ops
+from halfstep.engine.config import PrecisionConfig
 
 
 class Updater(ABC):

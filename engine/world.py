@@ -12,10 +12,10 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from data.cores import usable_cores
-from data.errors import DataError
-from engine.errors import UserError
-from engine.rendezvous import fresh_store
+from halfstep.data.cores import usable_cores
+from halfstep.data.errors import DataError
+from halfstep.engine.errors import UserError
+from halfstep.engine.rendezvous import fresh_store
 
 T = TypeVar("T")
 

@@ -1,5 +1,10 @@
 """The ResNet family, with torchvision's parameter names."""
 
-from .resnet import ARCHITECTURES, ResNet, build_model
+from halfstep.models.resnet import ARCHITECTURES, ResNet, build_model
 
 __all__ = ["ARCHITECTURES", "ResNet", "build_model"]
+
+if __name__ == "models":  # its name in earlier releases
+    from halfstep.compat import alias
+
+    alias(__name__)

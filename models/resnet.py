@@ -8,10 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ops.bottleneck import Fork, as_fork, bottleneck, is_hooked, stem
-from ops.conv_norm import Handoff
-from ops.reference import BatchNormAct, MaxPool
-from ops.tiles import Tiles
+from halfstep.ops.bottleneck import Fork, as_fork, bottleneck, is_hooked, stem
+from halfstep.ops.conv_norm import Handoff
+from halfstep.ops.reference import BatchNormAct, MaxPool
+from halfstep.ops.tiles import Tiles
 
 NormLayer = Callable[..., BatchNormAct]
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .resnet import ARCHITECTURES, Architecture, ResNet
+from halfstep.models.resnet import ARCHITECTURES, Architecture, ResNet
 
 StateDict = dict[str, Tensor]
 

@@ -3,14 +3,14 @@
 Each runs a Triton kernel on CUDA and ROCm tensors, and a portable PyTorch form elsewhere. None waits for the device.
 """
 
-from .accuracy import accuracy, count_hits
-from .batch_norm import FusedBatchNormAct
-from .cross_entropy import cross_entropy_with_hits, softmax_cross_entropy
-from .images import normalize_images
-from .loss_scaler import LossScaler
-from .max_pool import FusedMaxPool
-from .sgd import FusedSGD
-from .weighted_sum import weighted_sum
+from halfstep.ops.accuracy import accuracy, count_hits
+from halfstep.ops.batch_norm import FusedBatchNormAct
+from halfstep.ops.cross_entropy import cross_entropy_with_hits, softmax_cross_entropy
+from halfstep.ops.images import normalize_images
+from halfstep.ops.loss_scaler import LossScaler
+from halfstep.ops.max_pool import FusedMaxPool
+from halfstep.ops.sgd import FusedSGD
+from halfstep.ops.weighted_sum import weighted_sum
 
 __all__ = [
     "FusedBatchNormAct",
@@ -24,3 +24,8 @@ __all__ = [
     "softmax_cross_entropy",
     "weighted_sum",
 ]
+
+if __name__ == "ops":  # its name in earlier releases
+    from halfstep.compat import alias
+
+    alias(__name__)

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .backend import uses_kernels
-from .rows import checked_labels, class_axis
+from halfstep.ops.backend import uses_kernels
+from halfstep.ops.rows import checked_labels, class_axis
 
 _CHUNK_ELEMENTS = 2**19  # few enough for a CPU's cache to hold the temporaries, and enough to pay for waking threads
 
@@ -33,7 +33,7 @@ def count_hits(logits: Tensor, target: Tensor, *, topk: Sequence[int] = (1,), ig
         logits, labels = logits[None], labels[None]
 
     if logits.dtype != torch.float64 and uses_kernels("accuracy", logits.device):
-        from .kernels import accuracy as kernels
+        from halfstep.ops.kernels import accuracy as kernels
 
         return kernels.count_hits(logits.detach(), labels, topk, ignore_index)
 

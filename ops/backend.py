@@ -6,7 +6,7 @@ from typing import Literal
 
 import torch
 
-from .launch import is_recording
+from halfstep.ops.launch import is_recording
 
 Backend = Literal["triton", "triton-interpreter", "portable"]
 

@@ -6,9 +6,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from .backend import KERNEL_TYPES, uses_kernels
-from .memory_layout import channels_last, rows_of
-from .reference import BatchNormAct
+from halfstep.ops.backend import KERNEL_TYPES, uses_kernels
+from halfstep.ops.memory_layout import channels_last, rows_of
+from halfstep.ops.reference import BatchNormAct
 
 
 class FusedBatchNormAct(BatchNormAct):
@@ -60,7 +60,7 @@ def normalize(
 
 def statistics(norm: nn.BatchNorm2d, x: Tensor, moments: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor | None]:
     """The mean and variance to normalise with and, if they are pooled, the rows of all ranks."""
-    from .kernels import batch_norm as kernels
+    from halfstep.ops.kernels import batch_norm as kernels
 
     if not norm.training:
         return norm.get_buffer("running_mean"), norm.get_buffer("running_var"), None
@@ -128,7 +128,7 @@ class _Normalize(torch.autograd.Function):
         all_rows: Tensor | None,
         settings: tuple[float, bool, bool, bool],
     ) -> tuple[Tensor, Tensor]:
-        from .kernels import batch_norm as kernels
+        from halfstep.ops.kernels import batch_norm as kernels
 
         ctx.eps, ctx.relu, ctx.training, will_differentiate = settings
         ctx.has_residual = residual is not None
@@ -140,7 +140,7 @@ class _Normalize(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        from .kernels import batch_norm as kernels
+        from halfstep.ops.kernels import batch_norm as kernels
 
         grad, other = given_gradients(grads, "FusedBatchNormAct", "nn.BatchNorm2d")
         if grad is None:

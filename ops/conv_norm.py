@@ -10,11 +10,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from . import portable_fold
-from .backend import uses_kernels
-from .batch_norm import averaged, given_gradients, is_synced, normalize, pool_over_ranks, running_update
-from .memory_layout import channels_last, rows_of
-from .tiles import Tiles
+from halfstep.ops import portable_fold
+from halfstep.ops.backend import uses_kernels
+from halfstep.ops.batch_norm import averaged, given_gradients, is_synced, normalize, pool_over_ranks, running_update
+from halfstep.ops.memory_layout import channels_last, rows_of
+from halfstep.ops.tiles import Tiles
 
 HALF_TYPES = (torch.float16, torch.bfloat16)
 # Over fewer pixels some channels have almost no variance, and a fold finds that as a difference of large terms.
@@ -79,7 +79,7 @@ def every_nth_pixel(x: Tensor, stride: int) -> Tensor:
 
 def grouped(layer: ConvNorm, x: Tensor) -> Tensor:
     """`relu(norm(conv(x)))` for a grouped 3×3 convolution, in the kernels."""
-    from .kernels import grouped as kernels
+    from halfstep.ops.kernels import grouped as kernels
 
     x, stride, norm = channels_last(x), layer.conv.stride[0], layer.norm
     if not norm.training:
@@ -124,7 +124,7 @@ def folded(layer: ConvNorm, x: Tensor, residual: Tensor | None = None, *, relu: 
 def _form_for(x: Tensor) -> Any:
     if not has_kernels(x):
         return portable_fold
-    from .kernels import fold
+    from halfstep.ops.kernels import fold
 
     return fold
 
@@ -167,7 +167,7 @@ class _Pointwise(torch.autograd.Function):
     def forward(
         ctx: Any, x: Tensor, _weight: Tensor, rounded: Tensor, gates: Tensor | None, stride: int, tiles: list[int]
     ) -> tuple[Tensor, Tensor, Tensor]:
-        from .kernels import pointwise as kernels
+        from halfstep.ops.kernels import pointwise as kernels
 
         z, moments = kernels.convolve(x, rounded, tiles)
         ctx.stride, ctx.tiles = stride, tiles
@@ -178,7 +178,7 @@ class _Pointwise(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor, _moments: object, shortcut: Tensor | None) -> tuple[Tensor | None, ...]:
-        from .kernels import pointwise as kernels
+        from halfstep.ops.kernels import pointwise as kernels
 
         x, rounded, gates = ctx.saved_tensors
         grad, shortcut = channels_last(grad), None if shortcut is None else channels_last(shortcut)
@@ -192,7 +192,7 @@ class _Grouped(torch.autograd.Function):
     def forward(
         ctx: Any, x: Tensor, _weight: Tensor, rounded: Tensor, stride: int, tiles: list[int]
     ) -> tuple[Tensor, Tensor]:
-        from .kernels import grouped as kernels
+        from halfstep.ops.kernels import grouped as kernels
 
         z, moments = kernels.convolve(x, stride, rounded, [], 0.0, tiles)
         ctx.stride, ctx.tiles = stride, tiles
@@ -203,7 +203,7 @@ class _Grouped(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor, _moments: object) -> tuple[Tensor | None, ...]:
-        from .kernels import grouped as kernels
+        from halfstep.ops.kernels import grouped as kernels
 
         x, rounded = ctx.saved_tensors
         grad_x, grad_weight = kernels.gradients(channels_last(grad), x, ctx.stride, rounded, ctx.tiles)

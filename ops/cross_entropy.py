@@ -6,9 +6,9 @@ from typing import Any, Literal, overload
 import torch
 from torch import Tensor
 
-from . import portable_cross_entropy
-from .backend import uses_kernels
-from .rows import check_device, checked_labels, class_axis
+from halfstep.ops import portable_cross_entropy
+from halfstep.ops.backend import uses_kernels
+from halfstep.ops.rows import check_device, checked_labels, class_axis
 
 
 @overload
@@ -124,7 +124,7 @@ class _CrossEntropy(torch.autograd.Function):
 def _form_for(logits: Tensor) -> ModuleType:
     if logits.dtype == torch.float64 or not uses_kernels("loss", logits.device):
         return portable_cross_entropy
-    from .kernels import cross_entropy
+    from halfstep.ops.kernels import cross_entropy
 
     return cross_entropy
 

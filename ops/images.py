@@ -4,8 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from . import reference
-from .backend import uses_kernels
+from halfstep.ops import reference
+from halfstep.ops.backend import uses_kernels
 
 
 def normalize_images(
@@ -27,7 +27,7 @@ def normalize_images(
     if mix is not None and (mix.shape, mix.dtype, mix.device) != ((5,), torch.float32, pixels.device):
         raise ValueError(f"mix must be five float32 values on {pixels.device}")
     if uses_kernels("input", pixels.device):
-        from .kernels import images as kernels
+        from halfstep.ops.kernels import images as kernels
 
         mix = None if mix is None else mix.contiguous()
         out = kernels.normalize_images(pixels.contiguous(), mean.contiguous(), std.contiguous(), mix, dtype)

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .sgd import FusedSGD
-from .sgd_state import DynamicScale
+from halfstep.ops.sgd import FusedSGD
+from halfstep.ops.sgd_state import DynamicScale
 
 
 class LossScaler:

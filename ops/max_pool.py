@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .backend import KERNEL_TYPES, uses_kernels
-from .batch_norm import averaged, given_gradients, statistics
-from .memory_layout import channels_last, rows_of
-from .reference import MaxPool
+from halfstep.ops.backend import KERNEL_TYPES, uses_kernels
+from halfstep.ops.batch_norm import averaged, given_gradients, statistics
+from halfstep.ops.memory_layout import channels_last, rows_of
+from halfstep.ops.reference import MaxPool
 
 
 class FusedMaxPool(MaxPool):
@@ -29,7 +29,7 @@ class FusedMaxPool(MaxPool):
 class _Pool(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, will_differentiate: bool) -> tuple[Tensor, Tensor]:
-        from .kernels import max_pool as kernels
+        from halfstep.ops.kernels import max_pool as kernels
 
         y, taps = kernels.max_pool(x, will_differentiate)
         ctx.size = x.shape[2:]
@@ -39,7 +39,7 @@ class _Pool(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, None]:
-        from .kernels import max_pool as kernels
+        from halfstep.ops.kernels import max_pool as kernels
 
         grad, other = given_gradients(grads, "FusedMaxPool", "nn.MaxPool2d")
         if grad is None:
@@ -66,7 +66,7 @@ class _NormPool(torch.autograd.Function):
         eps: float,
         will_differentiate: bool,
     ) -> tuple[Tensor, Tensor]:
-        from .kernels import max_pool as kernels
+        from halfstep.ops.kernels import max_pool as kernels
 
         y, taps, winners = kernels.norm_pool(x, [mean, variance, weight, bias], eps, will_differentiate)
         ctx.eps = eps
@@ -76,7 +76,7 @@ class _NormPool(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        from .kernels import batch_norm, max_pool
+        from halfstep.ops.kernels import batch_norm, max_pool
 
         grad, other = given_gradients(grads, "the fused stem", "ops.conv=reference")
         if grad is None:

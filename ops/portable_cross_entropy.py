@@ -9,7 +9,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from .accuracy import portable_hits
+from halfstep.ops.accuracy import portable_hits
 
 
 def forward(

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .memory_layout import flat_runs
-from .sgd_state import CLIP_EPSILON, DynamicScale, Scaling, Slot
+from halfstep.ops.memory_layout import flat_runs
+from halfstep.ops.sgd_state import CLIP_EPSILON, DynamicScale, Scaling, Slot
 
 
 def step(

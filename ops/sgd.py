@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from . import portable_sgd
-from .backend import uses_kernels
-from .memory_layout import is_dense, ordered_like, same_order
-from .sgd_state import DynamicScale, Hyperparameters, Momentum, Scaling, Slot, is_capturing
+from halfstep.ops import portable_sgd
+from halfstep.ops.backend import uses_kernels
+from halfstep.ops.memory_layout import is_dense, ordered_like, same_order
+from halfstep.ops.sgd_state import DynamicScale, Hyperparameters, Momentum, Scaling, Slot, is_capturing
 
 if TYPE_CHECKING:
-    from .kernels.sgd import KernelStep
+    from halfstep.ops.kernels.sgd import KernelStep
 
 _BUFFER = "momentum_buffer"  # torch.optim.SGD's key
 
@@ -192,7 +192,7 @@ class FusedSGD(torch.optim.Optimizer):
         if len(table) != len(self.param_groups) or table.device != self._device:
             self._hyperparameters = Hyperparameters(len(self.param_groups), self._device)
         if uses_kernels("optimizer", self._device):
-            from .kernels.sgd import KernelStep
+            from halfstep.ops.kernels.sgd import KernelStep
 
             if self._kernels is None or not self._kernels.serves(self._slots):
                 self._kernels = KernelStep(self._slots)

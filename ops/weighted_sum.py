@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .backend import uses_kernels
-from .memory_layout import flat_runs, is_dense, may_overlap, ordered_like, same_order
+from halfstep.ops.backend import uses_kernels
+from halfstep.ops.memory_layout import flat_runs, is_dense, may_overlap, ordered_like, same_order
 
 Weight = float | Tensor
 
@@ -66,7 +66,7 @@ class _WeightedSum(torch.autograd.Function):
 
 def _sum_into(out: Tensor, tensors: Sequence[Tensor], weights: Sequence[Weight]) -> Tensor:
     if out.dtype != torch.float64 and uses_kernels("weighted_sum", out.device):
-        from .kernels.weighted_sum import sum_into
+        from halfstep.ops.kernels.weighted_sum import sum_into
 
         sum_into(out, [ordered_like(tensor, out) for tensor in tensors], weights)
     elif all(same_order(tensor, out) for tensor in tensors):

@@ -11,14 +11,14 @@ from rich.progress import track
 from rich.table import Table
 from rich.text import Text
 
-from data.batches import describe_fault
-from data.cores import usable_cores
-from data.decode import BadImage, decode
-from data.errors import DataError
-from data.index import Index, Split
-from data.layouts import open_index
-from engine.datasets import cache_folder
-from engine.text import printable
+from halfstep.data.batches import describe_fault
+from halfstep.data.cores import usable_cores
+from halfstep.data.decode import BadImage, decode
+from halfstep.data.errors import DataError
+from halfstep.data.index import Index, Split
+from halfstep.data.layouts import open_index
+from halfstep.engine.datasets import cache_folder
+from halfstep.engine.text import printable
 
 _CHUNK = 128
 _split: Split  # each worker's, handed over once

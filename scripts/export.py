@@ -11,14 +11,14 @@ from typing import Any
 
 import torch
 
-from engine.errors import UserError
-from engine.files import atomic_write, to_json, write_text
-from engine.text import printable
-from engine.weights import Preprocessing
-from engine.weights.description import to_timm_config
-from engine.weights.files import METADATA_KEY, config_beside
-from models import ARCHITECTURES, export
-from scripts.weights_options import add_weights_options, open_chosen_weights
+from halfstep.engine.errors import UserError
+from halfstep.engine.files import atomic_write, to_json, write_text
+from halfstep.engine.text import printable
+from halfstep.engine.weights import Preprocessing
+from halfstep.engine.weights.description import to_timm_config
+from halfstep.engine.weights.files import METADATA_KEY, config_beside
+from halfstep.models import ARCHITECTURES, export
+from halfstep.scripts.weights_options import add_weights_options, open_chosen_weights
 
 FORMATS = ("safetensors", "onnx")
 BATCH_SIZES = (1, 3)  # neither is the size that ONNX is traced at

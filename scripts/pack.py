@@ -7,11 +7,11 @@ from rich.console import Console
 from rich.filesize import decimal
 from rich.progress import Progress
 
-from data.cores import usable_cores
-from data.layouts import open_index
-from data.packing.pack import pack
-from engine.datasets import cache_folder
-from engine.text import printable
+from halfstep.data.cores import usable_cores
+from halfstep.data.layouts import open_index
+from halfstep.data.packing.pack import pack
+from halfstep.engine.datasets import cache_folder
+from halfstep.engine.text import printable
 
 
 def main(argv: list[str]) -> int:

@@ -10,17 +10,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from data.augment import centre_crop
-from data.decode import BadImage, Picture
-from data.indexing.names import is_image
-from engine.errors import UserError
-from engine.files import to_json
-from engine.text import printable
-from engine.weights import Preprocessing
-from engine.world import join_world
-from models.imagenet import english_name
-from scripts.walk import walk
-from scripts.weights_options import add_weights_options, open_chosen_weights, whole_number
+from halfstep.data.augment import centre_crop
+from halfstep.data.decode import BadImage, Picture
+from halfstep.data.indexing.names import is_image
+from halfstep.engine.errors import UserError
+from halfstep.engine.files import to_json
+from halfstep.engine.text import printable
+from halfstep.engine.weights import Preprocessing
+from halfstep.engine.world import join_world
+from halfstep.models.imagenet import english_name
+from halfstep.scripts.walk import walk
+from halfstep.scripts.weights_options import add_weights_options, open_chosen_weights, whole_number
 
 BATCH_SIZE = 16
 

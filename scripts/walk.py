@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from data.indexing.survey import list_folder
-from engine.errors import UserError
+from halfstep.data.indexing.survey import list_folder
+from halfstep.engine.errors import UserError
 
 
 def walk(top: Path) -> Iterator[tuple[Path, list[str]]]:

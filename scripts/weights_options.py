@@ -5,8 +5,8 @@ import dataclasses
 import sys
 from collections.abc import Callable
 
-from engine.settings import options_of
-from engine.weights import Preprocessing, Weights, open_weights
+from halfstep.engine.settings import options_of
+from halfstep.engine.weights import Preprocessing, Weights, open_weights
 
 
 def add_weights_options(parser: argparse.ArgumentParser) -> None:

@@ -6,7 +6,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from models.resnet import ARCHITECTURES, Architecture
+from halfstep.models.resnet import ARCHITECTURES, Architecture
 from tests.support import interpreter
 from tests.support.bottlenecks import SMALL_RESNEXT
 from tests.support.runs import tiny_run, write_class_folders

@@ -11,8 +11,8 @@ import zipfile
 import pytest
 import torch
 
-from engine.cli import load_config
-from engine.run_dir import RunDir
+from halfstep.engine.cli import load_config
+from halfstep.engine.run_dir import RunDir
 from tests.support.runs import ROOT, checkpoint_of, finish, free_port, halfstep, metrics_of, result_of, start, train
 
 

@@ -11,7 +11,7 @@ import psutil
 import pytest
 import torch
 
-from scripts.bench import main as bench
+from halfstep.scripts.bench import main as bench
 from tests.support.runs import ROOT, checkpoint_of, finish, free_port, metrics_of, result_of, start, train
 
 LONG = ["train.epochs=50", "log.every_steps=1"]
@@ -25,7 +25,7 @@ def _small_everywhere(small_resnet, monkeypatch, tmp_path):
         "import sys\n"
         "if any(word.endswith('train.py') for word in sys.orig_argv[1:3]):\n"
         f"    sys.path.insert(0, {str(ROOT)!r})\n"
-        "    from models.resnet import ARCHITECTURES, Architecture\n"
+        "    from halfstep.models.resnet import ARCHITECTURES, Architecture\n"
         "    ARCHITECTURES['resnet18'] = Architecture((1, 1, 1, 1), bottleneck=False, stem_width=8)\n"
     )
     monkeypatch.setenv("PYTHONPATH", str(tmp_path / "site"))

@@ -7,8 +7,8 @@ import tarfile
 import pytest
 import torch
 
-from engine.cli import load_config
-from engine.evaluation import evaluate
+from halfstep.engine.cli import load_config
+from halfstep.engine.evaluation import evaluate
 from tests.support.runs import ROOT, checkpoint_of, finish, result_of, start, tiny_run, train
 
 RELEASES = ["9e5a3db"]

@@ -6,12 +6,12 @@ from pathlib import Path
 
 import numpy as np
 
-from ..errors import DataError
-from ..index import Index, Split
-from .cache import load_listing
-from .listing import Listing, Source
-from .names import canonical, in_class_order, some_of
-from .numbers import Numbered
+from halfstep.data.errors import DataError
+from halfstep.data.index import Index, Split
+from halfstep.data.indexing.cache import load_listing
+from halfstep.data.indexing.listing import Listing, Source
+from halfstep.data.indexing.names import canonical, in_class_order, some_of
+from halfstep.data.indexing.numbers import Numbered
 
 _MOST_SINGLETONS = 20  # a list of more images than this, no two of one class, lists something else
 

@@ -12,9 +12,9 @@ from filelock import FileLock
 from rich.console import Console
 from rich.progress import Progress
 
-from ..strings import Strings
-from .listing import Listing, Source
-from .survey import Survey, stamp
+from halfstep.data.indexing.listing import Listing, Source
+from halfstep.data.indexing.survey import Survey, stamp
+from halfstep.data.strings import Strings
 
 # Raise this when the file changes, or what a scan would find. Other versions' files are then simply not used.
 _VERSION = 2

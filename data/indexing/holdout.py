@@ -4,8 +4,8 @@ import hashlib
 
 import numpy as np
 
-from ..errors import DataError
-from ..index import Split
+from halfstep.data.errors import DataError
+from halfstep.data.index import Split
 
 
 def hold_out(split: Split, share: float) -> tuple[Split, Split]:

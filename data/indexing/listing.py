@@ -10,10 +10,10 @@ from typing import ClassVar, NamedTuple, Self
 
 import numpy as np
 
-from ..index import OWN_FILE, PLACE
-from ..strings import Strings
-from .names import SYNSET, canonical
-from .survey import Survey
+from halfstep.data.index import OWN_FILE, PLACE
+from halfstep.data.indexing.names import SYNSET, canonical
+from halfstep.data.indexing.survey import Survey
+from halfstep.data.strings import Strings
 
 
 class Sample(NamedTuple):

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from ..errors import DataError
-from .listing import Listing, Source
-from .names import SYNSET, canonical, some_of
-from .tables import read_lines
+from halfstep.data.errors import DataError
+from halfstep.data.indexing.listing import Listing, Source
+from halfstep.data.indexing.names import SYNSET, canonical, some_of
+from halfstep.data.indexing.tables import read_lines
 
 NAME_FILES = (
     "classes.txt",

@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from rich.progress import Progress
 
-from .names import is_image, is_junk
+from halfstep.data.indexing.names import is_image, is_junk
 
 T = TypeVar("T")
 

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from ..errors import DataError
-from .names import IMAGE_SUFFIXES, SPLIT_WORDS, split_called, split_of_folder
+from halfstep.data.errors import DataError
+from halfstep.data.indexing.names import IMAGE_SUFFIXES, SPLIT_WORDS, split_called, split_of_folder
 
 HEAD_LINES = 200  # a table's form is judged by this many lines
 

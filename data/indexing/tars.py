@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
-from ..errors import DataError
-from .names import is_image, is_junk
+from halfstep.data.errors import DataError
+from halfstep.data.indexing.names import is_image, is_junk
 
 TAR = re.compile(r"\.(tar(\.(gz|bz2|xz|zst))?|tgz)$", re.IGNORECASE)
 

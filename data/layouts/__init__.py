@@ -4,12 +4,12 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from ..errors import DataError
-from ..index import Index
-from ..indexing.assemble import assemble
-from ..indexing.holdout import hold_out
-from .detect import find_sources
-from .parquet import ParquetFiles
+from halfstep.data.errors import DataError
+from halfstep.data.index import Index
+from halfstep.data.indexing.assemble import assemble
+from halfstep.data.indexing.holdout import hold_out
+from halfstep.data.layouts.detect import find_sources
+from halfstep.data.layouts.parquet import ParquetFiles
 
 
 def open_index(

@@ -7,10 +7,10 @@ import zlib
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..errors import DataError
-from ..indexing.names import SYNSET
-from ..indexing.survey import Survey
-from ..indexing.tables import read_lines
+from halfstep.data.errors import DataError
+from halfstep.data.indexing.names import SYNSET
+from halfstep.data.indexing.survey import Survey
+from halfstep.data.indexing.tables import read_lines
 
 VAL_IMAGE = re.compile(r"ILSVRC2012_val_(\d{8})", re.IGNORECASE)
 

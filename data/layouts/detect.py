@@ -3,12 +3,12 @@
 from collections.abc import Collection
 from pathlib import Path
 
-from ..errors import DataError
-from ..indexing.listing import Source
-from ..indexing.names import split_mentioned
-from . import folders, ilsvrc, lists, packed, parquet, webdataset
-from .answers import VAL_IMAGE
-from .tree import Tree
+from halfstep.data.errors import DataError
+from halfstep.data.indexing.listing import Source
+from halfstep.data.indexing.names import split_mentioned
+from halfstep.data.layouts import folders, ilsvrc, lists, packed, parquet, webdataset
+from halfstep.data.layouts.answers import VAL_IMAGE
+from halfstep.data.layouts.tree import Tree
 
 SPLITS = ("train", "val")
 _FEW_FOLDERS = 4  # a root with more than this holds classes, and is not a step above the data set

@@ -8,12 +8,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
 
-from ..errors import DataError
-from ..indexing.listing import Listing, Sample, Source
-from ..indexing.names import SYNSET, is_image, some_of
-from ..indexing.survey import Survey, list_folder
-from .packed import is_pack
-from .tree import Tree
+from halfstep.data.errors import DataError
+from halfstep.data.indexing.listing import Listing, Sample, Source
+from halfstep.data.indexing.names import SYNSET, is_image, some_of
+from halfstep.data.indexing.survey import Survey, list_folder
+from halfstep.data.layouts.packed import is_pack
+from halfstep.data.layouts.tree import Tree
 
 _Identity = tuple[int, int]
 _SUFFIX = re.compile(r"\.[A-Za-z0-9]{1,8}\Z")

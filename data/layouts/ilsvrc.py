@@ -6,15 +6,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
-from ..errors import DataError
-from ..index import OWN_FILE
-from ..indexing.listing import Listing, Sample, Source
-from ..indexing.names import SYNSET, is_image, split_of_folder
-from ..indexing.survey import Survey
-from ..indexing.tars import Member, members
-from .answers import VAL_IMAGE, Answers, find_answers
-from .folders import files_under
-from .tree import Tree
+from halfstep.data.errors import DataError
+from halfstep.data.index import OWN_FILE
+from halfstep.data.indexing.listing import Listing, Sample, Source
+from halfstep.data.indexing.names import SYNSET, is_image, split_of_folder
+from halfstep.data.indexing.survey import Survey
+from halfstep.data.indexing.tars import Member, members
+from halfstep.data.layouts.answers import VAL_IMAGE, Answers, find_answers
+from halfstep.data.layouts.folders import files_under
+from halfstep.data.layouts.tree import Tree
 
 _KAGGLE_TREE = ("ILSVRC", "Data", "CLS-LOC")
 

@@ -9,12 +9,12 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..errors import DataError
-from ..indexing.listing import Listing, Sample, Source
-from ..indexing.names import canonical, is_image, is_junk, split_called
-from ..indexing.survey import Survey, list_folder
-from ..indexing.tables import HEAD_LINES, Form, find_form, mentions_split, read_lines, read_rows
-from .tree import Tree, the_only
+from halfstep.data.errors import DataError
+from halfstep.data.indexing.listing import Listing, Sample, Source
+from halfstep.data.indexing.names import canonical, is_image, is_junk, split_called
+from halfstep.data.indexing.survey import Survey, list_folder
+from halfstep.data.indexing.tables import HEAD_LINES, Form, find_form, mentions_split, read_lines, read_rows
+from halfstep.data.layouts.tree import Tree, the_only
 
 _SPLIT_LIST = re.compile(r"([a-z]+?)(?:[-_]?(?:list|labels|annotations))?\.(?:txt|csv|tsv)", re.IGNORECASE)
 _SHARED_LIST = re.compile(r"(?:labels|list|annotations|metadata)\.(?:txt|csv|tsv)", re.IGNORECASE)

@@ -12,12 +12,12 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import DataError
-from ..index import PLACE
-from ..indexing.listing import Listing, Source
-from ..indexing.names import canonical
-from ..indexing.survey import Survey
-from ..strings import Strings
+from halfstep.data.errors import DataError
+from halfstep.data.index import PLACE
+from halfstep.data.indexing.listing import Listing, Source
+from halfstep.data.indexing.names import canonical
+from halfstep.data.indexing.survey import Survey
+from halfstep.data.strings import Strings
 
 FORMAT = 1
 MANIFEST = "halfstep.json"

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ..errors import DataError
-from ..indexing.listing import Listing, Sample, Source
-from ..indexing.survey import Survey
-from .tree import Tree
+from halfstep.data.errors import DataError
+from halfstep.data.indexing.listing import Listing, Sample, Source
+from halfstep.data.indexing.survey import Survey
+from halfstep.data.layouts.tree import Tree
 
 _PARQUET = re.compile(r"\.parquet$")
 _LABEL_COLUMNS = ("label", "labels", "fine_label", "class")

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from ..errors import DataError
-from ..indexing.names import is_image, split_mentioned, split_of_folder
-from ..indexing.survey import list_folder
-from .packed import is_pack
+from halfstep.data.errors import DataError
+from halfstep.data.indexing.names import is_image, split_mentioned, split_of_folder
+from halfstep.data.indexing.survey import list_folder
+from halfstep.data.layouts.packed import is_pack
 
 
 @dataclass(frozen=True)

@@ -6,12 +6,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..errors import DataError
-from ..indexing.listing import Listing, Sample, Source
-from ..indexing.names import is_image
-from ..indexing.survey import Survey
-from ..indexing.tars import TAR, Member, members
-from .tree import Tree
+from halfstep.data.errors import DataError
+from halfstep.data.indexing.listing import Listing, Sample, Source
+from halfstep.data.indexing.names import is_image
+from halfstep.data.indexing.survey import Survey
+from halfstep.data.indexing.tars import TAR, Member, members
+from halfstep.data.layouts.tree import Tree
 
 _LONGEST_LABEL = 1024
 _NO_SHARDS = ("ILSVRC2012_bbox_", "ILSVRC2012_devkit_", "ILSVRC2012_img_train_t3")  # image-net.org's other downloads

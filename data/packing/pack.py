@@ -13,12 +13,12 @@ from typing import Any
 import numpy as np
 from filelock import FileLock, Timeout
 
-from ..errors import DataError
-from ..index import Index, Split
-from ..layouts import packed
-from ..layouts.packed import FORMAT, MANIFEST, UNFINISHED, read_manifest
-from .shard import Receipt, Shard, in_parquet, replacing, stored_size
-from .workers import write_shards
+from halfstep.data.errors import DataError
+from halfstep.data.index import Index, Split
+from halfstep.data.layouts import packed
+from halfstep.data.layouts.packed import FORMAT, MANIFEST, UNFINISHED, read_manifest
+from halfstep.data.packing.shard import Receipt, Shard, in_parquet, replacing, stored_size
+from halfstep.data.packing.workers import write_shards
 
 # ImageNet comes to 128 shards of about 1 GB, which a loader worker can all keep open.
 _USUAL_SHARDS, _FEWEST_IMAGES, _MOST_IMAGES = 128, 1000, 10_240

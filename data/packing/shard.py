@@ -12,12 +12,12 @@ from typing import BinaryIO
 
 import numpy as np
 
-from ..decode import BadImage
-from ..errors import DataError
-from ..index import Split
-from ..layouts.packed import UNFINISHED
-from ..layouts.parquet import read_images
-from .shrink import shrink
+from halfstep.data.decode import BadImage
+from halfstep.data.errors import DataError
+from halfstep.data.index import Split
+from halfstep.data.layouts.packed import UNFINISHED
+from halfstep.data.layouts.parquet import read_images
+from halfstep.data.packing.shrink import shrink
 
 
 @dataclass

@@ -4,7 +4,7 @@ import io
 
 from PIL import ExifTags, Image
 
-from ..decode import Picture, orientation
+from halfstep.data.decode import Picture, orientation
 
 QUALITY = 90
 LONGEST_SIDE = 65_500  # that a JPEG can have

@@ -7,9 +7,9 @@ import threading
 from collections.abc import Iterator
 from concurrent.futures import BrokenExecutor, ProcessPoolExecutor, as_completed
 
-from ..errors import DataError
-from ..index import Split
-from .shard import Receipt, Shard
+from halfstep.data.errors import DataError
+from halfstep.data.index import Split
+from halfstep.data.packing.shard import Receipt, Shard
 
 
 def write_shards(pending: dict[Shard, Split], workers: int) -> Iterator[tuple[Shard, Receipt]]:

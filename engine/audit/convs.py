@@ -8,17 +8,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from data.batches import Batch
-from engine.audit.compare import Results
-from engine.audit.layers import tap_layer
-from engine.audit.registry import Record, audits
-from engine.convs.units import Unit, units_of
-from engine.precision import autocast
-from engine.step import Learner
-from ops.conv_norm import FEWEST_ROWS, every_nth_pixel
-from ops.memory_layout import channels_last, rows_of
-from ops.reference import BatchNormAct
-from ops.tiles import Tiles
+from halfstep.data.batches import Batch
+from halfstep.engine.audit.compare import Results
+from halfstep.engine.audit.layers import tap_layer
+from halfstep.engine.audit.registry import Record, audits
+from halfstep.engine.convs.units import Unit, units_of
+from halfstep.engine.precision import autocast
+from halfstep.engine.step import Learner
+from halfstep.ops.conv_norm import FEWEST_ROWS, every_nth_pixel
+from halfstep.ops.memory_layout import channels_last, rows_of
+from halfstep.ops.reference import BatchNormAct
+from halfstep.ops.tiles import Tiles
 
 _ELEMENTS = 2**23  # of a layer to hold in fp64. BatchNorm ties its channels' pixels together, so it gets fewer images
 _GRADIENTS = ("norm weight gradient", "norm bias gradient", "weight gradient")

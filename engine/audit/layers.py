@@ -8,12 +8,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from data.batches import Batch
-from engine.audit.compare import Results
-from engine.audit.registry import Record, audits
-from engine.step import Learner
-from ops import reference
-from ops.reference import BatchNormAct, MaxPool
+from halfstep.data.batches import Batch
+from halfstep.engine.audit.compare import Results
+from halfstep.engine.audit.registry import Record, audits
+from halfstep.engine.step import Learner
+from halfstep.ops import reference
+from halfstep.ops.reference import BatchNormAct, MaxPool
 
 _PIXELS = (0, 2, 3)
 _PIECE = 2**21  # elements of a layer to hold in fp64 at once, as long as that makes at most 8 pieces

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 from torch.optim.sgd import sgd
 
-from data.batches import Batch
-from engine.audit.compare import Results
-from engine.audit.registry import EMA_RATE, Record, audits
-from engine.moving_average import MovingAverage
-from engine.step import Learner
+from halfstep.data.batches import Batch
+from halfstep.engine.audit.compare import Results
+from halfstep.engine.audit.registry import EMA_RATE, Record, audits
+from halfstep.engine.moving_average import MovingAverage
+from halfstep.engine.step import Learner
 
 
 @audits("optimizer", kernels=["sgd"])

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from data.batches import Batch
-from engine.audit.compare import Results
-from engine.step import Learner
+from halfstep.data.batches import Batch
+from halfstep.engine.audit.compare import Results
+from halfstep.engine.step import Learner
 
 Record = Callable[[Results], None]
 Tap = Callable[[Learner, Batch, Record], None]

@@ -9,17 +9,17 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from data.batches import Batch
-from engine.audit import convs, layers, optimizer, scores  # noqa: F401 (they register their checks)
-from engine.audit.compare import Finding, Results, compare
-from engine.audit.registry import CHECKS, EMA_RATE
-from engine.config import Config
-from engine.convs.plan import ConvPlan
-from engine.errors import UserError
-from engine.step import Learner
-from engine.world import World
-from ops.backend import fall_back
-from ops.launch import KernelBuildError
+from halfstep.data.batches import Batch
+from halfstep.engine.audit import convs, layers, optimizer, scores  # noqa: F401 (they register their checks)
+from halfstep.engine.audit.compare import Finding, Results, compare
+from halfstep.engine.audit.registry import CHECKS, EMA_RATE
+from halfstep.engine.config import Config
+from halfstep.engine.convs.plan import ConvPlan
+from halfstep.engine.errors import UserError
+from halfstep.engine.step import Learner
+from halfstep.engine.world import World
+from halfstep.ops.backend import fall_back
+from halfstep.ops.launch import KernelBuildError
 
 MAX_IMAGES = 32
 

@@ -6,11 +6,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from data.batches import Batch
-from engine.audit.compare import Results
-from engine.audit.registry import Record, audits
-from engine.mixing import soft_labels
-from engine.step import Learner
+from halfstep.data.batches import Batch
+from halfstep.engine.audit.compare import Results
+from halfstep.engine.audit.registry import Record, audits
+from halfstep.engine.mixing import soft_labels
+from halfstep.engine.step import Learner
 
 
 @audits("loss", kernels=["cross_entropy"])

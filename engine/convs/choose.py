@@ -13,22 +13,22 @@ import torch
 from rich.console import Console
 from rich.progress import Progress
 
-import ops
-from engine.audit.run import leaving_no_trace, randomise_norms
-from engine.capture import recorder_for
-from engine.config import Config
-from engine.convs import plan, trials
-from engine.convs.plan import ConvPlan, conv_mode
-from engine.convs.trials import Trial
-from engine.convs.units import Shape, Unit, units_of
-from engine.datasets import cache_folder
-from engine.errors import UserError
-from engine.files import write_text
-from engine.precision import DTYPES
-from engine.world import World
-from models import build_model
-from ops.launch import KernelBuildError
-from ops.tiles import Tiles, multiprocessors
+from halfstep import ops
+from halfstep.engine.audit.run import leaving_no_trace, randomise_norms
+from halfstep.engine.capture import recorder_for
+from halfstep.engine.config import Config
+from halfstep.engine.convs import plan, trials
+from halfstep.engine.convs.plan import ConvPlan, conv_mode
+from halfstep.engine.convs.trials import Trial
+from halfstep.engine.convs.units import Shape, Unit, units_of
+from halfstep.engine.datasets import cache_folder
+from halfstep.engine.errors import UserError
+from halfstep.engine.files import write_text
+from halfstep.engine.precision import DTYPES
+from halfstep.engine.world import World
+from halfstep.models import build_model
+from halfstep.ops.launch import KernelBuildError
+from halfstep.ops.tiles import Tiles, multiprocessors
 
 
 def choose_convs(config: Config, world: World, images: int, sizes: Sequence[int]) -> ConvPlan | None:

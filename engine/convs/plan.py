@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
-from engine.config import Config
-from ops.backend import backend_of
-from ops.tiles import Tiles
+from halfstep.engine.config import Config
+from halfstep.ops.backend import backend_of
+from halfstep.ops.tiles import Tiles
 
 
 @dataclass(frozen=True)

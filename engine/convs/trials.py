@@ -5,17 +5,17 @@ from dataclasses import dataclass, field
 
 import torch
 
-from data.cores import usable_cores
-from engine.audit.compare import compare
-from engine.audit.convs import three_ways
-from engine.audit.run import MAX_IMAGES, without_autotuning
-from engine.capture import Recorder
-from engine.convs.units import Unit
-from engine.pace import seconds_for
-from engine.precision import autocast
-from ops.backend import backend_of
-from ops.launch import KernelBuildError, Launch, build_ahead, record_launches
-from ops.tiles import Tiles, tiles_for
+from halfstep.data.cores import usable_cores
+from halfstep.engine.audit.compare import compare
+from halfstep.engine.audit.convs import three_ways
+from halfstep.engine.audit.run import MAX_IMAGES, without_autotuning
+from halfstep.engine.capture import Recorder
+from halfstep.engine.convs.units import Unit
+from halfstep.engine.pace import seconds_for
+from halfstep.engine.precision import autocast
+from halfstep.ops.backend import backend_of
+from halfstep.ops.launch import KernelBuildError, Launch, build_ahead, record_launches
+from halfstep.ops.tiles import Tiles, tiles_for
 
 WARMUP_CALLS, REPLAYS, ROUNDS = 2, 5, 3
 

@@ -8,13 +8,13 @@ from typing import Any, Literal, cast
 import torch
 from torch import Tensor, nn
 
-from engine.precision import autocast
-from models.resnet import Bottleneck, ResNet
-from ops import FusedBatchNormAct, FusedMaxPool, conv_norm
-from ops.bottleneck import as_fork, stem
-from ops.conv_norm import Handoff, every_nth_pixel
-from ops.reference import BatchNormAct, MaxPool
-from ops.tiles import Tiles
+from halfstep.engine.precision import autocast
+from halfstep.models.resnet import Bottleneck, ResNet
+from halfstep.ops import FusedBatchNormAct, FusedMaxPool, conv_norm
+from halfstep.ops.bottleneck import as_fork, stem
+from halfstep.ops.conv_norm import Handoff, every_nth_pixel
+from halfstep.ops.reference import BatchNormAct, MaxPool
+from halfstep.ops.tiles import Tiles
 
 Kind = Literal["stem", "conv1", "conv2", "conv3", "shortcut"]
 GROUP_WIDTHS = (4, 8, 16, 32, 64)

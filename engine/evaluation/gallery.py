@@ -6,13 +6,12 @@ from pathlib import Path
 import matplotlib
 from PIL import Image, ImageDraw, ImageFont
 
-from data.sampler import Request
-from engine.text import printable
-from models.imagenet import english_name
-
-from .predictions import Predictions
-from .tables import Table
-from .validation_set import ValidationSet
+from halfstep.data.sampler import Request
+from halfstep.engine.evaluation.predictions import Predictions
+from halfstep.engine.evaluation.tables import Table
+from halfstep.engine.evaluation.validation_set import ValidationSet
+from halfstep.engine.text import printable
+from halfstep.models.imagenet import english_name
 
 MAX_MISTAKES = 24
 _COLUMNS, _SIDE, _LINE, _GAP = 6, 192, 18, 10

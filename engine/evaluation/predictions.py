@@ -8,18 +8,17 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from data.batches import Batch
-from data.loader import check_shared_memory, load_batches
-from data.sampler import eval_requests
-from engine.inference import Inference
-from engine.meter import Meter, Score
-from engine.opset import OpSet
-from engine.pace import paced
-from engine.precision import DTYPES, autocast
-from engine.transfer import Transfer
-from engine.world import World
-
-from .validation_set import ValidationSet
+from halfstep.data.batches import Batch
+from halfstep.data.loader import check_shared_memory, load_batches
+from halfstep.data.sampler import eval_requests
+from halfstep.engine.evaluation.validation_set import ValidationSet
+from halfstep.engine.inference import Inference
+from halfstep.engine.meter import Meter, Score
+from halfstep.engine.opset import OpSet
+from halfstep.engine.pace import paced
+from halfstep.engine.precision import DTYPES, autocast
+from halfstep.engine.transfer import Transfer
+from halfstep.engine.world import World
 
 TOP = 5
 NO_CLASS = -1  # in place of a prediction, for a damaged image or a NaN

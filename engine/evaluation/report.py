@@ -7,14 +7,13 @@ import numpy as np
 from omegaconf import OmegaConf
 from torch.utils.tensorboard import SummaryWriter
 
-from engine.config import Config
-from engine.files import atomic_write, to_json, write_text
-from engine.text import markdown_block, printable
-
-from .gallery import worst_mistakes
-from .predictions import Predictions
-from .tables import by_class, by_image, confused_pairs
-from .validation_set import ValidationSet
+from halfstep.engine.config import Config
+from halfstep.engine.evaluation.gallery import worst_mistakes
+from halfstep.engine.evaluation.predictions import Predictions
+from halfstep.engine.evaluation.tables import by_class, by_image, confused_pairs
+from halfstep.engine.evaluation.validation_set import ValidationSet
+from halfstep.engine.files import atomic_write, to_json, write_text
+from halfstep.engine.text import markdown_block, printable
 
 _ROWS_PRINTED, _ROWS_ON_BOARD = 5, 50
 

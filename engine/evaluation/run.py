@@ -8,30 +8,29 @@ from typing import Any
 
 import torch
 
-from data.batches import SyntheticImages
-from data.sampler import Request
-from engine.audit import audit
-from engine.config import Config
-from engine.convs.choose import choose_convs
-from engine.convs.plan import ConvPlan
-from engine.diagnosis import explained_failures
-from engine.errors import UserError
-from engine.feed import worker_count
-from engine.opset import OpSet
-from engine.precision import DTYPES, is_emulated
-from engine.summary import device_name
-from engine.text import printable
-from engine.transfer import Transfer
-from engine.tuning import tune_process
-from engine.weights import Preprocessing, Weights, open_weights
-from engine.world import World, join_world
-from ops.backend import fall_back
-
-from .folder import claim_folder
-from .predictions import Predictions, predict_all
-from .report import report
-from .settings import follow_weights, given_keys
-from .validation_set import ValidationSet, open_validation_set
+from halfstep.data.batches import SyntheticImages
+from halfstep.data.sampler import Request
+from halfstep.engine.audit import audit
+from halfstep.engine.config import Config
+from halfstep.engine.convs.choose import choose_convs
+from halfstep.engine.convs.plan import ConvPlan
+from halfstep.engine.diagnosis import explained_failures
+from halfstep.engine.errors import UserError
+from halfstep.engine.evaluation.folder import claim_folder
+from halfstep.engine.evaluation.predictions import Predictions, predict_all
+from halfstep.engine.evaluation.report import report
+from halfstep.engine.evaluation.settings import follow_weights, given_keys
+from halfstep.engine.evaluation.validation_set import ValidationSet, open_validation_set
+from halfstep.engine.feed import worker_count
+from halfstep.engine.opset import OpSet
+from halfstep.engine.precision import DTYPES, is_emulated
+from halfstep.engine.summary import device_name
+from halfstep.engine.text import printable
+from halfstep.engine.transfer import Transfer
+from halfstep.engine.tuning import tune_process
+from halfstep.engine.weights import Preprocessing, Weights, open_weights
+from halfstep.engine.world import World, join_world
+from halfstep.ops.backend import fall_back
 
 _AUDIT_IMAGES = 16
 

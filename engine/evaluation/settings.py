@@ -6,9 +6,9 @@ from typing import Any
 
 from omegaconf import OmegaConf
 
-from engine.config import Config
-from engine.errors import UserError
-from engine.weights import Preprocessing, Weights
+from halfstep.engine.config import Config
+from halfstep.engine.errors import UserError
+from halfstep.engine.weights import Preprocessing, Weights
 
 DEFAULT_BATCH = 64  # a rank's, for weights that bring none. The recipes' batches are meant for whole nodes.
 

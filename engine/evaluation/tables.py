@@ -9,12 +9,11 @@ from pathlib import Path
 
 import numpy as np
 
-from engine.files import write_text
-from engine.text import printable, spreadsheet_cell
-from models.imagenet import english_name
-
-from .predictions import NO_CLASS, Predictions
-from .validation_set import ValidationSet
+from halfstep.engine.evaluation.predictions import NO_CLASS, Predictions
+from halfstep.engine.evaluation.validation_set import ValidationSet
+from halfstep.engine.files import write_text
+from halfstep.engine.text import printable, spreadsheet_cell
+from halfstep.models.imagenet import english_name
 
 Cell = str | int | float | None
 

@@ -8,18 +8,18 @@ from pathlib import Path
 
 import numpy as np
 
-from data.batches import BatchSource, EvalImages, SyntheticImages
-from data.demo import demo_folder
-from data.errors import DataError
-from data.imagenette import imagenette_folder
-from data.index import Index
-from data.indexing.names import SYNSET, canonical
-from data.layouts import open_index
-from engine.config import DataConfig
-from engine.datasets import cache_folder
-from engine.errors import UserError
-from engine.weights import Preprocessing, Weights
-from models.imagenet import SYNSETS
+from halfstep.data.batches import BatchSource, EvalImages, SyntheticImages
+from halfstep.data.demo import demo_folder
+from halfstep.data.errors import DataError
+from halfstep.data.imagenette import imagenette_folder
+from halfstep.data.index import Index
+from halfstep.data.indexing.names import SYNSET, canonical
+from halfstep.data.layouts import open_index
+from halfstep.engine.config import DataConfig
+from halfstep.engine.datasets import cache_folder
+from halfstep.engine.errors import UserError
+from halfstep.engine.weights import Preprocessing, Weights
+from halfstep.models.imagenet import SYNSETS
 
 
 @dataclass(frozen=True)

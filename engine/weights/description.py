@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from data.augment import MEAN, STD
-from engine.errors import UserError
-from engine.text import printable
-from models.imagenet import english_name
+from halfstep.data.augment import MEAN, STD
+from halfstep.engine.errors import UserError
+from halfstep.engine.text import printable
+from halfstep.models.imagenet import english_name
 
 INTERPOLATIONS = ("bilinear", "bicubic")
 _MAX_SIDE = 4096

@@ -4,10 +4,9 @@ from pathlib import Path
 
 import torch
 
-from engine.errors import UserError
-
-from .description import Description, Preprocessing
-from .files import HUB_NAMES
+from halfstep.engine.errors import UserError
+from halfstep.engine.weights.description import Description, Preprocessing
+from halfstep.engine.weights.files import HUB_NAMES
 
 
 def from_hub(name: str) -> Path:

@@ -10,10 +10,9 @@ from typing import Any
 import torch
 from safetensors import SafetensorError, safe_open
 
-from engine import checkpoint
-from engine.errors import UserError
-
-from .description import Description, Preprocessing, from_timm_config
+from halfstep.engine import checkpoint
+from halfstep.engine.errors import UserError
+from halfstep.engine.weights.description import Description, Preprocessing, from_timm_config
 
 HUB_NAMES = ("model.safetensors", "pytorch_model.bin")
 METADATA_KEY = "config"  # under which an export carries its own config.json

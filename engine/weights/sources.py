@@ -4,18 +4,17 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from engine.checkpoint import Checkpoint
-from engine.errors import UserError
-from engine.text import printable
-from models import ARCHITECTURES, ResNet, build_model
-from models.imagenet import SYNSETS
-from models.resnet import NormLayer
-from models.weights import StateDict, architecture_of, count_classes, find_state_dict, load_into, mismatches
-from ops.reference import BatchNormAct, MaxPool
-
-from .description import Description, Preprocessing
-from .downloads import from_hub, from_torchvision
-from .files import is_checkpoint, read_file, weights_in
+from halfstep.engine.checkpoint import Checkpoint
+from halfstep.engine.errors import UserError
+from halfstep.engine.text import printable
+from halfstep.engine.weights.description import Description, Preprocessing
+from halfstep.engine.weights.downloads import from_hub, from_torchvision
+from halfstep.engine.weights.files import is_checkpoint, read_file, weights_in
+from halfstep.models import ARCHITECTURES, ResNet, build_model
+from halfstep.models.imagenet import SYNSETS
+from halfstep.models.resnet import NormLayer
+from halfstep.models.weights import StateDict, architecture_of, count_classes, find_state_dict, load_into, mismatches
+from halfstep.ops.reference import BatchNormAct, MaxPool
 
 DEFAULT_ARCHITECTURE = "resnet50"
 _TRAINING_STATE = ("model", "ema", "optimizer")

@@ -7,9 +7,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..launch import launch
-from .opaque import opaque
-from .rows import count_ahead, fold, load_labels, load_tile, plan, program_rows, row_offsets
+from halfstep.ops.kernels.opaque import opaque
+from halfstep.ops.kernels.rows import count_ahead, fold, load_labels, load_tile, plan, program_rows, row_offsets
+from halfstep.ops.launch import launch
 
 
 @triton.jit(do_not_specialize=["rows", "ignore_index"])

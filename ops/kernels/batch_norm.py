@@ -16,11 +16,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..backend import backend_of
-from ..launch import launch
-from ..tiles import multiprocessors
-from .matmul import column_sums
-from .opaque import opaque
+from halfstep.ops.backend import backend_of
+from halfstep.ops.kernels.matmul import column_sums
+from halfstep.ops.kernels.opaque import opaque
+from halfstep.ops.launch import launch
+from halfstep.ops.tiles import multiprocessors
 
 # 64 channels of fp16 are one cache line, and each thread moves 16 bytes at a time. See rows.py for `maxnreg`.
 TILE = {"ROWS": 64, "CHANNELS": 64, "num_warps": 8, "maxnreg": 128}

@@ -17,10 +17,19 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..launch import launch
-from ..rows import shape_of_rows
-from .opaque import opaque
-from .rows import count_ahead, fold, load_labels, load_tile, plan, program_rows, row_offsets, store_tile
+from halfstep.ops.kernels.opaque import opaque
+from halfstep.ops.kernels.rows import (
+    count_ahead,
+    fold,
+    load_labels,
+    load_tile,
+    plan,
+    program_rows,
+    row_offsets,
+    store_tile,
+)
+from halfstep.ops.launch import launch
+from halfstep.ops.rows import shape_of_rows
 
 # The running maximum starts here and not at -inf, so that a leading tile of -inf logits does not give inf - inf.
 LOWEST = tl.constexpr(torch.finfo(torch.float32).min)

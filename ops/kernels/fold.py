@@ -12,13 +12,22 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..launch import launch
-from ..memory_layout import rows_of
-from .batch_norm import is_closed, load_affine, per_channel
-from .fold_algebra import factors, gradient_sums, statistics
-from .gates import gate, gate_bytes
-from .matmul import accumulate, constants, convolution, elements, layout_of, like_images, output_tile, tile_count
-from .opaque import opaque
+from halfstep.ops.kernels.batch_norm import is_closed, load_affine, per_channel
+from halfstep.ops.kernels.fold_algebra import factors, gradient_sums, statistics
+from halfstep.ops.kernels.gates import gate, gate_bytes
+from halfstep.ops.kernels.matmul import (
+    accumulate,
+    constants,
+    convolution,
+    elements,
+    layout_of,
+    like_images,
+    output_tile,
+    tile_count,
+)
+from halfstep.ops.kernels.opaque import opaque
+from halfstep.ops.launch import launch
+from halfstep.ops.memory_layout import rows_of
 
 __all__ = ["convolve", "gate", "gradient_sums", "gradients", "statistics"]  # as in portable_fold.py
 

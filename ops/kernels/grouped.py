@@ -13,11 +13,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..launch import launch
-from ..memory_layout import rows_of
-from ..tiles import INTERPRETED, multiprocessors
-from .batch_norm import is_closed, load_affine, store_partials
-from .matmul import (
+from halfstep.ops.kernels.batch_norm import is_closed, load_affine, store_partials
+from halfstep.ops.kernels.matmul import (
     constants,
     dot,
     elements,
@@ -31,7 +28,10 @@ from .matmul import (
     split_rows,
     tile_count,
 )
-from .opaque import opaque
+from halfstep.ops.kernels.opaque import opaque
+from halfstep.ops.launch import launch
+from halfstep.ops.memory_layout import rows_of
+from halfstep.ops.tiles import INTERPRETED, multiprocessors
 
 TAPS = 9  # given at run time, or ptxas unrolls the loop and runs out of registers
 STRIP = 64  # channels: one cache line, and the least that Hopper's widest tensor-core instruction takes

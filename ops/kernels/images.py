@@ -6,9 +6,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..backend import backend_of
-from ..launch import launch
-from .opaque import opaque
+from halfstep.ops.backend import backend_of
+from halfstep.ops.kernels.opaque import opaque
+from halfstep.ops.launch import launch
 
 
 @triton.jit

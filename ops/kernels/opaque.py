@@ -6,7 +6,7 @@ from typing import Any, TypeVar, cast
 
 import torch
 
-from ..launch import dry_run
+from halfstep.ops.launch import dry_run
 
 Launcher = TypeVar("Launcher", bound=Callable[..., Any])
 

@@ -11,11 +11,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..launch import launch
-from ..memory_layout import rows_of
-from .batch_norm import store_partials
-from .gates import apply_gates
-from .matmul import (
+from halfstep.ops.kernels.batch_norm import store_partials
+from halfstep.ops.kernels.gates import apply_gates
+from halfstep.ops.kernels.matmul import (
     accumulate,
     constants,
     convolution,
@@ -30,7 +28,9 @@ from .matmul import (
     rounded,
     tile_count,
 )
-from .opaque import opaque
+from halfstep.ops.kernels.opaque import opaque
+from halfstep.ops.launch import launch
+from halfstep.ops.memory_layout import rows_of
 
 
 @triton.jit(do_not_specialize=["rows", "span"])

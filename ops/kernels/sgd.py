@@ -11,9 +11,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..backend import backend_of
-from ..launch import launch
-from ..sgd_state import CLIP_EPSILON, Hyperparameters, Scaling, Slot, is_capturing, upload
+from halfstep.ops.backend import backend_of
+from halfstep.ops.launch import launch
+from halfstep.ops.sgd_state import CLIP_EPSILON, Hyperparameters, Scaling, Slot, is_capturing, upload
 
 BLOCK = 4096
 NUM_WARPS = 8

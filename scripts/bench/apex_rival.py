@@ -3,9 +3,8 @@
 import torch
 from torch import Tensor
 
-from ops.apex import IGNORE_INDEX, require_apex
-
-from .timing import Unavailable
+from halfstep.ops.apex import IGNORE_INDEX, require_apex
+from halfstep.scripts.bench.timing import Unavailable
 
 DEVICE_TYPE = "cuda"  # its extensions refuse any other tensor
 

@@ -9,15 +9,14 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from engine.convs.choose import choose_convs
-from engine.tuning import tune_process
-from engine.world import join_world
-from models import ARCHITECTURES
-
-from .options import MODELS, at_least, json_file
-from .processes import SKIPPED_EXIT_CODE
-from .report import describe_environment, print_environment, write_json
-from .workload import Workload, default_batch_size
+from halfstep.engine.convs.choose import choose_convs
+from halfstep.engine.tuning import tune_process
+from halfstep.engine.world import join_world
+from halfstep.models import ARCHITECTURES
+from halfstep.scripts.bench.options import MODELS, at_least, json_file
+from halfstep.scripts.bench.processes import SKIPPED_EXIT_CODE
+from halfstep.scripts.bench.report import describe_environment, print_environment, write_json
+from halfstep.scripts.bench.workload import Workload, default_batch_size
 
 METHOD = (
     "Milliseconds for one layer with its norm, forward and backward, as a graph's replay. A block's conv1, conv3 and "

@@ -13,9 +13,9 @@ from pathlib import Path
 from rich.console import Console
 from rich.table import Table
 
-from data.indexing.survey import CLOCK_TICK_SECONDS
-from data.layouts import open_index
-from scripts.bench.options import at_least, json_file
+from halfstep.data.indexing.survey import CLOCK_TICK_SECONDS
+from halfstep.data.layouts import open_index
+from halfstep.scripts.bench.options import at_least, json_file
 
 IMAGENET_IMAGES, IMAGENET_CLASSES = 1_281_167, 1000
 
@@ -41,7 +41,7 @@ def main(argv: list[str]) -> int:
     # Here and not above, so that the processes that are measured start without torch.
     import torch
 
-    from scripts.bench.report import describe_environment, print_environment, write_json
+    from halfstep.scripts.bench.report import describe_environment, print_environment, write_json
 
     parser = argparse.ArgumentParser(prog="halfstep bench index", description=__doc__)
     parser.add_argument("--entries", type=at_least(1), default=IMAGENET_IMAGES, help="default: ImageNet's %(default)s")

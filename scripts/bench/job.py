@@ -7,9 +7,8 @@ import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from engine.errors import UserError
-
-from .processes import LOOPBACK, kill_family
+from halfstep.engine.errors import UserError
+from halfstep.scripts.bench.processes import LOOPBACK, kill_family
 
 _TRAIN = Path(__file__).parents[2] / "train.py"
 

@@ -9,10 +9,9 @@ from pathlib import Path
 
 import torch
 
-from engine import checkpoint
-
-from .job import Job
-from .options import at_least
+from halfstep.engine import checkpoint
+from halfstep.scripts.bench.job import Job
+from halfstep.scripts.bench.options import at_least
 
 SAVE_EVERY = 3
 SMALL_RUN = ["model=resnet18", "data.image_size=24", "train.batch_size=48", "train.epochs=3", "data.workers=1"]

@@ -6,17 +6,16 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-import ops
-from data.augment import MEAN, STD
-from engine.convs.units import Unit, units_of
-from engine.precision import autocast
-from models import build_model
-from ops import reference
-from ops.conv_norm import has_kernels
-from ops.tiles import tiles_for
-
-from .op_cases import COMPILED, OURS, STOCK, Case
-from .timing import Contender, Step
+from halfstep import ops
+from halfstep.data.augment import MEAN, STD
+from halfstep.engine.convs.units import Unit, units_of
+from halfstep.engine.precision import autocast
+from halfstep.models import build_model
+from halfstep.ops import reference
+from halfstep.ops.conv_norm import has_kernels
+from halfstep.ops.tiles import tiles_for
+from halfstep.scripts.bench.op_cases import COMPILED, OURS, STOCK, Case
+from halfstep.scripts.bench.timing import Contender, Step
 
 UNFOLDED = "ops.conv=reference"
 IMAGE_SIZE = 224

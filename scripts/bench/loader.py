@@ -15,18 +15,17 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from data.augment import MEAN, STD
-from data.batches import TrainImages
-from data.index import Split
-from data.layouts import open_index
-from data.loader import load_batches
-from data.sampler import TrainSampler
-from engine.errors import UserError
-from scripts.pack import main as pack
-
-from .options import at_least, json_file
-from .report import describe_environment, print_environment, write_json
-from .timing import Contender, Step, Timing, Unavailable, Untimed, time_interleaved
+from halfstep.data.augment import MEAN, STD
+from halfstep.data.batches import TrainImages
+from halfstep.data.index import Split
+from halfstep.data.layouts import open_index
+from halfstep.data.loader import load_batches
+from halfstep.data.sampler import TrainSampler
+from halfstep.engine.errors import UserError
+from halfstep.scripts.bench.options import at_least, json_file
+from halfstep.scripts.bench.report import describe_environment, print_environment, write_json
+from halfstep.scripts.bench.timing import Contender, Step, Timing, Unavailable, Untimed, time_interleaved
+from halfstep.scripts.pack import main as pack
 
 STOCK = "torchvision's ImageFolder"
 _CPU = torch.device("cpu")

@@ -12,11 +12,10 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.optim import SGD, Optimizer
 
-import ops
-from ops.apex import make_sgd
-
-from . import apex_rival
-from .timing import Contender, Step, Unavailable
+from halfstep import ops
+from halfstep.ops.apex import make_sgd
+from halfstep.scripts.bench import apex_rival
+from halfstep.scripts.bench.timing import Contender, Step, Unavailable
 
 OURS, STOCK, COMPILED, APEX, LIGER, COPY = "halfstep", "stock", "torch.compile", "apex", "Liger-Kernel", "plain copy"
 FOREACH_SGD, FUSED_SGD = "foreach SGD", "torch's fused SGD"

@@ -9,18 +9,17 @@ from functools import partial
 import torch
 from rich.console import Console
 
-from engine.precision import DTYPES, is_emulated
-from engine.world import World, join_world
-from models import ARCHITECTURES
-
-from .options import MODELS, at_least, json_file
-from .report import describe_environment, print_environment, write_json
-from .step_heats import Outcome, Schedule, run_heats
-from .step_rows import ABLATIONS, OURS, RIVALS, ROWS, why_unavailable
-from .step_tables import Result, describe_method, print_result
-from .step_worker import Job, Worker
-from .timing import Untimed
-from .workload import BATCH_SIZES, Workload, default_batch_size
+from halfstep.engine.precision import DTYPES, is_emulated
+from halfstep.engine.world import World, join_world
+from halfstep.models import ARCHITECTURES
+from halfstep.scripts.bench.options import MODELS, at_least, json_file
+from halfstep.scripts.bench.report import describe_environment, print_environment, write_json
+from halfstep.scripts.bench.step_heats import Outcome, Schedule, run_heats
+from halfstep.scripts.bench.step_rows import ABLATIONS, OURS, RIVALS, ROWS, why_unavailable
+from halfstep.scripts.bench.step_tables import Result, describe_method, print_result
+from halfstep.scripts.bench.step_worker import Job, Worker
+from halfstep.scripts.bench.timing import Untimed
+from halfstep.scripts.bench.workload import BATCH_SIZES, Workload, default_batch_size
 
 ROW_GROUPS = {"rivals": tuple(RIVALS), "ablations": tuple(ABLATIONS)}
 

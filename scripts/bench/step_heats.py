@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 
-from .step_worker import Job, Reading, Worker
-from .timing import Stopped, Timing, Untimed, take_turns
+from halfstep.scripts.bench.step_worker import Job, Reading, Worker
+from halfstep.scripts.bench.timing import Stopped, Timing, Untimed, take_turns
 
 # Free memory for one more row, in multiples of the largest so far. cuDNN picks slower kernels when it is short.
 ROOM_TO_JOIN = 2.0

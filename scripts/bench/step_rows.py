@@ -9,21 +9,20 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from data.augment import MEAN, STD
-from engine.capture import recorder_for
-from engine.config import OpsConfig
-from engine.convs.choose import choose_convs
-from engine.precision import DTYPES, autocast
-from engine.step import Learner
-from engine.stepper import Stepper, under_ddp
-from engine.tuning import keep_freed_memory, tune_process
-from engine.world import World
-from models import ARCHITECTURES
-from ops import apex
-
-from . import apex_rival
-from .timing import WARMUP_CALLS
-from .workload import CLASSES, LOSS_SCALE, LR, Workload
+from halfstep.data.augment import MEAN, STD
+from halfstep.engine.capture import recorder_for
+from halfstep.engine.config import OpsConfig
+from halfstep.engine.convs.choose import choose_convs
+from halfstep.engine.precision import DTYPES, autocast
+from halfstep.engine.step import Learner
+from halfstep.engine.stepper import Stepper, under_ddp
+from halfstep.engine.tuning import keep_freed_memory, tune_process
+from halfstep.engine.world import World
+from halfstep.models import ARCHITECTURES
+from halfstep.ops import apex
+from halfstep.scripts.bench import apex_rival
+from halfstep.scripts.bench.timing import WARMUP_CALLS
+from halfstep.scripts.bench.workload import CLASSES, LOSS_SCALE, LR, Workload
 
 
 class TrainingLoop(Protocol):

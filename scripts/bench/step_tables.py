@@ -8,12 +8,11 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from engine.world import World
-
-from .step_heats import Outcome
-from .step_rows import ABLATIONS, OURS, RIVALS, ROWS
-from .timing import Timing, Untimed
-from .workload import Workload
+from halfstep.engine.world import World
+from halfstep.scripts.bench.step_heats import Outcome
+from halfstep.scripts.bench.step_rows import ABLATIONS, OURS, RIVALS, ROWS
+from halfstep.scripts.bench.timing import Timing, Untimed
+from halfstep.scripts.bench.workload import Workload
 
 
 @dataclass(frozen=True)

@@ -13,13 +13,12 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from engine.pace import peak_memory, seconds_for
-from engine.world import World
-
-from .processes import kill_family
-from .step_rows import ROWS, TrainingLoop
-from .timing import WARMUP_CALLS, Stopped, Untimed
-from .workload import Workload
+from halfstep.engine.pace import peak_memory, seconds_for
+from halfstep.engine.world import World
+from halfstep.scripts.bench.processes import kill_family
+from halfstep.scripts.bench.step_rows import ROWS, TrainingLoop
+from halfstep.scripts.bench.timing import WARMUP_CALLS, Stopped, Untimed
+from halfstep.scripts.bench.workload import Workload
 
 OUT_OF_TIME = Untimed("out of time", failed=False)
 PATIENCE_SECONDS = 1200.0  # beyond any compilation

@@ -8,8 +8,8 @@ from typing import Literal
 
 import torch
 
-from engine.capture import garbage_collector_paused, recorder_for
-from engine.pace import seconds_for
+from halfstep.engine.capture import garbage_collector_paused, recorder_for
+from halfstep.engine.pace import seconds_for
 
 Step = Callable[[], object]
 Contender = Callable[[], Step]  # sets up state of its own, and returns the work to time

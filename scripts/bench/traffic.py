@@ -11,14 +11,13 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from engine.errors import UserError
-from engine.precision import DTYPES
-from models import ARCHITECTURES
-
-from .options import MODELS, at_least, json_file
-from .report import describe_environment, write_json
-from .traffic_counter import CATEGORIES, LAYERS, Traffic, count_step
-from .workload import Workload
+from halfstep.engine.errors import UserError
+from halfstep.engine.precision import DTYPES
+from halfstep.models import ARCHITECTURES
+from halfstep.scripts.bench.options import MODELS, at_least, json_file
+from halfstep.scripts.bench.report import describe_environment, write_json
+from halfstep.scripts.bench.traffic_counter import CATEGORIES, LAYERS, Traffic, count_step
+from halfstep.scripts.bench.workload import Workload
 
 PATHS = {"reference": "ops=reference", "unfolded": "ops.conv=reference", "fused": "ops.conv=fused"}
 METHOD = (

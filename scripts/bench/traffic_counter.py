@@ -9,12 +9,11 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from data.batches import Batch
-from engine.step import Learner
-from engine.world import World
-from ops.launch import Launch, record_launches
-
-from .workload import CLASSES, LR, Workload
+from halfstep.data.batches import Batch
+from halfstep.engine.step import Learner
+from halfstep.engine.world import World
+from halfstep.ops.launch import Launch, record_launches
+from halfstep.scripts.bench.workload import CLASSES, LR, Workload
 
 aten = torch.ops.aten
 META = torch.device("meta")
@@ -173,7 +172,7 @@ def _bytes_of_op(op: Any, args: Any, kwargs: dict[str, Any], results: Any) -> in
 
 def _bytes_behind_tables(launch: Launch, optimizer: torch.optim.Optimizer) -> int:
     """FusedSGD's kernels are given tables of addresses, so their arguments do not show what they touch."""
-    from ops.kernels import sgd
+    from halfstep.ops.kernels import sgd
 
     if launch.kernel is not sgd.measure_kernel and launch.kernel is not sgd.update_kernel:
         return 0

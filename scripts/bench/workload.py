@@ -4,12 +4,12 @@ from dataclasses import dataclass
 
 import torch
 
-from data.batches import Batch
-from engine.cli import load_config
-from engine.config import Config
-from engine.precision import DTYPES
-from engine.world import World
-from models import build_model
+from halfstep.data.batches import Batch
+from halfstep.engine.cli import load_config
+from halfstep.engine.config import Config
+from halfstep.engine.precision import DTYPES
+from halfstep.engine.world import World
+from halfstep.models import build_model
 
 CLASSES = 1000
 # Both are low, so that a fresh model neither diverges nor overflows: a skipped update would be a shorter step.

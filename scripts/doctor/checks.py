@@ -1,4 +1,4 @@
-"""The doctor's checks. `python -m scripts.doctor.checks NAME DEVICE` runs one, whose last line is its verdict.
+"""The doctor's checks. `python -m halfstep.scripts.doctor.checks NAME DEVICE` runs one, and prints its verdict last.
 
 Each returns what it found or raises. On a CPU they take the same route at small sizes.
 """
@@ -19,25 +19,24 @@ import torch.distributed as dist
 import torch.multiprocessing
 from torch import Tensor
 
-from data.batches import Batch
-from engine import checkpoint
-from engine.audit import audit
-from engine.errors import UserError
-from engine.graph import REPLAY_TOLERANCE, damped
-from engine.step import Learner
-from engine.stepper import Stepper
-from engine.transfer import Transfer
-from engine.tuning import tune_process
-from engine.world import World, connect, join_world
-from ops.backend import backend_of
-from scripts.bench import apex_rival
-from scripts.bench.options import MODELS
-from scripts.bench.processes import LOOPBACK, SKIPPED_EXIT_CODE
-from scripts.bench.timing import Unavailable
-from scripts.bench.traffic_counter import count_step
-from scripts.bench.workload import CLASSES, LOSS_SCALE, Workload
-
-from .runner import ROOT
+from halfstep.data.batches import Batch
+from halfstep.engine import checkpoint
+from halfstep.engine.audit import audit
+from halfstep.engine.errors import UserError
+from halfstep.engine.graph import REPLAY_TOLERANCE, damped
+from halfstep.engine.step import Learner
+from halfstep.engine.stepper import Stepper
+from halfstep.engine.transfer import Transfer
+from halfstep.engine.tuning import tune_process
+from halfstep.engine.world import World, connect, join_world
+from halfstep.ops.backend import backend_of
+from halfstep.scripts.bench import apex_rival
+from halfstep.scripts.bench.options import MODELS
+from halfstep.scripts.bench.processes import LOOPBACK, SKIPPED_EXIT_CODE
+from halfstep.scripts.bench.timing import Unavailable
+from halfstep.scripts.bench.traffic_counter import count_step
+from halfstep.scripts.bench.workload import CLASSES, LOSS_SCALE, Workload
+from halfstep.scripts.doctor.runner import ROOT
 
 CPU = torch.device("cpu")
 STEPS = 4
@@ -117,7 +116,7 @@ def check_nccl(device: torch.device) -> str:
         dist.barrier(world.hosts)
         _compare_routes(world)
         return f"rank {world.rank} agrees"
-    _torchrun(ranks := torch.cuda.device_count(), "-m", "scripts.doctor.checks", "nccl", "cuda")
+    _torchrun(ranks := torch.cuda.device_count(), "-m", "halfstep.scripts.doctor.checks", "nccl", "cuda")
     if ranks == 1:
         return "NCCL starts beside gloo, all-reduces and lives beside a capture, but one GPU is only one rank"
     return f"{ranks} ranks over NCCL stay identical, and the graphed route gives DDP's results"

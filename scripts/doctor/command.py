@@ -12,15 +12,14 @@ from pathlib import Path
 import torch
 from rich.console import Console
 
-from engine.errors import UserError
-from engine.world import World, join_world
-from scripts.bench.options import at_least
-from scripts.bench.report import describe_environment, print_environment
-from scripts.bench.step_worker import OUT_OF_TIME
-
-from .plan import CHECKS, MINUTES, NAMES, plan
-from .report import Report, headline
-from .runner import Verdict, run_tasks
+from halfstep.engine.errors import UserError
+from halfstep.engine.world import World, join_world
+from halfstep.scripts.bench.options import at_least
+from halfstep.scripts.bench.report import describe_environment, print_environment
+from halfstep.scripts.bench.step_worker import OUT_OF_TIME
+from halfstep.scripts.doctor.plan import CHECKS, MINUTES, NAMES, plan
+from halfstep.scripts.doctor.report import Report, headline
+from halfstep.scripts.doctor.runner import Verdict, run_tasks
 
 GIB_PER_CHECK = 10
 

@@ -4,7 +4,7 @@ import sys
 from functools import partial
 from pathlib import Path
 
-from .runner import ROOT, Task
+from halfstep.scripts.doctor.runner import ROOT, Task
 
 MINUTES = 7.75  # for which the budgets below are meant
 CHECKS = (
@@ -50,7 +50,7 @@ def plan(device_type: str, folder: Path, minutes: float | None) -> list[Task]:
 
 
 def _check(name: str, device_type: str, _seconds: float) -> list[str]:
-    return [sys.executable, "-m", "scripts.doctor.checks", name, device_type]
+    return [sys.executable, "-m", "halfstep.scripts.doctor.checks", name, device_type]
 
 
 def _bench(arguments: str, device_type: str, json: Path, seconds: float) -> list[str]:

@@ -8,9 +8,8 @@ from pathlib import Path
 
 from rich.text import Text
 
-from engine.files import write_text
-
-from .runner import Verdict
+from halfstep.engine.files import write_text
+from halfstep.scripts.doctor.runner import Verdict
 
 _COLOURS = {"passed": "green", "failed": "bold red", "skipped": "dim", "incomplete": "yellow"}
 

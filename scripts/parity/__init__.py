@@ -5,7 +5,7 @@ import os
 import shlex
 from pathlib import Path
 
-from engine.errors import UserError
+from halfstep.engine.errors import UserError
 
 # 1 is any error and 2 is argparse's, so that a script never takes a crash for a verdict.
 EXIT_CODES = {"equivalent": 0, "different": 3, "inconclusive": 4}
@@ -14,7 +14,7 @@ EXIT_CODES = {"equivalent": 0, "different": 3, "inconclusive": 4}
 def main(argv: list[str]) -> int:
     options = _parse(argv)
 
-    from scripts.parity.command import compare  # after parsing, so that --help does not wait for torch to load
+    from halfstep.scripts.parity.command import compare  # after parsing, so that --help does not wait for torch to load
 
     return EXIT_CODES[compare(options, shlex.join(["halfstep", "parity", *argv]))]
 

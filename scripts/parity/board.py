@@ -5,8 +5,8 @@ from pathlib import Path
 
 from torch.utils.tensorboard import SummaryWriter
 
-from scripts.parity.arms import Arm
-from scripts.parity.matching import Pair
+from halfstep.scripts.parity.arms import Arm
+from halfstep.scripts.parity.matching import Pair
 
 _SUFFIX = ".parity"
 

@@ -8,19 +8,19 @@ from argparse import Namespace
 from collections.abc import Sequence
 from pathlib import Path
 
-from engine.cli import load_config
-from engine.errors import UserError
-from engine.files import to_json, write_text
-from scripts.parity import report
-from scripts.parity.arms import Arm, as_override, configs_of, differing, key_of, keys_of, settings_of
-from scripts.parity.board import gather_curves
-from scripts.parity.findings import Question, conclude
-from scripts.parity.matching import Pair, pair_by_settings
-from scripts.parity.plot import save_plot
-from scripts.parity.runs import find_runs
-from scripts.parity.scoring import PLACEMENT, Evaluator
-from scripts.parity.statistics import Verdict
-from scripts.parity.study import LOCK_FILE, PLAN_FILE, Study, locked
+from halfstep.engine.cli import load_config
+from halfstep.engine.errors import UserError
+from halfstep.engine.files import to_json, write_text
+from halfstep.scripts.parity import report
+from halfstep.scripts.parity.arms import Arm, as_override, configs_of, differing, key_of, keys_of, settings_of
+from halfstep.scripts.parity.board import gather_curves
+from halfstep.scripts.parity.findings import Question, conclude
+from halfstep.scripts.parity.matching import Pair, pair_by_settings
+from halfstep.scripts.parity.plot import save_plot
+from halfstep.scripts.parity.runs import find_runs
+from halfstep.scripts.parity.scoring import PLACEMENT, Evaluator
+from halfstep.scripts.parity.statistics import Verdict
+from halfstep.scripts.parity.study import LOCK_FILE, PLAN_FILE, Study, locked
 
 
 def compare(options: Namespace, command: str) -> Verdict:

@@ -4,12 +4,12 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
-from scripts.parity import statistics
-from scripts.parity.arms import Arm, Settings, differing, has_fused_ops
-from scripts.parity.matching import Pair
-from scripts.parity.runs import Run
-from scripts.parity.scoring import Marks
-from scripts.parity.statistics import Sample, Verdict
+from halfstep.scripts.parity import statistics
+from halfstep.scripts.parity.arms import Arm, Settings, differing, has_fused_ops
+from halfstep.scripts.parity.matching import Pair
+from halfstep.scripts.parity.runs import Run
+from halfstep.scripts.parity.scoring import Marks
+from halfstep.scripts.parity.statistics import Sample, Verdict
 
 
 @dataclass(frozen=True)

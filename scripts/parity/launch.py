@@ -10,9 +10,9 @@ from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
-from engine.errors import UserError
-from scripts.parity.arms import as_override
-from scripts.parity.runs import is_finished
+from halfstep.engine.errors import UserError
+from halfstep.scripts.parity.arms import as_override
+from halfstep.scripts.parity.runs import is_finished
 
 _TRAINER = Path(__file__).parents[2] / "train.py"
 _PR_SET_PDEATHSIG = 1

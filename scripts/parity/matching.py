@@ -4,11 +4,11 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-from engine.config import Config
-from engine.errors import UserError
-from engine.settings import flatten, options_of
-from scripts.parity.arms import Arm, Settings, as_override, configs_of, differing, keys_of, settings_of
-from scripts.parity.runs import Run
+from halfstep.engine.config import Config
+from halfstep.engine.errors import UserError
+from halfstep.engine.settings import flatten, options_of
+from halfstep.scripts.parity.arms import Arm, Settings, as_override, configs_of, differing, keys_of, settings_of
+from halfstep.scripts.parity.runs import Run
 
 _DEFAULTS = flatten(Config())
 

@@ -8,8 +8,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from engine.files import atomic_write
-from scripts.parity.findings import ArmFindings, Findings
+from halfstep.engine.files import atomic_write
+from halfstep.scripts.parity.findings import ArmFindings, Findings
 
 _COLOURS = {"baseline": "#0072b2", "candidate": "#d55e00"}  # distinct with any colour vision
 _MARGIN_COLOUR = "#009e73"

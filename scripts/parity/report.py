@@ -4,9 +4,9 @@ import math
 import re
 from collections.abc import Iterable, Sequence
 
-from engine.text import printable, printable_lines
-from scripts.parity.findings import ArmFindings, Estimate, Findings
-from scripts.parity.scoring import EVALUATOR
+from halfstep.engine.text import printable, printable_lines
+from halfstep.scripts.parity.findings import ArmFindings, Estimate, Findings
+from halfstep.scripts.parity.scoring import EVALUATOR
 
 
 def summary(findings: Findings) -> str:

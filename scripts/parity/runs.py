@@ -12,9 +12,9 @@ from typing import Any
 import torch
 import yaml
 
-from engine.errors import UserError
-from scripts.parity.arms import Settings, differing, settings_of
-from scripts.walk import walk
+from halfstep.engine.errors import UserError
+from halfstep.scripts.parity.arms import Settings, differing, settings_of
+from halfstep.scripts.walk import walk
 
 _RESULT_FIELDS = ("top1", "steps", "ips", "backends", "device", "ranks", "train_images", "val_images", "setups")
 

@@ -10,18 +10,18 @@ from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 
-from data.batches import Batch
-from engine.cli import load_config
-from engine.config import Config
-from engine.errors import UserError
-from engine.feed import Feed
-from engine.files import to_json, write_text
-from engine.step import Learner
-from engine.text import printable
-from engine.tuning import tune_process
-from engine.world import join_world
-from scripts.parity.arms import as_override, settings_of
-from scripts.parity.runs import DataSet, Run
+from halfstep.data.batches import Batch
+from halfstep.engine.cli import load_config
+from halfstep.engine.config import Config
+from halfstep.engine.errors import UserError
+from halfstep.engine.feed import Feed
+from halfstep.engine.files import to_json, write_text
+from halfstep.engine.step import Learner
+from halfstep.engine.text import printable
+from halfstep.engine.tuning import tune_process
+from halfstep.engine.world import join_world
+from halfstep.scripts.parity.arms import as_override, settings_of
+from halfstep.scripts.parity.runs import DataSet, Run
 
 EVALUATOR = ("ops=reference", "precision=fp32")
 PLACEMENT = ("data.root", "data.workers", "device")  # the keys that say where the evaluator runs

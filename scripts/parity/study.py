@@ -11,16 +11,16 @@ from pathlib import Path
 
 import torch
 
-from engine.config import Config
-from engine.errors import UserError
-from engine.feed import Feed
-from engine.files import to_json, write_text
-from engine.world import World
-from scripts.parity import launch
-from scripts.parity.arms import Arm, has_fused_ops, settings_of
-from scripts.parity.matching import Pair, departures, listed, pair_by_seed
-from scripts.parity.runs import DataSet, is_finished, load_run, settings_so_far
-from scripts.parity.statistics import FEWEST_SEEDS
+from halfstep.engine.config import Config
+from halfstep.engine.errors import UserError
+from halfstep.engine.feed import Feed
+from halfstep.engine.files import to_json, write_text
+from halfstep.engine.world import World
+from halfstep.scripts.parity import launch
+from halfstep.scripts.parity.arms import Arm, has_fused_ops, settings_of
+from halfstep.scripts.parity.matching import Pair, departures, listed, pair_by_seed
+from halfstep.scripts.parity.runs import DataSet, is_finished, load_run, settings_so_far
+from halfstep.scripts.parity.statistics import FEWEST_SEEDS
 
 PLAN_FILE = "study.json"
 LOCK_FILE = ".parity.lock"  # it also marks the folder as a study's

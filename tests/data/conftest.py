@@ -1,6 +1,6 @@
 import pytest
 
-from data.layouts import open_index
+from halfstep.data.layouts import open_index
 from tests.support.layouts import write
 
 

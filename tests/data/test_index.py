@@ -7,9 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from data.indexing import survey
-from data.indexing.listing import Listing
-from data.layouts import open_index
+from halfstep.data.indexing import survey
+from halfstep.data.indexing.listing import Listing
+from halfstep.data.layouts import open_index
 from tests.support import layouts
 from tests.support.layouts import DATA, EXPECTED, LAYOUTS, contents, tar, write
 
@@ -107,7 +107,7 @@ def test_the_fingerprint_follows_names_and_labels_and_not_the_mount(index_of, tm
 
 
 def test_a_split_keeps_few_files_open_and_pickles_without_them(index_of, monkeypatch):
-    monkeypatch.setattr("data.index.MAX_OPEN_ARCHIVES", 3)
+    monkeypatch.setattr("halfstep.data.index.MAX_OPEN_ARCHIVES", 3)
     split = index_of({f"train-{n}.tar": tar({"a.jpg": str(n), "a.cls": "0"}) for n in range(9)}, need=()).train
     before = len(os.listdir("/dev/fd"))
     images = list(map(split.read, range(9)))

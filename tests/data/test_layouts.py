@@ -6,13 +6,13 @@ import numpy as np
 import pytest
 import torch
 
-from data.errors import DataError
-from data.layouts import open_index
-from data.packing.pack import pack
-from engine.cli import load_config
-from engine.feed import Feed
-from engine.step import Learner
-from engine.world import World
+from halfstep.data.errors import DataError
+from halfstep.data.layouts import open_index
+from halfstep.data.packing.pack import pack
+from halfstep.engine.cli import load_config
+from halfstep.engine.feed import Feed
+from halfstep.engine.step import Learner
+from halfstep.engine.world import World
 from tests.support import layouts
 from tests.support.layouts import DATA, EXPECTED, LAYOUTS, SYNSETS, contents, flat, in_folders, tar, write
 from tests.support.runs import tiny_run

@@ -2,7 +2,7 @@ import unicodedata
 
 import pytest
 
-from data.errors import DataError
+from halfstep.data.errors import DataError
 from tests.support.layouts import contents
 
 IMAGES = {"my photos/a 1.jpg": "a", "my photos/b, é.jpg": "b", "my photos/c.png": "c"}

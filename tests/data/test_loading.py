@@ -12,15 +12,15 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from data import cores, imagenette
-from data.batches import EvalImages, TrainImages
-from data.demo import demo_folder
-from data.errors import DataError, WorkerDied
-from data.layouts import open_index
-from data.loader import check_shared_memory, load_batches
-from data.sampler import TrainSampler, eval_requests
-from engine.errors import UserError
-from scripts import check_data
+from halfstep.data import cores, imagenette
+from halfstep.data.batches import EvalImages, TrainImages
+from halfstep.data.demo import demo_folder
+from halfstep.data.errors import DataError, WorkerDied
+from halfstep.data.layouts import open_index
+from halfstep.data.loader import check_shared_memory, load_batches
+from halfstep.data.sampler import TrainSampler, eval_requests
+from halfstep.engine.errors import UserError
+from halfstep.scripts import check_data
 from tests.support.runs import train
 
 

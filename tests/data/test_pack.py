@@ -8,12 +8,12 @@ import pytest
 from filelock import FileLock
 from PIL import ExifTags, Image
 
-from data.decode import decode
-from data.errors import DataError
-from data.layouts import open_index
-from data.packing.pack import pack
-from data.packing.shrink import shrink
-from scripts.pack import main
+from halfstep.data.decode import decode
+from halfstep.data.errors import DataError
+from halfstep.data.layouts import open_index
+from halfstep.data.packing.pack import pack
+from halfstep.data.packing.shrink import shrink
+from halfstep.scripts.pack import main
 from tests.support import layouts
 from tests.support.layouts import DATA, EXPECTED, LAYOUTS, SYNSETS, contents, encode, tar, write
 

@@ -4,7 +4,7 @@ import torch
 from PIL import Image
 from torchvision.transforms import InterpolationMode, v2
 
-from data.policies import Policy
+from halfstep.data.policies import Policy
 
 PIXELS = np.random.default_rng(0).integers(256, size=(32, 32, 3), dtype=np.uint8)
 IMAGE = torch.from_numpy(PIXELS).permute(2, 0, 1)[None]

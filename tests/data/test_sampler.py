@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from data.sampler import TrainSampler, eval_requests
+from halfstep.data.sampler import TrainSampler, eval_requests
 
 
 def pairs(requests):

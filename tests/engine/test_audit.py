@@ -4,15 +4,15 @@ import re
 import pytest
 import torch
 
-import ops
-from data.batches import Batch
-from engine.audit import AuditFailure, audit
-from engine.audit.compare import Results, compare
-from engine.audit.registry import CHECKS
-from engine.cli import load_config
-from engine.config import OpsConfig
-from models.resnet import ARCHITECTURES, Architecture
-from ops import backend, conv_norm
+from halfstep import ops
+from halfstep.data.batches import Batch
+from halfstep.engine.audit import AuditFailure, audit
+from halfstep.engine.audit.compare import Results, compare
+from halfstep.engine.audit.registry import CHECKS
+from halfstep.engine.cli import load_config
+from halfstep.engine.config import OpsConfig
+from halfstep.models.resnet import ARCHITECTURES, Architecture
+from halfstep.ops import backend, conv_norm
 from tests.support.runs import checkpoint_of, events_of, train
 
 pytestmark = pytest.mark.usefixtures("small_resnet")

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 
-from models.resnet import ARCHITECTURES, Architecture
+from halfstep.models.resnet import ARCHITECTURES, Architecture
 from tests.support.learners import make_learner
 from tests.support.runs import random_batch
 

@@ -1,8 +1,8 @@
 import pytest
 
-from engine.cli import load_config, plain_errors
-from engine.config import Config
-from engine.settings import flatten, options_of
+from halfstep.engine.cli import load_config, plain_errors
+from halfstep.engine.config import Config
+from halfstep.engine.settings import flatten, options_of
 from tests.support.runs import ROOT
 
 IMAGENET = ["data=imagenet", "data.root=/imagenet"]

@@ -8,18 +8,18 @@ import torch
 import torch.distributed as dist
 import torch.multiprocessing
 
-from engine.cli import load_config
-from engine.convs import choose, plan, trials
-from engine.convs.choose import choose_convs, pick
-from engine.convs.trials import Trial
-from engine.convs.units import Shape
-from engine.errors import UserError
-from engine.summary import batch_advice
-from engine.world import World
-from models.resnet import ARCHITECTURES, Architecture
-from ops import tiles
-from ops.tiles import CANDIDATES, Tiles
-from scripts import bench
+from halfstep.engine.cli import load_config
+from halfstep.engine.convs import choose, plan, trials
+from halfstep.engine.convs.choose import choose_convs, pick
+from halfstep.engine.convs.trials import Trial
+from halfstep.engine.convs.units import Shape
+from halfstep.engine.errors import UserError
+from halfstep.engine.summary import batch_advice
+from halfstep.engine.world import World
+from halfstep.models.resnet import ARCHITECTURES, Architecture
+from halfstep.ops import tiles
+from halfstep.ops.tiles import CANDIDATES, Tiles
+from halfstep.scripts import bench
 from tests.support import interpreter
 from tests.support.learners import make_learner
 from tests.support.runs import result_of, train
@@ -122,7 +122,7 @@ def test_a_folded_block_must_pay_for_its_gate_unless_another_follows():
 
 
 def test_a_wrong_kernel_is_dropped_with_the_reason(with_clock, monkeypatch, capsys):
-    from ops.kernels import fold
+    from halfstep.ops.kernels import fold
 
     def wrong_with_small_tiles(*arguments):
         grad_x, grad_weight = real(*arguments)
@@ -162,7 +162,7 @@ def test_a_run_goes_on_where_no_kernel_can_be_built(with_clock, monkeypatch, tin
     with_clock(fused_wins)
     monkeypatch.setattr(trials, "clock", real)
     monkeypatch.setattr(InterpretedFunction, "run", lambda *_, **__: open("/no/compiler"))  # noqa: SIM115
-    monkeypatch.setattr("ops.backend._without_kernels", set())
+    monkeypatch.setattr("halfstep.ops.backend._without_kernels", set())
     backends = train(*tiny, "train.max_steps=1", "audit.at_start=true")["backends"]
     assert (backends["conv"], backends["norm"]) == ("reference", "portable")
     assert "warning: using the slower portable form" in capsys.readouterr().err
@@ -225,7 +225,7 @@ def test_ranks_agree_although_their_clocks_do_not(interpreted, tmp_path):
 
 @pytest.mark.parametrize(("seconds", "backend"), [(fused_wins, "triton-interpreter"), (layers_win, "reference")])
 def test_a_run_prints_records_and_follows_the_choice(with_clock, tiny, tmp_path, capsys, seconds, backend):
-    from ops.launch import record_launches
+    from halfstep.ops.launch import record_launches
 
     with_clock(seconds)
     with record_launches() as launches:
@@ -239,8 +239,8 @@ def test_a_run_prints_records_and_follows_the_choice(with_clock, tiny, tmp_path,
 
 
 def test_each_size_of_a_rising_run_has_its_own_choice(with_clock, monkeypatch):
-    from engine.step import Learner
-    from engine.stepper import Stepper
+    from halfstep.engine.step import Learner
+    from halfstep.engine.stepper import Stepper
     from tests.support.runs import random_batch
 
     with_clock(fused_wins)

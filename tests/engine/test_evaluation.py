@@ -6,12 +6,12 @@ import pytest
 import torch
 from PIL import Image
 
-from data.errors import DataError
-from engine import evaluation
-from engine.cli import load_config
-from engine.errors import UserError
-from engine.text import printable
-from models.imagenet import SYNSETS
+from halfstep.data.errors import DataError
+from halfstep.engine import evaluation
+from halfstep.engine.cli import load_config
+from halfstep.engine.errors import UserError
+from halfstep.engine.text import printable
+from halfstep.models.imagenet import SYNSETS
 from tests.support.runs import checkpoint_of, events_of, halfstep, result_of, train
 from tests.support.weights import random_state, saved, timm_folder
 

@@ -6,10 +6,10 @@ import torch
 import torch.distributed as dist
 import torch.multiprocessing
 
-from engine import capture
-from engine.stepper import Stepper
-from engine.world import World
-from models.resnet import ARCHITECTURES, Architecture
+from halfstep.engine import capture
+from halfstep.engine.stepper import Stepper
+from halfstep.engine.world import World
+from halfstep.models.resnet import ARCHITECTURES, Architecture
 from tests.support.bottlenecks import SMALL_RESNEXT
 from tests.support.graphs import TapeRecorder
 from tests.support.learners import make_learner

@@ -7,11 +7,11 @@ from itertools import islice
 import pytest
 import torch
 
-from engine import capture
-from engine.cli import load_config
-from engine.feed import Feed
-from engine.meter import Score
-from engine.world import World
+from halfstep.engine import capture
+from halfstep.engine.cli import load_config
+from halfstep.engine.feed import Feed
+from halfstep.engine.meter import Score
+from halfstep.engine.world import World
 from tests.support.graphs import TapeRecorder
 from tests.support.learners import make_learner
 from tests.support.runs import random_batch

@@ -3,8 +3,8 @@ import re
 import pytest
 import torch
 
-from engine.diagnosis import first_non_finite
-from engine.errors import UserError
+from halfstep.engine.diagnosis import first_non_finite
+from halfstep.engine.errors import UserError
 from tests.support.learners import make_learner
 from tests.support.runs import checkpoint_of, random_batch, train
 

@@ -2,7 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from engine import precision
+from halfstep.engine import precision
 
 CPU = torch.device("cpu")
 

@@ -6,13 +6,13 @@ from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torchvision.transforms import v2
 
-import ops
-from data.augment import MEAN, STD
-from engine.cli import load_config
-from engine.mixing import draw_mix, soft_labels
-from engine.schedule import Schedule, image_size
-from engine.settings import options_of
-from models.resnet import ARCHITECTURES, Architecture
+from halfstep import ops
+from halfstep.data.augment import MEAN, STD
+from halfstep.engine.cli import load_config
+from halfstep.engine.mixing import draw_mix, soft_labels
+from halfstep.engine.schedule import Schedule, image_size
+from halfstep.engine.settings import options_of
+from halfstep.models.resnet import ARCHITECTURES, Architecture
 from tests.support.apex import apex_from
 from tests.support.learners import make_learner
 from tests.support.runs import checkpoint_of, metrics_of, random_batch, train

@@ -6,10 +6,10 @@ import sys
 import pytest
 import torch
 
-from data.batches import TrainImages
-from engine import checkpoint
-from engine.errors import UserError
-from engine.step import Learner
+from halfstep.data.batches import TrainImages
+from halfstep.engine import checkpoint
+from halfstep.engine.errors import UserError
+from halfstep.engine.step import Learner
 from tests.support.runs import ROOT, checkpoint_of, events_of, metrics_of, result_of, train
 
 pytestmark = pytest.mark.usefixtures("small_resnet")

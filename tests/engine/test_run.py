@@ -9,12 +9,12 @@ from omegaconf import OmegaConf
 from PIL import Image
 from torchvision import transforms
 
-from data.augment import MEAN, STD
-from data.errors import DataError
-from engine import world
-from engine.errors import UserError
-from engine.files import atomic_write, to_json
-from engine.pace import Stopwatch
+from halfstep.data.augment import MEAN, STD
+from halfstep.data.errors import DataError
+from halfstep.engine import world
+from halfstep.engine.errors import UserError
+from halfstep.engine.files import atomic_write, to_json
+from halfstep.engine.pace import Stopwatch
 from tests.support.apex import apex_from
 from tests.support.runs import ROOT, checkpoint_of, events_of, metrics_of, result_of, tiny_run, train
 

@@ -2,8 +2,8 @@ import pytest
 import torch
 from torch.optim import lr_scheduler
 
-from engine.cli import load_config
-from engine.schedule import Schedule
+from halfstep.engine.cli import load_config
+from halfstep.engine.schedule import Schedule
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # torch's schedulers, stepped with no training
 

@@ -3,7 +3,7 @@ import contextlib
 import pytest
 import torch
 
-from ops.launch import record_launches
+from halfstep.ops.launch import record_launches
 from tests.support.learners import make_learner
 from tests.support.runs import random_batch
 

@@ -11,19 +11,19 @@ import torch
 import torchvision
 from safetensors.torch import save_file
 
-from data.augment import centre_crop
-from data.decode import Picture
-from engine.cli import load_config
-from engine.errors import UserError
-from engine.files import to_json
-from engine.opset import OpSet
-from engine.precision import autocast
-from engine.pretrained import load_for_training
-from engine.weights import Preprocessing, open_weights
-from engine.weights.description import from_timm_config, to_timm_config
-from engine.world import World
-from models import build_model
-from models.imagenet import SYNSETS, english_name
+from halfstep.data.augment import centre_crop
+from halfstep.data.decode import Picture
+from halfstep.engine.cli import load_config
+from halfstep.engine.errors import UserError
+from halfstep.engine.files import to_json
+from halfstep.engine.opset import OpSet
+from halfstep.engine.precision import autocast
+from halfstep.engine.pretrained import load_for_training
+from halfstep.engine.weights import Preprocessing, open_weights
+from halfstep.engine.weights.description import from_timm_config, to_timm_config
+from halfstep.engine.world import World
+from halfstep.models import build_model
+from halfstep.models.imagenet import SYNSETS, english_name
 from tests.support.weights import hub_weights, random_state, saved, timm_folder
 
 CLASSES = ["blue", "green", "red"]

@@ -3,8 +3,8 @@ import torch
 import torchvision
 from torchvision.models.resnet import Bottleneck
 
-from engine.settings import options_of
-from models import ARCHITECTURES, build_model
+from halfstep.engine.settings import options_of
+from halfstep.models import ARCHITECTURES, build_model
 
 
 def torchvision_model(name, **options):

@@ -5,8 +5,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ops.accuracy import accuracy, count_hits
-from ops.cross_entropy import cross_entropy_with_hits
+from halfstep.ops.accuracy import accuracy, count_hits
+from halfstep.ops.cross_entropy import cross_entropy_with_hits
 
 # The interpreter computes with NumPy, which warns about the infinities and NaNs that these tests feed it.
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")

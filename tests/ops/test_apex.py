@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from ops.apex import BUILD_COMMAND, cross_entropy, make_sgd, require_apex
+from halfstep.ops.apex import BUILD_COMMAND, cross_entropy, make_sgd, require_apex
 from tests.support.apex import STAND_INS, apex_from
 
 

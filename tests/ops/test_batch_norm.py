@@ -5,8 +5,8 @@ import torch.multiprocessing
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ops import FusedBatchNormAct
-from ops.reference import BatchNormAct
+from halfstep.ops import FusedBatchNormAct
+from halfstep.ops.reference import BatchNormAct
 from tests.support import interpreter
 from tests.support.precision import assert_as_exact_as_stock
 
@@ -16,7 +16,7 @@ DTYPES = [torch.float16, torch.bfloat16, torch.float32]
 @pytest.fixture(autouse=True)
 def _gpu_tiles(monkeypatch):
     if interpreter.AVAILABLE:
-        monkeypatch.setattr("ops.kernels.batch_norm.INTERPRETED_AS_ON_A_GPU", 1000)
+        monkeypatch.setattr("halfstep.ops.kernels.batch_norm.INTERPRETED_AS_ON_A_GPU", 1000)
 
 
 def make_case(shape, dtype, seed=0, mean=0.0):
@@ -83,7 +83,7 @@ def test_any_shape_and_type_matches_fp64(device, shape, dtype, seed, at_block_en
 
 @pytest.mark.parametrize("units", [0, 2, 512])
 def test_spans_of_several_tiles_and_many_spans_match_fp64(device, monkeypatch, units):
-    monkeypatch.setattr(pytest.importorskip("ops.kernels.batch_norm"), "multiprocessors", lambda _: units)
+    monkeypatch.setattr(pytest.importorskip("halfstep.ops.kernels.batch_norm"), "multiprocessors", lambda _: units)
     check(device, *make_case((5, 16, 11, 13), torch.float32))
 
 

@@ -10,10 +10,10 @@ import torch
 import torch.distributed as dist
 import torch.multiprocessing
 
-from engine.convs.units import units_of
-from engine.precision import autocast
-from ops import FusedBatchNormAct
-from ops.launch import record_launches
+from halfstep.engine.convs.units import units_of
+from halfstep.engine.precision import autocast
+from halfstep.ops import FusedBatchNormAct
+from halfstep.ops.launch import record_launches
 from tests.support import interpreter
 from tests.support.bottlenecks import SMALL_RESNEXT, small_network
 

@@ -7,13 +7,13 @@ from concurrent.futures import ProcessPoolExecutor
 import pytest
 import torch
 
-from engine.convs.trials import launches_of
-from engine.convs.units import units_of
-from engine.precision import autocast
-from models import build_model
-from ops import FusedBatchNormAct, FusedMaxPool
-from ops.launch import build_ahead
-from ops.tiles import CANDIDATES, Tiles, tiles_within
+from halfstep.engine.convs.trials import launches_of
+from halfstep.engine.convs.units import units_of
+from halfstep.engine.precision import autocast
+from halfstep.models import build_model
+from halfstep.ops import FusedBatchNormAct, FusedMaxPool
+from halfstep.ops.launch import build_ahead
+from halfstep.ops.tiles import CANDIDATES, Tiles, tiles_within
 from tests.support.binaries import SHARED_BYTES, TARGETS, compile_launches
 from tests.support.bottlenecks import small_network
 
@@ -49,7 +49,7 @@ def one_layer_of_each_kind(tiles):
 
 def odd_sizes_and_synced(tiles):
     """Integers that equal 1 are compiled in, and the last stage is down to one pixel here."""
-    from ops import batch_norm, conv_norm
+    from halfstep.ops import batch_norm, conv_norm
 
     with META:
         run_both_modes(small_network(META, fused=False), tiles, torch.empty(17, 3, 24, 24), torch.float16)

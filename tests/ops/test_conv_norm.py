@@ -4,11 +4,11 @@ import pytest
 import torch
 from torch import nn
 
-from engine.audit.convs import three_ways
-from engine.convs.units import Shape, Unit
-from ops import FusedBatchNormAct, tiles
-from ops.backend import uses_kernels
-from ops.tiles import CANDIDATES, tiles_for
+from halfstep.engine.audit.convs import three_ways
+from halfstep.engine.convs.units import Shape, Unit
+from halfstep.ops import FusedBatchNormAct, tiles
+from halfstep.ops.backend import uses_kernels
+from halfstep.ops.tiles import CANDIDATES, tiles_for
 from tests.support.precision import assert_as_exact_as_stock
 
 # 147 or 48 rows and these widths fill no tile.
@@ -84,7 +84,7 @@ def test_every_group_width_matches_fp64(device, group, size, stride):
 @pytest.mark.parametrize("name", ["conv1", "conv2-strided", "shortcut"])
 def test_spans_of_several_tiles_match_fp64(device, name, monkeypatch):
     for module in ("matmul", "grouped"):
-        monkeypatch.setattr(pytest.importorskip(f"ops.kernels.{module}"), "multiprocessors", lambda _: 0)
+        monkeypatch.setattr(pytest.importorskip(f"halfstep.ops.kernels.{module}"), "multiprocessors", lambda _: 0)
     check(*make_case(name, device, images=9))
 
 

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ops.cross_entropy import cross_entropy_with_hits, softmax_cross_entropy
+from halfstep.ops.cross_entropy import cross_entropy_with_hits, softmax_cross_entropy
 from tests.support.precision import assert_as_exact_as_stock
 
 # The interpreter computes with NumPy, which warns about the infinities and NaNs that these tests feed it.
@@ -66,7 +66,7 @@ def test_more_than_100_000_classes(device, soft):
 
 
 def test_the_reduction_adds_up_any_number_of_programs_exactly(interpreted):
-    from ops.kernels.cross_entropy import cross_entropy_reduce_kernel
+    from halfstep.ops.kernels.cross_entropy import cross_entropy_reduce_kernel
 
     partials = torch.tensor([3.0, 2, 1, 2**20, 2**20 + 1]).repeat(601, 1)  # counts past what fp32 can hold
     loss, divisor, hits = torch.empty(()), torch.empty(()), torch.empty(3, dtype=torch.int64)

@@ -7,9 +7,9 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from ops.accuracy import accuracy, count_hits
-from ops.cross_entropy import cross_entropy_with_hits, softmax_cross_entropy
-from ops.launch import record_launches
+from halfstep.ops.accuracy import accuracy, count_hits
+from halfstep.ops.cross_entropy import cross_entropy_with_hits, softmax_cross_entropy
+from halfstep.ops.launch import record_launches
 from tests.support.binaries import TARGETS, assert_fit_every_target, compile_launches
 
 pytest.importorskip("triton")
@@ -95,7 +95,7 @@ def every_configuration():
 
 
 def test_every_configuration_fits_every_target():
-    from ops.kernels.rows import TILES
+    from halfstep.ops.kernels.rows import TILES
 
     binaries = compile_launches(every_configuration)
     assert_fit_every_target(binaries)

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from ops import normalize_images, reference
+from halfstep.ops import normalize_images, reference
 from tests.support.precision import assert_as_exact_as_stock
 
 MEAN, STD = torch.tensor([[123.675, 116.28, 103.53], [58.395, 57.12, 57.375]])

@@ -5,9 +5,9 @@ import re
 import pytest
 import torch
 
-from engine.precision import autocast
-from models import build_model
-from ops import FusedBatchNormAct, FusedMaxPool, normalize_images
+from halfstep.engine.precision import autocast
+from halfstep.models import build_model
+from halfstep.ops import FusedBatchNormAct, FusedMaxPool, normalize_images
 from tests.support.binaries import assert_fit_every_target, compile_launches
 
 pytest.importorskip("triton")

@@ -3,8 +3,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ops.loss_scaler import LossScaler
-from ops.sgd import FusedSGD
+from halfstep.ops.loss_scaler import LossScaler
+from halfstep.ops.sgd import FusedSGD
 
 
 def step(scaler, device, gradient):

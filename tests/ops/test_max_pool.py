@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ops import FusedMaxPool
+from halfstep.ops import FusedMaxPool
 from tests.support.precision import assert_as_exact_as_stock
 
 DTYPES = [torch.float16, torch.bfloat16, torch.float32]

@@ -9,10 +9,10 @@ import torchvision
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ops import portable_sgd
-from ops.launch import record_launches
-from ops.loss_scaler import LossScaler
-from ops.sgd import FusedSGD
+from halfstep.ops import portable_sgd
+from halfstep.ops.launch import record_launches
+from halfstep.ops.loss_scaler import LossScaler
+from halfstep.ops.sgd import FusedSGD
 from tests.support.binaries import assert_fit_every_target, compile_launches
 from tests.support.precision import assert_as_exact_as_stock
 
@@ -399,7 +399,7 @@ def capturing(monkeypatch):
     """Switches on the host's side of a capture. The kernels then run at once, like a first replay."""
 
     def switch(on):
-        for module in ("ops.sgd", "ops.kernels.sgd"):
+        for module in ("halfstep.ops.sgd", "halfstep.ops.kernels.sgd"):
             monkeypatch.setattr(f"{module}.is_capturing", lambda device: on)
 
     return switch

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-import ops
+from halfstep import ops
 
 
 def loss(x, labels, **options):

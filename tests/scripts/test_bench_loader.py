@@ -1,6 +1,6 @@
 import json
 
-from scripts.bench import main
+from halfstep.scripts.bench import main
 
 
 def test_each_route_is_timed_against_torchvision(photos, tmp_path, capsys):

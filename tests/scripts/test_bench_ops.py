@@ -6,13 +6,13 @@ import pytest
 import torch
 from rich.console import Console
 
-from engine import capture, pace
-from engine.config import OpsConfig
-from scripts import bench
-from scripts.bench import apex_rival, layer_cases, op_cases, timing
-from scripts.bench.op_cases import APEX, COMPILED, COPY, FOREACH_SGD, FUSED_SGD, LIGER, OURS, STOCK
-from scripts.bench.ops import OPS, Result, compare, print_result
-from scripts.bench.timing import Timing, Unavailable, Untimed, time_interleaved
+from halfstep.engine import capture, pace
+from halfstep.engine.config import OpsConfig
+from halfstep.scripts import bench
+from halfstep.scripts.bench import apex_rival, layer_cases, op_cases, timing
+from halfstep.scripts.bench.op_cases import APEX, COMPILED, COPY, FOREACH_SGD, FUSED_SGD, LIGER, OURS, STOCK
+from halfstep.scripts.bench.ops import OPS, Result, compare, print_result
+from halfstep.scripts.bench.timing import Timing, Unavailable, Untimed, time_interleaved
 from tests.support.apex import apex_from
 
 CPU = torch.device("cpu")
@@ -246,7 +246,7 @@ def test_the_command_reports_every_op_as_a_table_and_as_json(device, tmp_path, c
 
 def test_a_missing_apex_is_shown_and_a_failure_of_ours_sets_the_exit_code(monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "amp_C", None)
-    monkeypatch.setattr("ops.weighted_sum", None)
+    monkeypatch.setattr("halfstep.ops.weighted_sum", None)
     assert bench.main(["ops", *QUICK, "--ops", "weighted_sum", "--device", "cpu"]) == 1
     printed = " ".join(capsys.readouterr().out.split())
     assert f"{OURS}: failed:" in printed

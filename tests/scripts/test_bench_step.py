@@ -13,17 +13,17 @@ import torch
 import torch.distributed as dist
 from rich.console import Console
 
-from engine import capture
-from engine.world import World
-from scripts import bench
-from scripts.bench import step_rows, step_worker
-from scripts.bench.processes import kill_family
-from scripts.bench.step_heats import Outcome, Schedule, run_heats
-from scripts.bench.step_rows import ROWS, why_unavailable
-from scripts.bench.step_tables import Result, print_result
-from scripts.bench.step_worker import OUT_OF_TIME, Job, Reading, Worker
-from scripts.bench.timing import Stopped, Timing, Untimed
-from scripts.bench.workload import Workload
+from halfstep.engine import capture
+from halfstep.engine.world import World
+from halfstep.scripts import bench
+from halfstep.scripts.bench import step_rows, step_worker
+from halfstep.scripts.bench.processes import kill_family
+from halfstep.scripts.bench.step_heats import Outcome, Schedule, run_heats
+from halfstep.scripts.bench.step_rows import ROWS, why_unavailable
+from halfstep.scripts.bench.step_tables import Result, print_result
+from halfstep.scripts.bench.step_worker import OUT_OF_TIME, Job, Reading, Worker
+from halfstep.scripts.bench.timing import Stopped, Timing, Untimed
+from halfstep.scripts.bench.workload import Workload
 from tests.support.apex import apex_from
 from tests.support.runs import halfstep
 
@@ -176,7 +176,7 @@ def test_the_stock_loop_makes_no_broadcast_that_halfstep_is_spared(monkeypatch):
 
 
 def test_the_stock_resnext_is_ours():
-    from models import build_model
+    from halfstep.models import build_model
 
     with torch.device("meta"):
         models = step_rows._torchvision_model("resnext101_32x4d"), build_model("resnext101_32x4d", 1000)

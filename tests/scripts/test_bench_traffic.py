@@ -3,9 +3,9 @@ import json
 import pytest
 import torch
 
-from scripts import bench
-from scripts.bench.traffic_counter import OPTIMIZER, count_step
-from scripts.bench.workload import Workload
+from halfstep.scripts import bench
+from halfstep.scripts.bench.traffic_counter import OPTIMIZER, count_step
+from halfstep.scripts.bench.workload import Workload
 
 pytest.importorskip("triton")
 
@@ -48,7 +48,7 @@ def test_a_convolutions_backward_is_two_passes_and_partial_sums_count_both_ways(
     stock = cost_of(lambda: torch.ops.aten.convolution_backward(grad, x, weight, *settings))
     assert stock == (2 * (grad.nbytes + x.nbytes + weight.nbytes), 2)
 
-    from ops.kernels.pointwise import weight_gradient
+    from halfstep.ops.kernels.pointwise import weight_gradient
 
     ours = cost_of(lambda: [weight_gradient(grad, x, [128, 128, 64, 8, 3])])
     assert ours == (grad.nbytes + x.nbytes + (2 * 4 + 1) * 4 * weight.numel(), 2)  # four spans of 64 rows

@@ -6,19 +6,19 @@ import time
 import pytest
 import torch
 
-from engine import capture, world
-from engine.audit import Report
-from engine.errors import UserError
-from engine.graph import GraphedStep
-from engine.step import Learner
-from scripts import doctor
-from scripts.bench import apex_rival, conv, ops, step, traffic
-from scripts.bench.options import MODELS
-from scripts.bench.step_worker import OUT_OF_TIME
-from scripts.bench.timing import Untimed
-from scripts.bench.workload import batch_size_within
-from scripts.doctor import checks, command, plan
-from scripts.doctor.runner import Task, Verdict, run_tasks
+from halfstep.engine import capture, world
+from halfstep.engine.audit import Report
+from halfstep.engine.errors import UserError
+from halfstep.engine.graph import GraphedStep
+from halfstep.engine.step import Learner
+from halfstep.scripts import doctor
+from halfstep.scripts.bench import apex_rival, conv, ops, step, traffic
+from halfstep.scripts.bench.options import MODELS
+from halfstep.scripts.bench.step_worker import OUT_OF_TIME
+from halfstep.scripts.bench.timing import Untimed
+from halfstep.scripts.bench.workload import batch_size_within
+from halfstep.scripts.doctor import checks, command, plan
+from halfstep.scripts.doctor.runner import Task, Verdict, run_tasks
 from tests.support.apex import apex_from
 
 without_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="this machine has a GPU")
@@ -177,7 +177,7 @@ class TestChecks:
             assert checks.main(name, "cpu") == checks.SKIPPED_EXIT_CODE
 
     def test_a_gpu_without_triton_fails_the_kernels(self, monkeypatch):
-        monkeypatch.setattr("ops.backend._TRITON_INSTALLED", False)
+        monkeypatch.setattr("halfstep.ops.backend._TRITON_INSTALLED", False)
         with pytest.raises(checks.CheckFailure, match="portable form"):
             checks.check_kernels("fp16", torch.device("cuda"))
 

@@ -7,13 +7,13 @@ import torchvision
 from PIL import Image
 from safetensors.torch import load_file
 
-from data.augment import centre_crop
-from data.decode import Picture
-from engine.errors import UserError
-from engine.weights import Preprocessing, open_weights
-from engine.weights.description import to_timm_config
-from models import export as formats
-from scripts import export
+from halfstep.data.augment import centre_crop
+from halfstep.data.decode import Picture
+from halfstep.engine.errors import UserError
+from halfstep.engine.weights import Preprocessing, open_weights
+from halfstep.engine.weights.description import to_timm_config
+from halfstep.models import export as formats
+from halfstep.scripts import export
 from tests.support.weights import random_state, saved, timm_folder
 
 CLASSES = ["=blue", "grün", "red"]

@@ -12,15 +12,15 @@ import pytest
 from omegaconf import OmegaConf
 from PIL import Image
 
-from engine.cli import load_config
-from engine.errors import UserError
-from scripts.parity import main, report
-from scripts.parity.arms import Arm, as_override, settings_of
-from scripts.parity.findings import Question, conclude
-from scripts.parity.matching import Pair, pair_by_settings
-from scripts.parity.runs import DataSet, find_runs
-from scripts.parity.scoring import Marks
-from scripts.parity.study import LOCK_FILE, PLAN_FILE, Plan
+from halfstep.engine.cli import load_config
+from halfstep.engine.errors import UserError
+from halfstep.scripts.parity import main, report
+from halfstep.scripts.parity.arms import Arm, as_override, settings_of
+from halfstep.scripts.parity.findings import Question, conclude
+from halfstep.scripts.parity.matching import Pair, pair_by_settings
+from halfstep.scripts.parity.runs import DataSet, find_runs
+from halfstep.scripts.parity.scoring import Marks
+from halfstep.scripts.parity.study import LOCK_FILE, PLAN_FILE, Plan
 from tests.support.runs import ROOT, events_of, result_of, start, tiny_run, train
 
 BASELINE, CANDIDATE = "baseline_ops_reference", "candidate_ops_fused"
@@ -32,7 +32,7 @@ import sys
 
 if sys.orig_argv[1].endswith("train.py"):
     sys.path.insert(0, {str(ROOT)!r})
-    import ops
+    from halfstep import ops
 
     def uphill(*args, sound=ops.cross_entropy_with_hits, **kwargs):
         loss, hits = sound(*args, **kwargs)

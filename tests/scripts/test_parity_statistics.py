@@ -4,7 +4,15 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from scripts.parity.statistics import ALPHA, Sample, Verdict, alpha_at, decide, equivalence_p_value, seeds_needed
+from halfstep.scripts.parity.statistics import (
+    ALPHA,
+    Sample,
+    Verdict,
+    alpha_at,
+    decide,
+    equivalence_p_value,
+    seeds_needed,
+)
 
 MARGIN = 0.3
 TRIALS = 1000

@@ -6,10 +6,10 @@ import signal
 import pytest
 from PIL import Image
 
-from engine.cli import load_config, plain_errors
-from engine.errors import UserError
-from engine.evaluation import evaluate
-from scripts import predict
+from halfstep.engine.cli import load_config, plain_errors
+from halfstep.engine.errors import UserError
+from halfstep.engine.evaluation import evaluate
+from halfstep.scripts import predict
 from tests.support.runs import ROOT, start, train
 from tests.support.weights import hub_weights, random_state, timm_folder
 

@@ -9,7 +9,7 @@ from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property
 
-from ops.launch import record_launches
+from halfstep.ops.launch import record_launches
 
 TARGETS = {
     "sm_80": ("cuda", 80, 32),

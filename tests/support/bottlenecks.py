@@ -2,11 +2,11 @@
 
 import torch
 
-from engine.audit.run import randomise_norms
-from engine.convs.units import units_of
-from models.resnet import Architecture, ResNet
-from ops import FusedBatchNormAct, FusedMaxPool
-from ops.tiles import tiles_for
+from halfstep.engine.audit.run import randomise_norms
+from halfstep.engine.convs.units import units_of
+from halfstep.models.resnet import Architecture, ResNet
+from halfstep.ops import FusedBatchNormAct, FusedMaxPool
+from halfstep.ops.tiles import tiles_for
 
 # Its blocks are one of each kind: with a plain shortcut, with none, and strided.
 SMALL_RESNEXT = Architecture((2, 1, 1, 1), groups=4, group_width=4, stem_width=16)

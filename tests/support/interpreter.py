@@ -12,7 +12,7 @@ import pkgutil
 
 import torch
 
-import ops.kernels
+from halfstep.ops import kernels
 
 AVAILABLE = importlib.util.find_spec("triton") is not None and not torch.cuda.is_available()
 
@@ -20,8 +20,8 @@ AVAILABLE = importlib.util.find_spec("triton") is not None and not torch.cuda.is
 def load_kernels():
     if AVAILABLE:
         os.environ["TRITON_INTERPRET"] = "1"
-        for module in pkgutil.iter_modules(ops.kernels.__path__):
-            importlib.import_module(f"ops.kernels.{module.name}")
+        for module in pkgutil.iter_modules(kernels.__path__):
+            importlib.import_module(f"halfstep.ops.kernels.{module.name}")
         _patch_once_a_launch()
         _skip_unused_work()
     os.environ.pop("TRITON_INTERPRET", None)

@@ -1,8 +1,8 @@
 import torch
 
-from engine.cli import load_config
-from engine.step import Learner
-from engine.world import World
+from halfstep.engine.cli import load_config
+from halfstep.engine.step import Learner
+from halfstep.engine.world import World
 
 
 def make_learner(*overrides, device="cpu", world=None):

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-from data.batches import Batch
+from halfstep.data.batches import Batch
 
 ROOT = Path(__file__).parents[2]
 COLOURS = {"blue": (30, 30, 200), "green": (30, 200, 30), "red": (200, 30, 30)}
@@ -55,8 +55,8 @@ def tiny_run(root, folder):
 
 def train(*overrides):
     """Runs in this process, and returns the result."""
-    from engine.cli import load_config
-    from engine.run import run
+    from halfstep.engine.cli import load_config
+    from halfstep.engine.run import run
 
     return run(load_config(overrides))
 

@@ -7,9 +7,9 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from engine.errors import UserError
-from engine.weights import open_weights
-from models import build_model
+from halfstep.engine.errors import UserError
+from halfstep.engine.weights import open_weights
+from halfstep.models import build_model
 
 
 def random_state(name="resnet18", classes=3, seed=1):

@@ -1,7 +1,7 @@
 import torch
 from torch.optim.optimizer import Optimizer, required
 
-from .multi_tensor_apply import multi_tensor_applier
+from apex.multi_tensor_apply import multi_tensor_applier
 
 
 class FusedSGD(Optimizer):
