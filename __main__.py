@@ -3,7 +3,7 @@
 import importlib
 import sys
 
-from halfstep.engine.cli import plain_errors
+from halfstep.engine.config.cli import plain_errors
 
 COMMANDS = ("bench", "check-data", "doctor", "export", "pack", "parity", "predict")
 

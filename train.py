@@ -4,7 +4,7 @@ import hydra
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig
 
-from halfstep.engine.cli import job_config, plain_errors, register_with_hydra
+from halfstep.engine.config.cli import job_config, plain_errors, register_with_hydra
 
 register_with_hydra()
 
@@ -20,7 +20,7 @@ def train(settings: DictConfig) -> None:
 
         evaluate(config, HydraConfig.get().overrides.task)
     else:
-        from halfstep.engine.run import run
+        from halfstep.engine.training.run import run
 
         run(config)
 

@@ -1,1 +1,1 @@
-"""Hydra's config groups. Their schema is in engine/config.py."""
+"""Hydra's config groups. Their schema is in engine/config/__init__.py."""

@@ -17,8 +17,8 @@ from halfstep.data.decode import BadImage, decode
 from halfstep.data.errors import DataError
 from halfstep.data.index import Index, Split
 from halfstep.data.layouts import open_index
-from halfstep.engine.datasets import cache_folder
-from halfstep.engine.text import printable
+from halfstep.engine.loading.datasets import cache_folder
+from halfstep.engine.runtime.text import printable
 
 _CHUNK = 128
 _split: Split  # each worker's, handed over once

@@ -11,9 +11,9 @@ from typing import Any
 
 import torch
 
-from halfstep.engine.errors import UserError
-from halfstep.engine.files import atomic_write, to_json, write_text
-from halfstep.engine.text import printable
+from halfstep.engine.runtime.errors import UserError
+from halfstep.engine.runtime.files import atomic_write, to_json, write_text
+from halfstep.engine.runtime.text import printable
 from halfstep.engine.weights import Preprocessing
 from halfstep.engine.weights.description import to_timm_config
 from halfstep.engine.weights.files import METADATA_KEY, config_beside

@@ -10,8 +10,8 @@ from rich.progress import Progress
 from halfstep.data.cores import usable_cores
 from halfstep.data.layouts import open_index
 from halfstep.data.packing.pack import pack
-from halfstep.engine.datasets import cache_folder
-from halfstep.engine.text import printable
+from halfstep.engine.loading.datasets import cache_folder
+from halfstep.engine.runtime.text import printable
 
 
 def main(argv: list[str]) -> int:

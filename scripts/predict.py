@@ -13,11 +13,11 @@ from torch import Tensor, nn
 from halfstep.data.augment import centre_crop
 from halfstep.data.decode import BadImage, Picture
 from halfstep.data.indexing.names import is_image
-from halfstep.engine.errors import UserError
-from halfstep.engine.files import to_json
-from halfstep.engine.text import printable
+from halfstep.engine.runtime.distributed import join_world
+from halfstep.engine.runtime.errors import UserError
+from halfstep.engine.runtime.files import to_json
+from halfstep.engine.runtime.text import printable
 from halfstep.engine.weights import Preprocessing
-from halfstep.engine.world import join_world
 from halfstep.models.imagenet import english_name
 from halfstep.scripts.walk import walk
 from halfstep.scripts.weights_options import add_weights_options, open_chosen_weights, whole_number

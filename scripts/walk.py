@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from halfstep.data.indexing.survey import list_folder
-from halfstep.engine.errors import UserError
+from halfstep.engine.runtime.errors import UserError
 
 
 def walk(top: Path) -> Iterator[tuple[Path, list[str]]]:

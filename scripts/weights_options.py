@@ -5,7 +5,7 @@ import dataclasses
 import sys
 from collections.abc import Callable
 
-from halfstep.engine.settings import options_of
+from halfstep.engine.config.settings import options_of
 from halfstep.engine.weights import Preprocessing, Weights, open_weights
 
 

@@ -11,8 +11,8 @@ import zipfile
 import pytest
 import torch
 
-from halfstep.engine.cli import load_config
-from halfstep.engine.run_dir import RunDir
+from halfstep.engine.checkpoints.run_dir import RunDir
+from halfstep.engine.config.cli import load_config
 from tests.support.runs import ROOT, checkpoint_of, finish, free_port, halfstep, metrics_of, result_of, start, train
 
 

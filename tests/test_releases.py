@@ -7,7 +7,7 @@ import tarfile
 import pytest
 import torch
 
-from halfstep.engine.cli import load_config
+from halfstep.engine.config.cli import load_config
 from halfstep.engine.evaluation import evaluate
 from tests.support.runs import ROOT, checkpoint_of, finish, result_of, start, tiny_run, train
 

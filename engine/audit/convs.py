@@ -12,9 +12,9 @@ from halfstep.data.batches import Batch
 from halfstep.engine.audit.compare import Results
 from halfstep.engine.audit.layers import tap_layer
 from halfstep.engine.audit.registry import Record, audits
-from halfstep.engine.convs.units import Unit, units_of
-from halfstep.engine.precision import autocast
-from halfstep.engine.step import Learner
+from halfstep.engine.runtime.precision import autocast
+from halfstep.engine.train_step.conv_units import Unit, units_of
+from halfstep.engine.train_step.step import Learner
 from halfstep.ops.conv_norm import FEWEST_ROWS, every_nth_pixel
 from halfstep.ops.memory_layout import channels_last, rows_of
 from halfstep.ops.reference import BatchNormAct

@@ -11,7 +11,7 @@ from torch import Tensor
 from halfstep.data.batches import Batch
 from halfstep.engine.audit.compare import Results
 from halfstep.engine.audit.registry import Record, audits
-from halfstep.engine.step import Learner
+from halfstep.engine.train_step.step import Learner
 from halfstep.ops import reference
 from halfstep.ops.reference import BatchNormAct, MaxPool
 

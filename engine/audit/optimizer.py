@@ -10,8 +10,8 @@ from torch.optim.sgd import sgd
 from halfstep.data.batches import Batch
 from halfstep.engine.audit.compare import Results
 from halfstep.engine.audit.registry import EMA_RATE, Record, audits
-from halfstep.engine.moving_average import MovingAverage
-from halfstep.engine.step import Learner
+from halfstep.engine.train_step.moving_average import MovingAverage
+from halfstep.engine.train_step.step import Learner
 
 
 @audits("optimizer", kernels=["sgd"])

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from halfstep.data.batches import Batch
 from halfstep.engine.audit.compare import Results
-from halfstep.engine.step import Learner
+from halfstep.engine.train_step.step import Learner
 
 Record = Callable[[Results], None]
 Tap = Callable[[Learner, Batch, Record], None]

@@ -14,10 +14,10 @@ from halfstep.engine.audit import convs, layers, optimizer, scores  # noqa: F401
 from halfstep.engine.audit.compare import Finding, Results, compare
 from halfstep.engine.audit.registry import CHECKS, EMA_RATE
 from halfstep.engine.config import Config
-from halfstep.engine.convs.plan import ConvPlan
-from halfstep.engine.errors import UserError
-from halfstep.engine.step import Learner
-from halfstep.engine.world import World
+from halfstep.engine.runtime.distributed import World
+from halfstep.engine.runtime.errors import UserError
+from halfstep.engine.train_step.conv_plan import ConvPlan
+from halfstep.engine.train_step.step import Learner
 from halfstep.ops.backend import fall_back
 from halfstep.ops.launch import KernelBuildError
 

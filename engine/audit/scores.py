@@ -9,8 +9,8 @@ from torch import Tensor
 from halfstep.data.batches import Batch
 from halfstep.engine.audit.compare import Results
 from halfstep.engine.audit.registry import Record, audits
-from halfstep.engine.mixing import soft_labels
-from halfstep.engine.step import Learner
+from halfstep.engine.train_step.mixing import soft_labels
+from halfstep.engine.train_step.step import Learner
 
 
 @audits("loss", kernels=["cross_entropy"])

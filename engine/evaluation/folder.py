@@ -9,7 +9,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from halfstep.engine.config import Config
-from halfstep.engine.errors import UserError
+from halfstep.engine.runtime.errors import UserError
 
 _LOCK = ".eval.lock"  # it also marks the folder as an evaluation's
 _FILES_OF_A_RUN = ("checkpoints", "config.yaml", "metrics.jsonl", "result.json")

@@ -10,7 +10,7 @@ from halfstep.data.sampler import Request
 from halfstep.engine.evaluation.predictions import Predictions
 from halfstep.engine.evaluation.tables import Table
 from halfstep.engine.evaluation.validation_set import ValidationSet
-from halfstep.engine.text import printable
+from halfstep.engine.runtime.text import printable
 from halfstep.models.imagenet import english_name
 
 MAX_MISTAKES = 24

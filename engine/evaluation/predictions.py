@@ -12,13 +12,13 @@ from halfstep.data.batches import Batch
 from halfstep.data.loader import check_shared_memory, load_batches
 from halfstep.data.sampler import eval_requests
 from halfstep.engine.evaluation.validation_set import ValidationSet
-from halfstep.engine.inference import Inference
-from halfstep.engine.meter import Meter, Score
-from halfstep.engine.opset import OpSet
-from halfstep.engine.pace import paced
-from halfstep.engine.precision import DTYPES, autocast
-from halfstep.engine.transfer import Transfer
-from halfstep.engine.world import World
+from halfstep.engine.runtime.distributed import World
+from halfstep.engine.runtime.pace import paced
+from halfstep.engine.runtime.precision import DTYPES, autocast
+from halfstep.engine.runtime.transfer import Transfer
+from halfstep.engine.train_step.inference import Inference
+from halfstep.engine.train_step.meter import Meter, Score
+from halfstep.engine.train_step.opset import OpSet
 
 TOP = 5
 NO_CLASS = -1  # in place of a prediction, for a damaged image or a NaN

@@ -11,25 +11,25 @@ import torch
 from halfstep.data.batches import SyntheticImages
 from halfstep.data.sampler import Request
 from halfstep.engine.audit import audit
+from halfstep.engine.autotune.choose import choose_convs
 from halfstep.engine.config import Config
-from halfstep.engine.convs.choose import choose_convs
-from halfstep.engine.convs.plan import ConvPlan
-from halfstep.engine.diagnosis import explained_failures
-from halfstep.engine.errors import UserError
 from halfstep.engine.evaluation.folder import claim_folder
+from halfstep.engine.evaluation.output import report
 from halfstep.engine.evaluation.predictions import Predictions, predict_all
-from halfstep.engine.evaluation.report import report
 from halfstep.engine.evaluation.settings import follow_weights, given_keys
 from halfstep.engine.evaluation.validation_set import ValidationSet, open_validation_set
-from halfstep.engine.feed import worker_count
-from halfstep.engine.opset import OpSet
-from halfstep.engine.precision import DTYPES, is_emulated
-from halfstep.engine.summary import device_name
-from halfstep.engine.text import printable
-from halfstep.engine.transfer import Transfer
-from halfstep.engine.tuning import tune_process
+from halfstep.engine.loading.loaders import worker_count
+from halfstep.engine.reporting.summary import device_name
+from halfstep.engine.runtime.distributed import World, join_world
+from halfstep.engine.runtime.errors import UserError
+from halfstep.engine.runtime.precision import DTYPES, is_emulated
+from halfstep.engine.runtime.text import printable
+from halfstep.engine.runtime.transfer import Transfer
+from halfstep.engine.runtime.tuning import tune_process
+from halfstep.engine.train_step.conv_plan import ConvPlan
+from halfstep.engine.train_step.opset import OpSet
+from halfstep.engine.training.diagnosis import explained_failures
 from halfstep.engine.weights import Preprocessing, Weights, open_weights
-from halfstep.engine.world import World, join_world
 from halfstep.ops.backend import fall_back
 
 _AUDIT_IMAGES = 16

@@ -7,7 +7,7 @@ from typing import Any
 from omegaconf import OmegaConf
 
 from halfstep.engine.config import Config
-from halfstep.engine.errors import UserError
+from halfstep.engine.runtime.errors import UserError
 from halfstep.engine.weights import Preprocessing, Weights
 
 DEFAULT_BATCH = 64  # a rank's, for weights that bring none. The recipes' batches are meant for whole nodes.

@@ -11,8 +11,8 @@ import numpy as np
 
 from halfstep.engine.evaluation.predictions import NO_CLASS, Predictions
 from halfstep.engine.evaluation.validation_set import ValidationSet
-from halfstep.engine.files import write_text
-from halfstep.engine.text import printable, spreadsheet_cell
+from halfstep.engine.runtime.files import write_text
+from halfstep.engine.runtime.text import printable, spreadsheet_cell
 from halfstep.models.imagenet import english_name
 
 Cell = str | int | float | None

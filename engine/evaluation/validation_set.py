@@ -16,8 +16,8 @@ from halfstep.data.index import Index
 from halfstep.data.indexing.names import SYNSET, canonical
 from halfstep.data.layouts import open_index
 from halfstep.engine.config import DataConfig
-from halfstep.engine.datasets import cache_folder
-from halfstep.engine.errors import UserError
+from halfstep.engine.loading.datasets import cache_folder
+from halfstep.engine.runtime.errors import UserError
 from halfstep.engine.weights import Preprocessing, Weights
 from halfstep.models.imagenet import SYNSETS
 

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from halfstep.data.augment import MEAN, STD
-from halfstep.engine.errors import UserError
-from halfstep.engine.text import printable
+from halfstep.engine.runtime.errors import UserError
+from halfstep.engine.runtime.text import printable
 from halfstep.models.imagenet import english_name
 
 INTERPOLATIONS = ("bilinear", "bicubic")

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import torch
 
-from halfstep.engine.errors import UserError
+from halfstep.engine.runtime.errors import UserError
 from halfstep.engine.weights.description import Description, Preprocessing
 from halfstep.engine.weights.files import HUB_NAMES
 

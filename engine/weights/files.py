@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from safetensors import SafetensorError, safe_open
 
-from halfstep.engine import checkpoint
-from halfstep.engine.errors import UserError
+from halfstep.engine.checkpoints import checkpoint
+from halfstep.engine.runtime.errors import UserError
 from halfstep.engine.weights.description import Description, Preprocessing, from_timm_config
 
 HUB_NAMES = ("model.safetensors", "pytorch_model.bin")

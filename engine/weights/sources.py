@@ -4,9 +4,9 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from halfstep.engine.checkpoint import Checkpoint
-from halfstep.engine.errors import UserError
-from halfstep.engine.text import printable
+from halfstep.engine.checkpoints.checkpoint import Checkpoint
+from halfstep.engine.runtime.errors import UserError
+from halfstep.engine.runtime.text import printable
 from halfstep.engine.weights.description import Description, Preprocessing
 from halfstep.engine.weights.downloads import from_hub, from_torchvision
 from halfstep.engine.weights.files import is_checkpoint, read_file, weights_in

@@ -9,9 +9,9 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from halfstep.engine.convs.choose import choose_convs
-from halfstep.engine.tuning import tune_process
-from halfstep.engine.world import join_world
+from halfstep.engine.autotune.choose import choose_convs
+from halfstep.engine.runtime.distributed import join_world
+from halfstep.engine.runtime.tuning import tune_process
 from halfstep.models import ARCHITECTURES
 from halfstep.scripts.bench.options import MODELS, at_least, json_file
 from halfstep.scripts.bench.processes import SKIPPED_EXIT_CODE

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from halfstep.engine import checkpoint
+from halfstep.engine.checkpoints import checkpoint
 from halfstep.scripts.bench.job import Job
 from halfstep.scripts.bench.options import at_least
 

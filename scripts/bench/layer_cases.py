@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 from halfstep import ops
 from halfstep.data.augment import MEAN, STD
-from halfstep.engine.convs.units import Unit, units_of
-from halfstep.engine.precision import autocast
+from halfstep.engine.runtime.precision import autocast
+from halfstep.engine.train_step.conv_units import Unit, units_of
 from halfstep.models import build_model
 from halfstep.ops import reference
 from halfstep.ops.conv_norm import has_kernels

@@ -21,7 +21,7 @@ from halfstep.data.index import Split
 from halfstep.data.layouts import open_index
 from halfstep.data.loader import load_batches
 from halfstep.data.sampler import TrainSampler
-from halfstep.engine.errors import UserError
+from halfstep.engine.runtime.errors import UserError
 from halfstep.scripts.bench.options import at_least, json_file
 from halfstep.scripts.bench.report import describe_environment, print_environment, write_json
 from halfstep.scripts.bench.timing import Contender, Step, Timing, Unavailable, Untimed, time_interleaved

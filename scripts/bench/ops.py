@@ -12,8 +12,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from halfstep.engine.precision import DTYPES
-from halfstep.engine.world import World, join_world
+from halfstep.engine.runtime.distributed import World, join_world
+from halfstep.engine.runtime.precision import DTYPES
 from halfstep.ops.backend import backend_of
 from halfstep.scripts.bench import layer_cases, op_cases
 from halfstep.scripts.bench.op_cases import COMPILED, COPY, OURS, STOCK, Case

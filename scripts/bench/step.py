@@ -9,8 +9,8 @@ from functools import partial
 import torch
 from rich.console import Console
 
-from halfstep.engine.precision import DTYPES, is_emulated
-from halfstep.engine.world import World, join_world
+from halfstep.engine.runtime.distributed import World, join_world
+from halfstep.engine.runtime.precision import DTYPES, is_emulated
 from halfstep.models import ARCHITECTURES
 from halfstep.scripts.bench.options import MODELS, at_least, json_file
 from halfstep.scripts.bench.report import describe_environment, print_environment, write_json

@@ -10,14 +10,14 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from halfstep.data.augment import MEAN, STD
-from halfstep.engine.capture import recorder_for
+from halfstep.engine.autotune.choose import choose_convs
 from halfstep.engine.config import OpsConfig
-from halfstep.engine.convs.choose import choose_convs
-from halfstep.engine.precision import DTYPES, autocast
-from halfstep.engine.step import Learner
-from halfstep.engine.stepper import Stepper, under_ddp
-from halfstep.engine.tuning import keep_freed_memory, tune_process
-from halfstep.engine.world import World
+from halfstep.engine.runtime.capture import recorder_for
+from halfstep.engine.runtime.distributed import World
+from halfstep.engine.runtime.precision import DTYPES, autocast
+from halfstep.engine.runtime.tuning import keep_freed_memory, tune_process
+from halfstep.engine.train_step.step import Learner
+from halfstep.engine.train_step.stepper import Stepper, under_ddp
 from halfstep.models import ARCHITECTURES
 from halfstep.ops import apex
 from halfstep.scripts.bench import apex_rival

@@ -8,7 +8,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from halfstep.engine.world import World
+from halfstep.engine.runtime.distributed import World
 from halfstep.scripts.bench.step_heats import Outcome
 from halfstep.scripts.bench.step_rows import ABLATIONS, OURS, RIVALS, ROWS
 from halfstep.scripts.bench.timing import Timing, Untimed

@@ -13,8 +13,8 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from halfstep.engine.pace import peak_memory, seconds_for
-from halfstep.engine.world import World
+from halfstep.engine.runtime.distributed import World
+from halfstep.engine.runtime.pace import peak_memory, seconds_for
 from halfstep.scripts.bench.processes import kill_family
 from halfstep.scripts.bench.step_rows import ROWS, TrainingLoop
 from halfstep.scripts.bench.timing import WARMUP_CALLS, Stopped, Untimed

@@ -11,8 +11,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from halfstep.engine.errors import UserError
-from halfstep.engine.precision import DTYPES
+from halfstep.engine.runtime.errors import UserError
+from halfstep.engine.runtime.precision import DTYPES
 from halfstep.models import ARCHITECTURES
 from halfstep.scripts.bench.options import MODELS, at_least, json_file
 from halfstep.scripts.bench.report import describe_environment, write_json

@@ -10,8 +10,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from halfstep.data.batches import Batch
-from halfstep.engine.step import Learner
-from halfstep.engine.world import World
+from halfstep.engine.runtime.distributed import World
+from halfstep.engine.train_step.step import Learner
 from halfstep.ops.launch import Launch, record_launches
 from halfstep.scripts.bench.workload import CLASSES, LR, Workload
 

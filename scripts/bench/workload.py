@@ -5,10 +5,10 @@ from dataclasses import dataclass
 import torch
 
 from halfstep.data.batches import Batch
-from halfstep.engine.cli import load_config
 from halfstep.engine.config import Config
-from halfstep.engine.precision import DTYPES
-from halfstep.engine.world import World
+from halfstep.engine.config.cli import load_config
+from halfstep.engine.runtime.distributed import World
+from halfstep.engine.runtime.precision import DTYPES
 from halfstep.models import build_model
 
 CLASSES = 1000

@@ -20,15 +20,15 @@ import torch.multiprocessing
 from torch import Tensor
 
 from halfstep.data.batches import Batch
-from halfstep.engine import checkpoint
 from halfstep.engine.audit import audit
-from halfstep.engine.errors import UserError
-from halfstep.engine.graph import REPLAY_TOLERANCE, damped
-from halfstep.engine.step import Learner
-from halfstep.engine.stepper import Stepper
-from halfstep.engine.transfer import Transfer
-from halfstep.engine.tuning import tune_process
-from halfstep.engine.world import World, connect, join_world
+from halfstep.engine.checkpoints import checkpoint
+from halfstep.engine.runtime.distributed import World, connect, join_world
+from halfstep.engine.runtime.errors import UserError
+from halfstep.engine.runtime.transfer import Transfer
+from halfstep.engine.runtime.tuning import tune_process
+from halfstep.engine.train_step.graph import REPLAY_TOLERANCE, damped
+from halfstep.engine.train_step.step import Learner
+from halfstep.engine.train_step.stepper import Stepper
 from halfstep.ops.backend import backend_of
 from halfstep.scripts.bench import apex_rival
 from halfstep.scripts.bench.options import MODELS

@@ -12,8 +12,8 @@ from pathlib import Path
 import torch
 from rich.console import Console
 
-from halfstep.engine.errors import UserError
-from halfstep.engine.world import World, join_world
+from halfstep.engine.runtime.distributed import World, join_world
+from halfstep.engine.runtime.errors import UserError
 from halfstep.scripts.bench.options import at_least
 from halfstep.scripts.bench.report import describe_environment, print_environment
 from halfstep.scripts.bench.step_worker import OUT_OF_TIME

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from rich.text import Text
 
-from halfstep.engine.files import write_text
+from halfstep.engine.runtime.files import write_text
 from halfstep.scripts.doctor.runner import Verdict
 
 _COLOURS = {"passed": "green", "failed": "bold red", "skipped": "dim", "incomplete": "yellow"}

@@ -5,7 +5,7 @@ import os
 import shlex
 from pathlib import Path
 
-from halfstep.engine.errors import UserError
+from halfstep.engine.runtime.errors import UserError
 
 # 1 is any error and 2 is argparse's, so that a script never takes a crash for a verdict.
 EXIT_CODES = {"equivalent": 0, "different": 3, "inconclusive": 4}

@@ -9,10 +9,10 @@ from typing import Any
 
 from hydra.core.override_parser.types import Quote, QuotedString
 
-from halfstep.engine.cli import load_config
 from halfstep.engine.config import Config
-from halfstep.engine.errors import UserError
-from halfstep.engine.settings import flatten
+from halfstep.engine.config.cli import load_config
+from halfstep.engine.config.settings import flatten
+from halfstep.engine.runtime.errors import UserError
 
 Settings = dict[str, Any]  # by dotted key
 

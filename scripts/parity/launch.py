@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
-from halfstep.engine.errors import UserError
+from halfstep.engine.runtime.errors import UserError
 from halfstep.scripts.parity.arms import as_override
 from halfstep.scripts.parity.runs import is_finished
 

@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from halfstep.engine.files import atomic_write
+from halfstep.engine.runtime.files import atomic_write
 from halfstep.scripts.parity.findings import ArmFindings, Findings
 
 _COLOURS = {"baseline": "#0072b2", "candidate": "#d55e00"}  # distinct with any colour vision

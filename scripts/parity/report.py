@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Iterable, Sequence
 
-from halfstep.engine.text import printable, printable_lines
+from halfstep.engine.runtime.text import printable, printable_lines
 from halfstep.scripts.parity.findings import ArmFindings, Estimate, Findings
 from halfstep.scripts.parity.scoring import EVALUATOR
 

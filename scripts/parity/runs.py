@@ -12,7 +12,7 @@ from typing import Any
 import torch
 import yaml
 
-from halfstep.engine.errors import UserError
+from halfstep.engine.runtime.errors import UserError
 from halfstep.scripts.parity.arms import Settings, differing, settings_of
 from halfstep.scripts.walk import walk
 

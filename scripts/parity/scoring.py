@@ -11,15 +11,15 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from halfstep.data.batches import Batch
-from halfstep.engine.cli import load_config
 from halfstep.engine.config import Config
-from halfstep.engine.errors import UserError
-from halfstep.engine.feed import Feed
-from halfstep.engine.files import to_json, write_text
-from halfstep.engine.step import Learner
-from halfstep.engine.text import printable
-from halfstep.engine.tuning import tune_process
-from halfstep.engine.world import join_world
+from halfstep.engine.config.cli import load_config
+from halfstep.engine.loading.loaders import Feed
+from halfstep.engine.runtime.distributed import join_world
+from halfstep.engine.runtime.errors import UserError
+from halfstep.engine.runtime.files import to_json, write_text
+from halfstep.engine.runtime.text import printable
+from halfstep.engine.runtime.tuning import tune_process
+from halfstep.engine.train_step.step import Learner
 from halfstep.scripts.parity.arms import as_override, settings_of
 from halfstep.scripts.parity.runs import DataSet, Run
 

@@ -12,10 +12,10 @@ from pathlib import Path
 import torch
 
 from halfstep.engine.config import Config
-from halfstep.engine.errors import UserError
-from halfstep.engine.feed import Feed
-from halfstep.engine.files import to_json, write_text
-from halfstep.engine.world import World
+from halfstep.engine.loading.loaders import Feed
+from halfstep.engine.runtime.distributed import World
+from halfstep.engine.runtime.errors import UserError
+from halfstep.engine.runtime.files import to_json, write_text
 from halfstep.scripts.parity import launch
 from halfstep.scripts.parity.arms import Arm, has_fused_ops, settings_of
 from halfstep.scripts.parity.matching import Pair, departures, listed, pair_by_seed

@@ -9,10 +9,10 @@ import torch
 from halfstep.data.errors import DataError
 from halfstep.data.layouts import open_index
 from halfstep.data.packing.pack import pack
-from halfstep.engine.cli import load_config
-from halfstep.engine.feed import Feed
-from halfstep.engine.step import Learner
-from halfstep.engine.world import World
+from halfstep.engine.config.cli import load_config
+from halfstep.engine.loading.loaders import Feed
+from halfstep.engine.runtime.distributed import World
+from halfstep.engine.train_step.step import Learner
 from tests.support import layouts
 from tests.support.layouts import DATA, EXPECTED, LAYOUTS, SYNSETS, contents, flat, in_folders, tar, write
 from tests.support.runs import tiny_run

@@ -19,7 +19,7 @@ from halfstep.data.errors import DataError, WorkerDied
 from halfstep.data.layouts import open_index
 from halfstep.data.loader import check_shared_memory, load_batches
 from halfstep.data.sampler import TrainSampler, eval_requests
-from halfstep.engine.errors import UserError
+from halfstep.engine.runtime.errors import UserError
 from halfstep.scripts import check_data
 from tests.support.runs import train
 

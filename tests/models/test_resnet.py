@@ -3,7 +3,7 @@ import torch
 import torchvision
 from torchvision.models.resnet import Bottleneck
 
-from halfstep.engine.settings import options_of
+from halfstep.engine.config.settings import options_of
 from halfstep.models import ARCHITECTURES, build_model
 
 

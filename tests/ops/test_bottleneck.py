@@ -10,8 +10,8 @@ import torch
 import torch.distributed as dist
 import torch.multiprocessing
 
-from halfstep.engine.convs.units import units_of
-from halfstep.engine.precision import autocast
+from halfstep.engine.runtime.precision import autocast
+from halfstep.engine.train_step.conv_units import units_of
 from halfstep.ops import FusedBatchNormAct
 from halfstep.ops.launch import record_launches
 from tests.support import interpreter

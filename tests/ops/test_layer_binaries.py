@@ -5,7 +5,7 @@ import re
 import pytest
 import torch
 
-from halfstep.engine.precision import autocast
+from halfstep.engine.runtime.precision import autocast
 from halfstep.models import build_model
 from halfstep.ops import FusedBatchNormAct, FusedMaxPool, normalize_images
 from tests.support.binaries import assert_fit_every_target, compile_launches

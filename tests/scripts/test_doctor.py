@@ -6,11 +6,12 @@ import time
 import pytest
 import torch
 
-from halfstep.engine import capture, world
 from halfstep.engine.audit import Report
-from halfstep.engine.errors import UserError
-from halfstep.engine.graph import GraphedStep
-from halfstep.engine.step import Learner
+from halfstep.engine.runtime import capture
+from halfstep.engine.runtime import distributed as world
+from halfstep.engine.runtime.errors import UserError
+from halfstep.engine.train_step.graph import GraphedStep
+from halfstep.engine.train_step.step import Learner
 from halfstep.scripts import doctor
 from halfstep.scripts.bench import apex_rival, conv, ops, step, traffic
 from halfstep.scripts.bench.options import MODELS

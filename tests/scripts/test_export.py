@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 
 from halfstep.data.augment import centre_crop
 from halfstep.data.decode import Picture
-from halfstep.engine.errors import UserError
+from halfstep.engine.runtime.errors import UserError
 from halfstep.engine.weights import Preprocessing, open_weights
 from halfstep.engine.weights.description import to_timm_config
 from halfstep.models import export as formats

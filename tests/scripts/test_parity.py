@@ -12,8 +12,8 @@ import pytest
 from omegaconf import OmegaConf
 from PIL import Image
 
-from halfstep.engine.cli import load_config
-from halfstep.engine.errors import UserError
+from halfstep.engine.config.cli import load_config
+from halfstep.engine.runtime.errors import UserError
 from halfstep.scripts.parity import main, report
 from halfstep.scripts.parity.arms import Arm, as_override, settings_of
 from halfstep.scripts.parity.findings import Question, conclude

@@ -6,9 +6,9 @@ import signal
 import pytest
 from PIL import Image
 
-from halfstep.engine.cli import load_config, plain_errors
-from halfstep.engine.errors import UserError
+from halfstep.engine.config.cli import load_config, plain_errors
 from halfstep.engine.evaluation import evaluate
+from halfstep.engine.runtime.errors import UserError
 from halfstep.scripts import predict
 from tests.support.runs import ROOT, start, train
 from tests.support.weights import hub_weights, random_state, timm_folder

@@ -5,7 +5,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
-from halfstep.engine.capture import Recorder
+from halfstep.engine.runtime.capture import Recorder
 
 
 class TapeRecorder(Recorder):

@@ -1,8 +1,8 @@
 import torch
 
-from halfstep.engine.cli import load_config
-from halfstep.engine.step import Learner
-from halfstep.engine.world import World
+from halfstep.engine.config.cli import load_config
+from halfstep.engine.runtime.distributed import World
+from halfstep.engine.train_step.step import Learner
 
 
 def make_learner(*overrides, device="cpu", world=None):

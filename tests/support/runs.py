@@ -55,8 +55,8 @@ def tiny_run(root, folder):
 
 def train(*overrides):
     """Runs in this process, and returns the result."""
-    from halfstep.engine.cli import load_config
-    from halfstep.engine.run import run
+    from halfstep.engine.config.cli import load_config
+    from halfstep.engine.training.run import run
 
     return run(load_config(overrides))
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from halfstep.engine.errors import UserError
+from halfstep.engine.runtime.errors import UserError
 from halfstep.engine.weights import open_weights
 from halfstep.models import build_model
 

@@ -1,0 +1,93 @@
+"""Tries one unit on the device: each tile size is checked against fp64, then timed beside the layers."""
+
+import itertools
+from dataclasses import dataclass, field
+
+import torch
+
+from halfstep.data.cores import usable_cores
+from halfstep.engine.audit.compare import compare
+from halfstep.engine.audit.convs import three_ways
+from halfstep.engine.audit.run import MAX_IMAGES, without_autotuning
+from halfstep.engine.runtime.capture import Recorder
+from halfstep.engine.runtime.pace import seconds_for
+from halfstep.engine.runtime.precision import autocast
+from halfstep.engine.train_step.conv_units import Unit
+from halfstep.ops.backend import backend_of
+from halfstep.ops.launch import KernelBuildError, Launch, build_ahead, record_launches
+from halfstep.ops.tiles import Tiles, tiles_for
+
+WARMUP_CALLS, REPLAYS, ROUNDS = 2, 5, 3
+
+
+@dataclass
+class Trial:
+    """Times are in seconds."""
+
+    by_layers: float
+    fused: float | None = None  # with the fastest tiles, if any were right
+    tiles: Tiles | None = None
+    gate: float = 0.0  # what conv3 costs on top when no folded block follows to apply its ReLU
+    dropped: dict[str, str] = field(default_factory=dict)  # tile sizes, and why
+    is_final: bool = True  # not if a kernel failed to build, which may be put right before the next run
+
+    def __post_init__(self) -> None:
+        self.tiles = Tiles(*self.tiles) if self.tiles else None  # a cache gives a list
+
+
+def build_kernels(units: list[Unit], device: torch.device, images: int, dtype: torch.dtype) -> None:
+    """On all cores at once. Left to each trial's first launch, compiling would take far longer than the trials."""
+    if backend_of("conv", device) == "triton":
+        build_ahead(launches_of(units, tiles_for(device), images, dtype), usable_cores())
+
+
+def launches_of(units: list[Unit], candidates: list[Tiles], images: int, dtype: torch.dtype) -> list[Launch]:
+    with record_launches() as launches:
+        for unit in (each.copy() for each in units):
+            for layer in (unit.conv, unit.norm):
+                layer.to("meta")
+            inputs = unit.random_inputs(images, dtype)
+            for training, tiles in itertools.product((True, False), (None, *candidates)):
+                unit.norm.train(training)
+                unit.work(tiles, inputs, fork=True)()
+    return launches
+
+
+def try_unit(unit: Unit, images: int, dtype: torch.dtype, recorder: Recorder) -> Trial:
+    """In the mode that its norm is in: training is timed forward and backward, evaluation forward."""
+    device, inputs = unit.conv.weight.device, unit.random_inputs(images, dtype)
+    trial = Trial(clock(unit, None, inputs, recorder))
+    for tiles in tiles_for(device)[: 1 if unit.shape.kind == "stem" else None]:  # which has tiles of its own
+        try:
+            if fault := _fault_of(unit, tiles, [each[:MAX_IMAGES] for each in inputs]):
+                trial.dropped[str(tiles)] = fault
+                continue
+            seconds = clock(unit, tiles, inputs, recorder)
+        except KernelBuildError as error:
+            trial.dropped[str(tiles)], trial.is_final = str(error), False
+            continue
+        if trial.fused is None or seconds < trial.fused:
+            trial.fused, trial.tiles = seconds, tiles
+    if trial.fused and unit.shape.kind == "conv3" and unit.norm.training:
+        trial.gate = max(0.0, clock(unit, trial.tiles, inputs, recorder, fork=True) - trial.fused)
+    return trial
+
+
+def _fault_of(unit: Unit, tiles: Tiles, inputs: list[torch.Tensor]) -> str | None:
+    with without_autotuning():
+        with torch.no_grad(), autocast(inputs[0].device, inputs[0].dtype):
+            grad = torch.randn_like(unit.by_layers(inputs)[0])
+        backend = backend_of("conv", grad.device)
+        findings = [compare("conv", backend, results) for results in three_ways(unit, tiles, inputs, grad)]
+    worst = max(filter(None, findings), key=lambda finding: finding.load, default=None)
+    return str(worst) if worst and worst.load > 1 else None
+
+
+def clock(unit: Unit, tiles: Tiles | None, inputs: list[torch.Tensor], recorder: Recorder, fork: bool = False) -> float:
+    """As a graph's replay, since that is how it will run: launched from Python, the host would be timed instead."""
+    device, work = inputs[0].device, unit.work(tiles, inputs, fork)
+    with recorder.session():
+        for _ in range(WARMUP_CALLS):
+            work()
+        replay = recorder.record(work)
+    return min(seconds_for(replay, REPLAYS, device) for _ in range(ROUNDS)) / REPLAYS

@@ -1,0 +1,116 @@
+"""Between Hydra and the trainer: typed configs in, plain error messages out."""
+
+import difflib
+import os
+import re
+import select
+import signal
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from hydra import compose, initialize_config_module
+from hydra.core.config_store import ConfigStore
+from hydra.core.hydra_config import HydraConfig
+from hydra.errors import HydraException, MissingConfigException, OverrideParseException
+from hydra.types import RunMode
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
+
+from halfstep.data.errors import DataError
+from halfstep.engine.config import Config
+from halfstep.engine.config.settings import flatten, options_of, settle
+from halfstep.engine.runtime.errors import UserError
+from halfstep.engine.runtime.text import print_any_name, printable_lines
+
+_GROUPS = ("model", "ops", "precision", "data", "recipe", "experiment")
+
+
+def register_with_hydra() -> None:
+    ConfigStore.instance().store(name="schema", node=Config)
+    OmegaConf.register_new_resolver("sweep_dir", lambda run_dir: os.path.expanduser(run_dir or "runs"), replace=True)
+    OmegaConf.register_new_resolver("if_resnext", lambda name, yes, no: yes if "resnext" in name else no, replace=True)
+
+
+def load_config(overrides: Sequence[str] = ()) -> Config:
+    """The config that `train.py` would run with these overrides."""
+    register_with_hydra()
+    with initialize_config_module("halfstep.configs", version_base="1.3"):
+        return _typed(compose("config", list(overrides)))
+
+
+def job_config(settings: DictConfig) -> Config:
+    """The config of the job that Hydra is running."""
+    config, hydra = _typed(settings), HydraConfig.get()
+    if hydra.mode == RunMode.MULTIRUN and config.run.dir:
+        config.run.dir = str(Path(config.run.dir) / str(hydra.job.num))
+    return config
+
+
+def _typed(settings: DictConfig) -> Config:
+    # Merging again refuses a key that `+key=value` forced past the schema.
+    config = OmegaConf.to_object(OmegaConf.merge(Config, OmegaConf.to_container(settings)))
+    assert isinstance(config, Config)
+    return settle(config)
+
+
+@contextmanager
+def plain_errors() -> Iterator[None]:
+    """Ends the process with a message and no traceback when the user can put the cause right."""
+    os.environ["HYDRA_FULL_ERROR"] = "1"  # so that Hydra raises, and does not print and exit
+    print_any_name()
+    try:
+        try:
+            yield
+        finally:
+            sys.stdout.flush()  # here, where a closed pipe can still be told from a fault
+    except BrokenPipeError:
+        if not _reader_has_left():
+            raise
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes once more on its way out
+        sys.exit(128 + signal.SIGPIPE)
+    except (UserError, DataError) as error:
+        sys.exit(printable_lines(f"error: {error}"))
+    except (HydraException, OmegaConfBaseException) as error:
+        sys.exit(f"error: {_explain(error)}")
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+        sys.exit(130)
+
+
+def _reader_has_left() -> bool:
+    """As `head` does, once it has its lines."""
+    watch = select.poll()
+    watch.register(sys.stdout, select.POLLERR)
+    return bool(watch.poll(0))
+
+
+def _explain(error: BaseException) -> str:
+    if isinstance(error, OverrideParseException):
+        return (
+            f"cannot read '{error.override}'. Write KEY=VALUE, and quote a value with special characters twice: "
+            "\"data.root='photos (2)'\"."
+        )
+    if isinstance(error, MissingConfigException) and error.missing_cfg_file:
+        group, _, option = error.missing_cfg_file.partition("/")
+        if group in _GROUPS:
+            return f"there is no {group}={option}. Choose from {', '.join(options_of(group))}."
+    message = str(error).strip().splitlines()[0]
+    overridden = re.search(r"(?:override|overriding) '?\+*([\w.@/]+)", message)
+    cause = error.__cause__ or error
+    key = overridden[1] if overridden else getattr(cause, "full_key", None)
+    keys = [*flatten(Config()), *_GROUPS]
+    if key and key not in keys and (overridden or isinstance(cause, ConfigAttributeError | ConfigKeyError)):
+        return _unknown_key(key, keys)
+    if key and isinstance(cause, OmegaConfBaseException):
+        return f"bad value for {key}. {str(cause).splitlines()[0]}."
+    return " ".join(str(error).split())
+
+
+def _unknown_key(key: str, keys: list[str]) -> str:
+    same_name = [known for known in keys if key.split(".")[-1] == known.split(".")[-1] and "recipe." not in known]
+    inside = [known for known in keys if known.startswith(f"{key}.")]
+    guesses = inside or same_name or difflib.get_close_matches(key, keys, n=2)
+    hint = f"Did you mean {' or '.join(guesses)}?" if guesses else "--help lists them all."
+    return f"there is no setting '{key}'. {hint}"

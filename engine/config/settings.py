@@ -1,0 +1,155 @@
+"""Checks a configuration, and works out the values that it leaves unset."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from halfstep.engine.config import Config, OpsConfig
+from halfstep.engine.config.recipe import MIN_IMAGE_SIZE, follow_recipe
+from halfstep.engine.runtime.errors import UserError
+
+Rule = tuple[Callable[[Any], bool], str]  # a test, and what it asks for
+
+CONFIGS = Path(__file__).parents[2] / "configs"
+
+
+def options_of(group: str) -> list[str]:
+    return sorted(path.stem for path in (CONFIGS / group).glob("*.yaml"))
+
+
+def _one_of(*choices: str) -> Rule:
+    return (lambda value: value in choices), f"one of {', '.join(choices)}"
+
+
+def _at_least(lowest: float) -> Rule:
+    return (lambda value: lowest <= value < math.inf), f"{lowest} or more"
+
+
+_POSITIVE: Rule = (lambda value: 0 < value < math.inf), "more than 0"
+_FRACTION: Rule = (lambda value: 0 <= value <= 1), "between 0 and 1"
+_EPOCH_LIST: Rule = (lambda values: all(0 < value < math.inf for value in values)), "a list of epochs, such as [30,60]"
+_EPOCH_RANGE: Rule = (lambda ends: len(ends) == 2 and 0 <= ends[0] <= ends[1] < math.inf), "two epochs, such as [23,27]"
+
+_RULES: dict[str, Rule] = {
+    **{f"{group}.name": _one_of(*options_of(group)) for group in ("model", "precision", "data")},
+    **{f"ops.{op}": _one_of(*options_of("ops")) for op in vars(OpsConfig())},
+    "ops.conv": _one_of("auto", "fused", "reference"),
+    "precision.min_scale": _POSITIVE,
+    "precision.max_scale": ((lambda value: 0 < value <= 2**64), "more than 0 and at most 2^64"),
+    "precision.max_skips": _at_least(1),
+    "precision.growth_interval": _at_least(1),
+    "data.image_size": _at_least(MIN_IMAGE_SIZE),
+    "data.start_size": _at_least(MIN_IMAGE_SIZE),
+    "data.rise_epochs": _EPOCH_RANGE,
+    "recipe.rise_epochs": _EPOCH_RANGE,
+    **{f"recipe.{size}": _at_least(1) for size in ("image_size", "start_size", "eval_size", "eval_resize")},
+    "data.eval_size": _at_least(8),
+    "data.eval_resize": _at_least(8),
+    "data.workers": _at_least(0),
+    "data.holdout": ((lambda share: 0 < share < 1), "more than 0 and less than 1"),
+    "data.max_damaged": _FRACTION,
+    "data.synthetic.num_classes": _at_least(1),
+    "data.synthetic.train_images": _at_least(1),
+    "data.synthetic.val_images": _at_least(1),
+    "recipe.epochs": _at_least(1),
+    "recipe.batch_size": _at_least(1),
+    "recipe.lr": _POSITIVE,
+    "recipe.warmup_epochs": _at_least(0),
+    "recipe.milestones": _EPOCH_LIST,
+    "train.epochs": _at_least(1),
+    "train.batch_size": _at_least(1),
+    "train.accumulate": _at_least(1),
+    "train.max_steps": _at_least(1),
+    "train.label_smoothing": _FRACTION,
+    "optim.lr": _at_least(0),
+    "optim.schedule": _one_of("step", "cosine", "one_cycle"),
+    "optim.name": _one_of("sgd", "adamw"),
+    "optim.milestones": _EPOCH_LIST,
+    "optim.gamma": _FRACTION,
+    "optim.warmup_epochs": _at_least(0),
+    "optim.warmup_from": _FRACTION,
+    "optim.momentum": ((lambda value: 0 <= value < 1), "0 or more, and less than 1"),
+    "optim.weight_decay": _at_least(0),
+    "optim.norm_weight_decay": _at_least(0),
+    "optim.max_grad_norm": _POSITIVE,
+    "augment.min_area": ((lambda share: 0 < share <= 1), "more than 0 and at most 1"),
+    "augment.policy": _one_of("none", "trivial", "rand"),
+    "augment.erasing": _FRACTION,
+    "augment.repeats": _at_least(1),
+    "augment.mixup": _at_least(0),
+    "augment.cutmix": _at_least(0),
+    "ema.decay": ((lambda decay: 0 <= decay < 1), "0 or more, and less than 1"),
+    "ema.every_steps": _at_least(1),
+    "audit.every_steps": _at_least(1),
+    "log.every_steps": _at_least(1),
+    "profile.steps": ((lambda steps: len(steps) == 2 and 1 <= steps[0] <= steps[1]), "[FIRST,LAST], such as [20,22]"),
+    "checkpoint.every_steps": _at_least(1),
+    "checkpoint.every_minutes": _POSITIVE,
+    "run.time_limit_minutes": _POSITIVE,
+    "mode": _one_of("train", "eval"),
+    "device": _one_of("auto", "cuda", "cpu"),
+    "seed": ((lambda value: 0 <= value < 2**63), "between 0 and 2^63"),
+}
+
+
+def flatten(config: Config | dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Every value under its dotted key."""
+    flat: dict[str, Any] = {}
+    for key, value in (config if isinstance(config, dict) else dataclasses.asdict(config)).items():
+        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
+    return flat
+
+
+def settle(config: Config) -> Config:
+    """Checks `config` and completes it in place, so that the saved copy says what the run really used."""
+    for key, value in flatten(config).items():
+        if value is not None and key in _RULES and not _RULES[key][0](value):
+            raise UserError(f"{key}={value} is not allowed: it must be {_RULES[key][1]}.")
+    follow_recipe(config)
+    _check_sizes(config)
+    _check_combinations(config)
+    return config
+
+
+def _check_sizes(config: Config) -> None:
+    data = config.data
+    assert data.eval_resize
+    assert data.eval_size
+    if (data.start_size or 0) > data.image_size:
+        raise UserError(
+            f"data.start_size={data.start_size} is what the crops rise from. Make it {data.image_size} or less."
+        )
+    if data.eval_resize < data.eval_size and config.mode == "train":  # an evaluation's crop comes with its weights
+        raise UserError(
+            f"data.eval_resize={data.eval_resize} is smaller than the crop taken from it. "
+            f"Raise it to {data.eval_size} or more, or lower data.eval_size."
+        )
+
+
+def _check_combinations(config: Config) -> None:
+    data = config.data
+    reads_root = data.name in ("folder", "imagenet")
+    if reads_root and not data.root:
+        raise UserError(f"data={data.name} needs to know where the images are. Add data.root=PATH.")
+    if data.root and not reads_root:
+        raise UserError(f"data={data.name} does not read data.root. To train on {data.root}, add data=folder.")
+    if config.cuda_graph and (config.ops.optimizer, config.optim.name) != ("fused", "sgd"):
+        raise UserError("cuda_graph=true needs ops.optimizer=fused and optim.name=sgd. Leave cuda_graph unset.")
+    if config.cuda_graph and config.train.sync_batch_norm:
+        raise UserError("cuda_graph=true would put train.sync_batch_norm's all-reduces in the graph. Drop one of them.")
+    if config.train.compress_gradients and not config.precision.loss_scaling:
+        raise UserError(
+            "train.compress_gradients=true needs a loss scale to keep gradients in range. Use precision=fp16."
+        )
+    precision = config.precision
+    if not precision.min_scale <= precision.initial_scale <= precision.max_scale:
+        raise UserError(
+            f"precision.initial_scale={precision.initial_scale:g} must lie between precision.min_scale="
+            f"{precision.min_scale:g} and precision.max_scale={precision.max_scale:g}."
+        )
+    if config.mode == "train" and not config.model.weights and (config.model.freeze_backbone or config.model.use_ema):
+        raise UserError("model.freeze_backbone and model.use_ema need weights to start from. Add model.weights=PATH.")
+    if config.optim.nesterov and config.optim.momentum == 0:
+        raise UserError("optim.nesterov=true needs momentum. Set optim.momentum above 0.")

@@ -1,0 +1,92 @@
+"""Everything that a run tells its user. Only rank 0 speaks."""
+
+from pathlib import Path
+
+from torch import Tensor
+
+from halfstep.engine.audit import Report
+from halfstep.engine.config import Config
+from halfstep.engine.reporting.console import RunProgress
+from halfstep.engine.reporting.records import Records
+from halfstep.engine.train_step.meter import Score
+
+
+class Reporter:
+    """The silent reporter of the other ranks."""
+
+    def say(self, line: str) -> None: ...
+
+    def first_batch(self, pixels: Tensor) -> None: ...
+
+    def step_done(self) -> None: ...
+
+    def trained(self, step: int, scalars: dict[str, float]) -> None: ...
+
+    def evaluated(self, step: int, score: Score, ema: Score | None) -> None: ...
+
+    def audited(self, step: int, report: Report, *, is_first: bool = False) -> None: ...
+
+    def damaged(self, faults: list[str], outcome: str) -> None: ...
+
+    def curve_lengths(self) -> dict[str, int]:
+        return {}
+
+    def close(self) -> None: ...
+
+
+class MainReporter(Reporter):
+    def __init__(
+        self, folder: Path, config: Config, steps: range, steps_per_epoch: int, curves: dict[str, int]
+    ) -> None:
+        self._epochs, self._steps_per_epoch = config.train.epochs, steps_per_epoch
+        self._records = Records(folder, config, curves)
+        self._progress = RunProgress(steps)
+
+    def say(self, line: str) -> None:
+        self._progress.say(line)
+
+    def first_batch(self, pixels: Tensor) -> None:
+        self._records.add_images(pixels)
+
+    def step_done(self) -> None:
+        self._progress.advance()
+
+    def trained(self, step: int, scalars: dict[str, float]) -> None:
+        self._records.add_scalars(step, step / self._steps_per_epoch, scalars)
+        self._progress.show(
+            step,
+            f"{self._epoch(step)}  loss {scalars['train/loss']:.3f}  top-1 {scalars['train/top1']:.1f}%  "
+            f"{scalars['perf/ips']:,.0f} images/s",
+        )
+
+    def evaluated(self, step: int, score: Score, ema: Score | None) -> None:
+        self._records.add_scalars(
+            step, step / self._steps_per_epoch, score.scalars("val") | (ema.scalars("val_ema") if ema else {})
+        )
+        self.say(
+            f"{self._epoch(step)}  validation: loss {score.loss:.3f}  top-1 {score.top1:.2f}%  top-5 {score.top5:.2f}%"
+            + (f"  EMA top-1 {ema.top1:.2f}%" if ema else "")
+        )
+
+    def audited(self, step: int, report: Report, *, is_first: bool = False) -> None:
+        if step == 0 or not is_first:  # the step that a run resumes at may have its point already
+            self._records.add_scalars(step, step / self._steps_per_epoch, report.scalars())
+        if report.unproven:
+            self.say(f"audit  inconclusive at step {step}: only zeros or overflows for {', '.join(report.unproven)}")
+        elif is_first:
+            shares = ", ".join(f"{op} {worst.load:.0%}" for op, worst in sorted(report.worst().items()))
+            self.say(f"audit  passed {len(report.findings)} comparisons with fp64. Share of each limit used: {shares}")
+
+    def damaged(self, faults: list[str], outcome: str) -> None:
+        for fault in faults:
+            self.say(f"warning: damaged and {outcome}: {fault}")
+
+    def curve_lengths(self) -> dict[str, int]:
+        return self._records.lengths()
+
+    def close(self) -> None:
+        self._progress.close()
+        self._records.close()
+
+    def _epoch(self, step: int) -> str:
+        return f"epoch {(step - 1) // self._steps_per_epoch + 1}/{self._epochs}"

@@ -1,0 +1,143 @@
+"""The ranks of a job and the device that each one uses."""
+
+import atexit
+import functools
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from halfstep.data.cores import usable_cores
+from halfstep.data.errors import DataError
+from halfstep.engine.runtime.errors import UserError
+from halfstep.engine.runtime.rendezvous import fresh_store
+
+T = TypeVar("T")
+
+_DEVICE_FILES = Path("/dev")
+
+
+@dataclass(frozen=True)
+class World:
+    device: torch.device
+    rank: int = 0
+    size: int = 1
+    local_size: int = 1  # the ranks on this node
+    hosts: Any = None  # a gloo group, over which the ranks' hosts can talk without waiting for their devices
+
+    @property
+    def is_main(self) -> bool:
+        return self.rank == 0
+
+    @property
+    def cores(self) -> int:
+        """This rank's share of the cores that the job may use."""
+        return max(1, usable_cores() // self.local_size)
+
+    def sum_(self, tensor: torch.Tensor) -> torch.Tensor:
+        if self.size > 1:
+            dist.all_reduce(tensor)
+        return tensor
+
+    def broadcast_(self, tensor: torch.Tensor) -> None:
+        if self.size > 1:
+            dense = tensor.contiguous()
+            dist.broadcast(dense, 0)
+            tensor.copy_(dense)
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's `value`, in rank order."""
+        values = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value, self.hosts)
+        return values
+
+    def highest(self, *values: int) -> list[int]:
+        """Each value's maximum over the ranks."""
+        if self.size == 1:
+            return list(values)
+        agreed = torch.tensor(values, dtype=torch.int64)
+        dist.all_reduce(agreed, dist.ReduceOp.MAX, self.hosts)
+        return agreed.tolist()
+
+    @contextmanager
+    def left_cleanly(self) -> Iterator[None]:
+        """After a failure the group is not torn down, since NCCL would wait for ranks that may never come."""
+        try:
+            yield
+        except (Exception, KeyboardInterrupt):
+            atexit.unregister(dist.destroy_process_group)
+            raise
+
+    def on_main(self, action: Callable[[], T]) -> T:
+        """Runs `action` on rank 0. Every rank gets its result, or its complaint."""
+        if self.size == 1:
+            return action()
+        outcome: list[Any] = [None]
+        if self.is_main:
+            try:
+                outcome[0] = action()
+            except (UserError, DataError) as error:
+                outcome[0] = error
+        dist.broadcast_object_list(outcome, group=self.hosts)
+        if isinstance(outcome[0], Exception):
+            raise outcome[0]
+        return outcome[0]
+
+
+def join_world(device_setting: str) -> World:
+    """Picks this process's device and, under torchrun, joins the other ranks."""
+    device = _pick_device(device_setting, int(os.environ.get("LOCAL_RANK", 0)))
+    size = int(os.environ.get("WORLD_SIZE", 1))
+    if size == 1:
+        return World(device)
+    try:
+        hosts = connect(device)
+    except RuntimeError as error:
+        if "gloo" not in str(error).lower():
+            raise
+        raise UserError(
+            f"the ranks cannot reach each other over gloo: {str(error).splitlines()[0]}\n"
+            "Set GLOO_SOCKET_IFNAME to the network interface that joins the nodes."
+        ) from error
+    return World(device, dist.get_rank(), size, int(os.environ.get("LOCAL_WORLD_SIZE", 1)), hosts)
+
+
+@functools.cache  # the jobs of a sweep share their groups
+def connect(device: torch.device) -> Any:
+    if not dist.is_initialized():
+        on_gpu = device.type == "cuda"
+        store, rank, size = fresh_store()
+        dist.init_process_group(
+            "nccl" if on_gpu else "gloo", store=store, rank=rank, world_size=size, device_id=device if on_gpu else None
+        )
+        atexit.register(dist.destroy_process_group)
+    return dist.new_group(backend="gloo")
+
+
+def _pick_device(setting: str, local_rank: int) -> torch.device:
+    if setting == "cpu":
+        return torch.device("cpu")
+    if not torch.cuda.is_available():
+        if setting == "auto" and not _machine_has_gpu():
+            return torch.device("cpu")
+        built_for_gpu = torch.version.cuda or torch.version.hip
+        fix = "Check the driver (nvidia-smi, rocm-smi)" if built_for_gpu else "Install a CUDA or ROCm build of torch"
+        raise UserError(f"torch {torch.__version__} cannot use a GPU here. {fix}, or set device=cpu.")
+    if local_rank >= (count := torch.cuda.device_count()):
+        raise UserError(f"this node has more ranks than its {count} GPUs. Set --nproc-per-node={count}.")
+    if torch.version.hip:  # or MIOpen transposes around every channels-last convolution. It is read at the first one
+        os.environ.setdefault("PYTORCH_MIOPEN_SUGGEST_NHWC", "1")
+    torch.cuda.set_device(local_rank)
+    return torch.device("cuda", local_rank)
+
+
+def _machine_has_gpu() -> bool:
+    if any(os.environ.get(f"{vendor}_VISIBLE_DEVICES") in ("", "-1") for vendor in ("CUDA", "HIP", "ROCR")):
+        return False  # hidden on purpose
+    return any(_DEVICE_FILES.glob("nvidia[0-9]*")) or (_DEVICE_FILES / "kfd").exists()

@@ -1,0 +1,1 @@
+"""One training step: its ops, its optimizer and its graph."""

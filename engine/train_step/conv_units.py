@@ -1,0 +1,137 @@
+"""The pieces of a network that have a fused form, each runnable alone: to be checked, timed and benchmarked."""
+
+import copy
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal, cast
+
+import torch
+from torch import Tensor, nn
+
+from halfstep.engine.runtime.precision import autocast
+from halfstep.models.resnet import Bottleneck, ResNet
+from halfstep.ops import FusedBatchNormAct, FusedMaxPool, conv_norm
+from halfstep.ops.bottleneck import as_fork, stem
+from halfstep.ops.conv_norm import Handoff, every_nth_pixel
+from halfstep.ops.reference import BatchNormAct, MaxPool
+from halfstep.ops.tiles import Tiles
+
+Kind = Literal["stem", "conv1", "conv2", "conv3", "shortcut"]
+GROUP_WIDTHS = (4, 8, 16, 32, 64)
+
+
+@dataclass(frozen=True)
+class Shape:
+    kind: Kind
+    inputs: int
+    outputs: int
+    size: int  # of the input, in pixels
+    stride: int = 1  # for conv1, the shortcut's
+    groups: int = 1
+    gated: bool = False  # whether conv1's backward applies the ReLU of the block before
+
+    def __str__(self) -> str:
+        extras = f", stride {self.stride}" * (self.stride > 1) + f", {self.groups} groups" * (self.groups > 1)
+        return f"{self.kind} {self.inputs}→{self.outputs} at {self.size} px{extras}"
+
+
+@dataclass(frozen=True)
+class Unit:
+    """A convolution with its norm. The stem is its norm and its pool, and its convolution is not run."""
+
+    shape: Shape
+    conv: nn.Conv2d
+    norm: BatchNormAct
+
+    def copy(self, norm: Callable[..., BatchNormAct] = FusedBatchNormAct) -> "Unit":
+        """With layers of its own, and a norm of this kind."""
+        conv = copy.deepcopy(self.conv)
+        twin = norm(self.shape.outputs, relu=self.norm.relu).to(conv.weight.device)
+        twin.load_state_dict(self.norm.state_dict())
+        return replace(self, conv=conv, norm=twin)
+
+    @property
+    def weights(self) -> list[Tensor]:
+        return [self.norm.weight, self.norm.bias] + [self.conv.weight] * (self.shape.kind != "stem")
+
+    def random_inputs(self, images: int, dtype: torch.dtype) -> list[Tensor]:
+        """The input, and for conv3 the residual."""
+        shape = self.shape
+        widths = [shape.inputs, shape.outputs] if shape.kind == "conv3" else [shape.inputs]
+        size, device = (images, shape.size, shape.size), self.conv.weight.device
+        noise = [torch.randn(*size, width, dtype=dtype, device=device).permute(0, 3, 1, 2) for width in widths]
+        return noise if shape.kind == "stem" else [each.relu_() for each in noise]
+
+    def gates_of(self, x: Tensor) -> Tensor | None:
+        """As a folded block would have left them beside its output `x`."""
+        if not self.shape.gated:
+            return None
+        closed = (x <= 0).permute(0, 2, 3, 1).reshape(-1, x.shape[1] // 8, 8).to(torch.uint8)
+        return (closed << torch.arange(8, dtype=torch.uint8, device=x.device)).sum(2, dtype=torch.uint8)
+
+    def fused(self, tiles: Tiles, inputs: Sequence[Tensor], gates: Tensor | None, fork: bool) -> Sequence[Tensor]:
+        """The outputs. A shortcut is given only the pixels that it reads. conv3 hands off, unless it is to `fork`."""
+        x, kind = inputs[0], self.shape.kind
+        if kind == "stem":
+            return as_fork(stem(self.norm, FusedMaxPool(), x, fused=True))[: 1 + fork]
+        (layer,) = conv_norm.conv_norms([(self.conv, self.norm, tiles)], x.dtype)
+        if kind == "conv1":
+            return conv_norm.pointwise(layer, Handoff(x, gates), self.shape.stride)
+        if kind == "conv2":
+            return [conv_norm.grouped(layer, x)]
+        output = conv_norm.folded(layer, *inputs, relu=self.norm.relu)
+        return output.fork() if fork and kind == "conv3" else [output.values]
+
+    def by_layers(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+        """The same work as `ops.conv=reference` does it, where it is conv3's norm that adds the fork's gradients."""
+        if self.shape.kind == "stem":
+            pool = FusedMaxPool() if isinstance(self.norm, FusedBatchNormAct) else MaxPool()
+            return pool(self.norm(inputs[0]), fork=True)
+        outputs = self.norm(self.conv(inputs[0]), *inputs[1:], fork=True)
+        return outputs if self.shape.kind == "conv3" else outputs[:1]
+
+    def work(self, tiles: Tiles | None, inputs: Sequence[Tensor], fork: bool = False) -> Callable[[], Any]:
+        """A pass forward and, in training, backward: fused with these tiles, or by layers with none."""
+        x, training = inputs[0], self.norm.training
+        gates, grads = self.gates_of(x) if tiles else None, list[Tensor]()
+        if tiles and self.shape.kind == "shortcut":
+            inputs = [every_nth_pixel(x, self.shape.stride)]
+        leaves = [each.detach().requires_grad_(training) for each in inputs]
+
+        def run() -> Any:
+            with autocast(x.device, x.dtype), torch.set_grad_enabled(training):
+                outputs = self.fused(tiles, leaves, gates, fork) if tiles else self.by_layers(leaves)
+            if not training:
+                return outputs
+            if not grads:
+                grads.extend(torch.randn_like(each, memory_format=torch.channels_last) for each in outputs)
+            return torch.autograd.grad(outputs, [*leaves, *self.weights], grads)
+
+        return run
+
+
+def units_of(model: ResNet, image_size: int) -> dict[str, Unit]:
+    """Those that the kernels suit, in the network's order, under the names that `ResNet.use_kernels` takes."""
+    size, width = _shrunk(image_size, 2), model.bn1.num_features
+    units = {"bn1": Unit(Shape("stem", width, width, size), model.conv1, model.bn1)}
+    size, gated = _shrunk(size, 2), False
+    for name, block in model.named_modules():
+        if not isinstance(block, Bottleneck):
+            continue
+        inputs, width, outputs = block.conv1.in_channels, block.conv2.in_channels, block.conv3.out_channels
+        stride, groups = block.conv2.stride[0], block.conv2.groups
+        if groups > 1 and width / groups in GROUP_WIDTHS and width % 16 == 0:
+            units[f"{name}.conv2"] = Unit(Shape("conv2", width, width, size, stride, groups), block.conv2, block.bn2)
+        if folds := not any(channels % 16 for channels in (inputs, width, outputs)):
+            first = Shape("conv1", inputs, width, size, stride, gated=gated)
+            units[f"{name}.conv1"] = Unit(first, block.conv1, block.bn1)
+            units[f"{name}.conv3"] = Unit(Shape("conv3", width, outputs, _shrunk(size, stride)), block.conv3, block.bn3)
+            if isinstance(block.downsample, nn.Sequential):
+                conv, norm = cast(tuple[nn.Conv2d, BatchNormAct], block.downsample)
+                units[f"{name}.downsample.0"] = Unit(Shape("shortcut", inputs, outputs, size, stride), conv, norm)
+        size, gated = _shrunk(size, stride), folds
+    return units
+
+
+def _shrunk(size: int, stride: int) -> int:
+    return -(-size // stride)

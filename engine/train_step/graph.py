@@ -1,0 +1,145 @@
+"""The whole training step as a graph: forward, loss, metrics, backward and update.
+
+With several ranks it is three graphs: up to the middle of backward, the rest of backward, and the update. Each half's
+gradients are all-reduced as soon as its graph is queued. Capturing NCCL would need its error handling off, and hangs at
+teardown.
+"""
+
+from collections.abc import Sequence
+from contextlib import nullcontext
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from halfstep.data.batches import Batch
+from halfstep.engine.runtime import capture
+from halfstep.engine.runtime.capture import Work
+from halfstep.engine.train_step.flat_gradients import FlatGradients
+from halfstep.engine.train_step.split_backward import SplitBackward
+from halfstep.engine.train_step.step import Learner
+from halfstep.models import ResNet
+
+# cuDNN's atomics let two eager steps differ by a percent or so. A frozen input shows as tens of percent.
+REPLAY_TOLERANCE = 0.1
+# That holds only with the residual branches damped: a deep, fresh network amplifies a last bit past any tolerance.
+# At zero they would get no gradient, which hides a fault in them.
+DAMPED_GAMMA = 0.1
+
+
+class _Trial(NamedTuple):
+    batches: Sequence[Batch]
+    lr: float
+    number: int  # of the step, which sets how its images are mixed
+    ema_rate: float
+    loss_scale: float
+
+
+class GraphedStep:
+    def __init__(self, learner: Learner) -> None:
+        self.learner = learner
+        world, compress = learner.world, learner.config.train.compress_gradients
+        self._recorder = capture.recorder_for(world.device)
+        # The compiler's graph cannot be cut, and a frozen backbone has no second half.
+        splits = world.size > 1 and not learner.config.compile and not learner.config.model.freeze_backbone
+        self._split = SplitBackward(learner.model) if splits else None
+        parts = self._split.halves() if self._split else [list(learner.model.parameters())]
+        self._flats = [FlatGradients(part, world, compress) for part in parts if world.size > 1]
+        self._inputs: list[Batch] = []
+        self._replays: list[Work] = []
+
+    def fits(self, batches: Sequence[Batch]) -> bool:
+        return [batch.pixels.shape for batch in batches] == [batch.pixels.shape for batch in self._inputs]
+
+    def step(self, batches: Sequence[Batch], lr: float, number: int, ema_rate: float) -> None:
+        self._load(batches, lr, number, ema_rate)
+        reductions = []
+        for replay, flat in zip(self._replays, self._flats, strict=False):
+            replay()
+            reductions.append(flat.all_reduce(async_op=True))
+        for reduction in reductions:
+            reduction.wait()
+        self._replays[-1]()
+
+    def capture(self, batches: Sequence[Batch], start: dict[str, Any]) -> None:
+        """Captures the step for batches of this shape, and checks it. The caller restores the learner to `start`."""
+        self.release()
+        self._inputs = [Batch(batch.pixels.clone(), batch.labels.clone()) for batch in batches]
+        backward = [self._gradients, self._early_gradients][: len(self._flats)]
+        phases = [*backward, self._update] if backward else [self._whole_step]
+        start = start | {"model": damped(self.learner.model, start["model"])}
+        # Between the two trials, everything that varies from step to step is changed.
+        other_batches = [Batch(255 - batch.pixels, batch.labels.roll(1)) for batch in batches]
+        trials = [_Trial(batches, 0.03, 1, 0.2, 2.0), _Trial(other_batches, 0.1, 2, 0.7, 8.0)]
+        with self._recorder.session():
+            expected = [self._try(phases, start, trial) for trial in trials]  # which is the warm-up too
+            with self._recorder.rehearsal():
+                for phase in phases:
+                    phase()
+            self._replays = [self._recorder.record(phase) for phase in phases]
+        for trial, eager in zip(trials, expected, strict=True):
+            _check_replay(self._try(self._replays, start, trial), eager)
+
+    def release(self) -> None:
+        self._inputs, self._replays = [], []
+
+    def _gradients(self) -> None:
+        self.learner.compute_gradients(
+            self._inputs, self._split.stopping_at_the_midpoint if self._split else nullcontext
+        )
+        self._flats[0].pack()
+
+    def _early_gradients(self) -> None:
+        assert self._split
+        self._split.finish()
+        self._flats[1].pack()
+
+    def _update(self) -> None:
+        for flat in self._flats:
+            flat.unpack()
+        self.learner.update()
+
+    def _whole_step(self) -> None:
+        self.learner.compute_gradients(self._inputs)
+        self.learner.update()
+
+    def _load(self, batches: Sequence[Batch], lr: float, number: int, ema_rate: float) -> None:
+        for static, batch in zip(self._inputs, batches, strict=True):
+            static.pixels.copy_(batch.pixels)
+            static.labels.copy_(batch.labels)
+        self.learner.prepare(batches, lr, number, ema_rate)
+
+    def _try(self, phases: Sequence[Work], start: dict[str, Any], trial: _Trial) -> dict[str, Tensor]:
+        """How one step from `start`, on this rank alone, changes each part of the state."""
+        before = start | {"scaler": start["scaler"] and start["scaler"] | {"scale": trial.loss_scale}}
+        self.learner.load_state_dict(before)
+        self._load(trial.batches, trial.lr, trial.number, trial.ema_rate)
+        for phase in phases:
+            phase()
+        old, new = _parts(before), _parts(self.learner.state_dict())
+        return {name: new[name] - old[name] for name in old}
+
+
+def damped(model: ResNet, weights: dict[str, Tensor]) -> dict[str, Tensor]:
+    """`weights` with the last γ of each block at DAMPED_GAMMA."""
+    names = [f"{name}.weight" for name in model.last_norms()]
+    return weights | {name: torch.full_like(weights[name], DAMPED_GAMMA) for name in names}
+
+
+def _parts(state: dict[str, Any]) -> dict[str, Tensor]:
+    model, average = state["model"], state["ema"] or {"": torch.zeros(0)}
+    return {
+        "weights": torch.cat([model[name].flatten() for name in model if name.endswith(("weight", "bias"))]),
+        "running statistics": torch.cat([model[name] for name in model if ".running_" in name]),
+        "moving average": torch.cat([value.flatten() for value in average.values() if value.is_floating_point()]),
+        "loss": state["meter"]["loss_sum"],
+        "image count": state["meter"]["hits"][2].float(),
+        "loss scaler": torch.tensor([float(value) for value in state["scaler"].values()]),
+    }
+
+
+def _check_replay(replayed: dict[str, Tensor], eager: dict[str, Tensor]) -> None:
+    for name, expected in eager.items():
+        error, size = (replayed[name] - expected).norm(), expected.norm()
+        if size.isfinite() and not error <= REPLAY_TOLERANCE * size:
+            raise RuntimeError(f"a replay's change to the {name} is {error / size:.0%} off an eager step's")

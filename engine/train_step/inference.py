@@ -1,0 +1,59 @@
+"""A model's forward pass for evaluation, replayed from a graph where the batch has its usual size."""
+
+import sys
+
+import torch
+from torch import Tensor, nn
+
+from halfstep.engine.runtime import capture
+from halfstep.engine.runtime.precision import DTYPES, autocast
+from halfstep.engine.train_step.opset import OpSet
+
+# A replay runs the eager pass's own kernels, and a forward pass has no atomics to speak of.
+REPLAY_TOLERANCE = 0.01
+
+
+class Inference:
+    """From pixels to logits. The graph reads the weights where they are, so it follows training and the EMA's swap."""
+
+    def __init__(self, model: nn.Module, ops: OpSet, batch_size: int) -> None:
+        self._model, self._ops, self._batch_size = model, ops, batch_size
+        self._wants_graph = ops.device.type == "cuda" if ops.config.cuda_graph is None else ops.config.cuda_graph
+        self._replay: capture.Work | None = None
+        self._pixels = self._logits = torch.empty(0)
+
+    @torch.no_grad()
+    def __call__(self, pixels: Tensor) -> Tensor:
+        """The model must be in evaluation mode. The result holds only until the next call."""
+        if self._wants_graph and self._replay is None and len(pixels) == self._batch_size:
+            try:
+                self._replay = self._capture(pixels)
+            except Exception as error:
+                self._wants_graph = False
+                print(f"warning: evaluating without a CUDA graph: {capture.first_cause(error)}", file=sys.stderr)
+        if self._replay is None or pixels.shape != self._pixels.shape:
+            return self._forward(pixels)
+        self._pixels.copy_(pixels)
+        self._replay()
+        return self._logits
+
+    def _forward(self, pixels: Tensor) -> Tensor:
+        with autocast(self._ops.device, DTYPES[self._ops.config.precision.name]):
+            return self._model(self._ops.normalize(pixels))
+
+    def _capture(self, pixels: Tensor) -> capture.Work:
+        def work() -> None:
+            self._logits = self._forward(self._pixels)
+
+        self._pixels, recorder = 255 - pixels, capture.recorder_for(self._ops.device)
+        with recorder.session():
+            expected = self._forward(pixels).float()  # which is the warm-up too
+            with recorder.rehearsal():
+                work()
+            replay = recorder.record(work)
+        self._pixels.copy_(pixels)
+        replay()
+        error, size = (self._logits - expected).norm(), expected.norm()
+        if size.isfinite() and not error <= REPLAY_TOLERANCE * size:
+            raise RuntimeError(f"a replay's logits are {error / size:.0%} off an eager pass's")
+        return replay

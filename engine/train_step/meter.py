@@ -1,0 +1,53 @@
+"""Running loss and accuracy, kept on the device until someone asks."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from halfstep.engine.runtime.distributed import World
+
+
+@dataclass(frozen=True)
+class Score:
+    loss: float
+    correct1: int
+    correct5: int
+    images: int
+
+    @property
+    def top1(self) -> float:
+        return 100 * self.correct1 / self.images
+
+    @property
+    def top5(self) -> float:
+        return 100 * self.correct5 / self.images
+
+    def scalars(self, prefix: str) -> dict[str, float]:
+        return {f"{prefix}/loss": self.loss, f"{prefix}/top1": self.top1, f"{prefix}/top5": self.top5}
+
+
+class Meter:
+    def __init__(self, device: torch.device) -> None:
+        self.loss_sum = torch.zeros((), dtype=torch.float64, device=device)
+        self.hits = torch.zeros(3, dtype=torch.int64, device=device)  # top-1, top-5, images
+
+    def add(self, mean_loss: Tensor, hits: Tensor) -> None:
+        self.loss_sum.addcmul_(mean_loss.detach(), hits[2])
+        self.hits.add_(hits)
+
+    def state_dict(self) -> dict[str, Tensor]:
+        return {"loss_sum": self.loss_sum, "hits": self.hits}
+
+    def load_state_dict(self, state: dict[str, Tensor]) -> None:
+        self.loss_sum.copy_(state["loss_sum"])
+        self.hits.copy_(state["hits"])
+
+    def collect(self, world: World) -> Score:
+        """The score over all ranks since the last call. It waits for the device."""
+        correct1, correct5, images = world.sum_(self.hits).tolist()
+        score = Score(world.sum_(self.loss_sum).item() / images if images else math.nan, correct1, correct5, images)
+        self.loss_sum.zero_()
+        self.hits.zero_()
+        return score

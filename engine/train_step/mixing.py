@@ -1,0 +1,42 @@
+"""Mixup and cutmix. The host draws how each batch is mixed, and the device does the mixing."""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from halfstep.engine.config import Config
+from halfstep.engine.runtime.distributed import World
+from halfstep.ops.sgd_state import upload
+
+
+class Mixer:
+    def __init__(self, config: Config, world: World) -> None:
+        self._config, self._first_batch = config, world.rank * config.train.accumulate
+        # A row for each accumulated batch, written in place so that a graph sees it: the label's share, then the
+        # five values that ops.normalize_images takes as `mix`.
+        self.table = torch.zeros(config.train.accumulate, 6, device=world.device)
+
+    def draw(self, step: int, size: int) -> None:
+        """The draws depend on a batch's place in the run alone, not on which rank it falls to."""
+        augment, seed = self._config.augment, self._config.seed
+        rngs = (np.random.default_rng([seed, step, self._first_batch + row, 1]) for row in range(len(self.table)))
+        upload(self.table, [draw_mix(augment.mixup, augment.cutmix, size, rng) for rng in rngs])
+
+
+def draw_mix(mixup: float, cutmix: float, size: int, rng: np.random.Generator) -> list[float]:
+    """One row of the table, distributed as by torchvision's MixUp or CutMix: either, evenly, if both are on."""
+    if not cutmix or (mixup and rng.random() < 0.5):
+        share = rng.beta(mixup, mixup)
+        return [share, share, 0, 0, 0, 0]
+    reach = int(size * math.sqrt(1 - rng.beta(cutmix, cutmix)) / 2)
+    x, y = rng.integers(size, size=2).tolist()
+    left, top, right, bottom = max(x - reach, 0), max(y - reach, 0), min(x + reach, size), min(y + reach, size)
+    return [1 - (right - left) * (bottom - top) / size**2, 1, left, top, right, bottom]
+
+
+def soft_labels(labels: Tensor, share: Tensor, num_classes: int) -> Tensor:
+    """`share` of each image's own class, and the rest of the class of the image before it."""
+    own = (labels[:, None] == torch.arange(num_classes, device=labels.device)).float()
+    return own * share + own.roll(1, 0) * (1 - share)

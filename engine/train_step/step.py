@@ -1,0 +1,152 @@
+"""One training step and one evaluation pass. On the fused path neither reads from the device along the way."""
+
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+
+from halfstep.data.batches import Batch
+from halfstep.engine.config import Config
+from halfstep.engine.runtime.distributed import World
+from halfstep.engine.runtime.precision import DTYPES, autocast
+from halfstep.engine.train_step.conv_plan import ConvPlan
+from halfstep.engine.train_step.inference import Inference
+from halfstep.engine.train_step.meter import Meter, Score
+from halfstep.engine.train_step.mixing import Mixer
+from halfstep.engine.train_step.moving_average import MovingAverage
+from halfstep.engine.train_step.opset import OpSet
+from halfstep.engine.train_step.running_statistics import RunningStatistics
+from halfstep.models import build_model
+
+
+class Objective(nn.Module):
+    """From a batch to its loss and hits. One module, so that DDP and torch.compile each take in all of it."""
+
+    def __init__(self, model: nn.Module, ops: OpSet, label_smoothing: float) -> None:
+        super().__init__()
+        self.model, self.ops, self.label_smoothing = model, ops, label_smoothing
+
+    def forward(self, pixels: Tensor, labels: Tensor, mix: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """`mix` is a row of Mixer's table."""
+        if mix is None:
+            return self.ops.score(self.model(self.ops.normalize(pixels)), labels, self.label_smoothing)
+        return self.ops.score_mixed(
+            self.model(self.ops.normalize(pixels, mix[1:])), labels, mix[0], self.label_smoothing
+        )
+
+
+class Learner:
+    """A model with all that it takes to train it on this rank. engine/stepper.py joins the ranks."""
+
+    def __init__(self, config: Config, num_classes: int, world: World, convs: ConvPlan | None = None) -> None:
+        self.config, self.world = config, world
+        self.dtype = DTYPES[config.precision.name]
+        self.ops = OpSet(config, world, convs)
+        torch.manual_seed(config.seed)
+        self.model = build_model(
+            config.model.name,
+            num_classes,
+            norm=self.ops.norm_layer(),
+            pool=self.ops.pool_layer(),
+            zero_init_residual=config.model.zero_init_residual,
+        ).to(world.device)
+        self.fit_kernels(config.data.image_size)
+        if config.model.freeze_backbone:
+            self.model.eval().requires_grad_(False).fc.requires_grad_(True)  # its statistics are frozen too
+        self.updater = self.ops.updater(self.model)
+        self.statistics = RunningStatistics(self.model)
+        averaging, mixing = config.ema.decay is not None, config.augment.mixup or config.augment.cutmix
+        self.average = MovingAverage(self.model, self.statistics, self.updater.optimizer) if averaging else None
+        self.mixer = Mixer(config, world) if mixing else None
+        self.meter = Meter(world.device)
+        self._inference = Inference(
+            self.model, self.ops, config.train.batch_size // (world.size * config.train.accumulate)
+        )
+        self.objective: nn.Module = Objective(self.model, self.ops, config.train.label_smoothing)
+        if config.compile:
+            self.objective.compile(dynamic=False)
+
+    def fit_kernels(self, image_size: int) -> None:
+        self.image_size = image_size
+        self.model.use_kernels(self.ops.conv_tiles(self.model, image_size))
+
+    def step(self, batches: Sequence[Batch], lr: float, number: int = 0, ema_rate: float = 0.0) -> None:
+        self.prepare(batches, lr, number, ema_rate)
+        self.compute_gradients(batches)
+        self.update()
+
+    def prepare(self, batches: Sequence[Batch], lr: float, number: int, ema_rate: float) -> None:
+        """Writes to the device all that varies from step to step. The rest of a step can then be replayed."""
+        self.updater.set_lr(lr)
+        if self.mixer:
+            self.mixer.draw(number, size=batches[0].pixels.shape[1])
+        if self.average:
+            self.average.set_rate(ema_rate)
+
+    def compute_gradients(
+        self, batches: Sequence[Batch], around_last: Callable[[], AbstractContextManager[Any]] = nullcontext
+    ) -> None:
+        self.statistics.keep()
+        hold_all_reduce = getattr(self.objective, "no_sync", nullcontext)  # under DDP, there is one an update
+        for position, batch in enumerate(batches, 1):
+            with hold_all_reduce() if position < len(batches) else around_last():
+                with autocast(self.world.device, self.dtype):
+                    loss, hits = self.objective(*batch, self.mixer.table[position - 1] if self.mixer else None)
+                self.meter.add(loss, hits)
+                self.updater.scale(loss / len(batches) if len(batches) > 1 else loss).backward()
+
+    def update(self) -> None:
+        skipped = self.updater.step()
+        self.statistics.roll_back(where=skipped)  # a skipped step changes nothing
+        if self.average:
+            self.average.update(skipped)
+        self.updater.optimizer.zero_grad()
+
+    @torch.no_grad()
+    def evaluate(self, batches: Iterable[Batch], *, ema: bool = False) -> Score:
+        # Not through DDP, since the ranks' batch counts differ, nor compiled, since the last batch's size does.
+        meter = Meter(self.world.device)
+        self.model.eval()
+        with self.statistics.averaged(self.world), self.average.swapped_in() if self.average and ema else nullcontext():
+            for batch in batches:
+                logits = self._inference(batch.pixels)
+                with autocast(self.world.device, self.dtype):
+                    meter.add(*self.ops.score(logits, batch.labels))
+        self.model.train(not self.config.model.freeze_backbone)
+        return meter.collect(self.world)
+
+    def state_dict(self) -> dict[str, Any]:
+        """A copy of all that a step changes, as plain contiguous CPU tensors. It waits for the device."""
+        state = {
+            "model": dict(self.model.state_dict()),
+            "optimizer": self.updater.optimizer.state_dict(),
+            "scaler": self.updater.scaler_state(),
+            "meter": self.meter.state_dict(),
+        }
+        state = _on_host(state) | {"ema": None}
+        if self.average:
+            with self.average.swapped_in():
+                state["ema"] = _on_host(dict(self.model.state_dict()))
+        return state
+
+    def start_from(self, weights: dict[str, Tensor]) -> None:
+        self.load_state_dict(self.state_dict() | {"model": weights, "ema": weights})
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Copies into the tensors that are there, so a captured graph stays valid."""
+        if self.average:
+            with self.average.swapped_in():
+                self.model.load_state_dict(state["ema"])
+        self.model.load_state_dict(state["model"])
+        self.updater.load_optimizer_state(state["optimizer"])
+        self.updater.load_scaler_state(state["scaler"])
+        self.meter.load_state_dict(state["meter"])
+
+
+def _on_host(tree: Any) -> Any:
+    return tree_map_only(
+        Tensor, lambda tensor: tensor.to("cpu", memory_format=torch.contiguous_format, copy=True), tree
+    )

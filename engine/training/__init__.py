@@ -1,0 +1,1 @@
+"""`mode=train`: assembles a run, and loops over its steps."""

@@ -1,0 +1,87 @@
+"""Finds where a diverged model first goes non-finite, and explains other failures that a user can put right."""
+
+import errno
+import re
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from halfstep.data.batches import Batch
+from halfstep.data.errors import WorkerDied
+from halfstep.engine.config import Config
+from halfstep.engine.runtime.distributed import World
+from halfstep.engine.runtime.errors import UserError
+from halfstep.engine.runtime.precision import autocast
+from halfstep.engine.train_step.step import Learner, Objective
+
+
+def first_non_finite(learner: Learner, batch: Batch, *, backward: bool) -> str | None:
+    """Tries `batch` on every rank, leaving no trace, and names the first tensor to hold an inf or a NaN."""
+    found = [f"the weights of {name}" for name, value in learner.model.state_dict().items() if not _finite(value)]
+
+    def watch(name: str, _layer: object, _inputs: object, output: Tensor | tuple[Tensor, ...]) -> None:
+        if not found and not _finite(output if isinstance(output, Tensor) else output[0]):
+            found.append(f"the output of {name}")
+
+    with ExitStack() as undo, torch.set_grad_enabled(backward):
+        learner.statistics.keep()
+        undo.callback(learner.statistics.roll_back)
+        for name, layer in learner.model.named_modules():
+            if not any(layer.children()):
+                undo.enter_context(layer.register_forward_hook(partial(watch, name)))
+        with autocast(learner.world.device, learner.dtype):
+            loss, _ = Objective(learner.model, learner.ops, label_smoothing=0.0)(*batch)
+        if backward:
+            trained = {name: weight for name, weight in learner.model.named_parameters() if weight.requires_grad}
+            grads = dict(
+                zip(trained, torch.autograd.grad(learner.updater.scale(loss), [*trained.values()]), strict=True)
+            )
+            found += [f"the gradient of {name}" for name in reversed(grads) if not _finite(grads[name])]
+    return next((theirs[0] for theirs in learner.world.gather(found[:1]) if theirs), None)
+
+
+def diverged(learner: Learner, batch: Batch, step: int, symptom: str) -> UserError:
+    config, where = learner.config, first_non_finite(learner, batch, backward=True)
+    wider = ", or precision=bf16" if config.precision.name == "fp16" else ""
+    return UserError(
+        f"training has diverged by step {step}: {symptom}. "
+        + (f"The first inf or NaN is in {where}.\n" if where else "The latest batch alone does not show where.\n")
+        + f"Try an optim.lr below {config.optim.lr:g}, more optim.warmup_epochs, optim.max_grad_norm=1{wider}, "
+        "in a new run.dir. No checkpoint has been replaced by diverged weights."
+    )
+
+
+def _finite(tensor: Tensor) -> bool:
+    return not tensor.is_floating_point() or bool(torch.stack(tensor.detach().aminmax()).isfinite().all())
+
+
+@contextmanager
+def explained_failures(config: Config, world: World) -> Iterator[None]:
+    go_on = "The same command and run.dir go on from the last checkpoint."
+    try:
+        yield
+    except WorkerDied as error:
+        raise UserError(f"{error}\n{go_on}") from error
+    except RuntimeError as error:
+        message = str(error)
+        if isinstance(error, torch.OutOfMemoryError) or "can't allocate memory" in message:
+            raise UserError(_out_of_memory(config, world)) from error
+        if re.search(r"Connection (closed|reset) by peer|Broken pipe", message):
+            raise UserError(
+                f"rank {world.rank} lost contact with another rank, whose own log says why.\n{go_on}"
+            ) from error
+        raise
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise UserError(f"cannot write to {config.run.dir}: {error.strerror}.\n{go_on}") from error
+        raise
+
+
+def _out_of_memory(config: Config, world: World) -> str:
+    share, now = config.train.batch_size // world.size, config.train.accumulate
+    more = next((parts for parts in range(now + 1, share // 2 + 1) if share % parts == 0), None)
+    fix = f"train.accumulate={more} keeps the global batch of {config.train.batch_size} in less memory."
+    return f"out of memory with {share // now} images at a time. {fix if more else 'Lower data.image_size.'}"

@@ -1,0 +1,288 @@
+import gc
+import re
+
+import pytest
+import torch
+
+from halfstep import ops
+from halfstep.data.batches import Batch
+from halfstep.engine.audit import AuditFailure, audit
+from halfstep.engine.audit.compare import Results, compare
+from halfstep.engine.audit.registry import CHECKS
+from halfstep.engine.config import OpsConfig
+from halfstep.engine.config.cli import load_config
+from halfstep.models.resnet import ARCHITECTURES, Architecture
+from halfstep.ops import backend, conv_norm
+from tests.support.runs import checkpoint_of, events_of, train
+
+pytestmark = pytest.mark.usefixtures("small_resnet")
+
+
+def run_audit(*overrides, device="cpu", seed=0, classes=1000, images=16):
+    settings = ["data=synthetic", "model=resnet18", "model.zero_init_residual=true", "train.label_smoothing=0.1"]
+    generator = torch.Generator().manual_seed(seed)
+    pixels = torch.randint(256, (images, 24, 24, 3), dtype=torch.uint8, generator=generator)
+    batch = Batch(pixels.to(device), torch.randint(classes, (images,), generator=generator).to(device))
+    return audit(load_config([*settings, f"seed={seed}", *overrides]), classes, torch.device(device), batch)
+
+
+def test_every_op_has_a_check():
+    assert set(CHECKS) == set(vars(OpsConfig()))
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_the_unbroken_ops_pass(device, seed):
+    precision = ("fp16", "fp16", "bf16", "fp32")[seed % 4]
+    variant = ([], ["optim.nesterov=true", "optim.max_grad_norm=0.5"], ["train.label_smoothing=0"])[seed % 3]
+    variant += ["ops.conv=fused", *["recipe=v2"] * (seed % 7 == 1)]
+    report = run_audit(f"precision={precision}", *variant, device=device, seed=seed, classes=(1000, 5)[seed % 5 == 4])
+    assert report.unproven == []
+    assert set(report.worst()) == set(CHECKS)
+    assert max(finding.load for finding in report.findings) <= 1
+
+
+def test_an_audit_leaves_no_weights_in_memory():
+    def parameters_alive():
+        gc.collect()
+        return sum(type(each) is torch.nn.Parameter for each in gc.get_objects())
+
+    before = parameters_alive()
+    run_audit("recipe=v2")
+    assert parameters_alive() == before
+
+
+def plant_in_loss(monkeypatch, change):
+    real = ops.cross_entropy_with_hits
+    monkeypatch.setattr(ops, "cross_entropy_with_hits", lambda *args, **options: change(real, *args, **options))
+
+
+def gradient_rounded_before_scaling(monkeypatch):
+    def change(real, logits, labels, **options):
+        unscaled = logits.detach().requires_grad_()
+        with torch.enable_grad():
+            loss, hits = real(unscaled, labels, **options)
+        (rounded,) = torch.autograd.grad(loss, unscaled)
+        return loss.detach() + (rounded.float() * (logits - logits.detach()).float()).sum(), hits
+
+    plant_in_loss(monkeypatch, change)
+
+
+def gradient_too_large(monkeypatch):
+    def change(real, *args, **options):
+        loss, hits = real(*args, **options)
+        return loss + 0.005 * (loss - loss.detach()), hits
+
+    plant_in_loss(monkeypatch, change)
+
+
+def smoothing_over_the_other_classes(monkeypatch):
+    def change(real, logits, labels, label_smoothing):
+        classes = logits.shape[1]  # this much over all C classes gives each of the others label_smoothing / (C - 1)
+        return real(logits, labels, label_smoothing=label_smoothing * classes / (classes - 1))
+
+    plant_in_loss(monkeypatch, change)
+
+
+def top5_off_by_one(monkeypatch):
+    def change(real, logits, labels, **options):
+        return real(logits, labels, **options)[0], ops.count_hits(logits, labels, topk=(1, 6))
+
+    plant_in_loss(monkeypatch, change)
+
+
+def plant_in_optimizer(monkeypatch, groups, decay_afterwards):
+    class Broken(ops.FusedSGD):
+        def step(self, **options):
+            chosen = self.param_groups[groups]
+            decays = [group["weight_decay"] for group in chosen]
+            for group, decay in zip(chosen, decays, strict=True):
+                group["weight_decay"] = 0
+                for parameter in group["params"] if decay_afterwards else ():
+                    parameter.data.mul_(1 - group["lr"] * decay)
+            unhooked_step(self, **options)
+            for group, decay in zip(chosen, decays, strict=True):
+                group["weight_decay"] = decay
+
+    unhooked_step = ops.FusedSGD.step
+    if getattr(unhooked_step, "hooked", False):  # torch wraps it, to run the hooks, when the first one is built
+        unhooked_step = unhooked_step.__wrapped__
+    monkeypatch.setattr(ops, "FusedSGD", Broken)
+
+
+def decay_lost_for_one_group(monkeypatch):
+    plant_in_optimizer(monkeypatch, slice(1, 2), decay_afterwards=False)
+
+
+def decay_after_momentum(monkeypatch):
+    plant_in_optimizer(monkeypatch, slice(None), decay_afterwards=True)
+
+
+def plant_in_norm(monkeypatch, change):
+    real = ops.FusedBatchNormAct.compute
+    monkeypatch.setattr(ops.FusedBatchNormAct, "compute", lambda *args: change(real, *args))
+
+
+def biased_running_variance(monkeypatch):
+    def change(real, layer, x, residual):
+        outputs = real(layer, x, residual)
+        if layer.training:
+            layer.running_var.data -= layer.momentum * x.detach().float().var((0, 2, 3)) / x[:, 0].numel()
+        return outputs
+
+    plant_in_norm(monkeypatch, change)
+
+
+def shortcut_gradient_lost(monkeypatch):
+    def change(real, *args):
+        first, second = real(*args)
+        return first, second.detach() + 0 * second
+
+    plant_in_norm(monkeypatch, change)
+
+
+def pool_gradient_sent_to_the_wrong_pixel(monkeypatch):
+    real = ops.FusedMaxPool.compute
+
+    def compute(layer, x):
+        return real(layer, x.detach() + (x - x.detach()).roll(1, 3))
+
+    monkeypatch.setattr(ops.FusedMaxPool, "compute", compute)
+
+
+FAULTS = [
+    (pool_gradient_sent_to_the_wrong_pixel, "norm"),
+    (biased_running_variance, "norm"),
+    (shortcut_gradient_lost, "norm"),
+    (gradient_rounded_before_scaling, "loss"),
+    (gradient_too_large, "loss"),
+    (smoothing_over_the_other_classes, "loss"),
+    (top5_off_by_one, "accuracy"),
+    (decay_lost_for_one_group, "optimizer"),
+    (decay_after_momentum, "optimizer"),
+]
+
+
+@pytest.mark.parametrize(("plant", "op"), FAULTS)
+def test_a_planted_fault_is_caught_and_named(device, monkeypatch, plant, op):
+    plant(monkeypatch)
+    with pytest.raises(AuditFailure) as failure:
+        run_audit(device=device)
+    assert re.findall(r"the fused (\w+) failed", str(failure.value)) == [op]
+    assert re.search(rf"of shape \(.*\), is off by \d.*\n.* add ops.{op}=reference", str(failure.value))
+
+
+@pytest.mark.parametrize(("plant", "op"), FAULTS)
+def test_the_override_that_it_names_works(monkeypatch, plant, op):
+    plant(monkeypatch)
+    assert set(run_audit(f"ops.{op}=reference").worst()) == set(CHECKS) - {op, "conv"}
+
+
+@pytest.mark.parametrize(
+    "precision", ["fp16", pytest.param("bf16", marks=pytest.mark.sweep), pytest.param("fp32", marks=pytest.mark.sweep)]
+)
+def test_unbroken_bottlenecks_pass(device, small_resnext, precision):
+    report = run_audit("ops=reference", "ops.conv=fused", f"precision={precision}", device=device)
+    assert report.unproven == []
+    layers = {finding.where.rpartition(".")[2] for finding in report.findings}
+    in_kernels = precision != "fp32" and backend.uses_kernels("conv", device)
+    assert layers == {"bn1", "conv3", "0"} | ({"conv1", "conv2"} if in_kernels else set())
+
+
+@pytest.mark.parametrize("precision", ["fp16", "bf16", "fp32"])
+@pytest.mark.parametrize("images", [4, 6])
+def test_bottlenecks_pass_where_a_norm_has_two_or_three_values(small_resnext, precision, images):
+    report = run_audit("ops=reference", "ops.conv=fused", f"precision={precision}", images=images)
+    assert report.unproven == []
+
+
+@pytest.mark.parametrize("precision", ["fp16", "bf16"])
+def test_a_dropped_variance_term_is_caught(device, monkeypatch, precision):
+    """`a K` is the input gradient's path through the variance. Without it a network still trains, a little worse."""
+    monkeypatch.setitem(ARCHITECTURES, "resnet18", Architecture((1, 0, 0, 0), group_width=16, stem_width=16))
+    form = conv_norm._form_for(torch.empty(0, dtype=torch.float16, device=device))
+
+    def gradients(grad, x, weight, terms, sums, *rest):
+        without_k = real(grad, x, weight, terms, [sums[0], torch.zeros_like(sums[1])], *rest)
+        return without_k[0], real(grad, x, weight, terms, sums, *rest)[1]
+
+    real, settings = form.gradients, ["ops=reference", f"precision={precision}"]
+    monkeypatch.setattr(form, "gradients", gradients)
+    with pytest.raises(
+        AuditFailure, match=r"conv failed its audit: its input gradient at layer1.*\n.* ops.conv=reference"
+    ):
+        run_audit(*settings, "ops.conv=fused", device=device)
+    run_audit(*settings, "ops.loss=fused", device=device)
+
+
+def test_swapped_colours_are_caught(monkeypatch, interpreted):
+    real = ops.normalize_images
+    monkeypatch.setattr(ops, "normalize_images", lambda pixels, *args, **kwargs: real(pixels.flip(3), *args, **kwargs))
+    with pytest.raises(AuditFailure, match="the fused input failed"):
+        run_audit("ops=reference", "ops.input=fused")
+
+
+def test_a_wrong_moving_average_is_caught(monkeypatch):
+    real = ops.FusedSGD.keep_averages
+    monkeypatch.setattr(ops.FusedSGD, "keep_averages", lambda self, averages, rate: real(self, averages, rate + 0.2501))
+    with pytest.raises(AuditFailure, match="the fused optimizer failed its audit: its moving average"):
+        run_audit("recipe=v2")
+
+
+def test_a_bias_smaller_than_the_rounding_error_is_caught(monkeypatch):
+    gradient_too_large(monkeypatch)
+    with pytest.raises(AuditFailure, match=r"bias of \+\d\.\de-03"):
+        run_audit("precision=bf16")
+
+
+def test_a_fused_op_that_always_overflows_fails(monkeypatch):
+    plant_in_loss(monkeypatch, lambda real, logits, labels, **options: real(logits * torch.nan, labels, **options))
+    with pytest.raises(AuditFailure, match="the fused loss failed"):
+        run_audit()
+
+
+@pytest.mark.parametrize("value", [0.0, 1e6, torch.nan])
+def test_zeros_and_overflows_prove_nothing(value):
+    exact = torch.full((8,), value, dtype=torch.float64)
+    assert compare("loss", "portable", Results("gradient", exact.half(), exact.half(), exact)) is None
+
+
+def test_a_run_whose_audit_proves_nothing_does_not_train(tiny):
+    one_class = ["data=synthetic", "data.root=null", "data.synthetic.num_classes=1"]
+    with pytest.raises(AuditFailure, match="only zeros or overflows for: loss gradient"):
+        train(*tiny, *one_class, "audit.at_start=true", "train.max_steps=1")
+
+
+def test_a_failed_audit_stops_a_run_before_it_trains(tiny, tmp_path, monkeypatch):
+    gradient_too_large(monkeypatch)
+    with pytest.raises(AuditFailure, match=r"ops\.loss=reference"):
+        train(*tiny, "audit.at_start=true")
+    assert not (tmp_path / "run" / "metrics.jsonl").exists()
+
+
+def test_repeated_audits_are_plotted_and_change_nothing(tiny, tmp_path):
+    plain, audited = tmp_path / "run", tmp_path / "audited"
+    assert train(*tiny)["audit"] is None
+    assert train(*tiny, "audit.every_steps=3", "ops.conv=fused", f"run.dir='{audited}'")["audit"] == "passed"
+    for part in ("model", "optimizer", "scaler", "val"):
+        torch.testing.assert_close(checkpoint_of(audited)[part], checkpoint_of(plain)[part], rtol=0, atol=0)
+    events = events_of(audited)
+    for op in CHECKS:
+        assert [point.step for point in events.Scalars(f"audit/{op}/error")] == [0, 36, 72]
+
+
+def test_kernels_that_cannot_be_built_fall_back_with_one_warning(tiny, interpreted, monkeypatch, capsys):
+    from triton.runtime.interpreter import InterpretedFunction
+
+    real = InterpretedFunction.run
+
+    def run(kernel, *args, **options):
+        if kernel.fn.__module__.endswith(("cross_entropy", "sgd")):
+            raise RuntimeError("Failed to find C compiler.")
+        return real(kernel, *args, **options)
+
+    monkeypatch.setattr(InterpretedFunction, "run", run)
+    monkeypatch.setattr(backend, "_without_kernels", set())
+    backends = train(*tiny, "audit.at_start=true", "train.max_steps=1")["backends"]
+    assert [backends[op] for op in ("loss", "optimizer", "accuracy")] == ["portable", "portable", "triton-interpreter"]
+    (warning,) = capsys.readouterr().err.splitlines()
+    assert re.match("warning: .* loss, optimizer. .*Failed to find C compiler", warning)

@@ -1,0 +1,186 @@
+import csv
+import os
+import shutil
+
+import pytest
+import torch
+from PIL import Image
+
+from halfstep.data.errors import DataError
+from halfstep.engine import evaluation
+from halfstep.engine.config.cli import load_config
+from halfstep.engine.runtime.errors import UserError
+from halfstep.engine.runtime.text import printable
+from halfstep.models.imagenet import SYNSETS
+from tests.support.runs import checkpoint_of, events_of, halfstep, result_of, train
+from tests.support.weights import random_state, saved, timm_folder
+
+COUNTS = ("correct1", "correct5", "val_images", "loss")
+
+
+def evaluate(weights, folder, *overrides):
+    overrides = ["mode=eval", "device=cpu", f"model.weights='{weights}'", f"run.dir='{folder}'", *overrides]
+    return evaluation.evaluate(load_config(overrides), overrides)
+
+
+def on(root):
+    return "data=folder", f"data.root='{root}'", "data.workers=0"
+
+
+def rows_of(path):
+    with path.open(newline="", encoding="utf-8") as file:
+        return list(csv.DictReader(file))
+
+
+def files_in(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def with_fixed_logits(logits):
+    """Weights that give every image these logits."""
+    state = random_state(classes=len(logits))
+    return state | {"fc.weight": torch.zeros_like(state["fc.weight"]), "fc.bias": torch.as_tensor(logits).float()}
+
+
+def val_folders(root, counts):
+    for name, count in counts.items():
+        (root / "val" / name).mkdir(parents=True)
+        for number in range(count):
+            Image.new("RGB", (40, 30), (60 * number, 90, 20)).save(root / "val" / name / f"{number}.png")
+    return root
+
+
+def test_a_checkpoint_gives_the_counts_of_its_run_and_leaves_the_run_alone(small_resnet, tiny, tmp_path):
+    trained, folder = train(*tiny, "data.eval_size=32", "data.eval_resize=33", "precision=bf16"), tmp_path / "run"
+    before = files_in(folder)
+    for overrides in ([], tiny[:-1]):  # alone, and added to the command that trained
+        result = evaluate(folder / "checkpoints" / "last.pt", folder, *overrides)
+        assert [result[key] for key in COUNTS] == [trained[key] for key in COUNTS]
+        assert (result["preprocessing"]["size"], result["preprocessing"]["resize"]) == (32, 33)
+    assert before.items() <= files_in(folder).items()
+    assert result_of(folder / "eval")["correct1"] == trained["correct1"]
+    assert len(list((folder / "eval").glob("events.*"))) == 1
+
+    result = evaluate(folder, tmp_path / "other", "data.image_size=64", "precision=fp32", "audit.at_start=true")
+    assert (result["preprocessing"]["size"], result["preprocessing"]["resize"]) == (64, 66)
+    assert (result["precision"], result["audit"]) == ("fp32", "passed")
+    with pytest.raises(UserError, match="use model=resnet18"):
+        evaluate(folder, tmp_path / "other", "model=resnet50")
+
+
+def test_ema_and_a_resize_can_be_chosen(small_resnet, tiny, photos, tmp_path):
+    trained = train(*tiny, "ema.decay=0.9", "ema.every_steps=1")
+    weights, folder = tmp_path / "run" / "checkpoints" / "last.pt", tmp_path / "eval"
+    averaged = evaluate(weights, folder, "model.use_ema=true")
+    assert averaged["top1"] == trained["ema_top1"]
+    assert averaged["loss"] != trained["loss"]
+    assert evaluate(weights, folder, *on(photos), "data.eval_resize=40")["preprocessing"]["size"] == 24
+    with pytest.raises(UserError, match="smaller than the crop of 24"):
+        evaluate(weights, folder, "data.eval_resize=16")
+
+
+def test_a_holdout_follows_its_data_and_no_other(small_resnet, tiny, photos, tmp_path):
+    trained = train(*tiny, "data.holdout=0.25", "train.epochs=1")
+    moved = shutil.copytree(photos, tmp_path / "moved")
+    assert evaluate(tmp_path / "run", tmp_path / "eval", *on(moved))["loss"] == trained["loss"]
+    slim = {key: checkpoint_of(tmp_path / "run")[key] for key in ("format", "classes", "model", "config")}
+    assert evaluate(saved(slim, tmp_path / "slim.pt"), tmp_path / "eval")["val_images"] == trained["val_images"]
+    shutil.rmtree(moved / "train")
+    assert evaluate(tmp_path / "run", tmp_path / "eval", *on(moved))["val_images"] == 13
+
+
+@pytest.mark.parametrize("ops", ["fused", "reference"])
+def test_the_tables_add_up_to_the_result_even_with_ties_and_damage(small_resnet, tmp_path, ops):
+    counts = dict(zip("abcdefg", (1, 2, 3, 4, 1, 2, 3), strict=True))
+    root = val_folders(tmp_path / "data", counts)
+    (root / "val" / "a" / "broken.png").write_text("no image")
+    weights = saved(with_fixed_logits([0] * 7), tmp_path / "weights.pt")
+    result = evaluate(weights, tmp_path, *on(root), f"ops={ops}", "data.image_size=24", "train.batch_size=5")
+    images, classes = rows_of(tmp_path / "predictions.csv"), rows_of(tmp_path / "per_class.csv")
+    assert (result["val_images"], result["damaged_val_images"], len(images)) == (17, 1, 17)
+    for k in "15":
+        assert sum(int(row[f"top{k}"]) for row in images) == result[f"correct{k}"]
+        assert sum(int(row[f"correct{k}"]) for row in classes) == result[f"correct{k}"]
+    assert sum(int(row["images"]) for row in rows_of(tmp_path / "confused_pairs.csv")) == 16 - result["correct1"]
+    assert [(row["file"], row["prediction_1"]) for row in images if row["damage"]] == [("val/a/broken.png", "")]
+
+
+def test_some_synsets_map_to_imagenets_indices(small_resnet, tmp_path):
+    root = val_folders(tmp_path / "data", {SYNSETS[65]: 3, SYNSETS[970]: 1})
+    weights = saved(with_fixed_logits(4 * torch.eye(1000)[65] + torch.eye(1000)[970]), tmp_path / "weights.pt")
+    result = evaluate(weights, tmp_path, *on(root), "data.image_size=24")
+    assert (result["correct1"], result["correct5"], result["num_classes"]) == (3, 4, 1000)
+    assert [(row["index"], row["top1"]) for row in rows_of(tmp_path / "per_class.csv")] == [
+        ("970", "0.0"),
+        ("65", "100.0"),
+    ]
+    assert events_of(tmp_path).Tags()["images"] == ["val/worst_mistakes"]
+
+    with pytest.raises(DataError, match="not trained on: n00000001"):
+        evaluate(weights, tmp_path, *on(val_folders(root, {"n00000001": 1})))
+    with pytest.raises(UserError, match="1,000 unnamed classes"):
+        evaluate(weights, tmp_path, *on(val_folders(tmp_path / "pets", {"cat": 1, "dog": 1})))
+
+
+def test_a_name_that_two_classes_share_is_not_guessed_at(small_resnet, tmp_path):
+    weights = timm_folder(tmp_path / "weights", with_fixed_logits([0, 1, 0]), label_names=["crane", "cat", "crane"])
+    root = val_folders(tmp_path / "data", {"cat": 1})
+    assert evaluate(weights, tmp_path, *on(root), "data.image_size=24")["top1"] == 100
+    with pytest.raises(UserError, match="2 classes called crane"):
+        evaluate(weights, tmp_path, *on(val_folders(root, {"crane": 1})))
+
+
+def test_the_users_own_predictions_are_not_replaced(small_resnet, photos, tmp_path):
+    (tmp_path / "predictions.csv").write_text("mine")
+    evaluate(saved(random_state(), tmp_path / "weights.pt"), tmp_path, *on(photos), "data.image_size=24")
+    assert (tmp_path / "predictions.csv").read_text() == "mine"
+    assert len(rows_of(tmp_path / "eval" / "predictions.csv")) == 13
+
+
+def test_names_stay_text(small_resnet, tmp_path, capsys):
+    classes = ["=1+1", "<img src=x>```\n# [a](b)", "\x1b[31mred"]
+    root = val_folders(tmp_path / "data", dict.fromkeys(classes, 1))
+    shutil.copy(root / "val/=1+1/0.png", root / "val/=1+1" / os.fsdecode(b"caf\xe9.png"))
+    evaluate(timm_folder(tmp_path / "weights", with_fixed_logits([0, 0, 1]), label_names=classes), tmp_path, *on(root))
+    rows = rows_of(tmp_path / "predictions.csv")
+    assert {row["label"] for row in rows} == {"'=1+1", r"<img src=x>```\n# [a](b)", r"\x1b[31mred"}
+    assert r"val/=1+1/caf\xe9.png" in {row["file"] for row in rows}
+    assert "\x1b" not in capsys.readouterr().out
+
+    from tensorboard.plugin_util import markdown_to_safe_html
+
+    for table in ("per_class", "confused_pairs", "worst_mistakes"):
+        (event,) = events_of(tmp_path).Tensors(f"val/{table}/text_summary")
+        html = markdown_to_safe_html(event.tensor_proto.string_val[0])
+        assert "&lt;img src=x&gt;" in html
+        assert html.count("<") == 4  # <pre><code> and their ends
+
+
+def test_printable_keeps_every_script():
+    assert printable("ひまわり\u3000café") == "ひまわり\u3000café"
+    assert printable("a\u202eb\x9b") == r"a\u202eb\x9b"
+
+
+def test_overflow_is_reported(small_resnet, tmp_path, capsys):
+    weights = saved(with_fixed_logits([1e6, 0]), tmp_path / "weights.pt")
+    evaluate(weights, tmp_path, *on(val_folders(tmp_path / "data", {"a": 1, "b": 1})), "data.image_size=24")
+    assert "2 images hold an inf or a NaN" in capsys.readouterr().out
+    assert result_of(tmp_path)["loss"] is None
+
+
+def test_it_needs_weights(tmp_path):
+    with pytest.raises(UserError, match=r"Add model\.weights=.*checkpoints/best\.pt"):
+        evaluation.evaluate(load_config(["mode=eval", "device=cpu", f"run.dir='{tmp_path}'"]), [])
+
+
+def test_two_ranks_count_each_image_once(photos, tmp_path):
+    root = shutil.copytree(photos / "val", tmp_path / "data" / "val").parent
+    (root / "val" / "red" / "red1.jpg").write_bytes(b"")
+    weights = saved(random_state(), tmp_path / "weights.pt")
+    shared = [*on(root), "data.image_size=24"]
+    alone = evaluate(weights, tmp_path / "one", *shared, "train.batch_size=5")
+    arguments = ["mode=eval", "device=cpu", f"model.weights={weights}", f"run.dir={tmp_path / 'two'}", *shared]
+    printed = halfstep(*arguments, "train.batch_size=10", ranks=2).stdout
+    assert printed.count("done:") == 1
+    assert [result_of(tmp_path / "two")[key] for key in COUNTS] == pytest.approx([alone[key] for key in COUNTS])
+    assert rows_of(tmp_path / "two" / "predictions.csv") == rows_of(tmp_path / "one" / "predictions.csv")

@@ -1,0 +1,200 @@
+import os
+import weakref
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.multiprocessing
+
+from halfstep.engine.runtime import capture
+from halfstep.engine.runtime.distributed import World
+from halfstep.engine.train_step.stepper import Stepper
+from halfstep.models.resnet import ARCHITECTURES, Architecture
+from tests.support.bottlenecks import SMALL_RESNEXT
+from tests.support.graphs import TapeRecorder
+from tests.support.learners import make_learner
+from tests.support.runs import random_batch
+
+pytestmark = pytest.mark.usefixtures("small_resnet")
+
+
+@pytest.fixture(params=["tape", pytest.param("gpu", marks=pytest.mark.gpu)])
+def device(request, monkeypatch):
+    if request.param == "gpu":
+        monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)
+        return torch.device("cuda", 0)
+    request.getfixturevalue("interpreted")
+    monkeypatch.setattr(capture, "recorder_for", lambda _: TapeRecorder())
+    return torch.device("cpu")
+
+
+def make_stepper(world, *overrides):
+    return Stepper(make_learner("precision.initial_scale=64", *overrides, world=world))
+
+
+def test_replays_are_eager_steps_through_an_overflow_and_a_new_shape(device, capsys):
+    # The norm kernels have tests of their own, and would take most of the interpreter's time here.
+    settings = [
+        "recipe=v2",
+        "precision.growth_interval=2",
+        f"ops.norm={'fused' if device.type == 'cuda' else 'reference'}",
+    ]
+    graphed, eager = (make_stepper(World(device), *settings, f"cuda_graph={choice}") for choice in ("true", "false"))
+    for stepper in (graphed, eager):
+        updater = stepper.learner.updater
+        for step, images in enumerate([4, 4, 4, 4, 6]):
+            if step in (2, 3):
+                updater.load_scaler_state(updater.scaler_state() | {"scale": 2.0**24 if step == 2 else 32.0})
+            stepper.step([random_batch(device, images, seed=step)], 0.01 * (step + 1), step, step % 2 / 4)
+    assert capsys.readouterr().err == ""
+    assert graphed.learner.updater.scaler_state()["skipped_steps"] == 1
+    torch.testing.assert_close(graphed.learner.state_dict(), eager.learner.state_dict(), rtol=0, atol=0)
+
+
+def test_replays_of_fused_convolutions_are_eager_steps_and_an_overflow_leaves_no_trace(device, monkeypatch, capsys):
+    monkeypatch.setitem(ARCHITECTURES, "resnet18", Architecture((1, 0, 0, 0), groups=4, group_width=4, stem_width=16))
+    settings = ["ops.conv=fused", "ops.input=reference"]
+    graphed, eager = (make_stepper(World(device), *settings, f"cuda_graph={choice}") for choice in ("true", "false"))
+    for stepper in (graphed, eager):
+        learner = stepper.learner
+        stepper.step([random_batch(device)], 0.01)
+        before, std = learner.state_dict(), learner.ops.std.clone()
+        learner.ops.std.fill_(1e-9)  # so that the first activations overflow
+        stepper.step([random_batch(device, seed=1)], 0.02)
+        kept = ([state["model"], state["optimizer"]["state"]] for state in (learner.state_dict(), before))
+        torch.testing.assert_close(*kept, rtol=0, atol=0)
+        learner.ops.std.copy_(std)
+        stepper.step([random_batch(device, seed=2)], 0.03)
+        assert learner.updater.scaler_state()["skipped_steps"] == 1
+    assert "without a CUDA graph" not in capsys.readouterr().err
+    states = (each.learner.state_dict() for each in (graphed, eager))
+    torch.testing.assert_close(*states, rtol=0, atol=0, equal_nan=True)
+
+
+def test_a_capture_is_checked_on_a_damped_network_and_leaves_the_weights_alone():
+    stepper, seen = make_stepper(World(torch.device("cpu")), "cuda_graph=true", "model.zero_init_residual=true"), []
+    norm = stepper.learner.model.layer2[0].bn2
+    norm.register_forward_pre_hook(lambda *_: seen.append(round(norm.weight[0].item(), 2)))
+    stepper.step([random_batch("cpu")], 0.0)
+    assert seen[:2] == seen[-3:-1] == [0.1, 0.1]
+    assert seen[-1] == 0
+
+
+def test_a_graph_that_freezes_the_learning_rate_is_dropped(device, capsys):
+    stepper = make_stepper(World(device), "cuda_graph=true", "ops=reference", "ops.optimizer=fused")
+    learner = stepper.learner
+    update = learner.update
+
+    def update_with_a_host_value():
+        update()
+        learner.model.fc.weight.data.add_(10 * learner.updater.optimizer.param_groups[0]["lr"])
+
+    learner.update = update_with_a_host_value
+    stepper.step([random_batch(device)], 0.1)
+    assert "without a CUDA graph, which failed on rank 0: RuntimeError: a replay's change to the weights" in (
+        capsys.readouterr().err
+    )
+    assert learner.meter.collect(learner.world).images == 4
+
+
+def test_a_failed_capture_lets_go_of_its_activations(capsys):
+    stepper, kept = make_stepper(World(torch.device("cpu")), "cuda_graph=true"), []
+
+    def run_out_of_memory_once(_layer, inputs):
+        if not kept:
+            kept.append(weakref.ref(inputs[0][0]))
+            raise torch.OutOfMemoryError("no room")
+        assert kept[0]() is None
+
+    stepper.learner.model.layer4.register_forward_pre_hook(run_out_of_memory_once)
+    stepper.step([random_batch("cpu")], 0.1)
+    assert "OutOfMemoryError: no room" in capsys.readouterr().err
+
+
+def order_of_a_graphed_step(world):
+    stepper, order = make_stepper(world, "cuda_graph=true"), []
+    stepper.step([random_batch("cpu")], 0.1)
+    for name in ("layer3", "layer2"):
+        weight = stepper.learner.model.get_parameter(f"{name}.0.conv1.weight")
+        weight.register_hook(lambda _, name=name: order.append(name))
+    with pytest.MonkeyPatch.context() as patch:
+        real = dist.all_reduce
+        patch.setattr(dist, "all_reduce", lambda *args, **options: (order.append(options), real(*args, **options))[1])
+        stepper.step([random_batch("cpu")], 0.1)
+    return order
+
+
+def train_on_one_rank(rank, folder):
+    os.dup2(os.open(folder / f"stderr{rank}", os.O_WRONLY | os.O_CREAT), 2)
+    torch.set_num_threads(1)
+    ARCHITECTURES["resnet18"] = Architecture((1, 1, 1, 1), bottleneck=False, stem_width=8)
+    dist.init_process_group("gloo", init_method=f"file://{folder}/rendezvous", rank=rank, world_size=2)
+    world = World(torch.device("cpu"), rank, 2)
+
+    def train(*overrides, accumulate=1, steps=3):
+        stepper = make_stepper(world, f"train.accumulate={accumulate}", *overrides)
+        for step in range(steps):
+            stepper.step([random_batch("cpu", seed=100 * step + 10 * rank + part) for part in range(accumulate)], 0.05)
+        return stepper.learner.state_dict()
+
+    results = {
+        (route, variant): train(f"cuda_graph={route == 'graph'}", *overrides, accumulate=accumulate)
+        for route in ("ddp", "graph")
+        for variant, overrides, accumulate in [
+            ("plain", [], 1),
+            ("accumulated", [], 2),
+            ("compressed", ["train.compress_gradients=true"], 1),
+        ]
+    }
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(ARCHITECTURES, "resnet18", SMALL_RESNEXT)
+        results |= {
+            (route, "folded"): train(f"cuda_graph={route == 'graph'}", "ops.conv=fused") for route in ("ddp", "graph")
+        }
+    for route in ("ddp", "graph"):
+        results[route, "frozen"] = train(
+            f"cuda_graph={route == 'graph'}", "model.freeze_backbone=true", "model.weights=unread"
+        )
+    results["order"] = order_of_a_graphed_step(world)
+    results["synced"] = train("train.sync_batch_norm=true", "precision=fp32", steps=1)
+    overflowing = make_stepper(world)
+    if rank == 1:
+        overflowing.learner.model.layer1[0].conv1.register_forward_hook(lambda *args: args[2] + torch.inf)
+    results["start"] = overflowing.learner.state_dict()
+    overflowing.step([random_batch("cpu")], 0.1)
+    results["overflowed"] = overflowing.learner.state_dict()
+    if rank == 1:
+        capture.Recorder.record = lambda *_: 1 / 0
+    results["failed capture"] = train("cuda_graph=true")
+    torch.save(results, folder / f"rank{rank}.pt")
+    dist.destroy_process_group()
+
+
+@pytest.fixture(scope="module")
+def two_ranks(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("ranks")
+    torch.multiprocessing.spawn(train_on_one_rank, args=(folder,), nprocs=2)
+    return [torch.load(folder / f"rank{rank}.pt") | {"log": (folder / f"stderr{rank}").read_text()} for rank in (0, 1)]
+
+
+def test_two_ranks(two_ranks, subtests):
+    for results in two_ranks:
+        for variant in ("plain", "accumulated", "compressed", "folded", "frozen"):
+            with subtests.test(f"the graph's route gives DDP's results: {variant}"):
+                torch.testing.assert_close(results["graph", variant], results["ddp", variant], rtol=1e-5, atol=1e-6)
+        with subtests.test("the late layers are all-reduced during the early layers' backward"):
+            assert results["order"] == ["layer3", {"async_op": True}, "layer2", {"async_op": True}]
+        with subtests.test("an overflow on one rank skips the step on all"):
+            torch.testing.assert_close(results["overflowed"]["model"], results["start"]["model"], rtol=0, atol=0)
+            assert results["overflowed"]["scaler"]["skipped_steps"] == 1
+        with subtests.test("compression rounds the gradients"):
+            assert not torch.equal(*(results["ddp", kind]["model"]["fc.weight"] for kind in ("plain", "compressed")))
+        with subtests.test("when one rank's capture fails, all say why and go on with DDP"):
+            assert "failed on rank 1: ZeroDivisionError" in results["log"]
+            torch.testing.assert_close(results["failed capture"], results["ddp", "plain"], rtol=0, atol=0)
+    with subtests.test("synced norms train like one rank with the whole batch"):
+        alone = make_stepper(World(torch.device("cpu")), "precision=fp32")
+        halves = [random_batch("cpu", seed=10 * rank) for rank in (0, 1)]
+        alone.step([type(halves[0])(*map(torch.cat, zip(*halves, strict=True)))], 0.05)
+        expected = alone.learner.state_dict()["model"]
+        torch.testing.assert_close(two_ranks[0]["synced"]["model"], expected, rtol=1e-4, atol=1e-5)
