@@ -27,9 +27,9 @@ _split: Split  # each worker's, handed over once
 def main(argv: list[str]) -> int:
     parser = argparse.ArgumentParser(
         prog="halfstep check-data",
-        description="Decodes every image of a data set. Exits with 3 if any is damaged.",
+        description="Decodes every image of a dataset. Exits with 3 if any is damaged.",
     )
-    parser.add_argument("root", type=Path, help="the data set, in any layout that data.root takes")
+    parser.add_argument("root", type=Path, help="the dataset, in any layout that data.root takes")
     parser.add_argument("--workers", type=int, default=usable_cores(), help="processes (default: one for each core)")
     options = parser.parse_args(argv)
     if options.workers < 1:

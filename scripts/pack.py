@@ -1,4 +1,4 @@
-"""`halfstep pack SRC DST`: writes a data set as WebDataset shards."""
+"""`halfstep pack SRC DST`: writes a dataset as WebDataset shards."""
 
 import argparse
 from pathlib import Path
@@ -46,7 +46,7 @@ def main(argv: list[str]) -> int:
 def _parse(argv: list[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         prog="halfstep pack",
-        description="Writes a data set as WebDataset shards with their index. If stopped, the same command goes on.",
+        description="Writes a dataset as WebDataset shards with their index. If stopped, the same command goes on.",
     )
     parser.add_argument("source", type=Path, metavar="SRC", help="any layout that data.root takes, or parquet files")
     parser.add_argument("destination", type=Path, metavar="DST", help="a new folder")

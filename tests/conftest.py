@@ -61,7 +61,7 @@ def _private_environment(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def photos(tmp_path_factory):
-    """A tiny data set of class folders: 48 training and 13 validation images in 3 classes."""
+    """A tiny dataset of class folders: 48 training and 13 validation images in 3 classes."""
     return write_class_folders(tmp_path_factory.mktemp("photos"))
 
 

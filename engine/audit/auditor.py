@@ -8,8 +8,8 @@ from torch import Tensor
 from halfstep.data.batches import Batch
 from halfstep.engine.audit import AuditFailure, Report, audit
 from halfstep.engine.config import Config
-from halfstep.engine.loading.loaders import Feed
-from halfstep.engine.runtime.distributed import World
+from halfstep.engine.loading.loaders import DataLoaders
+from halfstep.engine.runtime.distributed import DistributedContext
 from halfstep.engine.train_step.conv_plan import ConvPlan
 from halfstep.ops.backend import fall_back
 
@@ -17,8 +17,8 @@ from halfstep.ops.backend import fall_back
 @dataclass
 class Auditor:
     config: Config
-    world: World
-    feed: Feed
+    world: DistributedContext
+    loaders: DataLoaders
     passed: bool = False
     convs: ConvPlan | None = None
 
@@ -28,7 +28,7 @@ class Auditor:
         by_default = self.world.device.type == "cuda" or settings.every_steps is not None
         if not self._has_fused_ops or not (by_default if settings.at_start is None else settings.at_start):
             return None
-        report = self._audit(self.feed.batch_at(step), None)
+        report = self._audit(self.loaders.batch_at(step), None)
         if report.unproven:
             raise AuditFailure(
                 f"the audit saw only zeros or overflows for: {', '.join(report.unproven)}. That proves nothing. "
@@ -49,7 +49,7 @@ class Auditor:
         return "fused" in vars(self.config.ops).values()
 
     def _audit(self, batch: Batch, weights: dict[str, Tensor] | None) -> Report:
-        report = audit(self.config, len(self.feed.data.classes), self.world.device, batch, weights, self.convs)
+        report = audit(self.config, len(self.loaders.data.classes), self.world.device, batch, weights, self.convs)
         # Every rank falls back if one must, so that result.json is true of them all.
         fallbacks = {op: why for theirs in self.world.gather(report.fallbacks) for op, why in theirs.items()}
         for op in fallbacks:

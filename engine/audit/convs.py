@@ -14,7 +14,7 @@ from halfstep.engine.audit.layers import tap_layer
 from halfstep.engine.audit.registry import Record, audits
 from halfstep.engine.runtime.precision import autocast
 from halfstep.engine.train_step.conv_units import Unit, units_of
-from halfstep.engine.train_step.step import Learner
+from halfstep.engine.train_step.step import TrainStep
 from halfstep.ops.conv_norm import FEWEST_ROWS, every_nth_pixel
 from halfstep.ops.memory_layout import channels_last, rows_of
 from halfstep.ops.reference import BatchNormAct
@@ -25,10 +25,10 @@ _GRADIENTS = ("norm weight gradient", "norm bias gradient", "weight gradient")
 
 
 @audits("conv", kernels=["batch_norm", "fold", "fold_algebra", "gates", "grouped", "matmul", "max_pool", "pointwise"])
-def tap_conv(learner: Learner, batch: Batch, record: Record) -> None:
+def tap_conv(train_step: TrainStep, batch: Batch, record: Record) -> None:
     """The watched step runs by layers, which shows each unit's tensors. Its fused form then gets the same ones."""
-    model, size = learner.model, batch.pixels.shape[1]
-    tiles, in_kernels = learner.ops.conv_tiles(model, size), learner.ops.backends()["conv"] != "portable"
+    model, size = train_step.model, batch.pixels.shape[1]
+    tiles, in_kernels = train_step.ops.conv_tiles(model, size), train_step.ops.backends()["conv"] != "portable"
     seen: dict[str, Tensor] = {}
 
     def check(name: str, unit: Unit, inputs: list[Tensor], grads: list[Tensor]) -> None:

@@ -11,7 +11,7 @@ from torch import Tensor
 from halfstep.data.batches import Batch
 from halfstep.engine.audit.compare import Results
 from halfstep.engine.audit.registry import Record, audits
-from halfstep.engine.train_step.step import Learner
+from halfstep.engine.train_step.step import TrainStep
 from halfstep.ops import reference
 from halfstep.ops.reference import BatchNormAct, MaxPool
 
@@ -20,11 +20,11 @@ _PIECE = 2**21  # elements of a layer to hold in fp64 at once, as long as that m
 
 
 @audits("input", kernels=["images"])
-def tap_input(learner: Learner, batch: Batch, record: Record) -> None:
-    mean, std, size = learner.ops.mean, learner.ops.std, batch.pixels.shape[1]
+def tap_input(train_step: TrainStep, batch: Batch, record: Record) -> None:
+    mean, std, size = train_step.ops.mean, train_step.ops.std, batch.pixels.shape[1]
     # Mixup's share and cutmix's box at once. A run's own draw may well leave the images nearly as they are.
-    mix = mean.new_tensor([0.3, size // 4, size // 8, size // 2, size - 3]) if learner.mixer else None
-    fused = learner.ops.normalize(batch.pixels, mix)
+    mix = mean.new_tensor([0.3, size // 4, size // 8, size // 2, size - 3]) if train_step.mixer else None
+    fused = train_step.ops.normalize(batch.pixels, mix)
     stock = reference.normalize_images(batch.pixels, mean, std, mix).to(fused.dtype)
     exact = reference.normalize_images(batch.pixels, mean.double(), std.double(), mix)
     padding = (0, 0, 0, 0, 0, fused.shape[1] - 3)
@@ -32,8 +32,8 @@ def tap_input(learner: Learner, batch: Batch, record: Record) -> None:
 
 
 @audits("norm", kernels=["batch_norm", "max_pool"])
-def tap_norm(learner: Learner, _batch: Batch, record: Record) -> None:
-    for name, layer in learner.model.named_modules():
+def tap_norm(train_step: TrainStep, _batch: Batch, record: Record) -> None:
+    for name, layer in train_step.model.named_modules():
         if isinstance(layer, BatchNormAct):
             tap_layer(layer, partial(_check_norm, name, copy.deepcopy(layer), record))
         elif isinstance(layer, MaxPool):

@@ -11,14 +11,14 @@ from halfstep.data.batches import Batch
 from halfstep.engine.audit.compare import Results
 from halfstep.engine.audit.registry import EMA_RATE, Record, audits
 from halfstep.engine.train_step.moving_average import MovingAverage
-from halfstep.engine.train_step.step import Learner
+from halfstep.engine.train_step.step import TrainStep
 
 
 @audits("optimizer", kernels=["sgd"])
-def tap_optimizer(learner: Learner, _batch: Batch, record: Record) -> None:
-    optimizer, max_grad_norm = learner.updater.optimizer, learner.config.optim.max_grad_norm
-    names = {parameter: name for name, parameter in learner.model.named_parameters()}
-    loss_scale = learner.updater.scaler_state().get("scale", 1.0)
+def tap_optimizer(train_step: TrainStep, _batch: Batch, record: Record) -> None:
+    optimizer, max_grad_norm = train_step.updater.optimizer, train_step.config.optim.max_grad_norm
+    names = {parameter: name for name, parameter in train_step.model.named_parameters()}
+    loss_scale = train_step.updater.scaler_state().get("scale", 1.0)
 
     def state_of(parameter: Tensor) -> list[Tensor]:
         momentum = optimizer.state.get(parameter, {}).get("momentum_buffer")
@@ -56,19 +56,19 @@ def tap_optimizer(learner: Learner, _batch: Batch, record: Record) -> None:
 
     optimizer.register_step_pre_hook(copy_gradients)
     optimizer.register_step_post_hook(check)
-    if learner.average:
-        _tap_average(learner, learner.average, record)
+    if train_step.average:
+        _tap_average(train_step, train_step.average, record)
 
 
-def _tap_average(learner: Learner, average: MovingAverage, record: Record) -> None:
-    names = ["running statistics", *(name for name, _ in learner.model.named_parameters())]
+def _tap_average(train_step: TrainStep, average: MovingAverage, record: Record) -> None:
+    names = ["running statistics", *(name for name, _ in train_step.model.named_parameters())]
     averages, update = [average.moments, *average.weights.values()], average.update
     before = [tensor.to("cpu", copy=True) for tensor in averages]
 
     @torch.no_grad()
     def checked_update(skipped: Tensor | bool) -> None:
         update(skipped)
-        latest = [] if skipped else [learner.statistics.flat(), *average.weights]
+        latest = [] if skipped else [train_step.statistics.flat(), *average.weights]
         for name, fused, old, new in zip(names, averages, before, latest, strict=False):
             old = old.to(new.device)
             stock, exact = old.lerp(new, EMA_RATE), old.double().lerp(new.double(), EMA_RATE)

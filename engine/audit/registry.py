@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 from halfstep.data.batches import Batch
 from halfstep.engine.audit.compare import Results
-from halfstep.engine.train_step.step import Learner
+from halfstep.engine.train_step.step import TrainStep
 
 Record = Callable[[Results], None]
-Tap = Callable[[Learner, Batch, Record], None]
+Tap = Callable[[TrainStep, Batch, Record], None]
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ CHECKS: dict[str, Check] = {}
 def audits(op: str, *, kernels: Sequence[str]) -> Callable[[Tap], Tap]:
     """Registers the check of `ops.<op>`.
 
-    The decorated function hooks into a scratch learner, which then takes one step on the batch and is thrown away.
+    The decorated function hooks into a scratch train_step, which then takes one step on the batch and is thrown away.
     It calls `record` with each result that the op produces during that step.
     """
 

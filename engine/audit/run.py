@@ -14,10 +14,10 @@ from halfstep.engine.audit import convs, layers, optimizer, scores  # noqa: F401
 from halfstep.engine.audit.compare import Finding, Results, compare
 from halfstep.engine.audit.registry import CHECKS, EMA_RATE
 from halfstep.engine.config import Config
-from halfstep.engine.runtime.distributed import World
+from halfstep.engine.runtime.distributed import DistributedContext
 from halfstep.engine.runtime.errors import UserError
 from halfstep.engine.train_step.conv_plan import ConvPlan
-from halfstep.engine.train_step.step import Learner
+from halfstep.engine.train_step.step import TrainStep
 from halfstep.ops.backend import fall_back
 from halfstep.ops.launch import KernelBuildError
 
@@ -66,7 +66,7 @@ def audit(
     with leaving_no_trace(device), without_autotuning():
         while True:
             try:
-                findings, unproven = _watch_a_step(_scratch_learner(config, num_classes, device, weights, plan), batch)
+                findings, unproven = _watch_a_step(_scratch_step(config, num_classes, device, weights, plan), batch)
                 break
             except KernelBuildError as error:
                 needing = [op for op, check in CHECKS.items() if error.module in check.kernels] or [error.module]
@@ -90,7 +90,7 @@ def leaving_no_trace(device: torch.device) -> Iterator[None]:
         with torch.random.fork_rng([device] if device.type == "cuda" else []):
             yield
     finally:
-        gc.collect()  # the taps and the scratch learner refer to each other
+        gc.collect()  # the taps and the scratch train_step refer to each other
         torch.cuda.empty_cache()
 
 
@@ -104,19 +104,21 @@ def without_autotuning() -> Iterator[None]:
         torch.backends.cudnn.benchmark = autotunes
 
 
-def _scratch_learner(
+def _scratch_step(
     config: Config, num_classes: int, device: torch.device, weights: dict[str, Tensor] | None, plan: ConvPlan | None
-) -> Learner:
+) -> TrainStep:
     # The ops as they are, on this rank alone on one batch, and with every layer in use.
     train = replace(config.train, sync_batch_norm=False, accumulate=1)
     model = replace(config.model, freeze_backbone=False)
-    learner = Learner(replace(config, train=train, model=model, compile=False), num_classes, World(device), plan)
-    learner.model.use_kernels({})  # every layer runs, and the fused convolutions are checked beside them
+    train_step = TrainStep(
+        replace(config, train=train, model=model, compile=False), num_classes, DistributedContext(device), plan
+    )
+    train_step.model.use_kernels({})  # every layer runs, and the fused convolutions are checked beside them
     if weights is None:
-        randomise_norms(learner.model)
+        randomise_norms(train_step.model)
     else:
-        learner.model.load_state_dict(weights)
-    return learner
+        train_step.model.load_state_dict(weights)
+    return train_step
 
 
 @torch.no_grad()
@@ -128,10 +130,10 @@ def randomise_norms(model: nn.Module) -> None:
             module.bias.normal_(0, 0.1)
 
 
-def _watch_a_step(learner: Learner, batch: Batch) -> tuple[list[Finding], list[str]]:
-    _warm_up(learner, batch)
-    backends = learner.ops.backends()
-    fused = [op for op, choice in learner.ops.choices.items() if choice == "fused"]
+def _watch_a_step(train_step: TrainStep, batch: Batch) -> tuple[list[Finding], list[str]]:
+    _warm_up(train_step, batch)
+    backends = train_step.ops.backends()
+    fused = [op for op, choice in train_step.ops.choices.items() if choice == "fused"]
     findings: list[Finding] = []
     seen: dict[str, set[str]] = {op: set() for op in fused}
 
@@ -141,25 +143,25 @@ def _watch_a_step(learner: Learner, batch: Batch) -> tuple[list[Finding], list[s
             findings.append(finding)
 
     for op in fused:
-        CHECKS[op].tap(learner, batch, partial(record, op))
-    learner.step([batch], lr=torch.empty(()).uniform_(0.05, 0.5).item(), ema_rate=EMA_RATE)
+        CHECKS[op].tap(train_step, batch, partial(record, op))
+    train_step.step([batch], lr=torch.empty(()).uniform_(0.05, 0.5).item(), ema_rate=EMA_RATE)
     expected = {f"{op} {quantity}" for op in fused for quantity in seen[op] or {"results"}}
     return findings, sorted(expected - {f"{finding.op} {finding.quantity}" for finding in findings})
 
 
-def _warm_up(learner: Learner, batch: Batch) -> None:
+def _warm_up(train_step: TrainStep, batch: Batch) -> None:
     """Finds a loss scale that does not overflow, and randomises the momentum and any EMA. The weights stay."""
-    updater, floor = learner.updater, learner.config.precision.min_scale
+    updater, floor = train_step.updater, train_step.config.precision.min_scale
     while True:
         before = updater.scaler_state()
-        learner.step([batch], lr=0.0)
+        train_step.step([batch], lr=0.0)
         after = updater.scaler_state()
         if after.get("skipped_steps") == before.get("skipped_steps") or before["scale"] <= floor:
             break
         updater.load_scaler_state(after | {"scale": max(floor, before["scale"] / 8)})
     if before:
         updater.load_scaler_state(before)  # the scale that just worked, even if it was due to grow
-    for average in [learner.average.moments, *learner.average.weights.values()] if learner.average else []:
+    for average in [train_step.average.moments, *train_step.average.weights.values()] if train_step.average else []:
         average.mul_(torch.rand_like(average))
     for state in updater.optimizer.state.values():
         if (momentum := state.get("momentum_buffer")) is not None:

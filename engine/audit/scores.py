@@ -10,13 +10,13 @@ from halfstep.data.batches import Batch
 from halfstep.engine.audit.compare import Results
 from halfstep.engine.audit.registry import Record, audits
 from halfstep.engine.train_step.mixing import soft_labels
-from halfstep.engine.train_step.step import Learner
+from halfstep.engine.train_step.step import TrainStep
 
 
 @audits("loss", kernels=["cross_entropy"])
-def tap_loss(learner: Learner, batch: Batch, record: Record) -> None:
-    smoothing = learner.config.train.label_smoothing
-    incoming = learner.updater.scale(torch.ones((), device=learner.world.device))  # the loss scale
+def tap_loss(train_step: TrainStep, batch: Batch, record: Record) -> None:
+    smoothing = train_step.config.train.label_smoothing
+    incoming = train_step.updater.scale(torch.ones((), device=train_step.world.device))  # the loss scale
 
     def run(loss_of: Callable[[Tensor], Tensor], logits: Tensor) -> tuple[Tensor, Tensor]:
         logits = logits.detach().requires_grad_()
@@ -24,11 +24,11 @@ def tap_loss(learner: Learner, batch: Batch, record: Record) -> None:
         return loss, torch.autograd.grad(loss * incoming, logits)[0]
 
     def check(logits: Tensor, labels: Tensor) -> None:
-        compare(lambda x: learner.ops.score(x, labels, smoothing)[0], logits, labels)
-        if learner.mixer:
+        compare(lambda x: train_step.ops.score(x, labels, smoothing)[0], logits, labels)
+        if train_step.mixer:
             share = logits.new_full((), 0.375, dtype=torch.float32)
             soft = soft_labels(labels, share, logits.shape[1])
-            compare(lambda x: learner.ops.score_mixed(x, labels, share, smoothing)[0], logits, soft)
+            compare(lambda x: train_step.ops.score_mixed(x, labels, share, smoothing)[0], logits, soft)
 
     def compare(fused_loss: Callable[[Tensor], Tensor], logits: Tensor, target: Tensor) -> None:
         exact_target = target.double() if target.is_floating_point() else target
@@ -40,29 +40,29 @@ def tap_loss(learner: Learner, batch: Batch, record: Record) -> None:
         record(Results("value", fused[0], stock[0], exact[0], scale=exact[0].clamp(min=1)))
         record(Results("gradient", fused[1], stock[1], exact[1], scale=terms))
 
-    _on_logits(learner, batch, check)
+    _on_logits(train_step, batch, check)
 
 
 @audits("accuracy", kernels=["accuracy"])
-def tap_accuracy(learner: Learner, batch: Batch, record: Record) -> None:
+def tap_accuracy(train_step: TrainStep, batch: Batch, record: Record) -> None:
     def check(logits: Tensor, labels: Tensor) -> None:
         is_label = _ranking(logits) == labels[:, None]
         exact = torch.stack([is_label[:, :1].sum(), is_label[:, :5].sum()])
-        if learner.mixer:  # which counts with a kernel of its own
-            _, hits = learner.ops.score_mixed(logits, labels, logits.new_ones((), dtype=torch.float32), 0.0)
+        if train_step.mixer:  # which counts with a kernel of its own
+            _, hits = train_step.ops.score_mixed(logits, labels, logits.new_ones((), dtype=torch.float32), 0.0)
             record(Results("top-1 and top-5 counts", hits[:2], exact, exact))
-        record(Results("top-1 and top-5 counts", learner.ops.score(logits, labels)[1][:2], exact, exact))
+        record(Results("top-1 and top-5 counts", train_step.ops.score(logits, labels)[1][:2], exact, exact))
 
-    _on_logits(learner, batch, check)
+    _on_logits(train_step, batch, check)
 
 
-def _on_logits(learner: Learner, batch: Batch, check: Callable[[Tensor, Tensor], None]) -> None:
+def _on_logits(train_step: TrainStep, batch: Batch, check: Callable[[Tensor, Tensor], None]) -> None:
     def hook(_model: object, _inputs: object, logits: Tensor) -> None:
         if logits.isfinite().all():
             for case in _cases(logits.detach(), batch.labels):
                 check(*case)
 
-    learner.model.register_forward_hook(hook)
+    train_step.model.register_forward_hook(hook)
 
 
 def _cases(logits: Tensor, labels: Tensor) -> Iterator[tuple[Tensor, Tensor]]:

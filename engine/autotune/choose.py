@@ -20,7 +20,7 @@ from halfstep.engine.autotune.trials import Trial
 from halfstep.engine.config import Config
 from halfstep.engine.loading.datasets import cache_folder
 from halfstep.engine.runtime.capture import recorder_for
-from halfstep.engine.runtime.distributed import World
+from halfstep.engine.runtime.distributed import DistributedContext
 from halfstep.engine.runtime.errors import UserError
 from halfstep.engine.runtime.files import write_text
 from halfstep.engine.runtime.precision import DTYPES
@@ -32,7 +32,7 @@ from halfstep.ops.launch import KernelBuildError
 from halfstep.ops.tiles import Tiles, multiprocessors
 
 
-def choose_convs(config: Config, world: World, images: int, sizes: Sequence[int]) -> ConvPlan | None:
+def choose_convs(config: Config, world: DistributedContext, images: int, sizes: Sequence[int]) -> ConvPlan | None:
     """For batches of `images` at each of these sizes, the main one last. None where there is nothing to time.
 
     Rank 0 chooses for all, since ranks that differed would round differently and wait for the slowest anyway.

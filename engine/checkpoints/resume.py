@@ -7,7 +7,7 @@ from halfstep.engine.config import Config
 from halfstep.engine.config.recipe import stretched_schedule
 from halfstep.engine.config.schedule import Schedule
 from halfstep.engine.config.settings import flatten
-from halfstep.engine.loading.datasets import DataSet
+from halfstep.engine.loading.datasets import Dataset
 from halfstep.engine.runtime.errors import UserError
 
 # These change how or where a run is computed, and not what.
@@ -18,7 +18,7 @@ MAY_CHANGE = (
 _LENGTH = ("train.epochs", "optim.milestones", "optim.warmup_epochs")
 
 
-def check_resumable(config: Config, data: DataSet, saved: Checkpoint) -> None:
+def check_resumable(config: Config, data: Dataset, saved: Checkpoint) -> None:
     """Refuses any change to what is being trained. Gives `config` the schedule that the run began with."""
     before = OmegaConf.to_object(OmegaConf.merge(Config, saved["config"]))  # keys newer than it get their defaults
     assert isinstance(before, Config)

@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from halfstep.engine.checkpoints.checkpoint import Checkpoint
-from halfstep.engine.loading.loaders import Feed
+from halfstep.engine.loading.loaders import DataLoaders
 from halfstep.engine.train_step.meter import Score
-from halfstep.engine.train_step.step import Learner
+from halfstep.engine.train_step.step import TrainStep
 
 
 @dataclass
@@ -20,11 +20,11 @@ class RunState:
     ips: float = 0.0
     setups: list[dict[str, Any]] = field(default_factory=list)  # how the steps were computed, each `from_step` on
 
-    def note_setup(self, learner: Learner) -> None:
+    def note_setup(self, train_step: TrainStep) -> None:
         """A resume may change all of these, and config.yaml shows only the latest."""
-        config, world = learner.config, learner.world
+        config, world = train_step.config, train_step.world
         setup = {
-            "backends": learner.ops.backends(),
+            "backends": train_step.ops.backends(),
             "device": world.device.type,
             "ranks": world.size,
             "train.accumulate": config.train.accumulate,
@@ -35,35 +35,35 @@ class RunState:
             self.setups.append({"from_step": self.step, **setup})
 
 
-def snapshot(state: RunState, learner: Learner, feed: Feed, curves: dict[str, int]) -> Checkpoint:
+def snapshot(state: RunState, train_step: TrainStep, loaders: DataLoaders, curves: dict[str, int]) -> Checkpoint:
     """All ranks call this together."""
-    with learner.statistics.averaged(learner.world) as rank_statistics:
-        weights = learner.state_dict()
-    meters = learner.world.gather(weights["meter"])
+    with train_step.statistics.averaged(train_step.world) as rank_statistics:
+        weights = train_step.state_dict()
+    meters = train_step.world.gather(weights["meter"])
     return {
         **weights,
         **dataclasses.asdict(state),
         "meter": {name: sum(meter[name] for meter in meters) for name in meters[0]},
         "rank_statistics": rank_statistics,
-        "classes": feed.data.classes,
-        "config": dataclasses.asdict(learner.config),
-        "data_fingerprint": feed.data.fingerprint,
-        "damaged": {"train": dict(feed.train_damage.known), "val": dict(feed.val_damage.known)},
+        "classes": loaders.data.classes,
+        "config": dataclasses.asdict(train_step.config),
+        "data_fingerprint": loaders.data.fingerprint,
+        "damaged": {"train": dict(loaders.train_damage.known), "val": dict(loaders.val_damage.known)},
         "curves": curves,
     }
 
 
-def restore(saved: Checkpoint, learner: Learner, feed: Feed) -> RunState:
+def restore(saved: Checkpoint, train_step: TrainStep, loaders: DataLoaders) -> RunState:
     """There is no random state to restore: every draw follows from the seed and the step."""
-    world = learner.world
+    world = train_step.world
     meter = {name: total * world.is_main for name, total in saved["meter"].items()}  # only the ranks' sum is ever read
-    learner.load_state_dict(saved | {"meter": meter})
+    train_step.load_state_dict(saved | {"meter": meter})
     if len(saved["rank_statistics"]) == world.size:
-        learner.statistics.load(saved["rank_statistics"][world.rank])
-    feed.train_damage.record(saved["damaged"]["train"])
-    feed.val_damage.record(saved["damaged"]["val"])
+        train_step.statistics.load(saved["rank_statistics"][world.rank])
+    loaders.train_damage.record(saved["damaged"]["train"])
+    loaders.val_damage.record(saved["damaged"]["val"])
     val, val_ema, best = (saved[name] and Score(**saved[name]) for name in ("val", "val_ema", "best"))
     # An op that is newer than the checkpoint ran as stock PyTorch.
-    stock = dict.fromkeys(learner.ops.choices, "reference")
+    stock = dict.fromkeys(train_step.ops.choices, "reference")
     setups = [setup | {"backends": stock | setup["backends"]} for setup in saved["setups"]]
     return RunState(saved["first_epochs"], saved["step"], val, val_ema, best, saved["ips"], setups)

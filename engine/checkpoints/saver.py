@@ -6,11 +6,11 @@ from pathlib import Path
 
 from halfstep.engine.checkpoints import checkpoint
 from halfstep.engine.config import CheckpointConfig
-from halfstep.engine.runtime.distributed import World
+from halfstep.engine.runtime.distributed import DistributedContext
 
 
 class Saver:
-    def __init__(self, folder: Path, config: CheckpointConfig, world: World) -> None:
+    def __init__(self, folder: Path, config: CheckpointConfig, world: DistributedContext) -> None:
         self._folder, self._config, self._world = folder, config, world
         self._thread = ThreadPoolExecutor(1, "checkpoint")
         self._write: Future[None] | None = None

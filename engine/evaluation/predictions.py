@@ -12,7 +12,7 @@ from halfstep.data.batches import Batch
 from halfstep.data.loader import check_shared_memory, load_batches
 from halfstep.data.sampler import eval_requests
 from halfstep.engine.evaluation.validation_set import ValidationSet
-from halfstep.engine.runtime.distributed import World
+from halfstep.engine.runtime.distributed import DistributedContext
 from halfstep.engine.runtime.pace import paced
 from halfstep.engine.runtime.precision import DTYPES, autocast
 from halfstep.engine.runtime.transfer import Transfer
@@ -56,7 +56,7 @@ class Predictions:
 
 @torch.no_grad()
 def predict_all(
-    model: nn.Module, ops: OpSet, data: ValidationSet, world: World, *, batch_size: int, workers: int
+    model: nn.Module, ops: OpSet, data: ValidationSet, world: DistributedContext, *, batch_size: int, workers: int
 ) -> Predictions:
     """All ranks call this together, and each gets the whole."""
     samples, damaged = list[int](), dict[int, str]()

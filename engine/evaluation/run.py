@@ -20,7 +20,7 @@ from halfstep.engine.evaluation.settings import follow_weights, given_keys
 from halfstep.engine.evaluation.validation_set import ValidationSet, open_validation_set
 from halfstep.engine.loading.loaders import worker_count
 from halfstep.engine.reporting.summary import device_name
-from halfstep.engine.runtime.distributed import World, join_world
+from halfstep.engine.runtime.distributed import DistributedContext, join_world
 from halfstep.engine.runtime.errors import UserError
 from halfstep.engine.runtime.precision import DTYPES, is_emulated
 from halfstep.engine.runtime.text import printable
@@ -88,7 +88,7 @@ def _open_weights(config: Config, given: Collection[str]) -> Weights:
     return weights
 
 
-def _audit(config: Config, num_classes: int, world: World, convs: ConvPlan | None) -> bool:
+def _audit(config: Config, num_classes: int, world: DistributedContext, convs: ConvPlan | None) -> bool:
     """Training's audit, on noise: a validation set may be too small for it, or of one class."""
     is_wanted = world.device.type == "cuda" if config.audit.at_start is None else config.audit.at_start
     if not is_wanted or "fused" not in vars(config.ops).values():

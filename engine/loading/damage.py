@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, field
 
-from halfstep.engine.runtime.distributed import World
+from halfstep.engine.runtime.distributed import DistributedContext
 from halfstep.engine.runtime.errors import UserError
 
 
@@ -17,7 +17,7 @@ class Damage:
     def add(self, damaged: dict[int, str]) -> None:
         self._found_here |= damaged
 
-    def gather(self, world: World) -> dict[int, str]:
+    def gather(self, world: DistributedContext) -> dict[int, str]:
         """What all the ranks have met since the last call."""
         met = {sample: fault for theirs in world.gather(self._found_here) for sample, fault in theirs.items()}
         self._found_here = {}

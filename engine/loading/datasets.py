@@ -1,4 +1,4 @@
-"""Opens the data set that a config names."""
+"""Opens the dataset that a config names."""
 
 import math
 import os
@@ -15,7 +15,7 @@ from halfstep.engine.config.schedule import image_size
 
 
 @dataclass(frozen=True)
-class DataSet:
+class Dataset:
     description: str
     classes: list[str]
     train: BatchSource
@@ -28,14 +28,14 @@ def cache_folder() -> Path:
     return Path(os.environ.get("HALFSTEP_CACHE") or default).expanduser()
 
 
-def open_data_set(config: Config, *, pinned: bool) -> DataSet:
+def open_dataset(config: Config, *, pinned: bool) -> Dataset:
     data = config.data
     assert data.eval_size
     assert data.eval_resize
     rising = [image_size(data, epoch) for epoch in range(math.ceil(max(data.rise_epochs or [0])))]
     if data.name == "synthetic":
         sizes = data.synthetic
-        return DataSet(
+        return Dataset(
             "synthetic (generated)",
             [f"class_{label}" for label in range(sizes.num_classes)],
             SyntheticImages(sizes.train_images, sizes.num_classes, data.image_size, pinned, rising),
@@ -53,7 +53,7 @@ def open_data_set(config: Config, *, pinned: bool) -> DataSet:
     assert index.val
     augment = config.augment
     policy = Policy(augment.policy, augment.erasing)
-    return DataSet(
+    return Dataset(
         "demo (generated)" if data.name == "demo" else f"{data.root or data.name} ({index.layout})",
         index.classes,
         TrainImages(index.train, data.image_size, rising, augment.min_area, policy, orient=data.exif_orientation),

@@ -11,8 +11,8 @@ from halfstep.data.loader import check_shared_memory, load_batches
 from halfstep.data.sampler import Request, TrainSampler, eval_requests
 from halfstep.engine.config import Config, DataConfig, TrainConfig
 from halfstep.engine.loading.damage import Damage
-from halfstep.engine.loading.datasets import open_data_set
-from halfstep.engine.runtime.distributed import World
+from halfstep.engine.loading.datasets import open_dataset
+from halfstep.engine.runtime.distributed import DistributedContext
 from halfstep.engine.runtime.errors import UserError
 from halfstep.engine.runtime.pace import paced
 from halfstep.engine.runtime.transfer import Transfer
@@ -21,13 +21,13 @@ from halfstep.engine.train_step.meter import Score
 MAX_WORKERS = 32
 
 
-class Feed:
-    def __init__(self, config: Config, world: World) -> None:
+class DataLoaders:
+    def __init__(self, config: Config, world: DistributedContext) -> None:
         train = config.train
         _check_shares(train, world.size)
         self.world = world
         self._pinned, self._transfer = world.device.type == "cuda", Transfer(world.device)
-        self.data = open_data_set(config, pinned=self._pinned)
+        self.data = open_dataset(config, pinned=self._pinned)
         self.train_damage, self.val_damage = Damage(), Damage()
         self._val_stream: Generator[Loaded] | None = None
         self.workers = worker_count(config.data, world)
@@ -99,7 +99,7 @@ class Feed:
                 yield self._transfer(batch)
 
 
-def worker_count(config: DataConfig, world: World) -> int:
+def worker_count(config: DataConfig, world: DistributedContext) -> int:
     if config.name == "synthetic":
         return 0
     if config.workers is not None:

@@ -7,13 +7,13 @@ from typing import TypeVar
 import torch
 
 from halfstep.engine.config import ProfileConfig
-from halfstep.engine.runtime.distributed import World
+from halfstep.engine.runtime.distributed import DistributedContext
 
 T = TypeVar("T")
 
 
 def profiled(
-    steps: Iterable[tuple[int, T]], config: ProfileConfig, world: World, folder: Path
+    steps: Iterable[tuple[int, T]], config: ProfileConfig, world: DistributedContext, folder: Path
 ) -> Iterator[tuple[int, T]]:
     """Passes numbered steps through, tracing the work that is done with those that `config` asks for."""
     first, last = config.steps or (0, 0)  # counted from 1, as in the log
@@ -36,7 +36,7 @@ def profiled(
             _save(profiler, world, folder)
 
 
-def _save(profiler: torch.profiler.profile, world: World, folder: Path) -> None:
+def _save(profiler: torch.profiler.profile, world: DistributedContext, folder: Path) -> None:
     profiler.stop()  # which waits for the device
     folder.mkdir(parents=True, exist_ok=True)  # another node may not share rank 0's disk
     profiler.export_chrome_trace(str(folder / f"trace-rank{world.rank}.json"))

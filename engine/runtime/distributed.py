@@ -23,7 +23,7 @@ _DEVICE_FILES = Path("/dev")
 
 
 @dataclass(frozen=True)
-class World:
+class DistributedContext:
     device: torch.device
     rank: int = 0
     size: int = 1
@@ -90,12 +90,12 @@ class World:
         return outcome[0]
 
 
-def join_world(device_setting: str) -> World:
+def join_world(device_setting: str) -> DistributedContext:
     """Picks this process's device and, under torchrun, joins the other ranks."""
     device = _pick_device(device_setting, int(os.environ.get("LOCAL_RANK", 0)))
     size = int(os.environ.get("WORLD_SIZE", 1))
     if size == 1:
-        return World(device)
+        return DistributedContext(device)
     try:
         hosts = connect(device)
     except RuntimeError as error:
@@ -105,7 +105,7 @@ def join_world(device_setting: str) -> World:
             f"the ranks cannot reach each other over gloo: {str(error).splitlines()[0]}\n"
             "Set GLOO_SOCKET_IFNAME to the network interface that joins the nodes."
         ) from error
-    return World(device, dist.get_rank(), size, int(os.environ.get("LOCAL_WORLD_SIZE", 1)), hosts)
+    return DistributedContext(device, dist.get_rank(), size, int(os.environ.get("LOCAL_WORLD_SIZE", 1)), hosts)
 
 
 @functools.cache  # the jobs of a sweep share their groups

@@ -7,13 +7,13 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from halfstep.engine.runtime.distributed import World
+from halfstep.engine.runtime.distributed import DistributedContext
 
 _ALIGNMENT = 4  # fp32 elements in 16 bytes
 
 
 class FlatGradients:
-    def __init__(self, parameters: Iterable[nn.Parameter], world: World, compress: bool) -> None:
+    def __init__(self, parameters: Iterable[nn.Parameter], world: DistributedContext, compress: bool) -> None:
         self._parameters = [parameter for parameter in parameters if parameter.requires_grad]
         self._world = world
         lengths = [-(-parameter.numel() // _ALIGNMENT) * _ALIGNMENT for parameter in self._parameters]

@@ -17,7 +17,7 @@ from halfstep.engine.runtime import capture
 from halfstep.engine.runtime.capture import Work
 from halfstep.engine.train_step.flat_gradients import FlatGradients
 from halfstep.engine.train_step.split_backward import SplitBackward
-from halfstep.engine.train_step.step import Learner
+from halfstep.engine.train_step.step import TrainStep
 from halfstep.models import ResNet
 
 # cuDNN's atomics let two eager steps differ by a percent or so. A frozen input shows as tens of percent.
@@ -36,14 +36,14 @@ class _Trial(NamedTuple):
 
 
 class GraphedStep:
-    def __init__(self, learner: Learner) -> None:
-        self.learner = learner
-        world, compress = learner.world, learner.config.train.compress_gradients
+    def __init__(self, train_step: TrainStep) -> None:
+        self.train_step = train_step
+        world, compress = train_step.world, train_step.config.train.compress_gradients
         self._recorder = capture.recorder_for(world.device)
         # The compiler's graph cannot be cut, and a frozen backbone has no second half.
-        splits = world.size > 1 and not learner.config.compile and not learner.config.model.freeze_backbone
-        self._split = SplitBackward(learner.model) if splits else None
-        parts = self._split.halves() if self._split else [list(learner.model.parameters())]
+        splits = world.size > 1 and not train_step.config.compile and not train_step.config.model.freeze_backbone
+        self._split = SplitBackward(train_step.model) if splits else None
+        parts = self._split.halves() if self._split else [list(train_step.model.parameters())]
         self._flats = [FlatGradients(part, world, compress) for part in parts if world.size > 1]
         self._inputs: list[Batch] = []
         self._replays: list[Work] = []
@@ -62,12 +62,12 @@ class GraphedStep:
         self._replays[-1]()
 
     def capture(self, batches: Sequence[Batch], start: dict[str, Any]) -> None:
-        """Captures the step for batches of this shape, and checks it. The caller restores the learner to `start`."""
+        """Captures the step for batches of this shape, and checks it. The caller restores the train_step to `start`."""
         self.release()
         self._inputs = [Batch(batch.pixels.clone(), batch.labels.clone()) for batch in batches]
         backward = [self._gradients, self._early_gradients][: len(self._flats)]
         phases = [*backward, self._update] if backward else [self._whole_step]
-        start = start | {"model": damped(self.learner.model, start["model"])}
+        start = start | {"model": damped(self.train_step.model, start["model"])}
         # Between the two trials, everything that varies from step to step is changed.
         other_batches = [Batch(255 - batch.pixels, batch.labels.roll(1)) for batch in batches]
         trials = [_Trial(batches, 0.03, 1, 0.2, 2.0), _Trial(other_batches, 0.1, 2, 0.7, 8.0)]
@@ -84,7 +84,7 @@ class GraphedStep:
         self._inputs, self._replays = [], []
 
     def _gradients(self) -> None:
-        self.learner.compute_gradients(
+        self.train_step.compute_gradients(
             self._inputs, self._split.stopping_at_the_midpoint if self._split else nullcontext
         )
         self._flats[0].pack()
@@ -97,26 +97,26 @@ class GraphedStep:
     def _update(self) -> None:
         for flat in self._flats:
             flat.unpack()
-        self.learner.update()
+        self.train_step.update()
 
     def _whole_step(self) -> None:
-        self.learner.compute_gradients(self._inputs)
-        self.learner.update()
+        self.train_step.compute_gradients(self._inputs)
+        self.train_step.update()
 
     def _load(self, batches: Sequence[Batch], lr: float, number: int, ema_rate: float) -> None:
         for static, batch in zip(self._inputs, batches, strict=True):
             static.pixels.copy_(batch.pixels)
             static.labels.copy_(batch.labels)
-        self.learner.prepare(batches, lr, number, ema_rate)
+        self.train_step.prepare(batches, lr, number, ema_rate)
 
     def _try(self, phases: Sequence[Work], start: dict[str, Any], trial: _Trial) -> dict[str, Tensor]:
         """How one step from `start`, on this rank alone, changes each part of the state."""
         before = start | {"scaler": start["scaler"] and start["scaler"] | {"scale": trial.loss_scale}}
-        self.learner.load_state_dict(before)
+        self.train_step.load_state_dict(before)
         self._load(trial.batches, trial.lr, trial.number, trial.ema_rate)
         for phase in phases:
             phase()
-        old, new = _parts(before), _parts(self.learner.state_dict())
+        old, new = _parts(before), _parts(self.train_step.state_dict())
         return {name: new[name] - old[name] for name in old}
 
 

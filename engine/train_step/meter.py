@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from halfstep.engine.runtime.distributed import World
+from halfstep.engine.runtime.distributed import DistributedContext
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class Meter:
         self.loss_sum.copy_(state["loss_sum"])
         self.hits.copy_(state["hits"])
 
-    def collect(self, world: World) -> Score:
+    def collect(self, world: DistributedContext) -> Score:
         """The score over all ranks since the last call. It waits for the device."""
         correct1, correct5, images = world.sum_(self.hits).tolist()
         score = Score(world.sum_(self.loss_sum).item() / images if images else math.nan, correct1, correct5, images)

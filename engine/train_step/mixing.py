@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from halfstep.engine.config import Config
-from halfstep.engine.runtime.distributed import World
+from halfstep.engine.runtime.distributed import DistributedContext
 from halfstep.ops.sgd_state import upload
 
 
 class Mixer:
-    def __init__(self, config: Config, world: World) -> None:
+    def __init__(self, config: Config, world: DistributedContext) -> None:
         self._config, self._first_batch = config, world.rank * config.train.accumulate
         # A row for each accumulated batch, written in place so that a graph sees it: the label's share, then the
         # five values that ops.normalize_images takes as `mix`.

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from halfstep import ops
 from halfstep.data.augment import MEAN, STD
 from halfstep.engine.config import Config
-from halfstep.engine.runtime.distributed import World
+from halfstep.engine.runtime.distributed import DistributedContext
 from halfstep.engine.runtime.errors import UserError
 from halfstep.engine.runtime.precision import DTYPES
 from halfstep.engine.train_step.conv_plan import ConvPlan, conv_mode
@@ -32,7 +32,7 @@ _APEX_OPS = ("loss", "optimizer")
 
 
 class OpSet:
-    def __init__(self, config: Config, world: World, convs: ConvPlan | None = None) -> None:
+    def __init__(self, config: Config, world: DistributedContext, convs: ConvPlan | None = None) -> None:
         """Without `convs`, nothing has been timed, and ops.conv=auto takes the choice that needs no clock."""
         self.config, self.convs = config, convs
         self.device = world.device

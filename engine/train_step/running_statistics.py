@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
-from halfstep.engine.runtime.distributed import World
+from halfstep.engine.runtime.distributed import DistributedContext
 
 
 class RunningStatistics:
@@ -37,7 +37,7 @@ class RunningStatistics:
             for buffers, kept in zip((self._moments, self._counts), self._kept, strict=True):
                 _scatter(kept if where is True else torch.where(where, kept, torch.cat(buffers)), buffers)
 
-    def of_each_rank(self, world: World) -> Tensor:
+    def of_each_rank(self, world: DistributedContext) -> Tensor:
         """A row of means and variances for each rank, on the CPU."""
         return torch.stack(world.gather(torch.cat(self._per_rank).cpu()))
 
@@ -45,7 +45,7 @@ class RunningStatistics:
         _scatter(row.to(self._kept[0].device), self._per_rank)
 
     @contextmanager
-    def averaged(self, world: World) -> Iterator[Tensor]:
+    def averaged(self, world: DistributedContext) -> Iterator[Tensor]:
         """Inside, all ranks have the mean of their statistics, and so evaluate the very model that is saved.
 
         Each gets its own back afterwards, so that when a run happens to save has no effect on its result.

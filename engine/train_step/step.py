@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_map_only
 
 from halfstep.data.batches import Batch
 from halfstep.engine.config import Config
-from halfstep.engine.runtime.distributed import World
+from halfstep.engine.runtime.distributed import DistributedContext
 from halfstep.engine.runtime.precision import DTYPES, autocast
 from halfstep.engine.train_step.conv_plan import ConvPlan
 from halfstep.engine.train_step.inference import Inference
@@ -38,10 +38,12 @@ class Objective(nn.Module):
         )
 
 
-class Learner:
+class TrainStep:
     """A model with all that it takes to train it on this rank. engine/stepper.py joins the ranks."""
 
-    def __init__(self, config: Config, num_classes: int, world: World, convs: ConvPlan | None = None) -> None:
+    def __init__(
+        self, config: Config, num_classes: int, world: DistributedContext, convs: ConvPlan | None = None
+    ) -> None:
         self.config, self.world = config, world
         self.dtype = DTYPES[config.precision.name]
         self.ops = OpSet(config, world, convs)

@@ -12,39 +12,39 @@ from torch import Tensor
 from halfstep.data.batches import Batch
 from halfstep.data.errors import WorkerDied
 from halfstep.engine.config import Config
-from halfstep.engine.runtime.distributed import World
+from halfstep.engine.runtime.distributed import DistributedContext
 from halfstep.engine.runtime.errors import UserError
 from halfstep.engine.runtime.precision import autocast
-from halfstep.engine.train_step.step import Learner, Objective
+from halfstep.engine.train_step.step import Objective, TrainStep
 
 
-def first_non_finite(learner: Learner, batch: Batch, *, backward: bool) -> str | None:
+def first_non_finite(train_step: TrainStep, batch: Batch, *, backward: bool) -> str | None:
     """Tries `batch` on every rank, leaving no trace, and names the first tensor to hold an inf or a NaN."""
-    found = [f"the weights of {name}" for name, value in learner.model.state_dict().items() if not _finite(value)]
+    found = [f"the weights of {name}" for name, value in train_step.model.state_dict().items() if not _finite(value)]
 
     def watch(name: str, _layer: object, _inputs: object, output: Tensor | tuple[Tensor, ...]) -> None:
         if not found and not _finite(output if isinstance(output, Tensor) else output[0]):
             found.append(f"the output of {name}")
 
     with ExitStack() as undo, torch.set_grad_enabled(backward):
-        learner.statistics.keep()
-        undo.callback(learner.statistics.roll_back)
-        for name, layer in learner.model.named_modules():
+        train_step.statistics.keep()
+        undo.callback(train_step.statistics.roll_back)
+        for name, layer in train_step.model.named_modules():
             if not any(layer.children()):
                 undo.enter_context(layer.register_forward_hook(partial(watch, name)))
-        with autocast(learner.world.device, learner.dtype):
-            loss, _ = Objective(learner.model, learner.ops, label_smoothing=0.0)(*batch)
+        with autocast(train_step.world.device, train_step.dtype):
+            loss, _ = Objective(train_step.model, train_step.ops, label_smoothing=0.0)(*batch)
         if backward:
-            trained = {name: weight for name, weight in learner.model.named_parameters() if weight.requires_grad}
+            trained = {name: weight for name, weight in train_step.model.named_parameters() if weight.requires_grad}
             grads = dict(
-                zip(trained, torch.autograd.grad(learner.updater.scale(loss), [*trained.values()]), strict=True)
+                zip(trained, torch.autograd.grad(train_step.updater.scale(loss), [*trained.values()]), strict=True)
             )
             found += [f"the gradient of {name}" for name in reversed(grads) if not _finite(grads[name])]
-    return next((theirs[0] for theirs in learner.world.gather(found[:1]) if theirs), None)
+    return next((theirs[0] for theirs in train_step.world.gather(found[:1]) if theirs), None)
 
 
-def diverged(learner: Learner, batch: Batch, step: int, symptom: str) -> UserError:
-    config, where = learner.config, first_non_finite(learner, batch, backward=True)
+def diverged(train_step: TrainStep, batch: Batch, step: int, symptom: str) -> UserError:
+    config, where = train_step.config, first_non_finite(train_step, batch, backward=True)
     wider = ", or precision=bf16" if config.precision.name == "fp16" else ""
     return UserError(
         f"training has diverged by step {step}: {symptom}. "
@@ -59,7 +59,7 @@ def _finite(tensor: Tensor) -> bool:
 
 
 @contextmanager
-def explained_failures(config: Config, world: World) -> Iterator[None]:
+def explained_failures(config: Config, world: DistributedContext) -> Iterator[None]:
     go_on = "The same command and run.dir go on from the last checkpoint."
     try:
         yield
@@ -80,7 +80,7 @@ def explained_failures(config: Config, world: World) -> Iterator[None]:
         raise
 
 
-def _out_of_memory(config: Config, world: World) -> str:
+def _out_of_memory(config: Config, world: DistributedContext) -> str:
     share, now = config.train.batch_size // world.size, config.train.accumulate
     more = next((parts for parts in range(now + 1, share // 2 + 1) if share % parts == 0), None)
     fix = f"train.accumulate={more} keeps the global batch of {config.train.batch_size} in less memory."

@@ -14,17 +14,17 @@ from halfstep.engine.checkpoints.run_dir import RunDir, begin_run
 from halfstep.engine.checkpoints.run_state import RunState, restore
 from halfstep.engine.config import Config
 from halfstep.engine.config.schedule import Schedule, image_sizes
-from halfstep.engine.loading.loaders import Feed
+from halfstep.engine.loading.loaders import DataLoaders
 from halfstep.engine.reporting.reporter import MainReporter, Reporter
 from halfstep.engine.reporting.summary import introduction, result_of
 from halfstep.engine.runtime import interrupts
-from halfstep.engine.runtime.distributed import World, join_world
+from halfstep.engine.runtime.distributed import DistributedContext, join_world
 from halfstep.engine.runtime.errors import UserError
 from halfstep.engine.runtime.files import to_json, write_text
 from halfstep.engine.runtime.tuning import tune_process
-from halfstep.engine.train_step.step import Learner
+from halfstep.engine.train_step.step import TrainStep
 from halfstep.engine.training.diagnosis import explained_failures
-from halfstep.engine.training.trainer import Loop
+from halfstep.engine.training.trainer import Trainer
 from halfstep.engine.weights.pretrained import load_for_training
 
 
@@ -35,22 +35,22 @@ def run(config: Config) -> dict[str, Any] | None:
     world = join_world(config.device)
     tune_process(config, world.device)
     with world.left_cleanly(), explained_failures(config, world), closing(RunDir()) as run_dir:
-        feed = Feed(config, world)
+        loaders = DataLoaders(config, world)
         folder = world.on_main(lambda: run_dir.claim(config))
         config.run.dir = str(folder)
-        return _run_in(folder, config, world, feed, stop)
+        return _run_in(folder, config, world, loaders, stop)
 
 
 def _run_in(
-    folder: Path, config: Config, world: World, feed: Feed, stop: interrupts.Interrupts
+    folder: Path, config: Config, world: DistributedContext, loaders: DataLoaders, stop: interrupts.Interrupts
 ) -> dict[str, Any] | None:
     saved, result = world.on_main(lambda: _earlier_work(folder))  # so the other nodes need not see rank 0's disk
     if saved:
         rise_epochs = config.data.rise_epochs
-        check_resumable(config, feed.data, saved)
+        check_resumable(config, loaders.data, saved)
         if config.data.rise_epochs != rise_epochs:  # a lengthened run keeps the sizes that it began with
-            feed = Feed(config, world)
-    steps_per_epoch = feed.sampler.steps_per_epoch
+            loaders = DataLoaders(config, world)
+    steps_per_epoch = loaders.sampler.steps_per_epoch
     schedule = Schedule.from_config(config, steps_per_epoch)
     last_step = min(schedule.total_steps, config.train.max_steps or schedule.total_steps)
     if saved and result and result["steps"] == saved["step"] >= last_step:
@@ -59,12 +59,12 @@ def _run_in(
             print(f"The run in {folder} has {how} already, at step {saved['step']} with top-1 {result['top1']:.2f}%.")
         return result
 
-    convs = choose_convs(config, world, feed.sampler.micro_batch_size, image_sizes(config.data))
-    auditor = Auditor(config, world, feed, convs=convs)
+    convs = choose_convs(config, world, loaders.sampler.micro_batch_size, image_sizes(config.data))
+    auditor = Auditor(config, world, loaders, convs=convs)
     first_audit = auditor.before_training(saved["step"] if saved else 0)
-    learner = Learner(config, len(feed.data.classes), world, convs)
-    state = restore(saved, learner, feed) if saved else RunState(config.train.epochs)
-    origin = _load_weights(learner, feed.data.classes) if config.model.weights and not saved else None
+    train_step = TrainStep(config, len(loaders.data.classes), world, convs)
+    state = restore(saved, train_step, loaders) if saved else RunState(config.train.epochs)
+    origin = _load_weights(train_step, loaders.data.classes) if config.model.weights and not saved else None
     curves = saved["curves"] if saved else {}
     del saved  # its copy of the weights would stay in memory for the whole run
 
@@ -73,7 +73,7 @@ def _run_in(
     with closing(
         MainReporter(folder, config, steps, steps_per_epoch, curves) if world.is_main else Reporter()
     ) as reporter:
-        loop = Loop(feed, learner, schedule, auditor, reporter, stop, folder, state)
+        loop = Trainer(loaders, train_step, schedule, auditor, reporter, stop, folder, state)
         reporter.say(introduction(loop, origin))
         if first_audit:
             reporter.audited(state.step, first_audit, is_first=True)
@@ -91,10 +91,10 @@ def _run_in(
     return result
 
 
-def _load_weights(learner: Learner, classes: list[str]) -> str:
+def _load_weights(train_step: TrainStep, classes: list[str]) -> str:
     """Rank 0 alone reads or downloads them. Returns a line that says what they are."""
-    origin = learner.world.on_main(lambda: load_for_training(learner.model, learner.config, classes))
-    learner.start_from(learner.world.on_main(lambda: learner.state_dict()["model"]))
+    origin = train_step.world.on_main(lambda: load_for_training(train_step.model, train_step.config, classes))
+    train_step.start_from(train_step.world.on_main(lambda: train_step.state_dict()["model"]))
     return origin
 
 

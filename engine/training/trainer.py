@@ -13,14 +13,14 @@ from halfstep.engine.audit.auditor import Auditor
 from halfstep.engine.checkpoints.run_state import RunState, snapshot
 from halfstep.engine.checkpoints.saver import Saver
 from halfstep.engine.config.schedule import Schedule
-from halfstep.engine.loading.loaders import Feed
+from halfstep.engine.loading.loaders import DataLoaders
 from halfstep.engine.reporting.profiler import profiled
 from halfstep.engine.reporting.reporter import Reporter
 from halfstep.engine.runtime.errors import UserError
 from halfstep.engine.runtime.interrupts import Interrupts
 from halfstep.engine.runtime.pace import WARMUP_STEPS, Stopwatch, paced, peak_memory
 from halfstep.engine.train_step.meter import Score
-from halfstep.engine.train_step.step import Learner
+from halfstep.engine.train_step.step import TrainStep
 from halfstep.engine.train_step.stepper import Stepper
 from halfstep.engine.training.diagnosis import diverged, first_non_finite
 
@@ -28,9 +28,9 @@ STARVED = 0.25  # the share of a step that the host may wait for the loader with
 
 
 @dataclass
-class Loop:
-    feed: Feed
-    learner: Learner
+class Trainer:
+    loaders: DataLoaders
+    train_step: TrainStep
     schedule: Schedule
     auditor: Auditor
     reporter: Reporter
@@ -39,16 +39,16 @@ class Loop:
     state: RunState
 
     def __post_init__(self) -> None:
-        self.config, self.world = self.learner.config, self.learner.world
-        self.stepper = Stepper(self.learner)
+        self.config, self.world = self.train_step.config, self.train_step.world
+        self.stepper = Stepper(self.train_step)
         self._saver = Saver(self.folder / "checkpoints", self.config.checkpoint, self.world)
         self._stopwatch = Stopwatch(self.config.train.batch_size)
         self._warned_of_loader = False
-        self._batch = self.feed.batch_at(self.state.step)  # the latest, for audits and for finding what diverged
+        self._batch = self.loaders.batch_at(self.state.step)  # the latest, for audits and for finding what diverged
 
     def run(self, last_step: int) -> int:
         """Trains until `last_step` is evaluated and saved, and returns 0, or saves and returns why it stopped early."""
-        with closing(self._saver), closing(self.feed), self.interrupts.caught():
+        with closing(self._saver), closing(self.loaders), self.interrupts.caught():
             reason = 0
             if self.state.step > 0 and self.state.val is None and self._ends_epoch(last_step):
                 reason = self._evaluate_and_save(last_step)  # an evaluation that was interrupted
@@ -59,9 +59,9 @@ class Loop:
     def _train(self, steps: range) -> int:
         config, state, stopwatch = self.config, self.state, self._stopwatch
         if steps:
-            state.note_setup(self.learner)
+            state.note_setup(self.train_step)
         stopwatch.restart()
-        with closing(self.feed.train(steps)) as stream:
+        with closing(self.loaders.train(steps)) as stream:
             numbered = enumerate(paced(stopwatch.time_loading(stream), self.world.device), steps.start)
             for step, batches in profiled(numbered, config.profile, self.world, self.folder):
                 if step == 0:
@@ -77,7 +77,7 @@ class Loop:
                     self._log(lr)
                 if self.auditor.is_due(state.step) and not reason:
                     with stopwatch.paused(self.world.device):
-                        report = self.auditor.during_training(self._batch, self.learner.model.state_dict())
+                        report = self.auditor.during_training(self._batch, self.train_step.model.state_dict())
                         self.reporter.audited(state.step, report)
                 if ends_epoch and not reason:
                     reason = self._evaluate_and_save(steps.stop)
@@ -89,11 +89,11 @@ class Loop:
         return 0
 
     def _ends_epoch(self, last_step: int) -> bool:
-        return self.state.step % self.feed.sampler.steps_per_epoch == 0 or self.state.step >= last_step
+        return self.state.step % self.loaders.sampler.steps_per_epoch == 0 or self.state.step >= last_step
 
     def _log(self, lr: float) -> None:
-        score = self.learner.meter.collect(self.world)
-        scaler = self.learner.updater.scaler_state()
+        score = self.train_step.meter.collect(self.world)
+        scaler = self.train_step.updater.scaler_state()
         scalars = {
             **score.scalars("train"),
             "optim/lr": lr,
@@ -113,12 +113,12 @@ class Loop:
 
     def _diverged(self, symptom: str) -> UserError:
         self.stepper.drop_graph()  # the diagnosis needs the memory for a step of its own
-        return diverged(self.learner, self._batch, self.state.step, symptom)
+        return diverged(self.train_step, self._batch, self.state.step, symptom)
 
     def _count_damage(self) -> None:
-        damage = self.feed.train_damage
+        damage = self.loaders.train_damage
         self.reporter.damaged(damage.record(damage.gather(self.world)), "replaced")
-        damage.check(len(self.feed.data.train), self.config.data.max_damaged)
+        damage.check(len(self.loaders.data.train), self.config.data.max_damaged)
 
     def _warn_if_starved(self, share_waited: float) -> None:
         if self._stopwatch.is_warm and not self._warned_of_loader:
@@ -126,18 +126,20 @@ class Loop:
             if share_waited > STARVED:
                 self._warned_of_loader = True
                 self.reporter.say(
-                    f"warning: {share_waited:.0%} of a step is spent waiting for images. {self.feed.advice()}"
+                    f"warning: {share_waited:.0%} of a step is spent waiting for images. {self.loaders.advice()}"
                 )
 
     def _evaluate_and_save(self, last_step: int) -> int:
         """An evaluation can outlast the time that a scheduler allows for stopping, so a request to stop drops it."""
 
         def evaluate(batches: Iterable[Batch], ema: bool = False) -> Score:
-            return self.learner.evaluate(itertools.takewhile(lambda _: not self.interrupts.reason(), batches), ema=ema)
+            return self.train_step.evaluate(
+                itertools.takewhile(lambda _: not self.interrupts.reason(), batches), ema=ema
+            )
 
-        state, (score, damaged) = self.state, self.feed.validate(evaluate)
+        state, (score, damaged) = self.state, self.loaders.validate(evaluate)
         self.reporter.damaged(damaged, "counted as wrong")
-        ema_score = self.feed.validate(partial(evaluate, ema=True))[0] if self.learner.average else None
+        ema_score = self.loaders.validate(partial(evaluate, ema=True))[0] if self.train_step.average else None
         (reason,) = self.world.highest(self.interrupts.reason())
         if not reason:
             state.val, state.val_ema = score, ema_score
@@ -147,7 +149,7 @@ class Loop:
         return reason
 
     def _save(self, *, is_final: bool, is_best: bool = False) -> None:
-        if where := first_non_finite(self.learner, self._batch, backward=False):
+        if where := first_non_finite(self.train_step, self._batch, backward=False):
             if is_final:
                 raise self._diverged("the model no longer gives finite outputs")
             self.reporter.say(f"warning: step {self.state.step} is not saved: there is an inf or a NaN in {where}")
@@ -156,4 +158,6 @@ class Loop:
         self._count_damage()
         if is_best:
             self.state.best = self.state.val
-        self._saver.save(snapshot(self.state, self.learner, self.feed, self.reporter.curve_lengths()), is_best=is_best)
+        self._saver.save(
+            snapshot(self.state, self.train_step, self.loaders, self.reporter.curve_lengths()), is_best=is_best
+        )

@@ -63,7 +63,7 @@ def main(argv: list[str]) -> int:
 def measure(entries: int, repeats: int) -> Result:
     with tempfile.TemporaryDirectory() as scratch:
         root, cache = Path(scratch, "data"), Path(scratch, "cache")
-        _write_data_set(root, entries)
+        _write_dataset(root, entries)
         time.sleep(CLOCK_TICK_SECONDS)  # files that have only just changed are not cached
         # A fork server's children start small. Spawned ones would inherit this process's peak memory.
         with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver"), max_tasks_per_child=1) as pool:
@@ -72,7 +72,7 @@ def measure(entries: int, repeats: int) -> Result:
     return Result(entries, *build, sorted(seconds for seconds, _ in opens), max(peak for _, peak in opens), cache_bytes)
 
 
-def _write_data_set(root: Path, entries: int) -> None:
+def _write_dataset(root: Path, entries: int) -> None:
     """A list with ImageNet's names, into 1,000 real class folders, so that staleness costs what it does there.
 
     Each folder holds only its first image. No layout looks at an image's file to open a cached index.

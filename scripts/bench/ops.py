@@ -12,7 +12,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from halfstep.engine.runtime.distributed import World, join_world
+from halfstep.engine.runtime.distributed import DistributedContext, join_world
 from halfstep.engine.runtime.precision import DTYPES
 from halfstep.ops.backend import backend_of
 from halfstep.scripts.bench import layer_cases, op_cases
@@ -90,7 +90,7 @@ def _cases(device: torch.device, settings: Settings) -> Iterator[Case]:
     if {*layers, "conv"}.isdisjoint(settings.ops):
         return
     images = settings.images or default_batch_size(
-        "resnet50", settings.precision, layer_cases.IMAGE_SIZE, World(device)
+        "resnet50", settings.precision, layer_cases.IMAGE_SIZE, DistributedContext(device)
     )
     yield from (case(images, DTYPES[settings.precision], device) for op, case in layers.items() if op in settings.ops)
     if "conv" in settings.ops:

@@ -9,7 +9,7 @@ from functools import partial
 import torch
 from rich.console import Console
 
-from halfstep.engine.runtime.distributed import World, join_world
+from halfstep.engine.runtime.distributed import DistributedContext, join_world
 from halfstep.engine.runtime.precision import DTYPES, is_emulated
 from halfstep.models import ARCHITECTURES
 from halfstep.scripts.bench.options import MODELS, at_least, json_file
@@ -34,7 +34,7 @@ class Settings:
     time_limit: float | None
 
 
-def measure(settings: Settings, world: World) -> Iterator[Result]:
+def measure(settings: Settings, world: DistributedContext) -> Iterator[Result]:
     """Yields each workload's result as it is ready. Every rank must take part."""
     began = time.monotonic()
     start = partial(Worker, device=world.device, peers=world)

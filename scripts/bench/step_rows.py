@@ -13,10 +13,10 @@ from halfstep.data.augment import MEAN, STD
 from halfstep.engine.autotune.choose import choose_convs
 from halfstep.engine.config import OpsConfig
 from halfstep.engine.runtime.capture import recorder_for
-from halfstep.engine.runtime.distributed import World
+from halfstep.engine.runtime.distributed import DistributedContext
 from halfstep.engine.runtime.precision import DTYPES, autocast
 from halfstep.engine.runtime.tuning import keep_freed_memory, tune_process
-from halfstep.engine.train_step.step import Learner
+from halfstep.engine.train_step.step import TrainStep
 from halfstep.engine.train_step.stepper import Stepper, under_ddp
 from halfstep.models import ARCHITECTURES
 from halfstep.ops import apex
@@ -38,25 +38,25 @@ class TrainingLoop(Protocol):
 
 
 class HalfstepLoop:
-    def __init__(self, workload: Workload, world: World, overrides: tuple[str, ...] = ()) -> None:
+    def __init__(self, workload: Workload, world: DistributedContext, overrides: tuple[str, ...] = ()) -> None:
         config = workload.config(*overrides)
         tune_process(config, world.device)
         convs = choose_convs(config, world, workload.batch_size, [workload.image_size])
-        self._stepper = Stepper(Learner(config, CLASSES, world, convs))
+        self._stepper = Stepper(TrainStep(config, CLASSES, world, convs))
         self._batch = workload.batch(world.device, world.rank)
         self._is_ablation = bool(overrides)
-        self.model = self._stepper.learner.model
+        self.model = self._stepper.train_step.model
 
     def step(self) -> None:
         self._stepper.step([self._batch], LR)
 
     def describe(self) -> str:
-        learner, graphed = self._stepper.learner, self._stepper.replays_cuda_graph
+        train_step, graphed = self._stepper.train_step, self._stepper.replays_cuda_graph
         if self._is_ablation:  # the cost of a lost graph would pass for the fusion's gain
-            expected = learner.world.device.type == "cuda" and learner.config.cuda_graph is not False
+            expected = train_step.world.device.type == "cuda" and train_step.config.cuda_graph is not False
             return "without the CUDA graph too" if expected and not graphed else ""
-        backends = ", ".join(f"{op}: {backend}" for op, backend in learner.ops.backends().items())
-        backends += f"; {learner.ops.convs.summary}" if learner.ops.convs else ""
+        backends = ", ".join(f"{op}: {backend}" for op, backend in train_step.ops.backends().items())
+        backends += f"; {train_step.ops.convs.summary}" if train_step.ops.convs else ""
         return f"{backends}; {'replayed as a CUDA graph' if graphed else 'no CUDA graph'}"
 
 
@@ -66,7 +66,7 @@ class StockLoop:
     def __init__(
         self,
         workload: Workload,
-        world: World,
+        world: DistributedContext,
         *,
         make_sgd: Callable[..., torch.optim.Optimizer] = torch.optim.SGD,
         loss: Callable[[Tensor, Tensor], Tensor] = F.cross_entropy,
@@ -142,7 +142,7 @@ def _torchvision_model(name: str) -> nn.Module:
 @dataclass(frozen=True)
 class Row:
     label: str
-    build: Callable[[Workload, World], TrainingLoop]
+    build: Callable[[Workload, DistributedContext], TrainingLoop]
     only_on: str | None = None  # a device type
 
 

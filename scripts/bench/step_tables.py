@@ -8,7 +8,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from halfstep.engine.runtime.distributed import World
+from halfstep.engine.runtime.distributed import DistributedContext
 from halfstep.scripts.bench.step_heats import Outcome
 from halfstep.scripts.bench.step_rows import ABLATIONS, OURS, RIVALS, ROWS
 from halfstep.scripts.bench.timing import Timing, Untimed
@@ -22,7 +22,7 @@ class Result:
     on_one_rank: dict[str, Outcome]  # under torchrun, where it is each row's yardstick
 
 
-def print_result(result: Result, world: World, console: Console) -> None:
+def print_result(result: Result, world: DistributedContext, console: Console) -> None:
     rivals, ablations = ([row for row in result.rows if row in group] for group in (RIVALS, ABLATIONS))
     title = f"{result.workload}{f', on each of {world.size} ranks' if world.size > 1 else ''}"
     if rivals or not ablations:
@@ -31,7 +31,7 @@ def print_result(result: Result, world: World, console: Console) -> None:
         _print_table(f"{title}: one fusion off at a time", [OURS, *ablations], result, world, console)
 
 
-def describe_method(rounds: int, world: World) -> str:
+def describe_method(rounds: int, world: DistributedContext) -> str:
     ratio = (
         "Scaling is the speed of each rank over that of one rank alone."
         if world.size > 1
@@ -49,7 +49,7 @@ def describe_method(rounds: int, world: World) -> str:
     )
 
 
-def _print_table(title: str, rows: Sequence[str], result: Result, world: World, console: Console) -> None:
+def _print_table(title: str, rows: Sequence[str], result: Result, world: DistributedContext, console: Console) -> None:
     table = Table("", box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     comparison = ["one rank", "scaling"] if world.size > 1 else ["our lead"]
     memory = ["reserved\nGiB", "allocated\nGiB"] if world.device.type == "cuda" else ["resident\nGiB"]

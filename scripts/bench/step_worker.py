@@ -13,7 +13,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from halfstep.engine.runtime.distributed import World
+from halfstep.engine.runtime.distributed import DistributedContext
 from halfstep.engine.runtime.pace import peak_memory, seconds_for
 from halfstep.scripts.bench.processes import kill_family
 from halfstep.scripts.bench.step_rows import ROWS, TrainingLoop
@@ -46,13 +46,15 @@ class Reading:
 class Worker:
     """Every rank has one for each job, and all call it in step. Those beyond the job's ranks have no process."""
 
-    def __init__(self, job: Job, device: torch.device, peers: World) -> None:
+    def __init__(self, job: Job, device: torch.device, peers: DistributedContext) -> None:
         self._peers, self._ranks = peers, job.ranks
         self._process = None
         if peers.rank < job.ranks:
             context = multiprocessing.get_context("spawn")
             self._pipe, theirs = context.Pipe()
-            self._process = context.Process(target=_serve, args=(theirs, job, World(device, peers.rank, job.ranks)))
+            self._process = context.Process(
+                target=_serve, args=(theirs, job, DistributedContext(device, peers.rank, job.ranks))
+            )
             self._process.start()
             theirs.close()  # or its death would not show as the end of the pipe
 
@@ -96,7 +98,7 @@ class Worker:
             return Untimed(f"failed: its process ended with code {self._process.exitcode}", failed=True)
 
 
-def _serve(pipe: Connection, job: Job, world: World) -> None:
+def _serve(pipe: Connection, job: Job, world: DistributedContext) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent answers Ctrl-C, and ends its workers
     loop = None
     with contextlib.suppress(EOFError, ConnectionError):
@@ -111,7 +113,7 @@ def _serve(pipe: Connection, job: Job, world: World) -> None:
             pipe.send(reply)
 
 
-def _warmed_up(job: Job, world: World) -> TrainingLoop:
+def _warmed_up(job: Job, world: DistributedContext) -> TrainingLoop:
     on_gpu = world.device.type == "cuda"
     if on_gpu:
         torch.cuda.set_device(world.device)

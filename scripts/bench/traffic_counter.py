@@ -10,8 +10,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from halfstep.data.batches import Batch
-from halfstep.engine.runtime.distributed import World
-from halfstep.engine.train_step.step import Learner
+from halfstep.engine.runtime.distributed import DistributedContext
+from halfstep.engine.train_step.step import TrainStep
 from halfstep.ops.launch import Launch, record_launches
 from halfstep.scripts.bench.workload import CLASSES, LR, Workload
 
@@ -63,37 +63,37 @@ class Traffic:
         return Cost(sum(cost.bytes for cost in costs), sum(cost.launches for cost in costs))
 
 
-def count_step(workload: Workload, *overrides: str, alter: Callable[[Learner], object] | None = None) -> Traffic:
-    """The traffic of a step past the first, which also allocates momentum. `alter` may change the learner first."""
+def count_step(workload: Workload, *overrides: str, alter: Callable[[TrainStep], object] | None = None) -> Traffic:
+    """The traffic of a step past the first, which also allocates momentum. `alter` may change the train_step first."""
     with record_launches() as launches:
         with META:
-            learner = Learner(workload.config(*overrides), CLASSES, World(META))
+            train_step = TrainStep(workload.config(*overrides), CLASSES, DistributedContext(META))
         if alter:
-            alter(learner)
-        counter, batch = _Counter(learner, launches), workload.batch(META)
+            alter(train_step)
+        counter, batch = _Counter(train_step, launches), workload.batch(META)
         counter.count(batch)
         return counter.count(batch)
 
 
 class _Counter(TorchDispatchMode):
-    def __init__(self, learner: Learner, launches: list[Launch]) -> None:
+    def __init__(self, train_step: TrainStep, launches: list[Launch]) -> None:
         super().__init__()
-        self._learner, self._launches = learner, launches
+        self._train_step, self._launches = train_step, launches
         self._traffic = Traffic()
         self._phase: str | None = None
-        self._attribute(learner.ops, "normalize", INPUT)
-        self._attribute(learner.updater, "step", OPTIMIZER)
-        for group in learner.updater.optimizer.param_groups:
+        self._attribute(train_step.ops, "normalize", INPUT)
+        self._attribute(train_step.updater, "step", OPTIMIZER)
+        for group in train_step.updater.optimizer.param_groups:
             if "foreach" in group:
                 group["foreach"] = True  # which torch's SGD chooses on a GPU
-        for parameter in learner.model.parameters():
+        for parameter in train_step.model.parameters():
             # Autograd would copy a gradient that a recorded launch still refers to.
             parameter.register_hook(lambda _: self._charge_launches())
 
     def count(self, batch: Batch) -> Traffic:
         self._traffic = Traffic()
         with self:
-            self._learner.step([batch], LR)
+            self._train_step.step([batch], LR)
         self._charge_launches()
         return self._traffic
 
@@ -130,7 +130,7 @@ class _Counter(TorchDispatchMode):
 
     def _charge_launches(self) -> None:
         for launch in self._launches:
-            moved = _bytes_of(launch.args) + _bytes_behind_tables(launch, self._learner.updater.optimizer)
+            moved = _bytes_of(launch.args) + _bytes_behind_tables(launch, self._train_step.updater.optimizer)
             self._charge(launch.kernel.fn.__module__.rpartition(".")[2], moved)
         self._launches.clear()
 

@@ -7,7 +7,7 @@ import torch
 from halfstep.data.batches import Batch
 from halfstep.engine.config import Config
 from halfstep.engine.config.cli import load_config
-from halfstep.engine.runtime.distributed import World
+from halfstep.engine.runtime.distributed import DistributedContext
 from halfstep.engine.runtime.precision import DTYPES
 from halfstep.models import build_model
 
@@ -42,7 +42,7 @@ class Workload:
         return Batch(pixels.to(device), labels.to(device))
 
 
-def default_batch_size(model: str, precision: str, image_size: int, world: World) -> int:
+def default_batch_size(model: str, precision: str, image_size: int, world: DistributedContext) -> int:
     """The same on every rank."""
     if world.device.type != "cuda":
         return BATCH_SIZES["cpu"]

@@ -22,12 +22,12 @@ from torch import Tensor
 from halfstep.data.batches import Batch
 from halfstep.engine.audit import audit
 from halfstep.engine.checkpoints import checkpoint
-from halfstep.engine.runtime.distributed import World, connect, join_world
+from halfstep.engine.runtime.distributed import DistributedContext, connect, join_world
 from halfstep.engine.runtime.errors import UserError
 from halfstep.engine.runtime.transfer import Transfer
 from halfstep.engine.runtime.tuning import tune_process
 from halfstep.engine.train_step.graph import REPLAY_TOLERANCE, damped
-from halfstep.engine.train_step.step import Learner
+from halfstep.engine.train_step.step import TrainStep
 from halfstep.engine.train_step.stepper import Stepper
 from halfstep.ops.backend import backend_of
 from halfstep.scripts.bench import apex_rival
@@ -76,7 +76,7 @@ def check_kernels(precision: str, device: torch.device) -> str:
 
 
 def check_graph(device: torch.device) -> str:
-    graphed, eager = (_train(World(device), FUSED, f"cuda_graph={choice}") for choice in (True, False))
+    graphed, eager = (_train(DistributedContext(device), FUSED, f"cuda_graph={choice}") for choice in (True, False))
     difference = _require_close(graphed, eager, SAME_KERNELS_TOLERANCE, "replayed and eager steps")
     return f"{STEPS} replays, one of them an overflow, differ from eager steps by {difference:.1e}"
 
@@ -85,7 +85,7 @@ def check_conv(device: torch.device) -> str:
     """The audit takes each fused convolution alone. This is for how they are joined."""
     workload = _workload(device) if device.type == "cuda" else Workload("resnet50", "fp16", 8, 64)
     fused, layers = (
-        _train(World(device), f"ops.conv={choice}", "cuda_graph=false", damp=True, workload=workload)
+        _train(DistributedContext(device), f"ops.conv={choice}", "cuda_graph=false", damp=True, workload=workload)
         for choice in ("fused", "reference")
     )
     difference = _require_close(fused, layers, REPLAY_TOLERANCE, "fused and reference convolutions")
@@ -96,7 +96,7 @@ def check_no_sync(device: torch.device) -> str:
     workload, transfer = _workload(device), Transfer(device)
     batch = Batch(*(tensor.pin_memory() if device.type == "cuda" else tensor for tensor in workload.batch(CPU)))
     for graphed in (False, True):
-        stepper = _stepper(World(device), FUSED, f"cuda_graph={graphed}")
+        stepper = _stepper(DistributedContext(device), FUSED, f"cuda_graph={graphed}")
         stepper.step([transfer(batch)], 0.001)  # the first step builds kernels and captures
         with _waiting_forbidden(device):
             for lr in (0.002, 0.003):
@@ -155,7 +155,7 @@ def check_training(device: torch.device) -> str:
 
 def check_apex(device: torch.device) -> str:
     apex_rival.require(device)
-    apex, stock = (_train(World(device), f"ops={path}", damp=True) for path in ("apex", "reference"))
+    apex, stock = (_train(DistributedContext(device), f"ops={path}", damp=True) for path in ("apex", "reference"))
     difference = _require_close(apex, stock, REPLAY_TOLERANCE, "apex's steps and torch's")
     return f"{STEPS} steps with apex differ from torch's by {difference:.1e}"
 
@@ -176,20 +176,20 @@ def _workload(device: torch.device) -> Workload:
     return Workload("resnet50", "fp16", 32, 224) if device.type == "cuda" else Workload("resnet18", "fp16", 4, 32)
 
 
-def _stepper(world: World, *overrides: str, workload: Workload | None = None) -> Stepper:
+def _stepper(world: DistributedContext, *overrides: str, workload: Workload | None = None) -> Stepper:
     config = (workload or _workload(world.device)).config("deterministic=true", *overrides)
     tune_process(config, world.device)
-    return _StrictStepper(Learner(config, CLASSES, world))
+    return _StrictStepper(TrainStep(config, CLASSES, world))
 
 
-def _train(world: World, *overrides: str, damp: bool = False, workload: Workload | None = None) -> Tensor:
+def _train(world: DistributedContext, *overrides: str, damp: bool = False, workload: Workload | None = None) -> Tensor:
     """How a few steps move the weights. Each has its own batch, rate and loss scale, and the third overflows.
 
     Steps that sum in different orders agree only on a damped network.
     """
     workload = workload or _workload(world.device)
     stepper = _stepper(world, *overrides, workload=workload)
-    model, updater = stepper.learner.model, stepper.learner.updater
+    model, updater = stepper.train_step.model, stepper.train_step.updater
     if damp:
         model.load_state_dict(damped(model, model.state_dict()))
     before = torch.cat([weight.detach().flatten() for weight in model.parameters()])
@@ -222,11 +222,11 @@ def _one_of_two_ranks(rank: int, device: torch.device, folder: str) -> None:
     if device.type == "cuda":
         torch.cuda.set_device(device)
     dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=2)
-    _compare_routes(World(device, rank, 2, 2))
+    _compare_routes(DistributedContext(device, rank, 2, 2))
     dist.destroy_process_group()
 
 
-def _compare_routes(world: World) -> None:
+def _compare_routes(world: DistributedContext) -> None:
     changes = []
     for graphed in (False, True):
         changes.append(_train(world, FUSED, f"cuda_graph={graphed}", damp=True))

@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 from rich.console import Console
 
-from halfstep.engine.runtime.distributed import World, join_world
+from halfstep.engine.runtime.distributed import DistributedContext, join_world
 from halfstep.engine.runtime.errors import UserError
 from halfstep.scripts.bench.options import at_least
 from halfstep.scripts.bench.report import describe_environment, print_environment
@@ -32,7 +32,7 @@ def main(argv: list[str]) -> int:
     try:
         world, verdicts = join_world(args.device), []
     except UserError as error:
-        world, verdicts = World(torch.device("cpu")), [Verdict("gpu", "failed", str(error))]
+        world, verdicts = DistributedContext(torch.device("cpu")), [Verdict("gpu", "failed", str(error))]
     report = Report(folder, _environment(world.device), verdicts)
     print_environment(report.environment, console)
     console.print("", *map(headline, verdicts), sep="\n")
@@ -79,7 +79,7 @@ def _environment(device: torch.device) -> dict[str, str]:
     return facts
 
 
-def _side_by_side(world: World) -> int:
+def _side_by_side(world: DistributedContext) -> int:
     """How many checks to run at once. They time nothing, and spend most of their time compiling."""
     if world.device.type != "cuda":
         return 1

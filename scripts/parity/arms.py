@@ -16,7 +16,7 @@ from halfstep.engine.runtime.errors import UserError
 
 Settings = dict[str, Any]  # by dotted key
 
-# These change where a run writes, what it logs or how fast it loads, and never what it learns. The data set is
+# These change where a run writes, what it logs or how fast it loads, and never what it learns. The dataset is
 # recognised by its contents, wherever it lies.
 _HARMLESS = ("run.", "log.", "audit.", "profile.", "checkpoint.", "data.workers", "data.root")
 _SHARED_BY_ARMS = ("seed", "run.dir", "data.name", "data.root", "data.holdout", "data.synthetic.")

@@ -44,13 +44,13 @@ def _train_and_judge(question: Question, options: Namespace) -> Verdict:
         raise UserError(f"{folder} holds a report on other runs, which this would replace. Choose another --dir.")
     seeds = range(config.seed, config.seed + options.seeds)
     study = Study(folder, configs, options.overrides, seeds, question.margin, options.ranks, not options.skip_audit)
-    data_set = study.open_data()
+    dataset = study.open_data()
 
     print(f"Comparing, in {folder}")
     for key in differing(baseline, candidate):
         print(f"  {key}: {baseline[key]} against {candidate[key]}")
     with locked(folder) as lock:
-        plan, pairs = study.complete(data_set, lock)
+        plan, pairs = study.complete(dataset, lock)
         notes = ["halfstep's code has changed since this study began. Runs that had finished were not repeated."]
         question = dataclasses.replace(question, look=plan.looks, notes=notes if plan.source_has_changed else [])
         return _score_and_report(question, pairs, folder, options.overrides)

@@ -98,7 +98,7 @@ def conclude(question: Question, pairs: Sequence[Pair], mark: Callable[[Run], Ma
         for arm, arm_runs in zip(question.arms, zip(*pairs, strict=True), strict=True)
     )
     both = list(zip(baseline.runs, candidate.runs, strict=True))
-    one_image = 100 / first.data_set.val_images
+    one_image = 100 / first.dataset.val_images
 
     def gap_in(accuracy: Callable[[RunFindings], float]) -> Sample:
         # Accuracy moves in whole images, so seeds that happen to agree do not show that the spread is less than one.
@@ -108,7 +108,7 @@ def conclude(question: Question, pairs: Sequence[Pair], mark: Callable[[Run], Ma
         return gap_in(lambda run: run.own_top1_by_epoch[epoch])
 
     gap = gap_in(lambda run: run.top1)
-    flaw = _flaw(baseline, candidate, margin, marks[first.folder].guessing_top1, first.data_set.val_images)
+    flaw = _flaw(baseline, candidate, margin, marks[first.folder].guessing_top1, first.dataset.val_images)
     verdict, reason, seeds_needed = _judge(gap, margin, question.look, flaw)
     epochs = sorted(set.intersection(*(set(run.top1_by_epoch()) for run in runs)))
     log_ratio = Sample.of([math.log(new.ips / old.ips) for old, new in both])
@@ -130,7 +130,7 @@ def conclude(question: Question, pairs: Sequence[Pair], mark: Callable[[Run], Ma
         candidate=candidate,
         seeds=[pair.baseline.seed for pair in pairs],
         ranks=first.result["ranks"],
-        val_images=first.data_set.val_images,
+        val_images=first.dataset.val_images,
         shared_settings={key: value for key, value in first.settings.items() if key not in compared},
         command=question.command,
     )

@@ -122,8 +122,8 @@ def _require_same_circumstances(run: Run, other: Run) -> None:
     # The number of ranks sets how many images each BatchNorm sees.
     if run.result["ranks"] != other.result["ranks"]:
         difference = f"ranks={run.result['ranks']}, not {other.result['ranks']}"
-    elif run.data_set != other.data_set:
-        difference = f"other data: {run.data_set.difference_from(other.data_set)}"
+    elif run.dataset != other.dataset:
+        difference = f"other data: {run.dataset.difference_from(other.dataset)}"
     else:
         return
     raise UserError(f"{run.folder} cannot be compared with {other.folder}: it has {difference}.")

@@ -20,15 +20,15 @@ _RESULT_FIELDS = ("top1", "steps", "ips", "backends", "device", "ranks", "train_
 
 
 @dataclass(frozen=True)
-class DataSet:
-    """What recognises a data set under any path."""
+class Dataset:
+    """What recognises a dataset under any path."""
 
     train_images: int
     val_images: int
     classes: list[str]
     fingerprint: str  # of the training images' names, labels and order
 
-    def difference_from(self, other: "DataSet") -> str:
+    def difference_from(self, other: "Dataset") -> str:
         if (self.train_images, self.val_images) != (other.train_images, other.val_images):
             return (
                 f"{self.train_images:,} training and {self.val_images:,} validation images, "
@@ -46,7 +46,7 @@ class Run:
     seed: int
     settings: Settings
     data_root: str | None
-    data_set: DataSet
+    dataset: Dataset
     result: dict[str, Any]
     metrics: list[dict[str, Any]]
 
@@ -106,7 +106,7 @@ def load_run(folder: Path) -> Run:
             config["seed"],
             settings_of(config) | {"device": "cpu" if result["device"] == "cpu" else "cuda"},  # what `auto` came to
             config["data"]["root"],
-            DataSet(result["train_images"], result["val_images"], saved["classes"], saved["data_fingerprint"]),
+            Dataset(result["train_images"], result["val_images"], saved["classes"], saved["data_fingerprint"]),
             result,
             metrics,
         )

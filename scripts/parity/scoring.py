@@ -13,15 +13,15 @@ from pathlib import Path
 from halfstep.data.batches import Batch
 from halfstep.engine.config import Config
 from halfstep.engine.config.cli import load_config
-from halfstep.engine.loading.loaders import Feed
+from halfstep.engine.loading.loaders import DataLoaders
 from halfstep.engine.runtime.distributed import join_world
 from halfstep.engine.runtime.errors import UserError
 from halfstep.engine.runtime.files import to_json, write_text
 from halfstep.engine.runtime.text import printable
 from halfstep.engine.runtime.tuning import tune_process
-from halfstep.engine.train_step.step import Learner
+from halfstep.engine.train_step.step import TrainStep
 from halfstep.scripts.parity.arms import as_override, settings_of
-from halfstep.scripts.parity.runs import DataSet, Run
+from halfstep.scripts.parity.runs import Dataset, Run
 
 EVALUATOR = ("ops=reference", "precision=fp32")
 PLACEMENT = ("data.root", "data.workers", "device")  # the keys that say where the evaluator runs
@@ -44,7 +44,7 @@ class Evaluator:
         self._placement = placement
         self._cache = cache
         self._marks = _read_cache(cache)
-        self._opened: dict[tuple[str, ...], tuple[Feed, Learner]] = {}
+        self._opened: dict[tuple[str, ...], tuple[DataLoaders, TrainStep]] = {}
 
     def mark(self, run: Run) -> Marks:
         overrides = self._overrides(run)
@@ -62,16 +62,16 @@ class Evaluator:
         return (
             *EVALUATOR,
             *(as_override(key, run.settings[key]) for key in ("model.name", *data_keys)),
-            f"train.batch_size={min(_BATCH_SIZE, run.data_set.train_images)}",
+            f"train.batch_size={min(_BATCH_SIZE, run.dataset.train_images)}",
             *self._placement,
         )
 
     def _evaluate(self, run: Run, overrides: tuple[str, ...]) -> Marks:
         if overrides not in self._opened:
             self._opened[overrides] = _open(load_config(overrides), run)
-        feed, learner = self._opened[overrides]
+        loaders, train_step = self._opened[overrides]
         try:
-            learner.model.load_state_dict(run.weights())
+            train_step.model.load_state_dict(run.weights())
         except RuntimeError as error:
             raise UserError(f"{run.checkpoint} does not hold the model that its config.yaml describes.") from error
         labels: Counter[int] = Counter()
@@ -81,10 +81,10 @@ class Evaluator:
                 labels.update(batch.labels.tolist())
                 yield batch
 
-        with closing(feed):
-            score, _ = feed.validate(lambda batches: learner.evaluate(counted(batches)))
+        with closing(loaders):
+            score, _ = loaders.validate(lambda batches: train_step.evaluate(counted(batches)))
         # Both arms get a damaged image wrong, which shrinks the gap between them.
-        damaged = feed.val_damage.known
+        damaged = loaders.val_damage.known
         if not labels or len(damaged) > math.ceil(_MOST_DAMAGED * score.images):
             raise UserError(
                 f"{len(damaged):,} of the {score.images:,} validation images are damaged, such as "
@@ -93,18 +93,18 @@ class Evaluator:
         return Marks(score.top1, score.top5, not math.isfinite(score.loss), 100 * max(labels.values()) / score.images)
 
 
-def _open(config: Config, run: Run) -> tuple[Feed, Learner]:
+def _open(config: Config, run: Run) -> tuple[DataLoaders, TrainStep]:
     world = join_world(config.device)
     tune_process(config, world.device)
-    feed = Feed(config, world)
+    loaders = DataLoaders(config, world)
     # Nothing is trained here, so a copy in another layout will do.
-    here = DataSet(len(feed.data.train), len(feed.data.val), feed.data.classes, run.data_set.fingerprint)
-    if here != run.data_set:
+    here = Dataset(len(loaders.data.train), len(loaders.data.val), loaders.data.classes, run.dataset.fingerprint)
+    if here != run.dataset:
         raise UserError(
             f"{config.data.root or config.data.name} is not the data of {run.folder}: "
-            f"{here.difference_from(run.data_set)}. Point data.root at the same data set."
+            f"{here.difference_from(run.dataset)}. Point data.root at the same dataset."
         )
-    return feed, Learner(config, len(feed.data.classes), world)
+    return loaders, TrainStep(config, len(loaders.data.classes), world)
 
 
 def _read_cache(path: Path) -> dict[str, Marks]:

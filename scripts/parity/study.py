@@ -12,14 +12,14 @@ from pathlib import Path
 import torch
 
 from halfstep.engine.config import Config
-from halfstep.engine.loading.loaders import Feed
-from halfstep.engine.runtime.distributed import World
+from halfstep.engine.loading.loaders import DataLoaders
+from halfstep.engine.runtime.distributed import DistributedContext
 from halfstep.engine.runtime.errors import UserError
 from halfstep.engine.runtime.files import to_json, write_text
 from halfstep.scripts.parity import launch
 from halfstep.scripts.parity.arms import Arm, has_fused_ops, settings_of
 from halfstep.scripts.parity.matching import Pair, departures, listed, pair_by_seed
-from halfstep.scripts.parity.runs import DataSet, is_finished, load_run, settings_so_far
+from halfstep.scripts.parity.runs import Dataset, is_finished, load_run, settings_so_far
 from halfstep.scripts.parity.statistics import FEWEST_SEEDS
 
 PLAN_FILE = "study.json"
@@ -56,14 +56,14 @@ class Study:
     ranks: int
     audit: bool
 
-    def open_data(self) -> DataSet:
+    def open_data(self) -> Dataset:
         """Meets mistakes in either arm's data and batch size now, and not after the other arm's run."""
         for config in self.configs.values():
-            feed = Feed(config, World(torch.device("cpu"), size=self.ranks))
-        return DataSet(len(feed.data.train), len(feed.data.val), feed.data.classes, feed.data.fingerprint)
+            loaders = DataLoaders(config, DistributedContext(torch.device("cpu"), size=self.ranks))
+        return Dataset(len(loaders.data.train), len(loaders.data.val), loaders.data.classes, loaders.data.fingerprint)
 
-    def complete(self, data_set: DataSet, lock: int) -> tuple[Plan, list[Pair]]:
-        plan = self._agree_on_plan(data_set)
+    def complete(self, dataset: Dataset, lock: int) -> tuple[Plan, list[Pair]]:
+        plan = self._agree_on_plan(dataset)
         for number, (arm, seed) in enumerate(self.schedule(), 1):
             folder = arm.run_folder(self.folder, seed)
             heading = f"[{number}/{2 * len(self.seeds)}] {arm.role} ({arm.variant}), seed {seed}"
@@ -87,14 +87,14 @@ class Study:
             yield from ((arm, seed) for arm in arms)
             arms.reverse()
 
-    def _agree_on_plan(self, data_set: DataSet) -> Plan:
+    def _agree_on_plan(self, dataset: Dataset) -> Plan:
         terms: dict[str, str | float] = {f"--{arm.role}": arm.variant for arm in self.configs}
         terms |= {"--margin": self.margin, "--ranks": self.ranks, "seed": self.seeds.start}
         plan, path = Plan(terms, [len(self.seeds)], _source_digest()), self.folder / PLAN_FILE
         # Until a run has saved there is nothing to protect, and the user may be correcting a mistake.
         if any(self.folder.glob("*/seed_*/checkpoints/*.pt")) or any(self.folder.glob("*/seed_*/result.json")):
             earlier = _read_plan(path)
-            changes = departures(earlier.terms, terms) or self._changes_to_runs(data_set)
+            changes = departures(earlier.terms, terms) or self._changes_to_runs(dataset)
             if len(self.seeds) < earlier.sizes[-1]:
                 changes.append(f"--seeds={earlier.sizes[-1]}, not {len(self.seeds)}")
             if changes:
@@ -105,7 +105,7 @@ class Study:
         write_text(path, to_json(dataclasses.asdict(plan), indent=2))
         return plan
 
-    def _changes_to_runs(self, data_set: DataSet) -> list[str]:
+    def _changes_to_runs(self, dataset: Dataset) -> list[str]:
         for arm, seed in self.schedule():
             folder = arm.run_folder(self.folder, seed)
             run = load_run(folder) if is_finished(folder) else None
@@ -113,8 +113,8 @@ class Study:
             settings = run.settings if run else settings_so_far(folder)
             if settings and (changes := departures(settings, settings_of(self.configs[arm]))):
                 return changes
-            if run and run.data_set != data_set:
-                return [f"other data: {run.data_set.difference_from(data_set)}"]
+            if run and run.dataset != dataset:
+                return [f"other data: {run.dataset.difference_from(dataset)}"]
         return []
 
 

@@ -14,7 +14,7 @@ import torch.distributed as dist
 from rich.console import Console
 
 from halfstep.engine.runtime import capture
-from halfstep.engine.runtime.distributed import World
+from halfstep.engine.runtime.distributed import DistributedContext
 from halfstep.scripts import bench
 from halfstep.scripts.bench import step_rows, step_worker
 from halfstep.scripts.bench.processes import kill_family
@@ -27,7 +27,7 @@ from halfstep.scripts.bench.workload import Workload
 from tests.support.apex import apex_from
 from tests.support.runs import halfstep
 
-CPU = World(torch.device("cpu"))
+CPU = DistributedContext(torch.device("cpu"))
 SMALL = Workload("resnet18", "fp16", 4, 32)
 TINY_RUN = ["--device=cpu", "--models=resnet18", "--batch-size=2", "--image-size=32", "--rounds=2", "--turn-seconds=0"]
 BROKEN = Untimed("failed: planted", failed=True)
@@ -132,7 +132,7 @@ def test_a_row_that_lost_its_graph_says_so(monkeypatch):
     ablations = [ROWS[row].build(SMALL, CPU) for row in ("no-norm", "no-graph")]
     assert [loop.describe() for loop in ablations] == ["", ""]
     for loop in ablations:
-        loop._stepper.learner.world = World(torch.device("cuda"))
+        loop._stepper.train_step.world = DistributedContext(torch.device("cuda"))
     assert [loop.describe() for loop in ablations] == ["without the CUDA graph too", ""]
 
     with torch.backends.cudnn.flags(enabled=True):
@@ -170,7 +170,11 @@ def test_the_stock_loop_makes_no_broadcast_that_halfstep_is_spared(monkeypatch):
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     try:
         with torch.backends.cudnn.flags(enabled=True):
-            assert not ROWS["stock"].build(SMALL, World(CPU.device, size=2))._objective.will_sync_module_buffers()
+            assert (
+                not ROWS["stock"]
+                .build(SMALL, DistributedContext(CPU.device, size=2))
+                ._objective.will_sync_module_buffers()
+            )
     finally:
         dist.destroy_process_group()
 
@@ -193,7 +197,7 @@ def test_a_gpus_tables_show_both_kinds_of_memory_and_the_reasons():
         "no-norm": Outcome(timing, 2400.0, 0.8, 12.0, 0.5, "without the CUDA graph too"),
     }
     console = Console(width=100, record=True, quiet=False)
-    print_result(Result(SMALL, rows, {}), World(torch.device("cuda")), console)
+    print_result(Result(SMALL, rows, {}), DistributedContext(torch.device("cuda")), console)
     text = " ".join(console.export_text().split())
     assert "stock loop 2,000 20% 1.50× 12.5 11.0 torch.compile: failed: planted" in text
     assert "ops.norm=reference 2,400 20% 1.25× 12.0 0.5" in text.partition("one fusion off at a time")[2]

@@ -35,8 +35,8 @@ def test_the_fused_step_meets_its_budget_and_the_others_give_their_known_counts(
 
 def test_a_convolutions_backward_is_two_passes_and_partial_sums_count_both_ways(small_resnext):
     def cost_of(work, *overrides):
-        def alter(learner):
-            learner.model.fc.register_forward_hook(lambda *_: work() and None)
+        def alter(train_step):
+            train_step.model.fc.register_forward_hook(lambda *_: work() and None)
 
         extra, plain = (count_step(SMALL, *overrides, alter=each).total() for each in (alter, None))
         return extra.bytes - plain.bytes, extra.launches - plain.launches
@@ -62,7 +62,9 @@ class TestPlantedFaults:
             read(logits.detach()[0, 0])
 
         assert (
-            count_step(SMALL, alter=lambda learner: learner.model.fc.register_forward_hook(read_a_logit)).host_reads
+            count_step(
+                SMALL, alter=lambda train_step: train_step.model.fc.register_forward_hook(read_a_logit)
+            ).host_reads
             == 1
         )
 
@@ -71,7 +73,9 @@ class TestPlantedFaults:
             output.detach().clone()
 
         plain = count_step(SMALL).total()
-        planted = count_step(SMALL, alter=lambda learner: learner.model.conv1.register_forward_hook(copy_the_output))
+        planted = count_step(
+            SMALL, alter=lambda train_step: train_step.model.conv1.register_forward_hook(copy_the_output)
+        )
         assert planted.total().bytes - plain.bytes == 2 * (4 * 8 * 16 * 16) * 2  # read and written, in fp16
         assert planted.total().launches - plain.launches == 1
 

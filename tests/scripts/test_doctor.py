@@ -11,7 +11,7 @@ from halfstep.engine.runtime import capture
 from halfstep.engine.runtime import distributed as world
 from halfstep.engine.runtime.errors import UserError
 from halfstep.engine.train_step.graph import GraphedStep
-from halfstep.engine.train_step.step import Learner
+from halfstep.engine.train_step.step import TrainStep
 from halfstep.scripts import doctor
 from halfstep.scripts.bench import apex_rival, conv, ops, step, traffic
 from halfstep.scripts.bench.options import MODELS
@@ -192,7 +192,7 @@ class TestChecks:
         replay = GraphedStep.step
 
         def all_but_one_layer(self, *args):
-            weight = self.learner.model.layer2[0].conv1.weight.detach()
+            weight = self.train_step.model.layer2[0].conv1.weight.detach()
             before = weight.clone()
             replay(self, *args)
             weight.copy_(before)
@@ -216,7 +216,7 @@ class TestChecks:
         assert "move the weights differently" in capsys.readouterr().out
 
     def test_a_host_read_fails_no_sync(self, monkeypatch, capsys):
-        update = Learner.update
-        monkeypatch.setattr(Learner, "update", lambda self: (update(self), self.meter.loss_sum.item()))
+        update = TrainStep.update
+        monkeypatch.setattr(TrainStep, "update", lambda self: (update(self), self.meter.loss_sum.item()))
         assert checks.main("no-sync", "cpu") == 1
         assert capsys.readouterr().out == "host reads in a step: 1\n"

@@ -18,7 +18,7 @@ from halfstep.scripts.parity import main, report
 from halfstep.scripts.parity.arms import Arm, as_override, settings_of
 from halfstep.scripts.parity.findings import Question, conclude
 from halfstep.scripts.parity.matching import Pair, pair_by_settings
-from halfstep.scripts.parity.runs import DataSet, find_runs
+from halfstep.scripts.parity.runs import Dataset, find_runs
 from halfstep.scripts.parity.scoring import Marks
 from halfstep.scripts.parity.study import LOCK_FILE, PLAN_FILE, Plan
 from tests.support.runs import ROOT, events_of, result_of, start, tiny_run, train
@@ -108,7 +108,7 @@ def changed(run, settings=None, without=None, **result):
 
 def findings_if(runs, baseline, candidate, *, images=50_000, diverged=False, arms=ARMS, **question):
     """The findings if the runs had these top-1 scores."""
-    runs = [dataclasses.replace(run, data_set=DataSet(48, images, [], "")) for run in runs]
+    runs = [dataclasses.replace(run, dataset=Dataset(48, images, [], "")) for run in runs]
     top1 = {run.folder: score for run, score in zip(runs, [*baseline, *candidate], strict=True)}
     pairs = list(map(Pair, runs[: len(baseline)], runs[len(baseline) :]))
     return conclude(Question(arms, 0.3, "", **question), pairs, lambda run: Marks(top1[run.folder], 99, diverged, 10))
@@ -272,7 +272,7 @@ def test_runs_are_not_scored_on_a_damaged_copy(elsewhere, photos, tmp_path):
 
 
 def test_runs_on_other_training_images_are_refused(runs):
-    other = dataclasses.replace(runs[-1], data_set=dataclasses.replace(runs[-1].data_set, fingerprint="other"))
+    other = dataclasses.replace(runs[-1], dataset=dataclasses.replace(runs[-1].dataset, fingerprint="other"))
     with pytest.raises(UserError, match="other names or labels"):
         pair_by_settings([*runs[:-1], other], ARMS, [])
 

@@ -1,4 +1,4 @@
-"""Small data sets, real processes, and reading a run's files back."""
+"""Small datasets, real processes, and reading a run's files back."""
 
 import json
 import os

@@ -13,7 +13,7 @@ from halfstep.engine.autotune.choose import choose_convs, pick
 from halfstep.engine.autotune.trials import Trial
 from halfstep.engine.config.cli import load_config
 from halfstep.engine.reporting.summary import batch_advice
-from halfstep.engine.runtime.distributed import World
+from halfstep.engine.runtime.distributed import DistributedContext
 from halfstep.engine.runtime.errors import UserError
 from halfstep.engine.train_step import conv_plan as plan
 from halfstep.engine.train_step.conv_units import Shape
@@ -22,10 +22,10 @@ from halfstep.ops import tiles
 from halfstep.ops.tiles import CANDIDATES, Tiles
 from halfstep.scripts import bench
 from tests.support import interpreter
-from tests.support.learners import make_learner
 from tests.support.runs import result_of, train
+from tests.support.steps import make_train_step
 
-CPU = World(torch.device("cpu"))
+CPU = DistributedContext(torch.device("cpu"))
 LARGE, SMALL = tiles.INTERPRETED, Tiles(256, 64, 64, 4, 1)
 # A stem and one block, with each kind of layer.
 ONE_BLOCK = Architecture((1, 0, 0, 0), groups=4, group_width=4, stem_width=16)
@@ -83,9 +83,9 @@ def layers_win(_kind, tiles):
 )
 def test_with_no_clock(overrides, portable, in_the_interpreter, small_resnext, request):
     for expected in (portable, in_the_interpreter):
-        learner = make_learner(*overrides.split())
-        assert learner.ops.backends()["conv"] == expected
-        assert bool(learner.model.tiles) == (expected != "reference")
+        train_step = make_train_step(*overrides.split())
+        assert train_step.ops.backends()["conv"] == expected
+        assert bool(train_step.model.tiles) == (expected != "reference")
         assert chosen(*overrides.split()) is None
         request.getfixturevalue("interpreted")
 
@@ -194,7 +194,7 @@ def test_a_deterministic_run_times_nothing_and_ignores_the_cache(with_clock):
     timed.clear()
     for form, backend in (("auto", "reference"), ("fused", "triton-interpreter")):
         assert chosen("deterministic=true", f"ops.conv={form}") is None
-        assert make_learner("deterministic=true", f"ops.conv={form}").ops.backends()["conv"] == backend
+        assert make_train_step("deterministic=true", f"ops.conv={form}").ops.backends()["conv"] == backend
     assert timed == []
 
 
@@ -214,7 +214,7 @@ def choose_on_one_rank(rank, folder):
     os.environ |= {"TRITON_INTERPRET": "1", "HALFSTEP_CACHE": str(folder / str(rank))}
     dist.init_process_group("gloo", init_method=f"file://{folder}/rendezvous", rank=rank, world_size=2)
     stand_in(pytest.MonkeyPatch(), (fused_wins, layers_win)[rank])
-    alone, together = chosen(), chosen(world=World(CPU.device, rank, 2))
+    alone, together = chosen(), chosen(world=DistributedContext(CPU.device, rank, 2))
     assert list(alone.tiles[24]) == (LAYERS, [])[rank]
     assert list(together.tiles[24]) == LAYERS
     dist.destroy_process_group()
@@ -240,17 +240,17 @@ def test_a_run_prints_records_and_follows_the_choice(with_clock, tiny, tmp_path,
 
 
 def test_each_size_of_a_rising_run_has_its_own_choice(with_clock, monkeypatch):
-    from halfstep.engine.train_step.step import Learner
+    from halfstep.engine.train_step.step import TrainStep
     from halfstep.engine.train_step.stepper import Stepper
     from tests.support.runs import random_batch
 
     with_clock(fused_wins)
     monkeypatch.setattr(trials, "clock", lambda unit, tiles, *_, **__: 2 - bool(tiles) * (unit.shape.size == 16))
     config = load_config(["data=synthetic", "model=resnet18", "data.image_size=40"])
-    stepper = Stepper(Learner(config, 10, CPU, chosen(sizes=[32, 40])))
-    assert stepper.learner.model.tiles == {}
+    stepper = Stepper(TrainStep(config, 10, CPU, chosen(sizes=[32, 40])))
+    assert stepper.train_step.model.tiles == {}
     stepper.step([random_batch("cpu")], 0.1)
-    assert list(stepper.learner.model.tiles) == ["bn1"]
+    assert list(stepper.train_step.model.tiles) == ["bn1"]
 
 
 def test_bench_conv_shows_both_timings(with_clock, tmp_path, capsys):
@@ -285,5 +285,5 @@ def test_a_batch_too_small_for_its_gpu_is_pointed_out(overrides, images, train_i
 @pytest.mark.gpu
 def test_auto_drops_nothing_on_a_gpu(tmp_path, monkeypatch):
     monkeypatch.setenv("HALFSTEP_CACHE", str(tmp_path))
-    result = chosen("model=resnext50_32x4d", world=World(torch.device("cuda", 0)), images=8, sizes=[64])
+    result = chosen("model=resnext50_32x4d", world=DistributedContext(torch.device("cuda", 0)), images=8, sizes=[64])
     assert [row["dropped"] for row in result.table if row["dropped"]] == []

@@ -9,7 +9,7 @@ import torch
 from halfstep.data.batches import TrainImages
 from halfstep.engine.checkpoints import checkpoint
 from halfstep.engine.runtime.errors import UserError
-from halfstep.engine.train_step.step import Learner
+from halfstep.engine.train_step.step import TrainStep
 from tests.support.runs import ROOT, checkpoint_of, events_of, metrics_of, result_of, train
 
 pytestmark = pytest.mark.usefixtures("small_resnet")
@@ -21,8 +21,8 @@ def folder(tmp_path):
 
 
 def interrupted(*overrides, after, inside="step"):
-    """Trains until the process gets SIGTERM, in the given call of the learner's `step` or `evaluate`."""
-    real, calls = getattr(Learner, inside), []
+    """Trains until the process gets SIGTERM, in the given call of the train_step's `step` or `evaluate`."""
+    real, calls = getattr(TrainStep, inside), []
 
     def signalled(*args, **options):
         calls.append(None)
@@ -31,7 +31,7 @@ def interrupted(*overrides, after, inside="step"):
         return real(*args, **options)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Learner, inside, signalled)
+        patch.setattr(TrainStep, inside, signalled)
         with pytest.raises(SystemExit, match="143"):
             train(*overrides)
 
@@ -149,8 +149,8 @@ def test_more_epochs_keep_the_milestones_that_the_run_began_with(tiny, folder):
 def test_more_epochs_keep_the_rise_in_resolution_where_it_was(tiny, monkeypatch):
     settings = [*tiny, "optim.schedule=step", "recipe.rise_epochs=[45,45]", "data.image_size=32", "data.start_size=24"]
     train(*settings, "train.epochs=2", "train.max_steps=4")
-    sizes, step = [], Learner.step
-    monkeypatch.setattr(Learner, "step", lambda *args: sizes.append(args[1][0].pixels.shape[1]) or step(*args))
+    sizes, step = [], TrainStep.step
+    monkeypatch.setattr(TrainStep, "step", lambda *args: sizes.append(args[1][0].pixels.shape[1]) or step(*args))
     train(*settings, "train.epochs=4", "train.max_steps=5")
     assert sizes == [32]
 
@@ -231,6 +231,6 @@ def test_running_out_of_memory_names_the_accumulation_that_keeps_the_batch(tiny,
     def step(*_):
         raise torch.OutOfMemoryError("CUDA out of memory.")
 
-    monkeypatch.setattr(Learner, "step", step)
+    monkeypatch.setattr(TrainStep, "step", step)
     with pytest.raises(UserError, match=r"3 images at a time. train.accumulate=6 keeps the global batch of 12"):
         train(*tiny, "train.accumulate=4")

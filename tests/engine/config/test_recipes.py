@@ -14,8 +14,8 @@ from halfstep.engine.config.settings import options_of
 from halfstep.engine.train_step.mixing import draw_mix, soft_labels
 from halfstep.models.resnet import ARCHITECTURES, Architecture
 from tests.support.apex import apex_from
-from tests.support.learners import make_learner
 from tests.support.runs import checkpoint_of, metrics_of, random_batch, train
+from tests.support.steps import make_train_step
 
 IMAGENET = ["data=imagenet", "data.root=/imagenet"]
 
@@ -27,11 +27,11 @@ def test_nvidias_weight_decay_follows_the_model_and_spares_the_norms(model, deca
 
 
 def test_no_decay_on_norms_reaches_every_norm_and_nothing_else(small_resnet):
-    learner = make_learner("recipe=nvidia")
+    train_step = make_train_step("recipe=nvidia")
     spared = {
-        p for group in learner.updater.optimizer.param_groups if not group["weight_decay"] for p in group["params"]
+        p for group in train_step.updater.optimizer.param_groups if not group["weight_decay"] for p in group["params"]
     }
-    for name, parameter in learner.model.named_parameters():
+    for name, parameter in train_step.model.named_parameters():
         assert (parameter in spared) == ("bn" in name or "downsample.1" in name)
 
 
@@ -79,16 +79,16 @@ def test_the_ema_rate_is_torchvisions():
 
 @pytest.mark.parametrize("ops_choice", ["fused", "reference"])
 def test_the_ema_is_torchs_and_sits_out_an_overflow(device, small_resnet, ops_choice):
-    learner = make_learner("ops=reference", f"ops.optimizer={ops_choice}", "ema.decay=0.5", device=device)
-    expected = AveragedModel(learner.model, multi_avg_fn=get_ema_multi_avg_fn(0.75), use_buffers=True)
+    train_step = make_train_step("ops=reference", f"ops.optimizer={ops_choice}", "ema.decay=0.5", device=device)
+    expected = AveragedModel(train_step.model, multi_avg_fn=get_ema_multi_avg_fn(0.75), use_buffers=True)
     for step, rate in enumerate([1, 0, 0.25, 0.25, 0.25]):
-        with learner.model.fc.register_forward_hook(
+        with train_step.model.fc.register_forward_hook(
             lambda *args, overflows=step == 3: args[2] + torch.inf if overflows else None
         ):
-            learner.step([random_batch(device, seed=step)], 0.05, step, rate)
+            train_step.step([random_batch(device, seed=step)], 0.05, step, rate)
         if rate and step != 3:
-            expected.update_parameters(learner.model)
-    state = learner.state_dict()
+            expected.update_parameters(train_step.model)
+    state = train_step.state_dict()
     for name, value in expected.module.state_dict().items():
         if value.is_floating_point():
             torch.testing.assert_close(state["ema"][name], value.cpu())
@@ -133,7 +133,7 @@ def test_the_draws_are_distributed_as_torchvisions(kind, alphas):
 def test_every_loss_gives_the_soft_label_loss(small_resnet, loss):
     logits, labels, share = torch.randn(6, 10), torch.arange(6), torch.tensor(0.3)
     with apex_from():
-        ours, hits = make_learner(f"ops.loss={loss}").ops.score_mixed(logits, labels, share, 0.1)
+        ours, hits = make_train_step(f"ops.loss={loss}").ops.score_mixed(logits, labels, share, 0.1)
     target = 0.3 * F.one_hot(labels, 10) + 0.7 * F.one_hot(labels.roll(1), 10)
     torch.testing.assert_close(ours, F.cross_entropy(logits, target, label_smoothing=0.1))
     assert hits[0] == (logits.argmax(1) == labels.roll(1)).sum()
@@ -145,12 +145,12 @@ def test_adamw_skips_an_overflow_and_reads_nothing_back(small_resnet):
             assert op is not torch.ops.aten._local_scalar_dense.default
             return op(*args, **(kwargs or {}))
 
-    learner = make_learner("recipe=finetune", "ema.decay=0.9", "optim.max_grad_norm=1")
-    learner.step([random_batch("cpu")], 1e-3, 0, 1.0)
-    before = learner.state_dict()
-    with NoHostReads(), learner.model.conv1.register_forward_hook(lambda *args: args[2] + torch.inf):
-        learner.step([random_batch("cpu")], 1e-3, 1, 0.5)
-    after = learner.state_dict()
+    train_step = make_train_step("recipe=finetune", "ema.decay=0.9", "optim.max_grad_norm=1")
+    train_step.step([random_batch("cpu")], 1e-3, 0, 1.0)
+    before = train_step.state_dict()
+    with NoHostReads(), train_step.model.conv1.register_forward_hook(lambda *args: args[2] + torch.inf):
+        train_step.step([random_batch("cpu")], 1e-3, 1, 0.5)
+    after = train_step.state_dict()
     torch.testing.assert_close(
         *((each["model"], each["ema"], each["optimizer"]["state"]) for each in (before, after)), rtol=0, atol=0
     )

@@ -5,8 +5,8 @@ import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 
 from halfstep.models.resnet import ARCHITECTURES, Architecture
-from tests.support.learners import make_learner
 from tests.support.runs import random_batch
+from tests.support.steps import make_train_step
 
 
 @pytest.mark.parametrize("ops", ["fused", "folded", "reference"])
@@ -24,9 +24,9 @@ def test_the_model_and_the_loss_are_one_graph_with_eager_results(device, ops, sm
         settings = ["ops.conv=fused"]
     settings += ["precision=fp32"] * (device.type == "cuda")  # Inductor rounds at other places
     torch.backends.cudnn.allow_tf32 = False
-    learners = [make_learner(*settings, f"compile={on}", device=device) for on in (True, False)]
-    for learner in learners:
+    learners = [make_train_step(*settings, f"compile={on}", device=device) for on in (True, False)]
+    for train_step in learners:
         for step in range(2):
-            learner.step([random_batch(device, seed=step)], 0.01)
+            train_step.step([random_batch(device, seed=step)], 0.01)
     assert backend.frame_count == 1
-    torch.testing.assert_close(*(learner.state_dict() for learner in learners), rtol=1e-3, atol=1e-4)
+    torch.testing.assert_close(*(train_step.state_dict() for train_step in learners), rtol=1e-3, atol=1e-4)

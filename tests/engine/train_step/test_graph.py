@@ -7,13 +7,13 @@ import torch.distributed as dist
 import torch.multiprocessing
 
 from halfstep.engine.runtime import capture
-from halfstep.engine.runtime.distributed import World
+from halfstep.engine.runtime.distributed import DistributedContext
 from halfstep.engine.train_step.stepper import Stepper
 from halfstep.models.resnet import ARCHITECTURES, Architecture
 from tests.support.bottlenecks import SMALL_RESNEXT
 from tests.support.graphs import TapeRecorder
-from tests.support.learners import make_learner
 from tests.support.runs import random_batch
+from tests.support.steps import make_train_step
 
 pytestmark = pytest.mark.usefixtures("small_resnet")
 
@@ -29,7 +29,7 @@ def device(request, monkeypatch):
 
 
 def make_stepper(world, *overrides):
-    return Stepper(make_learner("precision.initial_scale=64", *overrides, world=world))
+    return Stepper(make_train_step("precision.initial_scale=64", *overrides, world=world))
 
 
 def test_replays_are_eager_steps_through_an_overflow_and_a_new_shape(device, capsys):
@@ -39,41 +39,48 @@ def test_replays_are_eager_steps_through_an_overflow_and_a_new_shape(device, cap
         "precision.growth_interval=2",
         f"ops.norm={'fused' if device.type == 'cuda' else 'reference'}",
     ]
-    graphed, eager = (make_stepper(World(device), *settings, f"cuda_graph={choice}") for choice in ("true", "false"))
+    graphed, eager = (
+        make_stepper(DistributedContext(device), *settings, f"cuda_graph={choice}") for choice in ("true", "false")
+    )
     for stepper in (graphed, eager):
-        updater = stepper.learner.updater
+        updater = stepper.train_step.updater
         for step, images in enumerate([4, 4, 4, 4, 6]):
             if step in (2, 3):
                 updater.load_scaler_state(updater.scaler_state() | {"scale": 2.0**24 if step == 2 else 32.0})
             stepper.step([random_batch(device, images, seed=step)], 0.01 * (step + 1), step, step % 2 / 4)
     assert capsys.readouterr().err == ""
-    assert graphed.learner.updater.scaler_state()["skipped_steps"] == 1
-    torch.testing.assert_close(graphed.learner.state_dict(), eager.learner.state_dict(), rtol=0, atol=0)
+    assert graphed.train_step.updater.scaler_state()["skipped_steps"] == 1
+    torch.testing.assert_close(graphed.train_step.state_dict(), eager.train_step.state_dict(), rtol=0, atol=0)
 
 
 def test_replays_of_fused_convolutions_are_eager_steps_and_an_overflow_leaves_no_trace(device, monkeypatch, capsys):
     monkeypatch.setitem(ARCHITECTURES, "resnet18", Architecture((1, 0, 0, 0), groups=4, group_width=4, stem_width=16))
     settings = ["ops.conv=fused", "ops.input=reference"]
-    graphed, eager = (make_stepper(World(device), *settings, f"cuda_graph={choice}") for choice in ("true", "false"))
+    graphed, eager = (
+        make_stepper(DistributedContext(device), *settings, f"cuda_graph={choice}") for choice in ("true", "false")
+    )
     for stepper in (graphed, eager):
-        learner = stepper.learner
+        train_step = stepper.train_step
         stepper.step([random_batch(device)], 0.01)
-        before, std = learner.state_dict(), learner.ops.std.clone()
-        learner.ops.std.fill_(1e-9)  # so that the first activations overflow
+        before, std = train_step.state_dict(), train_step.ops.std.clone()
+        train_step.ops.std.fill_(1e-9)  # so that the first activations overflow
         stepper.step([random_batch(device, seed=1)], 0.02)
-        kept = ([state["model"], state["optimizer"]["state"]] for state in (learner.state_dict(), before))
+        kept = ([state["model"], state["optimizer"]["state"]] for state in (train_step.state_dict(), before))
         torch.testing.assert_close(*kept, rtol=0, atol=0)
-        learner.ops.std.copy_(std)
+        train_step.ops.std.copy_(std)
         stepper.step([random_batch(device, seed=2)], 0.03)
-        assert learner.updater.scaler_state()["skipped_steps"] == 1
+        assert train_step.updater.scaler_state()["skipped_steps"] == 1
     assert "without a CUDA graph" not in capsys.readouterr().err
-    states = (each.learner.state_dict() for each in (graphed, eager))
+    states = (each.train_step.state_dict() for each in (graphed, eager))
     torch.testing.assert_close(*states, rtol=0, atol=0, equal_nan=True)
 
 
 def test_a_capture_is_checked_on_a_damped_network_and_leaves_the_weights_alone():
-    stepper, seen = make_stepper(World(torch.device("cpu")), "cuda_graph=true", "model.zero_init_residual=true"), []
-    norm = stepper.learner.model.layer2[0].bn2
+    stepper, seen = (
+        make_stepper(DistributedContext(torch.device("cpu")), "cuda_graph=true", "model.zero_init_residual=true"),
+        [],
+    )
+    norm = stepper.train_step.model.layer2[0].bn2
     norm.register_forward_pre_hook(lambda *_: seen.append(round(norm.weight[0].item(), 2)))
     stepper.step([random_batch("cpu")], 0.0)
     assert seen[:2] == seen[-3:-1] == [0.1, 0.1]
@@ -81,24 +88,24 @@ def test_a_capture_is_checked_on_a_damped_network_and_leaves_the_weights_alone()
 
 
 def test_a_graph_that_freezes_the_learning_rate_is_dropped(device, capsys):
-    stepper = make_stepper(World(device), "cuda_graph=true", "ops=reference", "ops.optimizer=fused")
-    learner = stepper.learner
-    update = learner.update
+    stepper = make_stepper(DistributedContext(device), "cuda_graph=true", "ops=reference", "ops.optimizer=fused")
+    train_step = stepper.train_step
+    update = train_step.update
 
     def update_with_a_host_value():
         update()
-        learner.model.fc.weight.data.add_(10 * learner.updater.optimizer.param_groups[0]["lr"])
+        train_step.model.fc.weight.data.add_(10 * train_step.updater.optimizer.param_groups[0]["lr"])
 
-    learner.update = update_with_a_host_value
+    train_step.update = update_with_a_host_value
     stepper.step([random_batch(device)], 0.1)
     assert "without a CUDA graph, which failed on rank 0: RuntimeError: a replay's change to the weights" in (
         capsys.readouterr().err
     )
-    assert learner.meter.collect(learner.world).images == 4
+    assert train_step.meter.collect(train_step.world).images == 4
 
 
 def test_a_failed_capture_lets_go_of_its_activations(capsys):
-    stepper, kept = make_stepper(World(torch.device("cpu")), "cuda_graph=true"), []
+    stepper, kept = make_stepper(DistributedContext(torch.device("cpu")), "cuda_graph=true"), []
 
     def run_out_of_memory_once(_layer, inputs):
         if not kept:
@@ -106,7 +113,7 @@ def test_a_failed_capture_lets_go_of_its_activations(capsys):
             raise torch.OutOfMemoryError("no room")
         assert kept[0]() is None
 
-    stepper.learner.model.layer4.register_forward_pre_hook(run_out_of_memory_once)
+    stepper.train_step.model.layer4.register_forward_pre_hook(run_out_of_memory_once)
     stepper.step([random_batch("cpu")], 0.1)
     assert "OutOfMemoryError: no room" in capsys.readouterr().err
 
@@ -115,7 +122,7 @@ def order_of_a_graphed_step(world):
     stepper, order = make_stepper(world, "cuda_graph=true"), []
     stepper.step([random_batch("cpu")], 0.1)
     for name in ("layer3", "layer2"):
-        weight = stepper.learner.model.get_parameter(f"{name}.0.conv1.weight")
+        weight = stepper.train_step.model.get_parameter(f"{name}.0.conv1.weight")
         weight.register_hook(lambda _, name=name: order.append(name))
     with pytest.MonkeyPatch.context() as patch:
         real = dist.all_reduce
@@ -129,13 +136,13 @@ def train_on_one_rank(rank, folder):
     torch.set_num_threads(1)
     ARCHITECTURES["resnet18"] = Architecture((1, 1, 1, 1), bottleneck=False, stem_width=8)
     dist.init_process_group("gloo", init_method=f"file://{folder}/rendezvous", rank=rank, world_size=2)
-    world = World(torch.device("cpu"), rank, 2)
+    world = DistributedContext(torch.device("cpu"), rank, 2)
 
     def train(*overrides, accumulate=1, steps=3):
         stepper = make_stepper(world, f"train.accumulate={accumulate}", *overrides)
         for step in range(steps):
             stepper.step([random_batch("cpu", seed=100 * step + 10 * rank + part) for part in range(accumulate)], 0.05)
-        return stepper.learner.state_dict()
+        return stepper.train_step.state_dict()
 
     results = {
         (route, variant): train(f"cuda_graph={route == 'graph'}", *overrides, accumulate=accumulate)
@@ -159,10 +166,10 @@ def train_on_one_rank(rank, folder):
     results["synced"] = train("train.sync_batch_norm=true", "precision=fp32", steps=1)
     overflowing = make_stepper(world)
     if rank == 1:
-        overflowing.learner.model.layer1[0].conv1.register_forward_hook(lambda *args: args[2] + torch.inf)
-    results["start"] = overflowing.learner.state_dict()
+        overflowing.train_step.model.layer1[0].conv1.register_forward_hook(lambda *args: args[2] + torch.inf)
+    results["start"] = overflowing.train_step.state_dict()
     overflowing.step([random_batch("cpu")], 0.1)
-    results["overflowed"] = overflowing.learner.state_dict()
+    results["overflowed"] = overflowing.train_step.state_dict()
     if rank == 1:
         capture.Recorder.record = lambda *_: 1 / 0
     results["failed capture"] = train("cuda_graph=true")
@@ -193,8 +200,8 @@ def test_two_ranks(two_ranks, subtests):
             assert "failed on rank 1: ZeroDivisionError" in results["log"]
             torch.testing.assert_close(results["failed capture"], results["ddp", "plain"], rtol=0, atol=0)
     with subtests.test("synced norms train like one rank with the whole batch"):
-        alone = make_stepper(World(torch.device("cpu")), "precision=fp32")
+        alone = make_stepper(DistributedContext(torch.device("cpu")), "precision=fp32")
         halves = [random_batch("cpu", seed=10 * rank) for rank in (0, 1)]
         alone.step([type(halves[0])(*map(torch.cat, zip(*halves, strict=True)))], 0.05)
-        expected = alone.learner.state_dict()["model"]
+        expected = alone.train_step.state_dict()["model"]
         torch.testing.assert_close(two_ranks[0]["synced"]["model"], expected, rtol=1e-4, atol=1e-5)

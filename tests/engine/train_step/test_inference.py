@@ -8,13 +8,13 @@ import pytest
 import torch
 
 from halfstep.engine.config.cli import load_config
-from halfstep.engine.loading.loaders import Feed
+from halfstep.engine.loading.loaders import DataLoaders
 from halfstep.engine.runtime import capture
-from halfstep.engine.runtime.distributed import World
+from halfstep.engine.runtime.distributed import DistributedContext
 from halfstep.engine.train_step.meter import Score
 from tests.support.graphs import TapeRecorder
-from tests.support.learners import make_learner
 from tests.support.runs import random_batch
+from tests.support.steps import make_train_step
 
 
 @pytest.fixture(params=["tape", pytest.param("gpu", marks=pytest.mark.gpu)])
@@ -29,15 +29,15 @@ def test_replays_follow_the_weights_the_average_and_a_short_last_batch(device, c
     batches = [random_batch(device, images, seed) for seed, images in enumerate([4, 4, 4, 3])]
     scores, passes = {}, {}
     for graphed in (True, False):
-        learner = make_learner(
+        train_step = make_train_step(
             "train.batch_size=4", "ops.conv=fused", "ema.decay=0.9", f"cuda_graph={graphed}", device=device
         )
         torch.manual_seed(0)
-        scores[graphed], passes[graphed] = [learner.evaluate(batches)], []
-        learner.model.fc.register_forward_hook(lambda *_, seen=passes[graphed]: seen.append(1))
-        for weight in learner.model.parameters():
+        scores[graphed], passes[graphed] = [train_step.evaluate(batches)], []
+        train_step.model.fc.register_forward_hook(lambda *_, seen=passes[graphed]: seen.append(1))
+        for weight in train_step.model.parameters():
             weight.data.add_(0.01 * torch.randn_like(weight))
-        scores[graphed] += [learner.evaluate(batches), learner.evaluate(batches, ema=True)]
+        scores[graphed] += [train_step.evaluate(batches), train_step.evaluate(batches, ema=True)]
     assert scores[True] == scores[False]
     assert scores[True][0] == scores[True][2] != scores[True][1]
     assert [len(passes[graphed]) for graphed in (True, False)] == [2, 8]
@@ -45,7 +45,7 @@ def test_replays_follow_the_weights_the_average_and_a_short_last_batch(device, c
 
 
 def test_a_graph_that_freezes_its_input_is_dropped(device, capsys):
-    graphed, eager = (make_learner("train.batch_size=4", f"cuda_graph={on}", device=device) for on in (True, False))
+    graphed, eager = (make_train_step("train.batch_size=4", f"cuda_graph={on}", device=device) for on in (True, False))
     normalize = graphed.ops.normalize
     graphed.ops.normalize = lambda pixels: normalize(torch.from_numpy(pixels.cpu().numpy().copy()).to(device))
     assert graphed.evaluate([random_batch(device)] * 2) == eager.evaluate([random_batch(device)] * 2)
@@ -60,13 +60,15 @@ def test_validation_workers_are_kept_and_a_dropped_pass_starts_afresh(tiny):
             seen.extend(batch.labels.tolist() for batch in islice(batches, batches_to_take))
             return Score(0.0, 0, 0, 0)
 
-        feed.validate(evaluate)
+        loaders.validate(evaluate)
         return seen, set(multiprocessing.active_children()) - others
 
     others = set(multiprocessing.active_children())
     with closing(
-        Feed(load_config([*tiny, "data.workers=1", "train.batch_size=4"]), World(torch.device("cpu")))
-    ) as feed:
+        DataLoaders(
+            load_config([*tiny, "data.workers=1", "train.batch_size=4"]), DistributedContext(torch.device("cpu"))
+        )
+    ) as loaders:
         labels, workers = labels_and_workers()
         assert (sum(map(len, labels)), len(workers)) == (13, 1)
         assert labels_and_workers() == (labels, workers)

@@ -5,8 +5,8 @@ import torch
 
 from halfstep.engine.runtime.errors import UserError
 from halfstep.engine.training.diagnosis import first_non_finite
-from tests.support.learners import make_learner
 from tests.support.runs import checkpoint_of, random_batch, train
+from tests.support.steps import make_train_step
 
 pytestmark = pytest.mark.usefixtures("small_resnet")
 
@@ -17,42 +17,44 @@ def inject_inf(layer):
 
 @pytest.mark.parametrize("ops", ["fused", "reference"])
 def test_an_inf_activation_changes_nothing_but_the_scale(device, ops):
-    learner, batches = make_learner(f"ops={ops}", device=device), [random_batch(device)] * 2
-    learner.step(batches[:1], 0.1)
-    before = learner.state_dict()
-    with inject_inf(learner.model.layer2[0].conv1):
-        learner.step(batches, 0.1)
-    after = learner.state_dict()
+    train_step, batches = make_train_step(f"ops={ops}", device=device), [random_batch(device)] * 2
+    train_step.step(batches[:1], 0.1)
+    before = train_step.state_dict()
+    with inject_inf(train_step.model.layer2[0].conv1):
+        train_step.step(batches, 0.1)
+    after = train_step.state_dict()
     torch.testing.assert_close(after["model"], before["model"], rtol=0, atol=0)
     torch.testing.assert_close(after["optimizer"]["state"], before["optimizer"]["state"], rtol=0, atol=0)
     assert [after["scaler"][key] for key in ("scale", "skipped_steps", "skips_in_a_row")] == [8, 1, 1]
-    learner.step(batches[:1], 0.1)
-    assert learner.updater.scaler_state()["skips_in_a_row"] == 0
-    assert learner.model.bn1.num_batches_tracked == 2
-    assert learner.evaluate(batches).loss < 100
+    train_step.step(batches[:1], 0.1)
+    assert train_step.updater.scaler_state()["skips_in_a_row"] == 0
+    assert train_step.model.bn1.num_batches_tracked == 2
+    assert train_step.evaluate(batches).loss < 100
 
 
 @pytest.mark.parametrize("ops", ["fused", "reference"])
 def test_the_scale_has_a_floor_and_a_ceiling(ops):
     limits = ["precision.min_scale=8", "precision.max_scale=32", "precision.growth_interval=1"]
-    learner, scales = make_learner(f"ops={ops}", *limits), []
+    train_step, scales = make_train_step(f"ops={ops}", *limits), []
     for step in range(6):
         if step == 2:
-            inject_inf(learner.model.fc)
-        learner.step([random_batch("cpu")], 0.0)
-        scales.append(learner.updater.scaler_state()["scale"])
+            inject_inf(train_step.model.fc)
+        train_step.step([random_batch("cpu")], 0.0)
+        scales.append(train_step.updater.scaler_state()["scale"])
     assert scales == [32, 32, 16, 8, 8, 8]
 
 
 def test_the_diagnosis_names_the_first_layer_and_leaves_no_trace():
-    learner, batch = make_learner(), random_batch("cpu")
-    before = learner.state_dict()
-    assert first_non_finite(learner, batch, backward=True) is None
-    with inject_inf(learner.model.layer3[0].conv2):
-        assert first_non_finite(learner, batch, backward=True) == "the output of layer3.0.conv2"
-    with learner.model.layer2[0].conv1.register_full_backward_pre_hook(lambda _layer, grads: (grads[0] + torch.inf,)):
-        assert first_non_finite(learner, batch, backward=True) == "the gradient of layer2.0.conv1.weight"
-    torch.testing.assert_close(learner.state_dict()["model"], before["model"], rtol=0, atol=0)
+    train_step, batch = make_train_step(), random_batch("cpu")
+    before = train_step.state_dict()
+    assert first_non_finite(train_step, batch, backward=True) is None
+    with inject_inf(train_step.model.layer3[0].conv2):
+        assert first_non_finite(train_step, batch, backward=True) == "the output of layer3.0.conv2"
+    with train_step.model.layer2[0].conv1.register_full_backward_pre_hook(
+        lambda _layer, grads: (grads[0] + torch.inf,)
+    ):
+        assert first_non_finite(train_step, batch, backward=True) == "the gradient of layer2.0.conv1.weight"
+    torch.testing.assert_close(train_step.state_dict()["model"], before["model"], rtol=0, atol=0)
 
 
 @pytest.mark.parametrize(

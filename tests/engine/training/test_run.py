@@ -170,6 +170,6 @@ def test_the_profiler_traces_the_steps_asked_for(tiny, tmp_path, small_resnet):
 def test_a_starved_step_is_pointed_out_once(tiny, small_resnet, monkeypatch, capsys, waited, warnings):
     lap = Stopwatch.lap
     monkeypatch.setattr(Stopwatch, "lap", lambda self: lap(self) | {"perf/batch_cost": 1, "perf/reader_cost": waited})
-    monkeypatch.setattr(world.World, "cores", 8)
+    monkeypatch.setattr(world.DistributedContext, "cores", 8)
     train(*tiny, "log.every_steps=1")
     assert capsys.readouterr().out.count("waiting for images. Raise data.workers from 0") == warnings

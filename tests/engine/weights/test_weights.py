@@ -14,7 +14,7 @@ from safetensors.torch import save_file
 from halfstep.data.augment import centre_crop
 from halfstep.data.decode import Picture
 from halfstep.engine.config.cli import load_config
-from halfstep.engine.runtime.distributed import World
+from halfstep.engine.runtime.distributed import DistributedContext
 from halfstep.engine.runtime.errors import UserError
 from halfstep.engine.runtime.files import to_json
 from halfstep.engine.runtime.precision import autocast
@@ -261,7 +261,7 @@ def test_public_weights_give_timms_answers(test_data):
 
     expected = theirs(ours.normalize(pixels))
     torch.testing.assert_close(weights.build_model()(ours.normalize(pixels)), expected, rtol=0, atol=1e-4)
-    ops = OpSet(load_config(["ops=fused", "precision=fp16"]), World(torch.device("cpu")))
+    ops = OpSet(load_config(["ops=fused", "precision=fp16"]), DistributedContext(torch.device("cpu")))
     with autocast(ops.device, torch.float16):
         chosen = weights.build_model(ops.norm_layer())(ops.normalize(pixels.permute(0, 2, 3, 1))).argmax(1, True)
     assert (expected.amax(1, True) - expected.gather(1, chosen)).max() < 0.05  # the same class, or a near-tie
