@@ -13,10 +13,10 @@ from halfstep.engine.autotune.choose import choose_convs
 from halfstep.engine.runtime.distributed import join_world
 from halfstep.engine.runtime.tuning import tune_process
 from halfstep.models import ARCHITECTURES
-from halfstep.scripts.bench.options import MODELS, at_least, json_file
-from halfstep.scripts.bench.processes import SKIPPED_EXIT_CODE
 from halfstep.scripts.bench.report import describe_environment, print_environment, write_json
 from halfstep.scripts.bench.workload import Workload, default_batch_size
+from halfstep.scripts.options import MODELS, at_least, json_file
+from halfstep.scripts.processes import SKIPPED_EXIT_CODE
 
 METHOD = (
     "Milliseconds for one layer with its norm, forward and backward, as a graph's replay. A block's conv1, conv3 and "

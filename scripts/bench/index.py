@@ -15,7 +15,7 @@ from rich.table import Table
 
 from halfstep.data.indexing.survey import CLOCK_TICK_SECONDS
 from halfstep.data.layouts import open_index
-from halfstep.scripts.bench.options import at_least, json_file
+from halfstep.scripts.options import at_least, json_file
 
 IMAGENET_IMAGES, IMAGENET_CLASSES = 1_281_167, 1000
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from halfstep.engine.runtime.errors import UserError
-from halfstep.scripts.bench.processes import LOOPBACK, kill_family
+from halfstep.scripts.processes import LOOPBACK, kill_family
 
 _TRAIN = Path(__file__).parents[2] / "train.py"
 

@@ -11,7 +11,7 @@ import torch
 
 from halfstep.engine.checkpoints import checkpoint
 from halfstep.scripts.bench.job import Job
-from halfstep.scripts.bench.options import at_least
+from halfstep.scripts.options import at_least
 
 SAVE_EVERY = 3
 SMALL_RUN = ["model=resnet18", "data.image_size=24", "train.batch_size=48", "train.epochs=3", "data.workers=1"]

@@ -22,9 +22,9 @@ from halfstep.data.layouts import open_index
 from halfstep.data.loader import load_batches
 from halfstep.data.sampler import TrainSampler
 from halfstep.engine.runtime.errors import UserError
-from halfstep.scripts.bench.options import at_least, json_file
 from halfstep.scripts.bench.report import describe_environment, print_environment, write_json
 from halfstep.scripts.bench.timing import Contender, Step, Timing, Unavailable, Untimed, time_interleaved
+from halfstep.scripts.options import at_least, json_file
 from halfstep.scripts.pack import main as pack
 
 STOCK = "torchvision's ImageFolder"

@@ -17,10 +17,10 @@ from halfstep.engine.runtime.precision import DTYPES
 from halfstep.ops.backend import backend_of
 from halfstep.scripts.bench import layer_cases, op_cases
 from halfstep.scripts.bench.op_cases import COMPILED, COPY, OURS, STOCK, Case
-from halfstep.scripts.bench.options import at_least, json_file
 from halfstep.scripts.bench.report import describe_environment, format_seconds, print_environment, write_json
 from halfstep.scripts.bench.timing import Mode, Timing, Untimed, modes_of, time_interleaved
 from halfstep.scripts.bench.workload import default_batch_size
+from halfstep.scripts.options import at_least, json_file
 
 OPS = ("loss", "accuracy", "weighted_sum", "optimizer", "input", "norm", "pool", "conv")
 CLASS_COUNTS = {"cuda": (10, 100, 1000, 21_841, 100_000), "cpu": (10, 1000, 21_841)}

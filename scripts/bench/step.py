@@ -12,7 +12,6 @@ from rich.console import Console
 from halfstep.engine.runtime.distributed import DistributedContext, join_world
 from halfstep.engine.runtime.precision import DTYPES, is_emulated
 from halfstep.models import ARCHITECTURES
-from halfstep.scripts.bench.options import MODELS, at_least, json_file
 from halfstep.scripts.bench.report import describe_environment, print_environment, write_json
 from halfstep.scripts.bench.step_heats import Outcome, Schedule, run_heats
 from halfstep.scripts.bench.step_rows import ABLATIONS, OURS, RIVALS, ROWS, why_unavailable
@@ -20,6 +19,7 @@ from halfstep.scripts.bench.step_tables import Result, describe_method, print_re
 from halfstep.scripts.bench.step_worker import Job, Worker
 from halfstep.scripts.bench.timing import Untimed
 from halfstep.scripts.bench.workload import BATCH_SIZES, Workload, default_batch_size
+from halfstep.scripts.options import MODELS, at_least, json_file
 
 ROW_GROUPS = {"rivals": tuple(RIVALS), "ablations": tuple(ABLATIONS)}
 

@@ -15,10 +15,10 @@ import torch.distributed as dist
 
 from halfstep.engine.runtime.distributed import DistributedContext
 from halfstep.engine.runtime.pace import peak_memory, seconds_for
-from halfstep.scripts.bench.processes import kill_family
 from halfstep.scripts.bench.step_rows import ROWS, TrainingLoop
 from halfstep.scripts.bench.timing import WARMUP_CALLS, Stopped, Untimed
 from halfstep.scripts.bench.workload import Workload
+from halfstep.scripts.processes import kill_family
 
 OUT_OF_TIME = Untimed("out of time", failed=False)
 PATIENCE_SECONDS = 1200.0  # beyond any compilation

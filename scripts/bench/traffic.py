@@ -14,10 +14,10 @@ from rich.text import Text
 from halfstep.engine.runtime.errors import UserError
 from halfstep.engine.runtime.precision import DTYPES
 from halfstep.models import ARCHITECTURES
-from halfstep.scripts.bench.options import MODELS, at_least, json_file
 from halfstep.scripts.bench.report import describe_environment, write_json
 from halfstep.scripts.bench.traffic_counter import CATEGORIES, LAYERS, Traffic, count_step
 from halfstep.scripts.bench.workload import Workload
+from halfstep.scripts.options import MODELS, at_least, json_file
 
 PATHS = {"reference": "ops=reference", "unfolded": "ops.conv=reference", "fused": "ops.conv=fused"}
 METHOD = (

@@ -31,12 +31,12 @@ from halfstep.engine.train_step.step import TrainStep
 from halfstep.engine.train_step.stepper import Stepper
 from halfstep.ops.backend import backend_of
 from halfstep.scripts.bench import apex_rival
-from halfstep.scripts.bench.options import MODELS
-from halfstep.scripts.bench.processes import LOOPBACK, SKIPPED_EXIT_CODE
 from halfstep.scripts.bench.timing import Unavailable
 from halfstep.scripts.bench.traffic_counter import count_step
 from halfstep.scripts.bench.workload import CLASSES, LOSS_SCALE, Workload
 from halfstep.scripts.doctor.runner import ROOT
+from halfstep.scripts.options import MODELS
+from halfstep.scripts.processes import LOOPBACK, SKIPPED_EXIT_CODE
 
 CPU = torch.device("cpu")
 STEPS = 4

@@ -14,12 +14,12 @@ from rich.console import Console
 
 from halfstep.engine.runtime.distributed import DistributedContext, join_world
 from halfstep.engine.runtime.errors import UserError
-from halfstep.scripts.bench.options import at_least
 from halfstep.scripts.bench.report import describe_environment, print_environment
 from halfstep.scripts.bench.step_worker import OUT_OF_TIME
 from halfstep.scripts.doctor.plan import CHECKS, MINUTES, NAMES, plan
 from halfstep.scripts.doctor.report import Report, headline
 from halfstep.scripts.doctor.runner import Verdict, run_tasks
+from halfstep.scripts.options import at_least
 
 GIB_PER_CHECK = 10
 

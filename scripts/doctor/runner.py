@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from halfstep.scripts.bench.processes import SKIPPED_EXIT_CODE
+from halfstep.scripts.processes import SKIPPED_EXIT_CODE
 
 ROOT = Path(__file__).parents[2]
 LEAST_SHARE = 0.25  # a task is not started with less of its budget than this

@@ -17,13 +17,13 @@ from halfstep.engine.runtime import capture
 from halfstep.engine.runtime.distributed import DistributedContext
 from halfstep.scripts import bench
 from halfstep.scripts.bench import step_rows, step_worker
-from halfstep.scripts.bench.processes import kill_family
 from halfstep.scripts.bench.step_heats import Outcome, Schedule, run_heats
 from halfstep.scripts.bench.step_rows import ROWS, why_unavailable
 from halfstep.scripts.bench.step_tables import Result, print_result
 from halfstep.scripts.bench.step_worker import OUT_OF_TIME, Job, Reading, Worker
 from halfstep.scripts.bench.timing import Stopped, Timing, Untimed
 from halfstep.scripts.bench.workload import Workload
+from halfstep.scripts.processes import kill_family
 from tests.support.apex import apex_from
 from tests.support.runs import halfstep
 

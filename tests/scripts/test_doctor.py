@@ -14,12 +14,12 @@ from halfstep.engine.train_step.graph import GraphedStep
 from halfstep.engine.train_step.step import TrainStep
 from halfstep.scripts import doctor
 from halfstep.scripts.bench import apex_rival, conv, ops, step, traffic
-from halfstep.scripts.bench.options import MODELS
 from halfstep.scripts.bench.step_worker import OUT_OF_TIME
 from halfstep.scripts.bench.timing import Untimed
 from halfstep.scripts.bench.workload import batch_size_within
 from halfstep.scripts.doctor import checks, command, plan
 from halfstep.scripts.doctor.runner import Task, Verdict, run_tasks
+from halfstep.scripts.options import MODELS
 from tests.support.apex import apex_from
 
 without_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="this machine has a GPU")
