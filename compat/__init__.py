@@ -1,31 +1,95 @@
-"""Keeps the module paths and names of earlier releases working. They lead to the real modules, not to copies."""
+"""Keeps the module paths and names of earlier releases working. They lead to the real code, and never to a copy."""
 
+import functools
 import importlib.util
+import inspect
 import sys
 from importlib.machinery import ModuleSpec
+from operator import attrgetter
 from types import ModuleType
 from typing import Any
+
+from halfstep.compat.table import MOVED, RENAMED
 
 
 def alias(name: str) -> None:
     """Makes `name`, such as `ops` or `ops.sgd`, another name for that module of halfstep."""
     importlib.import_module(f"halfstep.{name}")
-    # What it has loaded too, or importing `ops.accuracy` would put that module in place of the function.
+    # And what it has loaded, or importing `ops.accuracy` would put that module in place of the function.
     for loaded in [each for each in sys.modules if f"{each}.".startswith(f"halfstep.{name}.")]:
-        sys.modules[loaded.removeprefix("halfstep.")] = sys.modules[loaded]
+        if (old := loaded.removeprefix("halfstep.")) not in MOVED:
+            sys.modules[old] = sys.modules[loaded]
 
 
 class _Importer:
+    """Finds and loads old module paths."""
+
     def find_spec(self, name: str, *_: Any) -> ModuleSpec | None:
-        top = name.partition(".")[0]
-        is_aliased = getattr(sys.modules.get(top), "__name__", None) == f"halfstep.{top}"
-        return ModuleSpec(name, self) if is_aliased and importlib.util.find_spec(f"halfstep.{name}") else None  # type: ignore[arg-type]
+        old, top = name.removeprefix("halfstep."), name.partition(".")[0]
+        if top == "halfstep":
+            is_ours = old in MOVED and old not in MOVED[old].split()
+        else:  # a user's own `data` or `models` is left alone
+            is_aliased = getattr(sys.modules.get(top), "__name__", None) == f"halfstep.{top}"
+            is_ours = is_aliased and bool(old in MOVED or importlib.util.find_spec(f"halfstep.{old}"))
+        return ModuleSpec(name, self) if is_ours else None  # type: ignore[arg-type]
 
     def create_module(self, spec: ModuleSpec) -> None:
         return None
 
     def exec_module(self, module: ModuleType) -> None:
-        alias(module.__name__)
+        if (old := module.__name__.removeprefix("halfstep.")) in MOVED:
+            homes = [importlib.import_module(f"halfstep.{home}") for home in MOVED[old].split()]
+            sys.modules[module.__name__] = homes[0] if len(homes) == 1 else _Split(module.__name__, homes)
+        else:
+            alias(old)
+        for name in [name for name in sys.modules if name.startswith(("halfstep.engine.", "halfstep.scripts."))]:
+            _add_old_names(sys.modules[name])
+
+    def get_code(self, name: str) -> Any:
+        """For `python -m`."""
+        return compile(f"import runpy; runpy.run_module('halfstep.{name}', None, '__main__', True)", name, "exec")
+
+
+class _Split(ModuleType):
+    """A module whose names now live in several. Setting one sets it there."""
+
+    def __init__(self, name: str, homes: list[ModuleType]) -> None:
+        super().__init__(name)
+        vars(self).update(_homes=homes, __all__=[key for home in homes for key in vars(home) if key[0] != "_"])
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._home_of(name), name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._home_of(name), name, value)
+
+    def _home_of(self, name: str) -> ModuleType:
+        return next((home for home in self._homes if hasattr(home, name)), self._homes[-1])
+
+
+@functools.cache
+def _add_old_names(owner: Any) -> None:
+    """To a module or a class, and only once a program has imported by an old path."""
+    module = getattr(owner, "__module__", owner.__name__)
+    for name, member in list(vars(owner).items()):
+        if inspect.isclass(member) and member.__module__ == module:
+            _add_old_names(member)  # type: ignore[arg-type]
+        elif inspect.isfunction(member) and (parameters := inspect.signature(member).parameters):
+            if renamed := {old: new for old, new in RENAMED.items() if new in parameters}:
+                setattr(owner, name, _with_keywords(member, renamed))
+            for old, new in renamed.items() if name == "__init__" else ():
+                setattr(owner, old, property(attrgetter(new)))
+    for old, new in RENAMED.items():
+        if callable(vars(owner).get(new)):
+            setattr(owner, old, getattr(owner, new))
+
+
+def _with_keywords(function: Any, renamed: dict[str, str]) -> Any:
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return function(*args, **{renamed.get(key, key): value for key, value in kwargs.items()})
+
+    return call
 
 
 sys.meta_path.insert(0, _Importer())

@@ -21,17 +21,17 @@ def to_safetensors(model: ResNet, metadata: dict[str, str]) -> bytes:
     return safetensors.torch.save(state, {"format": "pt", **metadata})
 
 
-def in_torchvision(exported: bytes, architecture: Architecture) -> Forward:
-    from torchvision.models import resnet
+def torchvision_model(architecture: Architecture, num_classes: int) -> torch.nn.Module:
+    from torchvision.models import resnet  # its ResNet class also builds those that it has no function for
 
+    block = resnet.Bottleneck if architecture.bottleneck else resnet.BasicBlock
+    widths = {"groups": architecture.groups, "width_per_group": architecture.group_width}
+    return resnet.ResNet(block, architecture.depths, num_classes, **widths)
+
+
+def in_torchvision(exported: bytes, architecture: Architecture) -> Forward:
     state = safetensors.torch.load(exported)
-    model = resnet.ResNet(
-        resnet.Bottleneck if architecture.bottleneck else resnet.BasicBlock,
-        list(architecture.depths),
-        num_classes=len(state["fc.bias"]),
-        groups=architecture.groups,
-        width_per_group=architecture.group_width,
-    )
+    model = torchvision_model(architecture, len(state["fc.bias"]))
     model.load_state_dict(state, strict=True)
     return model.eval()
 

@@ -35,6 +35,8 @@ ARCHITECTURES = {
     "resnext101_32x4d": Architecture((3, 4, 23, 3), groups=32, group_width=4),
     "resnext101_32x8d": Architecture((3, 4, 23, 3), groups=32, group_width=8),
     "resnext101_64x4d": Architecture((3, 4, 23, 3), groups=64, group_width=4),
+    "wide_resnet50_2": Architecture((3, 4, 6, 3), group_width=128),
+    "wide_resnet101_2": Architecture((3, 4, 23, 3), group_width=128),
 }
 
 

@@ -19,6 +19,7 @@ from halfstep.data.index import Index, Split
 from halfstep.data.layouts import open_index
 from halfstep.engine.loading.datasets import cache_folder
 from halfstep.engine.runtime.text import printable
+from halfstep.scripts.options import at_least
 
 _CHUNK = 128
 _split: Split  # each worker's, handed over once
@@ -30,10 +31,10 @@ def main(argv: list[str]) -> int:
         description="Decodes every image of a dataset. Exits with 3 if any is damaged.",
     )
     parser.add_argument("root", type=Path, help="the dataset, in any layout that data.root takes")
-    parser.add_argument("--workers", type=int, default=usable_cores(), help="processes (default: one for each core)")
+    parser.add_argument(
+        "--workers", type=at_least(1), default=usable_cores(), help="processes (default: one for each core)"
+    )
     options = parser.parse_args(argv)
-    if options.workers < 1:
-        parser.error("--workers must be 1 or more")
 
     index = open_index(options.root.expanduser(), cache=cache_folder(), need=())
     splits = {name: split for name, split in (("train", index.train), ("val", index.val)) if split}

@@ -1,19 +1,24 @@
-"""Argument types that the benchmarks share."""
+"""The arguments that the commands share."""
 
 import argparse
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
+
+from halfstep.engine.config.settings import options_of
 
 MODELS = ("resnet50", "resnext101_32x4d")
 
 
-def at_least(least: float) -> Callable[[str], float]:
+def at_least(least: float, highest: float | None = None) -> Callable[[str], float]:
     """An argparse type for finite numbers of the same type as `least`."""
 
     def number(text: str) -> float:
         value = type(least)(text)
-        if not least <= value < float("inf"):
-            raise argparse.ArgumentTypeError(f"must be {least} or more")
+        if not least <= value < float("inf") or value > (highest or value):
+            raise argparse.ArgumentTypeError(
+                f"must be from {least} to {highest}" if highest else f"must be {least} or more"
+            )
         return value
 
     return number
@@ -25,3 +30,17 @@ def json_file(text: str) -> Path:
     if path.is_dir() or not path.parent.is_dir():
         raise argparse.ArgumentTypeError(f"needs a file in a folder that exists, not {path}")
     return path
+
+
+def bench_parser(name: str, description: str | None, *shared: str) -> argparse.ArgumentParser:
+    """With `--json`, and those of `--models`, `--image-size` and `--device` that are named."""
+    parser = argparse.ArgumentParser(prog=f"halfstep bench {name}", description=description)
+    options: dict[str, dict[str, Any]] = {
+        "--models": {"nargs": "+", "choices": options_of("model"), "default": MODELS, "metavar": "M"},
+        "--image-size": {"type": at_least(24), "default": 224, "metavar": "PX"},
+        "--device": {"choices": ("auto", "cuda", "cpu"), "default": "auto"},
+    }
+    for option in shared:
+        parser.add_argument(option, **options[option], help="default: %(default)s")
+    parser.add_argument("--json", type=json_file, metavar="PATH", help="also write the results to this file")
+    return parser

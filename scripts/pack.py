@@ -12,6 +12,7 @@ from halfstep.data.layouts import open_index
 from halfstep.data.packing.pack import pack
 from halfstep.engine.loading.datasets import cache_folder
 from halfstep.engine.runtime.text import printable
+from halfstep.scripts.options import at_least
 
 
 def main(argv: list[str]) -> int:
@@ -46,26 +47,24 @@ def main(argv: list[str]) -> int:
 def _parse(argv: list[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         prog="halfstep pack",
-        description="Writes a dataset as WebDataset shards with their index. If stopped, the same command goes on.",
+        description="Writes a dataset as WebDataset shards with their index. If stopped, the same command resumes.",
     )
     parser.add_argument("source", type=Path, metavar="SRC", help="any layout that data.root takes, or parquet files")
     parser.add_argument("destination", type=Path, metavar="DST", help="a new folder")
     parser.add_argument(
         "--max-short-side",
-        type=_positive,
+        type=at_least(1),
         metavar="PIXELS",
         help="shrink larger training images to this, such as 384 (default: keep every byte)",
     )
     parser.add_argument(
-        "--shard-images", type=_positive, metavar="N", help="images a shard at most (default: 1,000 to 10,240)"
+        "--shard-images", type=at_least(1), metavar="N", help="images a shard at most (default: 1,000 to 10,240)"
     )
     parser.add_argument(
-        "--workers", type=_positive, metavar="N", default=usable_cores(), help="processes (default: one for each core)"
+        "--workers",
+        type=at_least(1),
+        metavar="N",
+        default=usable_cores(),
+        help="processes (default: one for each core)",
     )
     return parser.parse_args(argv)
-
-
-def _positive(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"must be a whole number, 1 or more, not {text}")
-    return int(text)

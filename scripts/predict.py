@@ -19,8 +19,9 @@ from halfstep.engine.runtime.files import to_json
 from halfstep.engine.runtime.text import printable
 from halfstep.engine.weights import Preprocessing
 from halfstep.models.imagenet import english_name
+from halfstep.scripts.options import at_least
 from halfstep.scripts.walk import walk
-from halfstep.scripts.weights_options import add_weights_options, open_chosen_weights, whole_number
+from halfstep.scripts.weights_options import add_weights_options, open_chosen_weights
 
 BATCH_SIZE = 16
 
@@ -30,10 +31,7 @@ Answer = dict[str, Any]  # "file", and either "predictions" or "error"
 def main(argv: list[str]) -> int:
     options = _parse(argv)
     paths = [image for path in options.images for image in _images_in(Path(os.path.expanduser(path)))]
-    try:
-        device = join_world(options.device).device
-    except UserError as error:
-        raise UserError(str(error).replace("set device=cpu", "add --device cpu")) from error
+    device = join_world(options.device, to_use_cpu="add --device cpu").device
     weights, preprocessing = open_chosen_weights(options)
     torch.backends.cudnn.allow_tf32 = False  # so that a GPU gives the answers of a CPU, and of an export
     model, answers = weights.build_model().to(device), []
@@ -114,7 +112,7 @@ def _parse(argv: list[str]) -> argparse.Namespace:
     )
     add_weights_options(parser)
     parser.add_argument("images", type=Path, nargs="+", metavar="IMAGE", help="an image, or a folder of them")
-    parser.add_argument("--top", type=whole_number(1), default=5, metavar="K", help="classes an image (default: 5)")
+    parser.add_argument("--top", type=at_least(1), default=5, metavar="K", help="classes an image (default: 5)")
     parser.add_argument("--json", action="store_true", help="print a JSON list, with an object for each image")
     parser.add_argument("--device", choices=("auto", "cuda", "cpu"), default="auto")
     return parser.parse_intermixed_args(argv)

@@ -1,12 +1,57 @@
-"""What the benchmarks and checks that start processes on this machine share."""
+"""The one way in which the commands start, watch and end other processes."""
 
+import ctypes
+import os
+import signal
+import subprocess
 import sys
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
 
 import psutil
 
+ROOT = Path(__file__).parents[1]
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 SKIPPED_EXIT_CODE = 77
+_PR_SET_PDEATHSIG = 1
+_LIBC = ctypes.CDLL(None)
+
+
+def python(*arguments: str, ranks: int = 1, always_torchrun: bool = False) -> list[str]:
+    """The command for a script, or for `-m MODULE`, on so many ranks of this machine."""
+    torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"]
+    return [sys.executable, *(torchrun if ranks > 1 or always_torchrun else []), *arguments]
+
+
+class Process(subprocess.Popen):
+    """By default it has a session of its own. It gets SIGTERM if its parent dies."""
+
+    def __init__(self, command: Sequence[str], env: Mapping[str, str] = {}, **options: Any) -> None:
+        super().__init__(
+            command,
+            env={"GLOO_SOCKET_IFNAME": LOOPBACK, **os.environ, **env},  # or gloo looks up the host's name
+            stdin=subprocess.DEVNULL,
+            preexec_fn=partial(_end_with, os.getpid()),
+            **{"start_new_session": True, **options},
+        )
+
+    def kill(self) -> None:
+        """Kills it and all that it started, since ranks and workers would keep the GPU's memory, and waits for it."""
+        if self.poll() is None:
+            kill_family(self.pid)
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(self.pid, signal.SIGKILL)  # those that have outlived it
+        self.wait()
+
+
+def _end_with(parent: int) -> None:
+    if sys.platform == "linux":
+        _LIBC.prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)
+    if os.getppid() != parent:  # it died just before that
+        os._exit(1)
 
 
 def family_of(pid: int) -> list[psutil.Process]:

@@ -3,10 +3,10 @@
 import argparse
 import dataclasses
 import sys
-from collections.abc import Callable
 
 from halfstep.engine.config.settings import options_of
 from halfstep.engine.weights import Preprocessing, Weights, open_weights
+from halfstep.scripts.options import at_least
 
 
 def add_weights_options(parser: argparse.ArgumentParser) -> None:
@@ -20,7 +20,7 @@ def add_weights_options(parser: argparse.ArgumentParser) -> None:
         "--model", choices=options_of("model"), metavar="NAME", help="for torchvision: weights (default: resnet50)"
     )
     parser.add_argument(
-        "--size", type=whole_number(8, 4096), metavar="PIXELS", help="the centre crop (default: the weights' own)"
+        "--size", type=at_least(8, 4096), metavar="PIXELS", help="the centre crop (default: the weights' own)"
     )
 
 
@@ -36,13 +36,3 @@ def open_chosen_weights(options: argparse.Namespace) -> tuple[Weights, Preproces
     for note in notes:
         print(f"note: {note}.", file=sys.stderr)
     return weights, preprocessing
-
-
-def whole_number(lowest: int, highest: int | None = None) -> Callable[[str], int]:
-    def parse(text: str) -> int:
-        if not text.isdecimal() or int(text) < lowest or (highest and int(text) > highest):
-            bounds = f"from {lowest} to {highest}" if highest else f"{lowest} or more"
-            raise argparse.ArgumentTypeError(f"must be a whole number, {bounds}, not {text}")
-        return int(text)
-
-    return parse

@@ -7,12 +7,13 @@ import subprocess
 import sys
 import time
 import zipfile
+from contextlib import ExitStack
 
 import pytest
 import torch
 
-from halfstep.engine.checkpoints.run_dir import RunDir
 from halfstep.engine.config.cli import load_config
+from halfstep.engine.job import claim_folder
 from tests.support.runs import ROOT, checkpoint_of, finish, free_port, halfstep, metrics_of, result_of, start, train
 
 
@@ -61,7 +62,8 @@ def test_a_terminal_gets_a_bar_with_the_time_left(tiny):
 def test_two_jobs_in_one_second_get_two_folders(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(time, "strftime", lambda _: "now")
-    folders = [RunDir().claim(load_config()).name for _ in range(2)]
+    with ExitStack() as held:
+        folders = [claim_folder(load_config(), held).name for _ in range(2)]
     assert folders == ["now_resnet50_fp16_fused", "now_resnet50_fp16_fused_2"]
 
 

@@ -1,6 +1,7 @@
 """Measures one fused result against the exact one, with stock PyTorch's error as the yardstick."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -24,6 +25,9 @@ class Results:
     precision: torch.dtype | None = None  # of the operands, where that is less than the result's own type
     on_tensor_cores: bool = False
     roundings: float | None = None  # how many independent rounding errors it holds, if fewer than its elements
+
+
+Record = Callable[[Results], None]
 
 
 @dataclass(frozen=True)

@@ -9,9 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from halfstep.data.batches import Batch
-from halfstep.engine.audit.compare import Results
+from halfstep.engine.audit.compare import Record, Results
 from halfstep.engine.audit.layers import tap_layer
-from halfstep.engine.audit.registry import Record, audits
 from halfstep.engine.runtime.precision import autocast
 from halfstep.engine.train_step.conv_units import Unit, units_of
 from halfstep.engine.train_step.step import TrainStep
@@ -24,7 +23,6 @@ _ELEMENTS = 2**23  # of a layer to hold in fp64. BatchNorm ties its channels' pi
 _GRADIENTS = ("norm weight gradient", "norm bias gradient", "weight gradient")
 
 
-@audits("conv", kernels=["batch_norm", "fold", "fold_algebra", "gates", "grouped", "matmul", "max_pool", "pointwise"])
 def tap_conv(train_step: TrainStep, batch: Batch, record: Record) -> None:
     """The watched step runs by layers, which shows each unit's tensors. Its fused form then gets the same ones."""
     model, size = train_step.model, batch.pixels.shape[1]

@@ -9,8 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from halfstep.data.batches import Batch
-from halfstep.engine.audit.compare import Results
-from halfstep.engine.audit.registry import Record, audits
+from halfstep.engine.audit.compare import Record, Results
 from halfstep.engine.train_step.step import TrainStep
 from halfstep.ops import reference
 from halfstep.ops.reference import BatchNormAct, MaxPool
@@ -19,7 +18,6 @@ _PIXELS = (0, 2, 3)
 _PIECE = 2**21  # elements of a layer to hold in fp64 at once, as long as that makes at most 8 pieces
 
 
-@audits("input", kernels=["images"])
 def tap_input(train_step: TrainStep, batch: Batch, record: Record) -> None:
     mean, std, size = train_step.ops.mean, train_step.ops.std, batch.pixels.shape[1]
     # Mixup's share and cutmix's box at once. A run's own draw may well leave the images nearly as they are.
@@ -31,7 +29,6 @@ def tap_input(train_step: TrainStep, batch: Batch, record: Record) -> None:
     record(Results("output", fused, F.pad(stock, padding), F.pad(exact, padding)))
 
 
-@audits("norm", kernels=["batch_norm", "max_pool"])
 def tap_norm(train_step: TrainStep, _batch: Batch, record: Record) -> None:
     for name, layer in train_step.model.named_modules():
         if isinstance(layer, BatchNormAct):

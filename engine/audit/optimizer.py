@@ -8,13 +8,13 @@ from torch import Tensor
 from torch.optim.sgd import sgd
 
 from halfstep.data.batches import Batch
-from halfstep.engine.audit.compare import Results
-from halfstep.engine.audit.registry import EMA_RATE, Record, audits
+from halfstep.engine.audit.compare import Record, Results
 from halfstep.engine.train_step.moving_average import MovingAverage
 from halfstep.engine.train_step.step import TrainStep
 
+EMA_RATE = 0.25  # of the watched step
 
-@audits("optimizer", kernels=["sgd"])
+
 def tap_optimizer(train_step: TrainStep, _batch: Batch, record: Record) -> None:
     optimizer, max_grad_norm = train_step.updater.optimizer, train_step.config.optim.max_grad_norm
     names = {parameter: name for name, parameter in train_step.model.named_parameters()}

@@ -5,14 +5,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
+from pkgutil import resolve_name
 
 import torch
 from torch import Tensor, nn
 
 from halfstep.data.batches import Batch
-from halfstep.engine.audit import convs, layers, optimizer, scores  # noqa: F401 (they register their checks)
 from halfstep.engine.audit.compare import Finding, Results, compare
-from halfstep.engine.audit.registry import CHECKS, EMA_RATE
+from halfstep.engine.audit.optimizer import EMA_RATE
 from halfstep.engine.config import Config
 from halfstep.engine.runtime.distributed import DistributedContext
 from halfstep.engine.runtime.errors import UserError
@@ -65,14 +65,17 @@ def audit(
     fallbacks: dict[str, str] = {}
     with leaving_no_trace(device), without_autotuning():
         while True:
+            scratch = _scratch_step(config, num_classes, device, weights, plan)
             try:
-                findings, unproven = _watch_a_step(_scratch_step(config, num_classes, device, weights, plan), batch)
+                findings, unproven = _watch_a_step(scratch, batch)
                 break
             except KernelBuildError as error:
-                needing = [op for op, check in CHECKS.items() if error.module in check.kernels] or [error.module]
+                needing = [op for op, row in scratch.ops.rows.items() if error.module in row.kernels] or [error.module]
                 for op in needing:
                     fall_back(op)
                     fallbacks[op] = str(error)
+            finally:
+                del scratch  # so that its memory is freed on the way out
     report = Report(findings, unproven, fallbacks)
     if failed := [worst for worst in report.worst().values() if worst.load > 1]:
         raise AuditFailure(
@@ -90,7 +93,7 @@ def leaving_no_trace(device: torch.device) -> Iterator[None]:
         with torch.random.fork_rng([device] if device.type == "cuda" else []):
             yield
     finally:
-        gc.collect()  # the taps and the scratch train_step refer to each other
+        gc.collect()  # the taps and the scratch step refer to each other
         torch.cuda.empty_cache()
 
 
@@ -143,7 +146,7 @@ def _watch_a_step(train_step: TrainStep, batch: Batch) -> tuple[list[Finding], l
             findings.append(finding)
 
     for op in fused:
-        CHECKS[op].tap(train_step, batch, partial(record, op))
+        resolve_name(train_step.ops.rows[op].audit)(train_step, batch, partial(record, op))
     train_step.step([batch], lr=torch.empty(()).uniform_(0.05, 0.5).item(), ema_rate=EMA_RATE)
     expected = {f"{op} {quantity}" for op in fused for quantity in seen[op] or {"results"}}
     return findings, sorted(expected - {f"{finding.op} {finding.quantity}" for finding in findings})

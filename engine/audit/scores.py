@@ -7,13 +7,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from halfstep.data.batches import Batch
-from halfstep.engine.audit.compare import Results
-from halfstep.engine.audit.registry import Record, audits
+from halfstep.engine.audit.compare import Record, Results
 from halfstep.engine.train_step.mixing import soft_labels
 from halfstep.engine.train_step.step import TrainStep
 
 
-@audits("loss", kernels=["cross_entropy"])
 def tap_loss(train_step: TrainStep, batch: Batch, record: Record) -> None:
     smoothing = train_step.config.train.label_smoothing
     incoming = train_step.updater.scale(torch.ones((), device=train_step.world.device))  # the loss scale
@@ -43,7 +41,6 @@ def tap_loss(train_step: TrainStep, batch: Batch, record: Record) -> None:
     _on_logits(train_step, batch, check)
 
 
-@audits("accuracy", kernels=["accuracy"])
 def tap_accuracy(train_step: TrainStep, batch: Batch, record: Record) -> None:
     def check(logits: Tensor, labels: Tensor) -> None:
         is_label = _ranking(logits) == labels[:, None]

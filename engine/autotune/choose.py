@@ -2,6 +2,7 @@
 
 import dataclasses
 import hashlib
+import inspect
 import json
 import sys
 from collections.abc import Mapping, Sequence
@@ -17,44 +18,36 @@ from halfstep import ops
 from halfstep.engine.audit.run import leaving_no_trace, randomise_norms
 from halfstep.engine.autotune import trials
 from halfstep.engine.autotune.trials import Trial
-from halfstep.engine.config import Config
 from halfstep.engine.loading.datasets import cache_folder
 from halfstep.engine.runtime.capture import recorder_for
-from halfstep.engine.runtime.distributed import DistributedContext
 from halfstep.engine.runtime.errors import UserError
 from halfstep.engine.runtime.files import write_text
 from halfstep.engine.runtime.precision import DTYPES
-from halfstep.engine.train_step import conv_plan as plan
-from halfstep.engine.train_step.conv_plan import ConvPlan, conv_mode
+from halfstep.engine.train_step.conv_plan import ConvPlan
 from halfstep.engine.train_step.conv_units import Shape, Unit, units_of
 from halfstep.models import build_model
 from halfstep.ops.launch import KernelBuildError
 from halfstep.ops.tiles import Tiles, multiprocessors
 
 
-def choose_convs(config: Config, world: DistributedContext, images: int, sizes: Sequence[int]) -> ConvPlan | None:
-    """For batches of `images` at each of these sizes, the main one last. None where there is nothing to time.
-
-    Rank 0 chooses for all, since ranks that differed would round differently and wait for the slowest anyway.
-    """
-    mode = conv_mode(config, world.device)
-    if mode == "reference" or config.deterministic or config.precision.name == "fp32":
-        return None
-    if not plan.has_clock(world.device):
-        return None
-    return world.on_main(lambda: _choose(config, world.device, images, sizes, always=mode == "fused"))
-
-
-def _choose(config: Config, device: torch.device, images: int, sizes: Sequence[int], always: bool) -> ConvPlan | None:
-    training = config.mode == "train" and not config.model.freeze_backbone
+def choose(
+    model_name: str,
+    precision: str,
+    device: torch.device,
+    images: int,
+    sizes: Sequence[int],
+    training: bool,
+    always: bool,
+) -> ConvPlan | None:
+    """For batches of `images` at each of these sizes, the main one last. With `always`, only the tiles are chosen."""
     with leaving_no_trace(device):
-        model = build_model(config.model.name, 1, norm=ops.FusedBatchNormAct, pool=ops.FusedMaxPool)
+        model = build_model(model_name, 1, norm=ops.FusedBatchNormAct, pool=ops.FusedMaxPool)
         randomise_norms(model.train(training))
         units = {size: units_of(model, size) for size in sizes}
         distinct = {unit.shape: unit for at_size in units.values() for unit in at_size.values()}
         try:
-            tried, timed = _try_all(list(distinct.values()), device, images, config.precision.name)
-        except KernelBuildError:  # even the plain layers' kernels: the audit meets that next, and falls back
+            tried, timed = _try_all(list(distinct.values()), device, images, precision)
+        except KernelBuildError:  # even the plain layers' kernels: the audit finds that next, and falls back
             return None
     shapes = {size: {name: unit.shape for name, unit in at_size.items()} for size, at_size in units.items()}
     tiles = {size: pick(at_size, tried, always) for size, at_size in shapes.items()}
@@ -119,6 +112,7 @@ def _setup_of(device: torch.device) -> list[Any]:
     import triton
 
     sources = sorted([*Path(ops.__file__).parent.rglob("*.py"), *Path(__file__).parent.glob("*.py")])
+    sources.append(Path(inspect.getfile(Unit)))
     code = hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
     card = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
     return [card, multiprocessors(device), torch.__version__, torch.backends.cudnn.version(), triton.__version__, code]

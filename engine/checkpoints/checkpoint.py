@@ -1,4 +1,4 @@
-"""Checkpoint files. docs/checkpoints.md describes the format."""
+"""Checkpoint files. docs/running.md#checkpoints describes the format."""
 
 import io
 import sys

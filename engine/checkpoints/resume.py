@@ -1,12 +1,10 @@
-"""Whether a command may go on from a checkpoint."""
-
-from omegaconf import OmegaConf
+"""Whether a command may resume from a checkpoint."""
 
 from halfstep.engine.checkpoints.checkpoint import Checkpoint
 from halfstep.engine.config import Config
 from halfstep.engine.config.recipe import stretched_schedule
 from halfstep.engine.config.schedule import Schedule
-from halfstep.engine.config.settings import flatten
+from halfstep.engine.config.settings import flatten, typed
 from halfstep.engine.loading.datasets import Dataset
 from halfstep.engine.runtime.errors import UserError
 
@@ -20,8 +18,7 @@ _LENGTH = ("train.epochs", "optim.milestones", "optim.warmup_epochs")
 
 def check_resumable(config: Config, data: Dataset, saved: Checkpoint) -> None:
     """Refuses any change to what is being trained. Gives `config` the schedule that the run began with."""
-    before = OmegaConf.to_object(OmegaConf.merge(Config, saved["config"]))  # keys newer than it get their defaults
-    assert isinstance(before, Config)
+    before = typed(saved["config"])
     # Another epoch count stretches only a new run's schedule.
     first, stretched = (stretched_schedule(config, epochs) for epochs in (saved["first_epochs"], config.train.epochs))
     for (section, key), value in first.items():
@@ -49,10 +46,12 @@ def check_resumable(config: Config, data: Dataset, saved: Checkpoint) -> None:
     if changes:
         raise UserError(
             f"{config.run.dir} holds a run with other settings: {'; '.join(changes)}.\n"
-            "Put them back to go on with it, or choose another run.dir."
+            "Put them back to resume it, or choose another run.dir."
         )
 
 
 def _same_rates_so_far(before: Config, now: Config, images: int, steps: int) -> bool:
-    old, new = (Schedule.from_config(config, images // config.train.batch_size) for config in (before, now))
+    old, new = (
+        Schedule.of(each.train, each.optim, each.ema, images // each.train.batch_size) for each in (before, now)
+    )
     return all(old.lr(step) == new.lr(step) for step in range(steps))

@@ -6,7 +6,7 @@ from typing import Any
 
 from halfstep.engine.checkpoints.checkpoint import Checkpoint
 from halfstep.engine.loading.loaders import DataLoaders
-from halfstep.engine.train_step.meter import Score
+from halfstep.engine.runtime.meter import Score
 from halfstep.engine.train_step.step import TrainStep
 
 

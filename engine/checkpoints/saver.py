@@ -1,4 +1,4 @@
-"""Decides when a checkpoint is due, and writes it while training goes on."""
+"""Decides when a checkpoint is due, and writes it while training continues."""
 
 import time
 from concurrent.futures import Future, ThreadPoolExecutor

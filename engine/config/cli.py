@@ -20,7 +20,7 @@ from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBase
 
 from halfstep.data.errors import DataError
 from halfstep.engine.config import Config
-from halfstep.engine.config.settings import flatten, options_of, settle
+from halfstep.engine.config.settings import flatten, options_of, settle, typed
 from halfstep.engine.runtime.errors import UserError
 from halfstep.engine.runtime.text import print_any_name, printable_lines
 
@@ -49,10 +49,7 @@ def job_config(settings: DictConfig) -> Config:
 
 
 def _typed(settings: DictConfig) -> Config:
-    # Merging again refuses a key that `+key=value` forced past the schema.
-    config = OmegaConf.to_object(OmegaConf.merge(Config, OmegaConf.to_container(settings)))
-    assert isinstance(config, Config)
-    return settle(config)
+    return settle(typed(OmegaConf.to_container(settings)))  # which refuses a key that `+key=value` forced in
 
 
 @contextmanager

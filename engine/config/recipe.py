@@ -1,9 +1,9 @@
 """Fits a published recipe to this run's batch size, length and image size, wherever the user has set nothing."""
 
-import math
 from typing import Any
 
 from halfstep.engine.config import Config
+from halfstep.engine.config.registry import OPTIMIZERS
 
 MIN_IMAGE_SIZE = 24  # up to 16 px the last stage starts from one pixel, where oneDNN's bf16 gradient is uninitialised
 LARGE_BATCH_WARMUP = 5  # epochs of the recipe's length (Goyal et al., 2017)
@@ -26,9 +26,8 @@ def follow_recipe(config: Config) -> None:
 
 
 def scaled_lr(config: Config) -> float:
-    """In proportion to the batch for SGD, and to its square root for AdamW, whose steps are normalised."""
     ratio = config.train.batch_size / config.recipe.batch_size
-    return round(config.recipe.lr * (math.sqrt(ratio) if config.optim.name == "adamw" else ratio), 15)
+    return round(config.recipe.lr * OPTIMIZERS[config.optim.name].lr_factor(ratio), 15)
 
 
 def needs_warmup(config: Config) -> bool:
@@ -46,3 +45,14 @@ def stretched_schedule(config: Config, epochs: int) -> dict[tuple[str, str], Any
         ("optim", "milestones"): [epoch * epochs / recipe.epochs for epoch in recipe.milestones],
         ("data", "rise_epochs"): [epoch * epochs / recipe.epochs for epoch in recipe.rise_epochs],
     }
+
+
+def describe_rate(config: Config) -> str:
+    optim, recipe = config.optim, config.recipe
+    text = f"{optim.lr:g} with {optim.name}, {optim.schedule} schedule over {config.train.epochs} epochs"
+    if optim.lr == scaled_lr(config) != recipe.lr:
+        text += f", rescaled from recipe={recipe.name}'s {recipe.lr:g} at batch {recipe.batch_size}"
+    if optim.warmup_epochs:
+        text += f", warm-up for {optim.warmup_epochs:.3g} epochs"
+        text += " because of the larger batch" * needs_warmup(config)
+    return text

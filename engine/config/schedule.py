@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from halfstep.engine.config import Config, DataConfig
+from halfstep.engine.config import DataConfig, EmaConfig, OptimConfig, TrainConfig
 
 
 @dataclass(frozen=True)
@@ -19,13 +19,12 @@ class Schedule:
     ema_rate_per_turn: float
 
     @classmethod
-    def from_config(cls, config: Config, steps_per_epoch: int) -> "Schedule":
-        optim, ema, train = config.optim, config.ema, config.train
+    def of(cls, train: TrainConfig, optim: OptimConfig, ema: EmaConfig, steps_per_epoch: int) -> "Schedule":
         assert optim.lr is not None
         return cls(
             kind=optim.schedule,
             peak_lr=optim.lr,
-            total_steps=config.train.epochs * steps_per_epoch,
+            total_steps=train.epochs * steps_per_epoch,
             warmup_steps=round((optim.warmup_epochs or 0) * steps_per_epoch),
             warmup_from=optim.warmup_from,
             milestones=tuple(math.ceil(round(epoch * steps_per_epoch, 6)) for epoch in optim.milestones or ()),
@@ -67,6 +66,6 @@ def image_size(data: DataConfig, epoch: int) -> int:
     return data.start_size + 8 * int(risen * (data.image_size - data.start_size) / 8)
 
 
-def image_sizes(data: DataConfig) -> list[int]:
-    """Every size that a run trains at, from the smallest up."""
-    return sorted({image_size(data, epoch) for epoch in range(math.ceil(max(data.rise_epochs or [0])) + 1)})
+def rising_sizes(data: DataConfig) -> list[int]:
+    """The size of each epoch until it has reached `image_size`."""
+    return [image_size(data, epoch) for epoch in range(math.ceil(max(data.rise_epochs or [0])))]

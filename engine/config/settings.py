@@ -6,13 +6,19 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from halfstep.engine.config import Config, OpsConfig
+from omegaconf import OmegaConf
+
+from halfstep.engine.config import Config
 from halfstep.engine.config.recipe import MIN_IMAGE_SIZE, follow_recipe
+from halfstep.engine.config.registry import LOSSES, OPS, OPTIMIZERS
 from halfstep.engine.runtime.errors import UserError
 
 Rule = tuple[Callable[[Any], bool], str]  # a test, and what it asks for
 
 CONFIGS = Path(__file__).parents[2] / "configs"
+# These change where a run writes, what it logs or how fast it loads, and never what it learns. The dataset is
+# recognised by its contents, wherever it lies.
+_HARMLESS = ("run.", "log.", "audit.", "profile.", "checkpoint.", "data.workers", "data.root")
 
 
 def options_of(group: str) -> list[str]:
@@ -34,7 +40,7 @@ _EPOCH_RANGE: Rule = (lambda ends: len(ends) == 2 and 0 <= ends[0] <= ends[1] < 
 
 _RULES: dict[str, Rule] = {
     **{f"{group}.name": _one_of(*options_of(group)) for group in ("model", "precision", "data")},
-    **{f"ops.{op}": _one_of(*options_of("ops")) for op in vars(OpsConfig())},
+    **{f"ops.{op}": _one_of(*options_of("ops")) for op in OPS},
     "ops.conv": _one_of("auto", "fused", "reference"),
     "precision.min_scale": _POSITIVE,
     "precision.max_scale": ((lambda value: 0 < value <= 2**64), "more than 0 and at most 2^64"),
@@ -62,10 +68,11 @@ _RULES: dict[str, Rule] = {
     "train.batch_size": _at_least(1),
     "train.accumulate": _at_least(1),
     "train.max_steps": _at_least(1),
+    "train.loss": _one_of(*LOSSES),
     "train.label_smoothing": _FRACTION,
     "optim.lr": _at_least(0),
     "optim.schedule": _one_of("step", "cosine", "one_cycle"),
-    "optim.name": _one_of("sgd", "adamw"),
+    "optim.name": _one_of(*OPTIMIZERS),
     "optim.milestones": _EPOCH_LIST,
     "optim.gamma": _FRACTION,
     "optim.warmup_epochs": _at_least(0),
@@ -102,6 +109,22 @@ def flatten(config: Config | dict[str, Any], prefix: str = "") -> dict[str, Any]
     return flat
 
 
+def affects_result(key: str) -> bool:
+    return key != "seed" and not key.startswith(_HARMLESS)
+
+
+def settings_of(config: Config | dict[str, Any]) -> dict[str, Any]:
+    """What decides a run's result, but for its seed."""
+    return {key: value for key, value in flatten(config).items() if affects_result(key)}
+
+
+def typed(settings: Any) -> Config:
+    """From nested dicts. An unknown key is refused, and a key that is newer than they are gets its default."""
+    config = OmegaConf.to_object(OmegaConf.merge(Config, settings))
+    assert isinstance(config, Config)
+    return config
+
+
 def settle(config: Config) -> Config:
     """Checks `config` and completes it in place, so that the saved copy says what the run really used."""
     for key, value in flatten(config).items():
@@ -135,8 +158,10 @@ def _check_combinations(config: Config) -> None:
         raise UserError(f"data={data.name} needs to know where the images are. Add data.root=PATH.")
     if data.root and not reads_root:
         raise UserError(f"data={data.name} does not read data.root. To train on {data.root}, add data=folder.")
-    if config.cuda_graph and (config.ops.optimizer, config.optim.name) != ("fused", "sgd"):
-        raise UserError("cuda_graph=true needs ops.optimizer=fused and optim.name=sgd. Leave cuda_graph unset.")
+    fused = [name for name, optimizer in OPTIMIZERS.items() if "fused" in optimizer.forms]
+    if config.cuda_graph and (config.ops.optimizer != "fused" or config.optim.name not in fused):
+        names = " or ".join(fused)
+        raise UserError(f"cuda_graph=true needs ops.optimizer=fused and optim.name={names}. Leave cuda_graph unset.")
     if config.cuda_graph and config.train.sync_batch_norm:
         raise UserError("cuda_graph=true would put train.sync_batch_norm's all-reduces in the graph. Drop one of them.")
     if config.train.compress_gradients and not config.precision.loss_scaling:

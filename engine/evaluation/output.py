@@ -4,10 +4,8 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from omegaconf import OmegaConf
 from torch.utils.tensorboard import SummaryWriter
 
-from halfstep.engine.config import Config
 from halfstep.engine.evaluation.gallery import worst_mistakes
 from halfstep.engine.evaluation.predictions import Predictions
 from halfstep.engine.evaluation.tables import by_class, by_image, confused_pairs
@@ -18,11 +16,10 @@ from halfstep.engine.runtime.text import markdown_block, printable
 _ROWS_PRINTED, _ROWS_ON_BOARD = 5, 50
 
 
-def report(folder: Path, config: Config, data: ValidationSet, predictions: Predictions, result: dict[str, Any]) -> None:
-    """Replaces any earlier evaluation in `folder`. result.json goes first and comes last: it vouches for the rest."""
-    for earlier in (folder / "result.json", folder / "mistakes.png", *folder.glob("events.out.tfevents.*.eval")):
+def report(folder: Path, data: ValidationSet, predictions: Predictions, result: dict[str, Any]) -> None:
+    """Replaces any earlier evaluation in `folder`. result.json comes last, to show that the rest is complete."""
+    for earlier in (folder / "mistakes.png", *folder.glob("events.out.tfevents.*.eval")):
         earlier.unlink(missing_ok=True)
-    write_text(folder / "config.yaml", OmegaConf.to_yaml(OmegaConf.structured(config)))
     classes, pairs, score = by_class(data, predictions), confused_pairs(data, predictions), predictions.score
     by_image(data, predictions).write_csv(folder / "predictions.csv")
     classes.write_csv(folder / "per_class.csv")

@@ -1,6 +1,5 @@
 """One pass over a validation set, which keeps what the model said of each image."""
 
-from collections.abc import Generator
 from contextlib import closing
 from dataclasses import dataclass
 
@@ -8,16 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from halfstep.data.batches import Batch
-from halfstep.data.loader import check_shared_memory, load_batches
-from halfstep.data.sampler import eval_requests
+from halfstep.data.loader import check_shared_memory
 from halfstep.engine.evaluation.validation_set import ValidationSet
+from halfstep.engine.loading.loaders import ValidationLoader
 from halfstep.engine.runtime.distributed import DistributedContext
-from halfstep.engine.runtime.pace import paced
-from halfstep.engine.runtime.precision import DTYPES, autocast
-from halfstep.engine.runtime.transfer import Transfer
+from halfstep.engine.runtime.meter import Score
 from halfstep.engine.train_step.inference import Inference
-from halfstep.engine.train_step.meter import Meter, Score
 from halfstep.engine.train_step.opset import OpSet
 
 TOP = 5
@@ -54,35 +49,31 @@ class Predictions:
         return int((~np.isfinite(self.label_log_probability)).sum()) - len(self.damaged)
 
 
-@torch.no_grad()
 def predict_all(
-    model: nn.Module, ops: OpSet, data: ValidationSet, world: DistributedContext, *, batch_size: int, workers: int
+    model: nn.Module,
+    ops: OpSet,
+    data: ValidationSet,
+    world: DistributedContext,
+    *,
+    batch_size: int,
+    workers: int,
+    cuda_graph: bool | None = None,
 ) -> Predictions:
     """All ranks call this together, and each gets the whole."""
-    samples, damaged = list[int](), dict[int, str]()
+    inference, outputs = Inference(model, ops, batch_size, cuda_graph), []
 
-    def batches() -> Generator[Batch]:
-        requests = eval_requests(len(data.images), batch_size, world.rank, world.size)
-        transfer, pinned = Transfer(world.device), world.device.type == "cuda"
-        with closing(load_batches(data.images, requests, batch_size, workers=workers, pinned=pinned)) as loader:
-            for request, (batch, faults) in zip(requests, loader, strict=True):
-                damaged.update(faults)
-                samples.extend(sample for sample in request.samples if sample not in faults)
-                if len(batch.labels):
-                    yield transfer(batch)
+    def keep(logits: Tensor, labels: Tensor) -> None:
+        best, log_probabilities = _best_classes(logits, ops), logits.float().log_softmax(1)
+        of_best, of_label = (log_probabilities.gather(1, at) for at in (best.clamp(min=0), labels[:, None]))
+        outputs.append((labels, best, of_best.exp(), of_label[:, 0]))
 
     check_shared_memory(batch_size, [data.images.size], workers, world.local_size)
-    forward, meter, outputs = Inference(model, ops, batch_size), Meter(world.device), []
-    with closing(batches()) as stream:
-        for batch in paced(stream, world.device):
-            logits = forward(batch.pixels)
-            with autocast(world.device, DTYPES[ops.config.precision.name]):
-                meter.add(*ops.score(logits, batch.labels))
-            best, log_probabilities = _best_classes(logits, ops), logits.float().log_softmax(1)
-            of_best, of_label = (log_probabilities.gather(1, at) for at in (best.clamp(min=0), batch.labels[:, None]))
-            outputs.append((batch.labels, best, of_best.exp(), of_label[:, 0]))
+    with closing(ValidationLoader(data.images, batch_size, workers, world)) as loader:
+        score, _ = loader.validate(lambda batches: inference.evaluate(batches, keep).collect(world))
+    damaged = dict(sorted(loader.damage.known.items()))
+    samples = [sample for request in loader.requests for sample in request.samples if sample not in damaged]
     columns = [torch.cat(column).cpu().numpy() for column in zip(*outputs, strict=True)]
-    return _joined(data, meter.collect(world), world.gather((samples, columns, damaged)))
+    return Predictions(score, *_joined(data, world.gather((samples, columns))), damaged)
 
 
 def _best_classes(logits: Tensor, ops: OpSet) -> Tensor:
@@ -94,15 +85,12 @@ def _best_classes(logits: Tensor, ops: OpSet) -> Tensor:
 
 
 def _joined(
-    data: ValidationSet, score: Score, shares: list[tuple[list[int], list[np.ndarray], dict[int, str]]]
-) -> Predictions:
+    data: ValidationSet, shares: list[tuple[list[int], list[np.ndarray]]]
+) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
     images, top = len(data.images), min(TOP, len(data.classes))
     labels = np.zeros(images, np.int64) if data.labels is None else data.labels.copy()
     wholes = (labels, np.full((images, top), NO_CLASS), np.full((images, top), np.nan), np.full(images, np.nan))
-    damaged: dict[int, str] = {}
-    for samples, columns, faults in shares:
-        damaged |= faults
+    for samples, columns in shares:
         for whole, column in zip(wholes, columns, strict=False):  # a rank that had no images has no columns
             whole[samples] = column
-    counted = Score(score.loss, score.correct1, score.correct5, score.images + len(damaged))
-    return Predictions(counted, *wholes, dict(sorted(damaged.items())))
+    return wholes

@@ -1,78 +1,69 @@
 """A whole evaluation: builds the parts from a config and the weights, predicts, and reports."""
 
 import dataclasses
-import sys
 from collections.abc import Collection, Sequence
-from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import torch
 
-from halfstep.data.batches import SyntheticImages
+from halfstep.data.batches import Batch, SyntheticImages
 from halfstep.data.sampler import Request
-from halfstep.engine.audit import audit
-from halfstep.engine.autotune.choose import choose_convs
 from halfstep.engine.config import Config
-from halfstep.engine.evaluation.folder import claim_folder
 from halfstep.engine.evaluation.output import report
 from halfstep.engine.evaluation.predictions import Predictions, predict_all
 from halfstep.engine.evaluation.settings import follow_weights, given_keys
-from halfstep.engine.evaluation.validation_set import ValidationSet, open_validation_set
+from halfstep.engine.evaluation.validation_set import open_validation_set
+from halfstep.engine.job import begin_run, claim_folder, set_up_ops, start_job
 from halfstep.engine.loading.loaders import worker_count
-from halfstep.engine.reporting.summary import device_name
-from halfstep.engine.runtime.distributed import DistributedContext, join_world
+from halfstep.engine.reporting.summary import header, what_ran
 from halfstep.engine.runtime.errors import UserError
-from halfstep.engine.runtime.precision import DTYPES, is_emulated
 from halfstep.engine.runtime.text import printable
 from halfstep.engine.runtime.transfer import Transfer
-from halfstep.engine.runtime.tuning import tune_process
-from halfstep.engine.train_step.conv_plan import ConvPlan
 from halfstep.engine.train_step.opset import OpSet
-from halfstep.engine.training.diagnosis import explained_failures
-from halfstep.engine.weights import Preprocessing, Weights, open_weights
-from halfstep.ops.backend import fall_back
+from halfstep.engine.weights import Weights, open_weights
 
 _AUDIT_IMAGES = 16
 
 
 def evaluate(config: Config, overrides: Sequence[str]) -> dict[str, Any]:
     """Returns the contents of result.json. `overrides` tell which settings are the user's own."""
-    given, world = given_keys(overrides), join_world(config.device)
-    with world.left_cleanly(), explained_failures(config, world), ExitStack() as held:
+    given = given_keys(overrides)
+    with start_job(config) as (world, held):
         weights = world.on_main(lambda: _open_weights(config, given))  # so only one rank downloads, or needs the file
         preprocessing = follow_weights(config, weights, given, world.size)
-        tune_process(config, world.device)
         data = open_validation_set(config.data, weights, preprocessing, holdout_is_given="data.holdout" in given)
         folder = world.on_main(lambda: claim_folder(config, held))
         config.run.dir = str(folder)
 
-        batch_size = max(1, config.train.batch_size // (world.size * config.train.accumulate))
-        convs = choose_convs(config, world, max(2, batch_size), [preprocessing.size])
-        passed_audit = _audit(config, weights.num_classes, world, convs)
-        ops = OpSet(config, world, convs)
-        ops.mean, ops.std = (
-            255 * torch.tensor(v, device=world.device) for v in (preprocessing.mean, preprocessing.std)
-        )
+        images = max(1, config.train.batch_size // (world.size * config.train.accumulate))
+        convs, auditor = set_up_ops(config, world, weights.num_classes, max(2, images), [preprocessing.size])
+        auditor.at_start(partial(_noise, weights.num_classes, preprocessing.size, world.device), for_training=False)
+        ops = OpSet(config.ops, config.precision, config.train, config.optim, world, convs)
+        del ops.choices["optimizer"]  # so that it is not reported as having run
+        ops.mean, ops.std = (255 * torch.tensor(v, device=ops.device) for v in (preprocessing.mean, preprocessing.std))
         if world.is_main:
-            print(_introduction(config, weights, preprocessing, data, ops), flush=True)
+            origin = f"{weights.source}, {weights.num_classes:,} classes"
+            lines: dict[str, str | None] = {
+                "data": f"{printable(data.description)}: {len(data.images):,} validation images",
+                "input": "; ".join([str(preprocessing), *weights.caveats]),
+            }
+            print(header(weights.architecture, config.precision.name, ops, {"from": origin}, lines), flush=True)
+
         model = weights.build_model(ops.norm_layer(), ops.pool_layer()).to(world.device)
         model.use_kernels(ops.conv_tiles(model, preprocessing.size))
-        workers = worker_count(config.data, world)
-        predictions = predict_all(model, ops, data, world, batch_size=batch_size, workers=workers)
+        workers, graph = worker_count(config.data, world), config.cuda_graph
+        predictions = predict_all(model, ops, data, world, batch_size=images, workers=workers, cuda_graph=graph)
         result = _scores(predictions) | {
             "num_classes": weights.num_classes,
             "weights": weights.source,
             "model": weights.architecture,
             "precision": config.precision.name,
             "preprocessing": dataclasses.asdict(preprocessing),
-            "backends": {op: backend for op, backend in ops.backends().items() if op != "optimizer"},
-            "conv_choices": convs.table if convs else None,
-            "audit": "passed" if passed_audit else None,
-            "ranks": world.size,
-            "device": device_name(world.device),
-            "torch": str(torch.__version__),
+            **what_ran(ops, world.size, auditor.passed),
         }
-        world.on_main(lambda: report(folder, config, data, predictions, result))
+        world.on_main(lambda: begin_run(folder, config))
+        world.on_main(lambda: report(folder, data, predictions, result))
     return result
 
 
@@ -88,36 +79,10 @@ def _open_weights(config: Config, given: Collection[str]) -> Weights:
     return weights
 
 
-def _audit(config: Config, num_classes: int, world: DistributedContext, convs: ConvPlan | None) -> bool:
-    """Training's audit, on noise: a validation set may be too small for it, or of one class."""
-    is_wanted = world.device.type == "cuda" if config.audit.at_start is None else config.audit.at_start
-    if not is_wanted or "fused" not in vars(config.ops).values():
-        return False
-    assert config.data.eval_size
-    noise = SyntheticImages(_AUDIT_IMAGES, num_classes, config.data.eval_size)
-    batch = Transfer(world.device)(noise.load(Request(list(range(_AUDIT_IMAGES)), [])).batch)
-    outcome = audit(config, num_classes, world.device, batch, plan=convs)
-    # Every rank falls back if one must, so that result.json is true of them all.
-    for op, why in {op: why for theirs in world.gather(outcome.fallbacks) for op, why in theirs.items()}.items():
-        fall_back(op)
-        if world.is_main:
-            print(f"warning: using the slower portable form of {op}. {why}", file=sys.stderr)
-    return not outcome.unproven
-
-
-def _introduction(
-    config: Config, weights: Weights, preprocessing: Preprocessing, data: ValidationSet, ops: OpSet
-) -> str:
-    emulated = " (emulated)" * is_emulated(ops.device, DTYPES[config.precision.name])
-    lines = {
-        "model": f"{weights.architecture} in {config.precision.name}{emulated} on {device_name(ops.device)}",
-        "from": f"{weights.source}, {weights.num_classes:,} classes",
-        "ops": ", ".join(f"{op}: {backend}" for op, backend in ops.backends().items() if op != "optimizer"),
-        "conv": ops.convs.summary if ops.convs else None,
-        "data": f"{printable(data.description)}: {len(data.images):,} validation images",
-        "input": "; ".join([str(preprocessing), *weights.caveats]),
-    }
-    return "\n".join(f"{label:<7}{text}" for label, text in lines.items() if text)
+def _noise(num_classes: int, size: int, device: torch.device) -> Batch:
+    """For the audit, since a validation set may be too small for it, or of one class."""
+    noise = SyntheticImages(_AUDIT_IMAGES, num_classes, size)
+    return Transfer(device)(noise.load(Request(list(range(_AUDIT_IMAGES)), [])).batch)
 
 
 def _scores(predictions: Predictions) -> dict[str, Any]:

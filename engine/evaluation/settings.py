@@ -2,11 +2,9 @@
 
 import dataclasses
 from collections.abc import Collection, Iterable
-from typing import Any
-
-from omegaconf import OmegaConf
 
 from halfstep.engine.config import Config
+from halfstep.engine.config.settings import typed
 from halfstep.engine.runtime.errors import UserError
 from halfstep.engine.weights import Preprocessing, Weights
 
@@ -25,7 +23,7 @@ def follow_weights(config: Config, weights: Weights, given: Collection[str], ran
     config.model.name = weights.architecture
     trained, batch = None, DEFAULT_BATCH
     if weights.run:
-        trained = _config_of(weights.run["config"])
+        trained = typed(weights.run["config"])
         _follow_run(config, trained, given)
         # Kernels are chosen by shape, so another batch size may round a near-tie the other way.
         if ranks_trained_on := len(weights.run.get("rank_statistics", ())):  # a slimmed checkpoint has none
@@ -33,12 +31,6 @@ def follow_weights(config: Config, weights: Weights, given: Collection[str], ran
     if "train.batch_size" not in given:
         config.train.batch_size = batch * ranks * config.train.accumulate
     return _follow_preprocessing(config, weights.preprocessing, trained, given)
-
-
-def _config_of(saved: dict[str, Any]) -> Config:
-    config = OmegaConf.to_object(OmegaConf.merge(Config, saved))  # keys newer than it get their defaults
-    assert isinstance(config, Config)
-    return config
 
 
 def _follow_run(config: Config, trained: Config, given: Collection[str]) -> None:

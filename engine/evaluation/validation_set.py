@@ -9,14 +9,12 @@ from pathlib import Path
 import numpy as np
 
 from halfstep.data.batches import BatchSource, EvalImages, SyntheticImages
-from halfstep.data.demo import demo_folder
 from halfstep.data.errors import DataError
-from halfstep.data.imagenette import imagenette_folder
 from halfstep.data.index import Index
 from halfstep.data.indexing.names import SYNSET, canonical
 from halfstep.data.layouts import open_index
 from halfstep.engine.config import DataConfig
-from halfstep.engine.loading.datasets import cache_folder
+from halfstep.engine.loading.datasets import cache_folder, root_of
 from halfstep.engine.runtime.errors import UserError
 from halfstep.engine.weights import Preprocessing, Weights
 from halfstep.models.imagenet import SYNSETS
@@ -39,8 +37,7 @@ def open_validation_set(
         count = data.synthetic.val_images
         noise = SyntheticImages(count, weights.num_classes, preprocessing.size)
         return ValidationSet("synthetic (generated)", weights.class_names(), noise, list(map(str, range(count))), None)
-    folders = {"demo": demo_folder, "imagenette": imagenette_folder}
-    root = Path(os.path.expanduser(data.root)) if data.root else folders[data.name](cache_folder())
+    root = root_of(data)
     if not holdout_is_given:
         data.holdout = _holdout_of_run(weights, root)
     if weights.classes:
@@ -90,7 +87,7 @@ def _open_for_unnamed_classes(root: Path, holdout: float | None, weights: Weight
             return _open(root, holdout, list(SYNSETS)), "; synsets mapped to ImageNet's indices"
     index = _open(root, holdout, None)
     if may_be_imagenet and any(map(SYNSET.fullmatch, index.classes)):
-        _open(root, holdout, list(SYNSETS))  # for its complaint, which names the classes that are not ImageNet's
+        _open(root, holdout, list(SYNSETS))  # for its error, which names the classes that are not ImageNet's
     if len(index.classes) != weights.num_classes:
         fix = "Name the folders by ImageNet's synsets, such as n01440764" if may_be_imagenet else "Give it every class"
         raise UserError(

@@ -18,16 +18,16 @@ class Damage:
         self._found_here |= damaged
 
     def gather(self, world: DistributedContext) -> dict[int, str]:
-        """What all the ranks have met since the last call."""
+        """The damaged files that any rank has found since the last call."""
         met = {sample: fault for theirs in world.gather(self._found_here) for sample, fault in theirs.items()}
         self._found_here = {}
         return met
 
     def record(self, met: dict[int, str]) -> list[str]:
-        """Returns the faults that are news."""
-        news = [fault for sample, fault in sorted(met.items()) if sample not in self.known]
+        """Returns the faults that were not known before."""
+        new = [fault for sample, fault in sorted(met.items()) if sample not in self.known]
         self.known |= met
-        return news
+        return new
 
     def check(self, images: int, max_share: float) -> None:
         if len(self.known) > math.ceil(max_share * images):

@@ -1,6 +1,5 @@
 """Opens the dataset that a config names."""
 
-import math
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,8 +9,8 @@ from halfstep.data.demo import demo_folder
 from halfstep.data.imagenette import imagenette_folder
 from halfstep.data.layouts import open_index
 from halfstep.data.policies import Policy
-from halfstep.engine.config import Config
-from halfstep.engine.config.schedule import image_size
+from halfstep.engine.config import AugmentConfig, DataConfig
+from halfstep.engine.config.schedule import rising_sizes
 
 
 @dataclass(frozen=True)
@@ -28,11 +27,17 @@ def cache_folder() -> Path:
     return Path(os.environ.get("HALFSTEP_CACHE") or default).expanduser()
 
 
-def open_dataset(config: Config, *, pinned: bool) -> Dataset:
-    data = config.data
+def root_of(data: DataConfig) -> Path:
+    """Generates or downloads a built-in dataset on first use."""
+    if data.root:
+        return Path(os.path.expanduser(data.root))
+    return {"demo": demo_folder, "imagenette": imagenette_folder}[data.name](cache_folder())
+
+
+def open_dataset(data: DataConfig, augment: AugmentConfig, *, pinned: bool) -> Dataset:
     assert data.eval_size
     assert data.eval_resize
-    rising = [image_size(data, epoch) for epoch in range(math.ceil(max(data.rise_epochs or [0])))]
+    rising = rising_sizes(data)
     if data.name == "synthetic":
         sizes = data.synthetic
         return Dataset(
@@ -42,16 +47,9 @@ def open_dataset(config: Config, *, pinned: bool) -> Dataset:
             SyntheticImages(sizes.val_images, sizes.num_classes, data.eval_size, pinned),
             "synthetic",
         )
-    cache = cache_folder()
-    root = (
-        Path(data.root).expanduser()
-        if data.root
-        else {"demo": demo_folder, "imagenette": imagenette_folder}[data.name](cache)
-    )
-    index = open_index(root, cache=cache, holdout=data.holdout)
+    index = open_index(root_of(data), cache=cache_folder(), holdout=data.holdout)
     assert index.train
     assert index.val
-    augment = config.augment
     policy = Policy(augment.policy, augment.erasing)
     return Dataset(
         "demo (generated)" if data.name == "demo" else f"{data.root or data.name} ({index.layout})",

@@ -1,5 +1,6 @@
 """Writes a trace of a range of steps, for Perfetto or chrome://tracing."""
 
+import warnings
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TypeVar
@@ -16,27 +17,20 @@ def profiled(
     steps: Iterable[tuple[int, T]], config: ProfileConfig, world: DistributedContext, folder: Path
 ) -> Iterator[tuple[int, T]]:
     """Passes numbered steps through, tracing the work that is done with those that `config` asks for."""
-    first, last = config.steps or (0, 0)  # counted from 1, as in the log
-    profiler = None
-    try:
+    if not config.steps:
+        yield from steps
+        return
+
+    def save(profiler: torch.profiler.profile) -> None:
+        folder.mkdir(parents=True, exist_ok=True)  # another node may not share rank 0's disk
+        profiler.export_chrome_trace(str(folder / f"trace-rank{world.rank}.json"))
+
+    first, last = config.steps  # counted from 1, as in the log
+    with warnings.catch_warnings(action="ignore"):  # that there is no warm-up, which a resumed run may have no room for
+        plan = torch.profiler.schedule(skip_first=first, wait=0, warmup=0, active=last - first + 1, repeat=1)
+    with torch.profiler.profile(schedule=plan, on_trace_ready=save, record_shapes=True, acc_events=True) as profiler:
         for step, item in steps:
-            if profiler is None and first <= step + 1 <= last:
-                profiler = torch.profiler.profile(record_shapes=True, acc_events=True)
-                profiler.start()
-            if profiler is None:
-                yield step, item
-                continue
+            profiler.step_num = step  # a resumed run does not start at 0
+            profiler.step()
             with torch.profiler.record_function(f"step {step + 1}"):
                 yield step, item
-            if step + 1 == last:
-                _save(profiler, world, folder)
-                profiler = None
-    finally:
-        if profiler is not None:  # the run ended inside the range
-            _save(profiler, world, folder)
-
-
-def _save(profiler: torch.profiler.profile, world: DistributedContext, folder: Path) -> None:
-    profiler.stop()  # which waits for the device
-    folder.mkdir(parents=True, exist_ok=True)  # another node may not share rank 0's disk
-    profiler.export_chrome_trace(str(folder / f"trace-rank{world.rank}.json"))

@@ -2,22 +2,21 @@
 
 import os
 from pathlib import Path
+from typing import Any
 
 from torch import Tensor
 from torch.utils.tensorboard import SummaryWriter
 from torch.utils.tensorboard.summary import hparams
 
-from halfstep.engine.config import Config
-from halfstep.engine.config.settings import flatten
 from halfstep.engine.runtime.files import to_json
 
 _HPARAM_METRICS = ("val/top1", "val/top5", "perf/ips")
 
 
 class Records:
-    def __init__(self, folder: Path, config: Config, lengths: dict[str, int]) -> None:
-        """Cuts the files back to their `lengths` at the checkpoint that the run goes on from: no curve doubles back."""
-        self._folder, self._batch_size = folder, config.train.batch_size
+    def __init__(self, folder: Path, settings: dict[str, Any], lengths: dict[str, int]) -> None:
+        """`settings` are by dotted key. On a resume, the files are cut back to their `lengths` at the checkpoint."""
+        self._folder, self._batch_size = folder, settings["train.batch_size"]
         for path in self._files():
             if path.name not in lengths:
                 path.unlink()
@@ -25,13 +24,13 @@ class Records:
                 os.truncate(path, lengths[path.name])
         self._board = SummaryWriter(str(folder), filename_suffix=".halfstep")
         self._lines = (folder / "metrics.jsonl").open("a", buffering=1)
-        settings = {
+        columns = {
             key: value if isinstance(value, bool | int | float | str) else str(value)
-            for key, value in flatten(config).items()
+            for key, value in settings.items()
             if not key.startswith(("recipe.", "data.synthetic.", "run.")) or key == "recipe.name"
         }
         # SummaryWriter.add_hparams would start a second run, apart from the curves.
-        for summary in hparams(settings, dict.fromkeys(_HPARAM_METRICS, 0)):
+        for summary in hparams(columns, dict.fromkeys(_HPARAM_METRICS, 0)):
             self._board._get_file_writer().add_summary(summary, 0)
 
     def add_scalars(self, step: int, epoch: float, scalars: dict[str, float]) -> None:

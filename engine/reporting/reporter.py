@@ -1,14 +1,11 @@
-"""Everything that a run tells its user. Only rank 0 speaks."""
-
-from pathlib import Path
+"""Everything that a run tells its user. Only rank 0 reports."""
 
 from torch import Tensor
 
 from halfstep.engine.audit import Report
-from halfstep.engine.config import Config
 from halfstep.engine.reporting.console import RunProgress
 from halfstep.engine.reporting.records import Records
-from halfstep.engine.train_step.meter import Score
+from halfstep.engine.runtime.meter import Score
 
 
 class Reporter:
@@ -35,11 +32,8 @@ class Reporter:
 
 
 class MainReporter(Reporter):
-    def __init__(
-        self, folder: Path, config: Config, steps: range, steps_per_epoch: int, curves: dict[str, int]
-    ) -> None:
-        self._epochs, self._steps_per_epoch = config.train.epochs, steps_per_epoch
-        self._records = Records(folder, config, curves)
+    def __init__(self, records: Records, steps: range, epochs: int, steps_per_epoch: int) -> None:
+        self._records, self._epochs, self._steps_per_epoch = records, epochs, steps_per_epoch
         self._progress = RunProgress(steps)
 
     def say(self, line: str) -> None:

@@ -75,7 +75,7 @@ class DistributedContext:
             raise
 
     def on_main(self, action: Callable[[], T]) -> T:
-        """Runs `action` on rank 0. Every rank gets its result, or its complaint."""
+        """Runs `action` on rank 0. Every rank gets its result, or its error."""
         if self.size == 1:
             return action()
         outcome: list[Any] = [None]
@@ -90,9 +90,9 @@ class DistributedContext:
         return outcome[0]
 
 
-def join_world(device_setting: str) -> DistributedContext:
-    """Picks this process's device and, under torchrun, joins the other ranks."""
-    device = _pick_device(device_setting, int(os.environ.get("LOCAL_RANK", 0)))
+def join_world(device_setting: str, *, to_use_cpu: str = "set device=cpu") -> DistributedContext:
+    """Picks this process's device and, under torchrun, joins the other ranks. `to_use_cpu` is advice for errors."""
+    device = _pick_device(device_setting, int(os.environ.get("LOCAL_RANK", 0)), to_use_cpu)
     size = int(os.environ.get("WORLD_SIZE", 1))
     if size == 1:
         return DistributedContext(device)
@@ -120,7 +120,7 @@ def connect(device: torch.device) -> Any:
     return dist.new_group(backend="gloo")
 
 
-def _pick_device(setting: str, local_rank: int) -> torch.device:
+def _pick_device(setting: str, local_rank: int, to_use_cpu: str) -> torch.device:
     if setting == "cpu":
         return torch.device("cpu")
     if not torch.cuda.is_available():
@@ -128,7 +128,7 @@ def _pick_device(setting: str, local_rank: int) -> torch.device:
             return torch.device("cpu")
         built_for_gpu = torch.version.cuda or torch.version.hip
         fix = "Check the driver (nvidia-smi, rocm-smi)" if built_for_gpu else "Install a CUDA or ROCm build of torch"
-        raise UserError(f"torch {torch.__version__} cannot use a GPU here. {fix}, or set device=cpu.")
+        raise UserError(f"torch {torch.__version__} cannot use a GPU here. {fix}, or {to_use_cpu}.")
     if local_rank >= (count := torch.cuda.device_count()):
         raise UserError(f"this node has more ranks than its {count} GPUs. Set --nproc-per-node={count}.")
     if torch.version.hip:  # or MIOpen transposes around every channels-last convolution. It is read at the first one

@@ -9,9 +9,9 @@ from halfstep.engine.runtime.errors import UserError
 
 
 def fresh_store() -> tuple[dist.Store, int, int]:
-    """A corner of torchrun's store that no earlier attempt has used, this rank, and the number of ranks.
+    """A prefix of torchrun's store that no earlier attempt has used, this rank, and the number of ranks.
 
-    The store outlives a restart, so ranks would otherwise dial the addresses that the dead ones left there. Nodes count
+    The store outlives a restart, so ranks would otherwise use the addresses that the dead ones left there. Nodes count
     restarts separately, so they cannot go by that: rank 0 draws a name, and tells it to each rank that asks.
     """
     store, rank, size = next(dist.rendezvous("env://"))

@@ -1,11 +1,11 @@
-"""What `ops.conv` comes to in a run."""
+"""Which convolutions of a run are fused."""
 
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from halfstep.engine.config import Config
+from halfstep.engine.config import OpsConfig
 from halfstep.ops.backend import backend_of
 from halfstep.ops.tiles import Tiles
 
@@ -17,17 +17,14 @@ class ConvPlan:
     table: list[dict[str, Any]]  # for each shape: both timings, the choice, and any kernel that was dropped
 
 
-def conv_mode(config: Config, device: torch.device) -> str:
-    """`fused` or `reference`, or `auto` if that is left to the clock."""
-    if config.ops.conv != "auto":
-        return config.ops.conv
-    backend = backend_of("conv", device)
-    # The fused convolutions take BatchNorm with them, which is not for a run that asks for the stock one.
-    if backend == "portable" or config.precision.name == "fp32" or config.ops.norm != "fused":
+def conv_mode(ops: OpsConfig, precision: str, device: torch.device) -> str:
+    """`fused` or `reference`, or `auto` if timing is to decide."""
+    if ops.conv != "auto":
+        return ops.conv
+    # The fused convolutions include BatchNorm, so they are not for a run that asks for the stock one.
+    if backend_of("conv", device) == "portable" or precision == "fp32" or ops.norm != "fused":
         return "reference"
-    if not has_clock(device):
-        return "fused"
-    return "reference" if config.deterministic else "auto"
+    return "auto" if has_clock(device) else "fused"
 
 
 def has_clock(device: torch.device) -> bool:

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Literal, cast
 
 import torch
@@ -92,22 +93,29 @@ class Unit:
 
     def work(self, tiles: Tiles | None, inputs: Sequence[Tensor], fork: bool = False) -> Callable[[], Any]:
         """A pass forward and, in training, backward: fused with these tiles, or by layers with none."""
-        x, training = inputs[0], self.norm.training
-        gates, grads = self.gates_of(x) if tiles else None, list[Tensor]()
+        gates = self.gates_of(inputs[0]) if tiles else None
         if tiles and self.shape.kind == "shortcut":
-            inputs = [every_nth_pixel(x, self.shape.stride)]
-        leaves = [each.detach().requires_grad_(training) for each in inputs]
+            inputs = [every_nth_pixel(inputs[0], self.shape.stride)]
+        forward = partial(self.fused, tiles, gates=gates, fork=fork) if tiles else self.by_layers
+        return forward_and_backward(forward, inputs, self.weights, self.norm.training)
 
-        def run() -> Any:
-            with autocast(x.device, x.dtype), torch.set_grad_enabled(training):
-                outputs = self.fused(tiles, leaves, gates, fork) if tiles else self.by_layers(leaves)
-            if not training:
-                return outputs
-            if not grads:
-                grads.extend(torch.randn_like(each, memory_format=torch.channels_last) for each in outputs)
-            return torch.autograd.grad(outputs, [*leaves, *self.weights], grads)
 
-        return run
+def forward_and_backward(
+    forward: Callable[..., Sequence[Tensor]], inputs: Sequence[Tensor], weights: Sequence[Tensor], training: bool = True
+) -> Callable[[], Any]:
+    """Work to time, with random incoming gradients. Out of training it is the forward pass alone."""
+    leaves, grads = [each.detach().requires_grad_(training) for each in inputs], list[Tensor]()
+
+    def run() -> Any:
+        with autocast(leaves[0].device, leaves[0].dtype), torch.set_grad_enabled(training):
+            outputs = forward(leaves)
+        if not training:
+            return outputs
+        if not grads:
+            grads.extend(torch.randn_like(each, memory_format=torch.channels_last) for each in outputs)
+        return torch.autograd.grad(outputs, [*leaves, *weights], grads)
+
+    return run
 
 
 def units_of(model: ResNet, image_size: int) -> dict[str, Unit]:

@@ -62,7 +62,7 @@ class GraphedStep:
         self._replays[-1]()
 
     def capture(self, batches: Sequence[Batch], start: dict[str, Any]) -> None:
-        """Captures the step for batches of this shape, and checks it. The caller restores the train_step to `start`."""
+        """Captures the step for batches of this shape, and checks it. The caller restores the state to `start`."""
         self.release()
         self._inputs = [Batch(batch.pixels.clone(), batch.labels.clone()) for batch in batches]
         backward = [self._gradients, self._early_gradients][: len(self._flats)]

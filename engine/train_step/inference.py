@@ -1,12 +1,15 @@
-"""A model's forward pass for evaluation, replayed from a graph where the batch has its usual size."""
+"""The evaluation pass of training and of `mode=eval`. Batches of the usual size are replayed from a graph."""
 
 import sys
+from collections.abc import Callable, Iterable
 
 import torch
 from torch import Tensor, nn
 
+from halfstep.data.batches import Batch
 from halfstep.engine.runtime import capture
-from halfstep.engine.runtime.precision import DTYPES, autocast
+from halfstep.engine.runtime.meter import Meter
+from halfstep.engine.runtime.precision import autocast
 from halfstep.engine.train_step.opset import OpSet
 
 # A replay runs the eager pass's own kernels, and a forward pass has no atomics to speak of.
@@ -16,15 +19,25 @@ REPLAY_TOLERANCE = 0.01
 class Inference:
     """From pixels to logits. The graph reads the weights where they are, so it follows training and the EMA's swap."""
 
-    def __init__(self, model: nn.Module, ops: OpSet, batch_size: int) -> None:
+    def __init__(self, model: nn.Module, ops: OpSet, batch_size: int, cuda_graph: bool | None) -> None:
         self._model, self._ops, self._batch_size = model, ops, batch_size
-        self._wants_graph = ops.device.type == "cuda" if ops.config.cuda_graph is None else ops.config.cuda_graph
+        self._wants_graph = ops.device.type == "cuda" if cuda_graph is None else cuda_graph
         self._replay: capture.Work | None = None
         self._pixels = self._logits = torch.empty(0)
 
     @torch.no_grad()
-    def __call__(self, pixels: Tensor) -> Tensor:
-        """The model must be in evaluation mode. The result holds only until the next call."""
+    def evaluate(self, batches: Iterable[Batch], watch: Callable[[Tensor, Tensor], None] | None = None) -> Meter:
+        """The model must be in evaluation mode. `watch` gets each batch's logits and labels, and may not keep them."""
+        meter = Meter(self._ops.device)
+        for pixels, labels in batches:
+            logits = self._logits_of(pixels)
+            with autocast(self._ops.device, self._ops.dtype):
+                meter.add(*self._ops.score(logits, labels))
+            if watch:
+                watch(logits, labels)
+        return meter
+
+    def _logits_of(self, pixels: Tensor) -> Tensor:
         if self._wants_graph and self._replay is None and len(pixels) == self._batch_size:
             try:
                 self._replay = self._capture(pixels)
@@ -38,7 +51,7 @@ class Inference:
         return self._logits
 
     def _forward(self, pixels: Tensor) -> Tensor:
-        with autocast(self._ops.device, DTYPES[self._ops.config.precision.name]):
+        with autocast(self._ops.device, self._ops.dtype):
             return self._model(self._ops.normalize(pixels))
 
     def _capture(self, pixels: Tensor) -> capture.Work:

@@ -6,21 +6,21 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from halfstep.engine.config import Config
+from halfstep.engine.config import AugmentConfig
 from halfstep.engine.runtime.distributed import DistributedContext
 from halfstep.ops.sgd_state import upload
 
 
 class Mixer:
-    def __init__(self, config: Config, world: DistributedContext) -> None:
-        self._config, self._first_batch = config, world.rank * config.train.accumulate
+    def __init__(self, augment: AugmentConfig, seed: int, accumulate: int, world: DistributedContext) -> None:
+        self._augment, self._seed, self._first_batch = augment, seed, world.rank * accumulate
         # A row for each accumulated batch, written in place so that a graph sees it: the label's share, then the
         # five values that ops.normalize_images takes as `mix`.
-        self.table = torch.zeros(config.train.accumulate, 6, device=world.device)
+        self.table = torch.zeros(accumulate, 6, device=world.device)
 
     def draw(self, step: int, size: int) -> None:
         """The draws depend on a batch's place in the run alone, not on which rank it falls to."""
-        augment, seed = self._config.augment, self._config.seed
+        augment, seed = self._augment, self._seed
         rngs = (np.random.default_rng([seed, step, self._first_batch + row, 1]) for row in range(len(self.table)))
         upload(self.table, [draw_mix(augment.mixup, augment.cutmix, size, rng) for rng in rngs])
 

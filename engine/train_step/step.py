@@ -11,10 +11,10 @@ from torch.utils._pytree import tree_map_only
 from halfstep.data.batches import Batch
 from halfstep.engine.config import Config
 from halfstep.engine.runtime.distributed import DistributedContext
-from halfstep.engine.runtime.precision import DTYPES, autocast
+from halfstep.engine.runtime.meter import Meter, Score
+from halfstep.engine.runtime.precision import autocast
 from halfstep.engine.train_step.conv_plan import ConvPlan
 from halfstep.engine.train_step.inference import Inference
-from halfstep.engine.train_step.meter import Meter, Score
 from halfstep.engine.train_step.mixing import Mixer
 from halfstep.engine.train_step.moving_average import MovingAverage
 from halfstep.engine.train_step.opset import OpSet
@@ -39,14 +39,14 @@ class Objective(nn.Module):
 
 
 class TrainStep:
-    """A model with all that it takes to train it on this rank. engine/stepper.py joins the ranks."""
+    """A model with all that it takes to train it on this rank. Stepper joins the ranks."""
 
     def __init__(
         self, config: Config, num_classes: int, world: DistributedContext, convs: ConvPlan | None = None
     ) -> None:
         self.config, self.world = config, world
-        self.dtype = DTYPES[config.precision.name]
-        self.ops = OpSet(config, world, convs)
+        self.ops = OpSet(config.ops, config.precision, config.train, config.optim, world, convs)
+        self.dtype = self.ops.dtype
         torch.manual_seed(config.seed)
         self.model = build_model(
             config.model.name,
@@ -62,11 +62,10 @@ class TrainStep:
         self.statistics = RunningStatistics(self.model)
         averaging, mixing = config.ema.decay is not None, config.augment.mixup or config.augment.cutmix
         self.average = MovingAverage(self.model, self.statistics, self.updater.optimizer) if averaging else None
-        self.mixer = Mixer(config, world) if mixing else None
+        self.mixer = Mixer(config.augment, config.seed, config.train.accumulate, world) if mixing else None
         self.meter = Meter(world.device)
-        self._inference = Inference(
-            self.model, self.ops, config.train.batch_size // (world.size * config.train.accumulate)
-        )
+        images = config.train.batch_size // (world.size * config.train.accumulate)
+        self._inference = Inference(self.model, self.ops, images, config.cuda_graph)
         self.objective: nn.Module = Objective(self.model, self.ops, config.train.label_smoothing)
         if config.compile:
             self.objective.compile(dynamic=False)
@@ -92,7 +91,7 @@ class TrainStep:
         self, batches: Sequence[Batch], around_last: Callable[[], AbstractContextManager[Any]] = nullcontext
     ) -> None:
         self.statistics.keep()
-        hold_all_reduce = getattr(self.objective, "no_sync", nullcontext)  # under DDP, there is one an update
+        hold_all_reduce = getattr(self.objective, "no_sync", nullcontext)  # DDP all-reduces once an update
         for position, batch in enumerate(batches, 1):
             with hold_all_reduce() if position < len(batches) else around_last():
                 with autocast(self.world.device, self.dtype):
@@ -110,13 +109,9 @@ class TrainStep:
     @torch.no_grad()
     def evaluate(self, batches: Iterable[Batch], *, ema: bool = False) -> Score:
         # Not through DDP, since the ranks' batch counts differ, nor compiled, since the last batch's size does.
-        meter = Meter(self.world.device)
         self.model.eval()
         with self.statistics.averaged(self.world), self.average.swapped_in() if self.average and ema else nullcontext():
-            for batch in batches:
-                logits = self._inference(batch.pixels)
-                with autocast(self.world.device, self.dtype):
-                    meter.add(*self.ops.score(logits, batch.labels))
+            meter = self._inference.evaluate(batches)
         self.model.train(not self.config.model.freeze_backbone)
         return meter.collect(self.world)
 

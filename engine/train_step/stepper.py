@@ -1,4 +1,4 @@
-"""Takes a train_step's steps together with the other ranks: replayed from a graph where it can, eagerly otherwise."""
+"""Takes steps together with the other ranks: replayed from a graph where it can, eagerly otherwise."""
 
 import gc
 import inspect
@@ -61,7 +61,7 @@ class Stepper:
             except Exception as error:
                 failure = f"rank {world.rank}: {first_cause(error)}"
         if failures := [each for each in world.gather(failure) if each]:
-            print(f"warning: going on without a CUDA graph, which failed on {'; '.join(failures)}", file=sys.stderr)
+            print(f"warning: continuing without a CUDA graph, which failed on {'; '.join(failures)}", file=sys.stderr)
             self.drop_graph()
 
 

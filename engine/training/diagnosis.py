@@ -1,25 +1,19 @@
-"""Finds where a diverged model first goes non-finite, and explains other failures that a user can put right."""
+"""Finds where a diverged model first goes non-finite."""
 
-import errno
-import re
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from functools import partial
 
 import torch
 from torch import Tensor
 
 from halfstep.data.batches import Batch
-from halfstep.data.errors import WorkerDied
-from halfstep.engine.config import Config
-from halfstep.engine.runtime.distributed import DistributedContext
 from halfstep.engine.runtime.errors import UserError
 from halfstep.engine.runtime.precision import autocast
 from halfstep.engine.train_step.step import Objective, TrainStep
 
 
 def first_non_finite(train_step: TrainStep, batch: Batch, *, backward: bool) -> str | None:
-    """Tries `batch` on every rank, leaving no trace, and names the first tensor to hold an inf or a NaN."""
+    """Tries `batch` on every rank, changing nothing, and names the first tensor to hold an inf or a NaN."""
     found = [f"the weights of {name}" for name, value in train_step.model.state_dict().items() if not _finite(value)]
 
     def watch(name: str, _layer: object, _inputs: object, output: Tensor | tuple[Tensor, ...]) -> None:
@@ -56,32 +50,3 @@ def diverged(train_step: TrainStep, batch: Batch, step: int, symptom: str) -> Us
 
 def _finite(tensor: Tensor) -> bool:
     return not tensor.is_floating_point() or bool(torch.stack(tensor.detach().aminmax()).isfinite().all())
-
-
-@contextmanager
-def explained_failures(config: Config, world: DistributedContext) -> Iterator[None]:
-    go_on = "The same command and run.dir go on from the last checkpoint."
-    try:
-        yield
-    except WorkerDied as error:
-        raise UserError(f"{error}\n{go_on}") from error
-    except RuntimeError as error:
-        message = str(error)
-        if isinstance(error, torch.OutOfMemoryError) or "can't allocate memory" in message:
-            raise UserError(_out_of_memory(config, world)) from error
-        if re.search(r"Connection (closed|reset) by peer|Broken pipe", message):
-            raise UserError(
-                f"rank {world.rank} lost contact with another rank, whose own log says why.\n{go_on}"
-            ) from error
-        raise
-    except OSError as error:
-        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-            raise UserError(f"cannot write to {config.run.dir}: {error.strerror}.\n{go_on}") from error
-        raise
-
-
-def _out_of_memory(config: Config, world: DistributedContext) -> str:
-    share, now = config.train.batch_size // world.size, config.train.accumulate
-    more = next((parts for parts in range(now + 1, share // 2 + 1) if share % parts == 0), None)
-    fix = f"train.accumulate={more} keeps the global batch of {config.train.batch_size} in less memory."
-    return f"out of memory with {share // now} images at a time. {fix if more else 'Lower data.image_size.'}"

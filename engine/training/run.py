@@ -1,101 +1,133 @@
-"""A whole run: builds the parts from a config, goes on from any checkpoint, trains, and writes result.json."""
+"""A whole run: builds the parts from a config, resumes from any checkpoint, trains, and writes result.json."""
 
 import json
 import time
-from contextlib import closing
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from halfstep.engine.audit.auditor import Auditor
-from halfstep.engine.autotune.choose import choose_convs
 from halfstep.engine.checkpoints import checkpoint
 from halfstep.engine.checkpoints.resume import check_resumable
-from halfstep.engine.checkpoints.run_dir import RunDir, begin_run
 from halfstep.engine.checkpoints.run_state import RunState, restore
+from halfstep.engine.checkpoints.saver import Saver
 from halfstep.engine.config import Config
-from halfstep.engine.config.schedule import Schedule, image_sizes
+from halfstep.engine.config.recipe import describe_rate
+from halfstep.engine.config.schedule import Schedule, rising_sizes
+from halfstep.engine.config.settings import flatten
+from halfstep.engine.job import begin_run, claim_folder, open_loaders, set_up_ops, start_job
 from halfstep.engine.loading.loaders import DataLoaders
+from halfstep.engine.reporting.profiler import profiled
+from halfstep.engine.reporting.records import Records
 from halfstep.engine.reporting.reporter import MainReporter, Reporter
-from halfstep.engine.reporting.summary import introduction, result_of
-from halfstep.engine.runtime import interrupts
-from halfstep.engine.runtime.distributed import DistributedContext, join_world
+from halfstep.engine.reporting.summary import batch_advice, header
 from halfstep.engine.runtime.errors import UserError
 from halfstep.engine.runtime.files import to_json, write_text
-from halfstep.engine.runtime.tuning import tune_process
+from halfstep.engine.runtime.interrupts import TIME_LIMIT, Interrupts, describe
+from halfstep.engine.runtime.pace import Stopwatch
 from halfstep.engine.train_step.step import TrainStep
-from halfstep.engine.training.diagnosis import explained_failures
-from halfstep.engine.training.trainer import Trainer
+from halfstep.engine.training.monitor import Monitor
+from halfstep.engine.training.result import result_of
+from halfstep.engine.training.trainer import Profiled, Trainer
 from halfstep.engine.weights.pretrained import load_for_training
+from halfstep.ops.tiles import multiprocessors
 
 
 def run(config: Config) -> dict[str, Any] | None:
     """Trains as `config` says. Returns the contents of result.json, or None if the time limit came first."""
     limit = config.run.time_limit_minutes
-    stop = interrupts.Interrupts(deadline=None if limit is None else time.monotonic() + 60 * limit)
-    world = join_world(config.device)
-    tune_process(config, world.device)
-    with world.left_cleanly(), explained_failures(config, world), closing(RunDir()) as run_dir:
-        loaders = DataLoaders(config, world)
-        folder = world.on_main(lambda: run_dir.claim(config))
+    interrupts = Interrupts(deadline=None if limit is None else time.monotonic() + 60 * limit)
+    with start_job(config) as (world, held):
+        loaders = open_loaders(config, world)
+        folder = world.on_main(lambda: claim_folder(config, held))
         config.run.dir = str(folder)
-        return _run_in(folder, config, world, loaders, stop)
+        saved, result = world.on_main(lambda: _earlier_work(folder))  # so the other nodes need not see rank 0's disk
+        if saved:
+            rise_epochs = config.data.rise_epochs
+            check_resumable(config, loaders.data, saved)
+            if config.data.rise_epochs != rise_epochs:  # a lengthened run keeps the sizes that it began with
+                loaders = open_loaders(config, world)
+        classes, sampler = loaders.data.classes, loaders.sampler
+        schedule = Schedule.of(config.train, config.optim, config.ema, sampler.steps_per_epoch)
+        last_step = min(schedule.total_steps, config.train.max_steps or schedule.total_steps)
+        steps = range(saved["step"] if saved else 0, last_step)
+        if result and result["steps"] == steps.start >= last_step:
+            if world.is_main:
+                how = "finished" if steps.start == schedule.total_steps else "reached train.max_steps"
+                print(f"The run in {folder} has {how} already, at step {steps.start} with top-1 {result['top1']:.2f}%.")
+            return result
 
+        sizes = sorted({*rising_sizes(config.data), config.data.image_size})
+        convs, auditor = set_up_ops(config, world, len(classes), sampler.micro_batch_size, sizes)
+        first_audit = auditor.at_start(partial(loaders.batch_at, steps.start), for_training=True)
+        train_step, origin = TrainStep(config, len(classes), world, convs), None
+        if config.model.weights and not saved:  # rank 0 alone reads or downloads them
+            origin = world.on_main(lambda: load_for_training(train_step.model, config.model, classes))
+            train_step.start_from(world.on_main(lambda: train_step.state_dict()["model"]))
+        state = restore(saved, train_step, loaders) if saved else RunState(config.train.epochs)
+        curves = saved["curves"] if saved else {}
+        del saved  # its copy of the weights would stay in memory for the whole run
 
-def _run_in(
-    folder: Path, config: Config, world: DistributedContext, loaders: DataLoaders, stop: interrupts.Interrupts
-) -> dict[str, Any] | None:
-    saved, result = world.on_main(lambda: _earlier_work(folder))  # so the other nodes need not see rank 0's disk
-    if saved:
-        rise_epochs = config.data.rise_epochs
-        check_resumable(config, loaders.data, saved)
-        if config.data.rise_epochs != rise_epochs:  # a lengthened run keeps the sizes that it began with
-            loaders = DataLoaders(config, world)
-    steps_per_epoch = loaders.sampler.steps_per_epoch
-    schedule = Schedule.from_config(config, steps_per_epoch)
-    last_step = min(schedule.total_steps, config.train.max_steps or schedule.total_steps)
-    if saved and result and result["steps"] == saved["step"] >= last_step:
+        world.on_main(lambda: begin_run(folder, config))
+        reporter = Reporter()
         if world.is_main:
-            how = "finished" if saved["step"] == schedule.total_steps else "reached train.max_steps"
-            print(f"The run in {folder} has {how} already, at step {saved['step']} with top-1 {result['top1']:.2f}%.")
-        return result
-
-    convs = choose_convs(config, world, loaders.sampler.micro_batch_size, image_sizes(config.data))
-    auditor = Auditor(config, world, loaders, convs=convs)
-    first_audit = auditor.before_training(saved["step"] if saved else 0)
-    train_step = TrainStep(config, len(loaders.data.classes), world, convs)
-    state = restore(saved, train_step, loaders) if saved else RunState(config.train.epochs)
-    origin = _load_weights(train_step, loaders.data.classes) if config.model.weights and not saved else None
-    curves = saved["curves"] if saved else {}
-    del saved  # its copy of the weights would stay in memory for the whole run
-
-    world.on_main(lambda: begin_run(folder, config))
-    steps = range(state.step, last_step)
-    with closing(
-        MainReporter(folder, config, steps, steps_per_epoch, curves) if world.is_main else Reporter()
-    ) as reporter:
-        loop = Trainer(loaders, train_step, schedule, auditor, reporter, stop, folder, state)
-        reporter.say(introduction(loop, origin))
+            records = Records(folder, flatten(config), curves)
+            reporter = MainReporter(records, steps, config.train.epochs, sampler.steps_per_epoch)
+        held.callback(reporter.close)
+        monitor, saver, profile = supervision(config, loaders, reporter, folder)
+        trainer = Trainer(loaders, train_step, schedule, auditor, monitor, saver, interrupts, profile, state)
+        reporter.say(introduction(config, trainer, folder, origin))
         if first_audit:
             reporter.audited(state.step, first_audit, is_first=True)
-        if reason := loop.run(last_step):
-            reporter.say(
-                f"stopped by {interrupts.describe(reason)} at step {state.step}, and saved. "
-                f"To go on, repeat the command with run.dir={folder}"
-            )
-            if reason == interrupts.TIME_LIMIT:
-                return None  # not a failure, which torchrun --max-restarts would answer by starting again
-            raise SystemExit(128 + reason)
-        result = result_of(loop)
-        world.on_main(lambda: write_text(folder / "result.json", to_json(result, indent=2)))
-        reporter.say(f"done: top-1 {result['top1']:.2f}%, {result['ips']:,.0f} images/s. Results are in {folder}")
+        return _train_and_report(trainer, last_step, folder)
+
+
+def supervision(
+    config: Config, loaders: DataLoaders, reporter: Reporter, folder: Path
+) -> tuple[Monitor, Saver, Profiled]:
+    """What logs, saves and traces the steps."""
+    world, stopwatch = loaders.world, Stopwatch(config.train.batch_size)
+    return (
+        Monitor(
+            loaders, reporter, stopwatch, config.log.every_steps, config.precision.max_skips, config.data.max_damaged
+        ),
+        Saver(folder / "checkpoints", config.checkpoint, world),
+        partial(profiled, config=config.profile, world=world, folder=folder),
+    )
+
+
+def _train_and_report(trainer: Trainer, last_step: int, folder: Path) -> dict[str, Any] | None:
+    if reason := trainer.run(last_step):
+        trainer.reporter.say(
+            f"stopped by {describe(reason)} at step {trainer.state.step}, and saved. "
+            f"To resume, repeat the command with run.dir={folder}"
+        )
+        if reason == TIME_LIMIT:
+            return None  # not a failure, which torchrun --max-restarts would answer by starting again
+        raise SystemExit(128 + reason)
+    result = result_of(trainer)
+    trainer.world.on_main(lambda: write_text(folder / "result.json", to_json(result, indent=2)))
+    trainer.reporter.say(f"done: top-1 {result['top1']:.2f}%, {result['ips']:,.0f} images/s. Results are in {folder}")
     return result
 
 
-def _load_weights(train_step: TrainStep, classes: list[str]) -> str:
-    """Rank 0 alone reads or downloads them. Returns a line that says what they are."""
-    origin = train_step.world.on_main(lambda: load_for_training(train_step.model, train_step.config, classes))
-    train_step.start_from(train_step.world.on_main(lambda: train_step.state_dict()["model"]))
-    return origin
+def introduction(config: Config, trainer: Trainer, folder: Path, weights: str | None) -> str:
+    """`weights` says where a new run's came from."""
+    train, size, world, data = config.train, config.data.image_size, trainer.world, trainer.loaders.data
+    images, step, advice = trainer.loaders.sampler.micro_batch_size, trainer.state.step, None
+    if config.recipe.name == "finetune" and not config.model.weights:
+        weights = "random, although recipe=finetune is meant to start from model.weights"
+    if world.device.type == "cuda":
+        advice = batch_advice(train, size, images, len(data.train), multiprocessors(world.device))
+    lines = {
+        "data": f"{data.description}: {len(data.train):,} training and {len(data.val):,} validation images, "
+        f"{len(data.classes):,} classes, {size} px",
+        "batch": f"{train.batch_size} = {world.size} rank{'s' * (world.size > 1)} × {train.accumulate} accumulated × "
+        f"{images} images",
+        "note": advice,
+        "lr": describe_rate(config),
+        "folder": f"{folder}" + f", resuming from step {step}" * (step > 0),
+    }
+    return header(config.model.name, config.precision.name, trainer.train_step.ops, {"start": weights}, lines)
 
 
 def _earlier_work(folder: Path) -> tuple[checkpoint.Checkpoint | None, dict[str, Any] | None]:
@@ -104,7 +136,7 @@ def _earlier_work(folder: Path) -> tuple[checkpoint.Checkpoint | None, dict[str,
     if not path.exists():
         return saved, None
     if saved is None:
-        raise UserError(f"{folder} holds a result but no checkpoint to go on from. Choose another run.dir.")
+        raise UserError(f"{folder} holds a result but no checkpoint to resume from. Choose another run.dir.")
     try:
         return saved, json.loads(path.read_bytes())
     except ValueError:

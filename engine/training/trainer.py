@@ -1,12 +1,10 @@
 """The training loop."""
 
 import itertools
-import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 
 from halfstep.data.batches import Batch
 from halfstep.engine.audit.auditor import Auditor
@@ -14,17 +12,16 @@ from halfstep.engine.checkpoints.run_state import RunState, snapshot
 from halfstep.engine.checkpoints.saver import Saver
 from halfstep.engine.config.schedule import Schedule
 from halfstep.engine.loading.loaders import DataLoaders
-from halfstep.engine.reporting.profiler import profiled
-from halfstep.engine.reporting.reporter import Reporter
 from halfstep.engine.runtime.errors import UserError
 from halfstep.engine.runtime.interrupts import Interrupts
-from halfstep.engine.runtime.pace import WARMUP_STEPS, Stopwatch, paced, peak_memory
-from halfstep.engine.train_step.meter import Score
+from halfstep.engine.runtime.meter import Score
+from halfstep.engine.runtime.pace import WARMUP_STEPS, paced
 from halfstep.engine.train_step.step import TrainStep
 from halfstep.engine.train_step.stepper import Stepper
 from halfstep.engine.training.diagnosis import diverged, first_non_finite
+from halfstep.engine.training.monitor import Monitor
 
-STARVED = 0.25  # the share of a step that the host may wait for the loader without a warning
+Profiled = Callable[[Iterable[tuple[int, list[Batch]]]], Iterable[tuple[int, list[Batch]]]]
 
 
 @dataclass
@@ -33,37 +30,34 @@ class Trainer:
     train_step: TrainStep
     schedule: Schedule
     auditor: Auditor
-    reporter: Reporter
+    monitor: Monitor
+    saver: Saver
     interrupts: Interrupts
-    folder: Path
+    profiled: Profiled
     state: RunState
 
     def __post_init__(self) -> None:
-        self.config, self.world = self.train_step.config, self.train_step.world
-        self.stepper = Stepper(self.train_step)
-        self._saver = Saver(self.folder / "checkpoints", self.config.checkpoint, self.world)
-        self._stopwatch = Stopwatch(self.config.train.batch_size)
-        self._warned_of_loader = False
+        self.world, self.reporter, self.stepper = self.train_step.world, self.monitor.reporter, Stepper(self.train_step)
         self._batch = self.loaders.batch_at(self.state.step)  # the latest, for audits and for finding what diverged
 
     def run(self, last_step: int) -> int:
         """Trains until `last_step` is evaluated and saved, and returns 0, or saves and returns why it stopped early."""
-        with closing(self._saver), closing(self.loaders), self.interrupts.caught():
+        with closing(self.saver), closing(self.loaders), self.interrupts.caught():
             reason = 0
             if self.state.step > 0 and self.state.val is None and self._ends_epoch(last_step):
                 reason = self._evaluate_and_save(last_step)  # an evaluation that was interrupted
             reason = reason or self._train(range(self.state.step, last_step))
-            self._saver.wait()
+            self.saver.wait()
         return reason
 
     def _train(self, steps: range) -> int:
-        config, state, stopwatch = self.config, self.state, self._stopwatch
+        state, stopwatch = self.state, self.monitor.stopwatch
         if steps:
             state.note_setup(self.train_step)
         stopwatch.restart()
         with closing(self.loaders.train(steps)) as stream:
             numbered = enumerate(paced(stopwatch.time_loading(stream), self.world.device), steps.start)
-            for step, batches in profiled(numbered, config.profile, self.world, self.folder):
+            for step, batches in self.profiled(numbered):
                 if step == 0:
                     self.reporter.first_batch(batches[0].pixels)
                 lr = self.schedule.lr(step)
@@ -71,13 +65,15 @@ class Trainer:
                 state.step, state.val, state.val_ema, self._batch = step + 1, None, None, batches[0]
                 self.reporter.step_done()
 
-                reason, save_due = self.world.highest(self.interrupts.reason(), self._saver.is_due(state.step))
+                reason, save_due = self.world.highest(self.interrupts.reason(), self.saver.is_due(state.step))
                 ends_epoch = self._ends_epoch(steps.stop)
-                if ends_epoch or state.step % config.log.every_steps == 0 or state.step == steps.start + WARMUP_STEPS:
-                    self._log(lr)
+                if ends_epoch or state.step % self.monitor.every_steps == 0 or state.step == steps.start + WARMUP_STEPS:
+                    if symptom := self.monitor.log(self.train_step, state.step, lr):
+                        raise self._diverged(symptom)
+                    state.ips = stopwatch.images_per_second()
                 if self.auditor.is_due(state.step) and not reason:
                     with stopwatch.paused(self.world.device):
-                        report = self.auditor.during_training(self._batch, self.train_step.model.state_dict())
+                        report = self.auditor.audit(self._batch, self.train_step.model.state_dict())
                         self.reporter.audited(state.step, report)
                 if ends_epoch and not reason:
                     reason = self._evaluate_and_save(steps.stop)
@@ -90,44 +86,6 @@ class Trainer:
 
     def _ends_epoch(self, last_step: int) -> bool:
         return self.state.step % self.loaders.sampler.steps_per_epoch == 0 or self.state.step >= last_step
-
-    def _log(self, lr: float) -> None:
-        score = self.train_step.meter.collect(self.world)
-        scaler = self.train_step.updater.scaler_state()
-        scalars = {
-            **score.scalars("train"),
-            "optim/lr": lr,
-            "optim/loss_scale": scaler.get("scale", 1.0),
-            "optim/skipped_steps": scaler.get("skipped_steps", 0),
-            **self._stopwatch.lap(),
-            "perf/peak_memory": peak_memory(self.world.device),
-        }
-        self.state.ips = self._stopwatch.images_per_second()
-        self.reporter.trained(self.state.step, scalars)
-        self._count_damage()
-        self._warn_if_starved(scalars["perf/reader_cost"] / scalars["perf/batch_cost"])
-        if (skips := scaler.get("skips_in_a_row", 0)) >= self.config.precision.max_skips:
-            raise self._diverged(f"{skips} steps in a row overflowed, down to a loss scale of {scaler['scale']:g}")
-        if not scaler and not math.isfinite(score.loss):
-            raise self._diverged(f"the loss is {score.loss}")
-
-    def _diverged(self, symptom: str) -> UserError:
-        self.stepper.drop_graph()  # the diagnosis needs the memory for a step of its own
-        return diverged(self.train_step, self._batch, self.state.step, symptom)
-
-    def _count_damage(self) -> None:
-        damage = self.loaders.train_damage
-        self.reporter.damaged(damage.record(damage.gather(self.world)), "replaced")
-        damage.check(len(self.loaders.data.train), self.config.data.max_damaged)
-
-    def _warn_if_starved(self, share_waited: float) -> None:
-        if self._stopwatch.is_warm and not self._warned_of_loader:
-            share_waited = max(self.world.gather(share_waited))  # the slowest rank holds up the rest
-            if share_waited > STARVED:
-                self._warned_of_loader = True
-                self.reporter.say(
-                    f"warning: {share_waited:.0%} of a step is spent waiting for images. {self.loaders.advice()}"
-                )
 
     def _evaluate_and_save(self, last_step: int) -> int:
         """An evaluation can outlast the time that a scheduler allows for stopping, so a request to stop drops it."""
@@ -153,11 +111,15 @@ class Trainer:
             if is_final:
                 raise self._diverged("the model no longer gives finite outputs")
             self.reporter.say(f"warning: step {self.state.step} is not saved: there is an inf or a NaN in {where}")
-            self._saver.postpone()
+            self.saver.postpone()
             return
-        self._count_damage()
+        self.monitor.count_damage()
         if is_best:
             self.state.best = self.state.val
-        self._saver.save(
+        self.saver.save(
             snapshot(self.state, self.train_step, self.loaders, self.reporter.curve_lengths()), is_best=is_best
         )
+
+    def _diverged(self, symptom: str) -> UserError:
+        self.stepper.drop_graph()  # the diagnosis needs the memory for a step of its own
+        return diverged(self.train_step, self._batch, self.state.step, symptom)

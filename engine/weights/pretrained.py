@@ -2,16 +2,16 @@
 
 from halfstep.data.augment import MEAN, STD
 from halfstep.data.indexing.names import SYNSET, canonical
-from halfstep.engine.config import Config
+from halfstep.engine.config import ModelConfig
 from halfstep.engine.weights import Weights, open_weights
 from halfstep.models import ResNet
 from halfstep.models.weights import CLASSIFIER, load_into
 
 
-def load_for_training(model: ResNet, config: Config, classes: list[str]) -> str:
+def load_for_training(model: ResNet, config: ModelConfig, classes: list[str]) -> str:
     """Loads the weights into a freshly built model, and returns a line for the run's header."""
-    assert config.model.weights
-    weights = open_weights(config.model.weights, architecture=config.model.name, ema=config.model.use_ema)
+    assert config.weights
+    weights = open_weights(config.weights, architecture=config.name, ema=config.use_ema)
     rows, remark = _classifier_rows(weights, classes)
     backbone = {key: value for key, value in weights.state.items() if key not in CLASSIFIER}
     load_into(model, backbone | ({key: weights.state[key][rows] for key in CLASSIFIER} if rows else {}))

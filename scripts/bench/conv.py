@@ -9,13 +9,11 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from halfstep.engine.autotune.choose import choose_convs
+from halfstep.engine.job import choose_convs, tune_process
 from halfstep.engine.runtime.distributed import join_world
-from halfstep.engine.runtime.tuning import tune_process
-from halfstep.models import ARCHITECTURES
 from halfstep.scripts.bench.report import describe_environment, print_environment, write_json
 from halfstep.scripts.bench.workload import Workload, default_batch_size
-from halfstep.scripts.options import MODELS, at_least, json_file
+from halfstep.scripts.options import at_least, bench_parser
 from halfstep.scripts.processes import SKIPPED_EXIT_CODE
 
 METHOD = (
@@ -67,15 +65,7 @@ def main(argv: list[str]) -> int:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        prog="halfstep bench conv",
-        description="Shows what ops.conv=auto chooses on this GPU, with both timings of every layer shape.",
-    )
-    add = parser.add_argument
-    add("--models", nargs="+", choices=ARCHITECTURES, default=MODELS, metavar="M", help=f"default: {' '.join(MODELS)}")
-    add("--device", choices=("auto", "cuda", "cpu"), default="auto", help="default: a GPU if there is one")
-    add("--precision", choices=("fp16", "bf16"), default="fp16", help="default: %(default)s")
-    add("--batch-size", type=at_least(2), metavar="N", help="default: that of bench step")
-    add("--image-size", type=at_least(24), default=224, metavar="PX", help="default: %(default)s")
-    add("--json", type=json_file, metavar="PATH", help="also write the results to this file")
+    parser = bench_parser("conv", __doc__, "--models", "--image-size", "--device")
+    parser.add_argument("--precision", choices=("fp16", "bf16"), default="fp16", help="default: %(default)s")
+    parser.add_argument("--batch-size", type=at_least(2), metavar="N", help="default: that of bench step")
     return parser

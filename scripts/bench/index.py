@@ -1,6 +1,5 @@
 """`halfstep bench index`: the time and memory that opening a cached index takes, at ImageNet's size and beyond."""
 
-import argparse
 import multiprocessing
 import resource
 import sys
@@ -15,7 +14,7 @@ from rich.table import Table
 
 from halfstep.data.indexing.survey import CLOCK_TICK_SECONDS
 from halfstep.data.layouts import open_index
-from halfstep.scripts.options import at_least, json_file
+from halfstep.scripts.options import at_least, bench_parser
 
 IMAGENET_IMAGES, IMAGENET_CLASSES = 1_281_167, 1000
 
@@ -43,11 +42,10 @@ def main(argv: list[str]) -> int:
 
     from halfstep.scripts.bench.report import describe_environment, print_environment, write_json
 
-    parser = argparse.ArgumentParser(prog="halfstep bench index", description=__doc__)
+    parser = bench_parser("index", __doc__)
     parser.add_argument("--entries", type=at_least(1), default=IMAGENET_IMAGES, help="default: ImageNet's %(default)s")
     parser.add_argument("--factor", type=at_least(1), default=10, help="the second set is this many times larger (10)")
     parser.add_argument("--repeats", type=at_least(1), default=5, help="opens of each, in fresh processes (5)")
-    parser.add_argument("--json", type=json_file, help="also write the results here")
     options = parser.parse_args(argv)
     settings = Settings(options.entries, options.factor, options.repeats)
 

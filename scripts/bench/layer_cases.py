@@ -8,8 +8,7 @@ from torch import Tensor, nn
 
 from halfstep import ops
 from halfstep.data.augment import MEAN, STD
-from halfstep.engine.runtime.precision import autocast
-from halfstep.engine.train_step.conv_units import Unit, units_of
+from halfstep.engine.train_step.conv_units import Unit, forward_and_backward, units_of
 from halfstep.models import build_model
 from halfstep.ops import reference
 from halfstep.ops.conv_norm import has_kernels
@@ -70,7 +69,7 @@ def _conv_case(unit: Unit, images: int, dtype: torch.dtype, device: torch.device
     def stock(compiled: bool) -> Step:
         twin = unit.copy(reference.BatchNormAct)
         forward = torch.compile(twin.by_layers, dynamic=False) if compiled else twin.by_layers
-        return _both_ways(lambda *leaves: forward(leaves), inputs(), twin.weights)
+        return forward_and_backward(forward, inputs(), twin.weights)
 
     # conv1 takes over the add and the ReLU of conv3's backward, so each is fair only beside the other.
     moved = {"conv1": " (ours also gates)", "conv3": " (ours does not gate)"}
@@ -92,7 +91,7 @@ def _layers(
     def contender(make_layer: Callable[[], nn.Module], compiled: bool = False) -> Step:
         layer = make_layer().to(on)
         forward = torch.compile(layer, dynamic=False) if compiled else layer
-        return _both_ways(partial(forward, fork=True), inputs(), list(layer.parameters()))
+        return forward_and_backward(lambda leaves: forward(*leaves, fork=True), inputs(), list(layer.parameters()))
 
     return {OURS: partial(contender, ours), STOCK: partial(contender, stock), COMPILED: partial(contender, stock, True)}
 
@@ -100,16 +99,3 @@ def _layers(
 def _noise(shapes: Sequence[Sequence[int]], dtype: torch.dtype, device: torch.device) -> list[Tensor]:
     torch.manual_seed(0)
     return [torch.randn(shape, device=device).to(dtype, memory_format=torch.channels_last) for shape in shapes]
-
-
-def _both_ways(forward: Callable[..., Sequence[Tensor]], inputs: list[Tensor], weights: Sequence[Tensor]) -> Step:
-    leaves, grads = [each.requires_grad_() for each in inputs], list[Tensor]()
-
-    def step() -> object:
-        with autocast(leaves[0].device, leaves[0].dtype):
-            outputs = forward(*leaves)
-        if not grads:
-            grads.extend(torch.randn_like(each) for each in outputs)
-        return torch.autograd.grad(outputs, [*leaves, *weights], grads)
-
-    return step

@@ -1,6 +1,5 @@
 """`halfstep bench loader ROOT`: training images a second on one core, beside torchvision and DALI."""
 
-import argparse
 import contextlib
 import io
 import os
@@ -24,7 +23,7 @@ from halfstep.data.sampler import TrainSampler
 from halfstep.engine.runtime.errors import UserError
 from halfstep.scripts.bench.report import describe_environment, print_environment, write_json
 from halfstep.scripts.bench.timing import Contender, Step, Timing, Unavailable, Untimed, time_interleaved
-from halfstep.scripts.options import at_least, json_file
+from halfstep.scripts.options import at_least, bench_parser
 from halfstep.scripts.pack import main as pack
 
 STOCK = "torchvision's ImageFolder"
@@ -50,13 +49,12 @@ class Result:
 
 
 def main(argv: list[str]) -> int:
-    parser = argparse.ArgumentParser(prog="halfstep bench loader", description=__doc__)
+    parser = bench_parser("loader", __doc__)
     parser.add_argument("root", help="a folder of class folders. A few hundred photos are enough")
     parser.add_argument("--image-size", type=at_least(8), default=224)
     parser.add_argument("--batch-size", type=at_least(1), default=50)
     parser.add_argument("--max-short-side", type=at_least(8), default=384, help="of the shrunk shards")
     parser.add_argument("--rounds", type=at_least(2), default=15)
-    parser.add_argument("--json", type=json_file, metavar="PATH")
     options = vars(parser.parse_args(argv))
     json_path, settings = options.pop("json"), Settings(**options)
     with _one_core():

@@ -3,7 +3,7 @@
 import argparse
 import dataclasses
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 import torch
@@ -12,6 +12,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from halfstep.engine.config import registry
 from halfstep.engine.runtime.distributed import DistributedContext, join_world
 from halfstep.engine.runtime.precision import DTYPES
 from halfstep.ops.backend import backend_of
@@ -20,9 +21,10 @@ from halfstep.scripts.bench.op_cases import COMPILED, COPY, OURS, STOCK, Case
 from halfstep.scripts.bench.report import describe_environment, format_seconds, print_environment, write_json
 from halfstep.scripts.bench.timing import Mode, Timing, Untimed, modes_of, time_interleaved
 from halfstep.scripts.bench.workload import default_batch_size
-from halfstep.scripts.options import at_least, json_file
+from halfstep.scripts.options import at_least, bench_parser
 
-OPS = ("loss", "accuracy", "weighted_sum", "optimizer", "input", "norm", "pool", "conv")
+_ROWS = [*registry.OPS.values(), *registry.LOSSES.values(), *registry.OPTIMIZERS.values()]
+OPS = tuple(dict.fromkeys(name for row in _ROWS for name in row.benchmarks))
 CLASS_COUNTS = {"cuda": (10, 100, 1000, 21_841, 100_000), "cpu": (10, 1000, 21_841)}
 CPU_SUM_ELEMENTS = 32_000_000  # three tensors of it overflow the caches of all but the largest CPUs
 CPU_TARGETS = {STOCK: 1.0}  # no portable form is slower than stock
@@ -78,23 +80,20 @@ def measure(device: torch.device, settings: Settings) -> Iterator[Result]:
 
 
 def _cases(device: torch.device, settings: Settings) -> Iterator[Case]:
-    for op, make_case in (("loss", op_cases.loss_case), ("accuracy", op_cases.accuracy_case)):
-        if op in settings.ops:
-            for classes in settings.classes or CLASS_COUNTS[device.type]:
-                yield make_case(classes, DTYPES[settings.precision], device)
-    if "weighted_sum" in settings.ops:
-        yield op_cases.weighted_sum_case(settings.elements or _sum_elements(device), device)
-    if "optimizer" in settings.ops:
-        yield op_cases.optimizer_case(op_cases.resnet50_shapes(), device)
-    layers = {"input": layer_cases.input_case, "norm": layer_cases.norm_case, "pool": layer_cases.pool_case}
-    if {*layers, "conv"}.isdisjoint(settings.ops):
-        return
-    images = settings.images or default_batch_size(
-        "resnet50", settings.precision, layer_cases.IMAGE_SIZE, DistributedContext(device)
-    )
-    yield from (case(images, DTYPES[settings.precision], device) for op, case in layers.items() if op in settings.ops)
-    if "conv" in settings.ops:
-        yield from layer_cases.conv_cases(images, DTYPES[settings.precision], device)
+    dtype, class_counts = DTYPES[settings.precision], settings.classes or CLASS_COUNTS[device.type]
+    workload = "resnet50", settings.precision, layer_cases.IMAGE_SIZE
+    images = settings.images or default_batch_size(*workload, DistributedContext(device))
+    cases: dict[str, Callable[[], Iterable[Case]]] = {
+        "loss": lambda: (op_cases.loss_case(classes, dtype, device) for classes in class_counts),
+        "accuracy": lambda: (op_cases.accuracy_case(classes, dtype, device) for classes in class_counts),
+        "weighted_sum": lambda: [op_cases.weighted_sum_case(settings.elements or _sum_elements(device), device)],
+        "optimizer": lambda: [op_cases.optimizer_case(op_cases.resnet50_shapes(), device)],
+        "input": lambda: [layer_cases.input_case(images, dtype, device)],
+        "norm": lambda: [layer_cases.norm_case(images, dtype, device)],
+        "pool": lambda: [layer_cases.pool_case(images, dtype, device)],
+        "conv": lambda: layer_cases.conv_cases(images, dtype, device),
+    }
+    return (case for op in OPS if op in settings.ops for case in cases[op]())
 
 
 def _sum_elements(device: torch.device) -> int:
@@ -191,15 +190,15 @@ def main(argv: list[str]) -> int:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        prog="halfstep bench ops",
-        description="Times each fused op beside stock PyTorch, torch.compile and, where installed, apex and "
+    parser = bench_parser(
+        "ops",
+        "Times each fused op beside stock PyTorch, torch.compile and, where installed, apex and "
         "Liger-Kernel, interleaved in one run. On a GPU each is timed both eagerly and as a CUDA graph.",
+        "--device",
     )
     sweeps = "; ".join(f"on {device}, {' '.join(map(str, counts))}" for device, counts in CLASS_COUNTS.items())
     add = parser.add_argument
     add("--ops", nargs="+", choices=OPS, metavar="OP", help=f"any of {', '.join(OPS)} (default: all)")
-    add("--device", choices=("auto", "cuda", "cpu"), default="auto", help="default: a GPU if there is one")
     add("--classes", nargs="+", type=at_least(1), metavar="N", help=f"class counts to sweep (default: {sweeps})")
     add(
         "--elements",
@@ -213,6 +212,5 @@ def _parser() -> argparse.ArgumentParser:
     add("--no-compile", dest="compile", action="store_false", help="leave out torch.compile, which is slow to start")
     add("--rounds", type=at_least(2), metavar="N", help="turns that each contender takes (default: %(default)s)")
     add("--turn-seconds", type=at_least(0.0), metavar="S", help="how long a turn lasts (default: %(default)s)")
-    add("--json", type=json_file, metavar="PATH", help="also write the results to this file")
     parser.set_defaults(**dataclasses.asdict(Settings()))
     return parser

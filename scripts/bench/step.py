@@ -11,7 +11,6 @@ from rich.console import Console
 
 from halfstep.engine.runtime.distributed import DistributedContext, join_world
 from halfstep.engine.runtime.precision import DTYPES, is_emulated
-from halfstep.models import ARCHITECTURES
 from halfstep.scripts.bench.report import describe_environment, print_environment, write_json
 from halfstep.scripts.bench.step_heats import Outcome, Schedule, run_heats
 from halfstep.scripts.bench.step_rows import ABLATIONS, OURS, RIVALS, ROWS, why_unavailable
@@ -19,7 +18,7 @@ from halfstep.scripts.bench.step_tables import Result, describe_method, print_re
 from halfstep.scripts.bench.step_worker import Job, Worker
 from halfstep.scripts.bench.timing import Untimed
 from halfstep.scripts.bench.workload import BATCH_SIZES, Workload, default_batch_size
-from halfstep.scripts.options import MODELS, at_least, json_file
+from halfstep.scripts.options import at_least, bench_parser
 
 ROW_GROUPS = {"rivals": tuple(RIVALS), "ablations": tuple(ABLATIONS)}
 
@@ -91,13 +90,15 @@ def _expand(asked: Sequence[str], device: torch.device) -> list[str]:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        prog="halfstep bench step",
-        description="Times halfstep's training step beside stock loops, and with each fusion switched off. "
+    parser = bench_parser(
+        "step",
+        "Times halfstep's training step beside stock loops, and with each fusion switched off. "
         "Under torchrun it times each row on all ranks and on one.",
+        "--models",
+        "--image-size",
+        "--device",
     )
     add = parser.add_argument
-    add("--models", nargs="+", choices=ARCHITECTURES, default=MODELS, metavar="M", help=f"default: {' '.join(MODELS)}")
     add(
         "--rows",
         nargs="+",
@@ -106,13 +107,10 @@ def _parser() -> argparse.ArgumentParser:
         help=f"what to time beside {OURS}: rivals ({', '.join(RIVALS)}), ablations ({', '.join(ABLATIONS)}), or any "
         "of those rows (default: all, and under torchrun the rivals)",
     )
-    add("--device", choices=("auto", "cuda", "cpu"), default="auto", help="default: a GPU if there is one")
     add("--precision", choices=DTYPES, default="fp16", help="default: %(default)s")
     sizes = f"on a GPU, {BATCH_SIZES['cuda']} or as many as its free memory holds; on a CPU, {BATCH_SIZES['cpu']}"
     add("--batch-size", type=at_least(2), metavar="N", help=f"images on each rank (default: {sizes})")
-    add("--image-size", type=at_least(24), default=224, metavar="PX", help="default: %(default)s")
     add("--rounds", type=at_least(2), default=9, metavar="N", help="turns that each row takes (default: %(default)s)")
     add("--turn-seconds", type=at_least(0.0), default=0.5, metavar="S", help="a turn's length (default: %(default)s)")
     add("--time-limit", type=at_least(1.0), metavar="S", help="drop the rows that would not be timed by then")
-    add("--json", type=json_file, metavar="PATH", help="also write the results to this file")
     return parser

@@ -10,15 +10,16 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from halfstep.data.augment import MEAN, STD
-from halfstep.engine.autotune.choose import choose_convs
 from halfstep.engine.config import OpsConfig
+from halfstep.engine.job import choose_convs, tune_process
+from halfstep.engine.runtime.allocator import keep_freed_memory
 from halfstep.engine.runtime.capture import recorder_for
 from halfstep.engine.runtime.distributed import DistributedContext
 from halfstep.engine.runtime.precision import DTYPES, autocast
-from halfstep.engine.runtime.tuning import keep_freed_memory, tune_process
 from halfstep.engine.train_step.step import TrainStep
 from halfstep.engine.train_step.stepper import Stepper, under_ddp
 from halfstep.models import ARCHITECTURES
+from halfstep.models.export import torchvision_model
 from halfstep.ops import apex
 from halfstep.scripts.bench import apex_rival
 from halfstep.scripts.bench.timing import WARMUP_CALLS
@@ -96,7 +97,7 @@ class StockLoop:
     def describe(self) -> str:
         from torch._dynamo.utils import counters
 
-        # torch.compile goes on, more slowly, where it cannot capture.
+        # torch.compile carries on, more slowly, where it cannot capture.
         return "with some or all of its graphs skipped" if counters["inductor"]["cudagraph_skips"] else ""
 
     def _run_step(self) -> None:
@@ -132,11 +133,7 @@ class _StockObjective(nn.Module):
 
 
 def _torchvision_model(name: str) -> nn.Module:
-    from torchvision.models import resnet  # its ResNet class builds ResNeXt101-32x4d, which has no function there
-
-    shape = ARCHITECTURES[name]
-    block = resnet.Bottleneck if shape.bottleneck else resnet.BasicBlock
-    return resnet.ResNet(block, shape.depths, CLASSES, groups=shape.groups, width_per_group=shape.group_width)
+    return torchvision_model(ARCHITECTURES[name], CLASSES)
 
 
 @dataclass(frozen=True)

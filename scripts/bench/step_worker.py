@@ -3,13 +3,11 @@
 import contextlib
 import multiprocessing
 import os
-import re
-import signal
 import time
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
-from pathlib import Path
 
+import psutil
 import torch
 import torch.distributed as dist
 
@@ -18,11 +16,13 @@ from halfstep.engine.runtime.pace import peak_memory, seconds_for
 from halfstep.scripts.bench.step_rows import ROWS, TrainingLoop
 from halfstep.scripts.bench.timing import WARMUP_CALLS, Stopped, Untimed
 from halfstep.scripts.bench.workload import Workload
-from halfstep.scripts.processes import kill_family
+from halfstep.scripts.processes import ROOT, Process, python
 
 OUT_OF_TIME = Untimed("out of time", failed=False)
 PATIENCE_SECONDS = 1200.0  # beyond any compilation
-CONFER_SECONDS = 1.0  # how often the ranks compare notes, since one that fails leaves the rest waiting in a collective
+CONFER_SECONDS = (
+    1.0  # how often the ranks exchange replies, since one that fails leaves the rest waiting in a collective
+)
 
 
 @dataclass(frozen=True)
@@ -50,13 +50,11 @@ class Worker:
         self._peers, self._ranks = peers, job.ranks
         self._process = None
         if peers.rank < job.ranks:
-            context = multiprocessing.get_context("spawn")
-            self._pipe, theirs = context.Pipe()
-            self._process = context.Process(
-                target=_serve, args=(theirs, job, DistributedContext(device, peers.rank, job.ranks))
-            )
-            self._process.start()
-            theirs.close()  # or its death would not show as the end of the pipe
+            self._pipe, theirs = multiprocessing.Pipe()
+            with theirs:  # closed here, or its death would not show as the end of the pipe
+                code = f"from {__name__} import serve; serve({theirs.fileno()})"
+                self._process = Process(python("-c", code), cwd=ROOT, pass_fds=[theirs.fileno()])
+            self._pipe.send((job, DistributedContext(device, peers.rank, job.ranks)))
 
     def run(self, steps: int, within: float | None = None) -> Reading:
         """Times `steps` steps, after building and warming up the first time. Raises Stopped on all ranks or none."""
@@ -77,9 +75,7 @@ class Worker:
     def close(self) -> None:
         if self._process:
             # It has nothing to save, and may be hung. Compilers that it left running would slow the other rows.
-            if self._process.pid and self._process.is_alive():
-                kill_family(self._process.pid)
-            self._process.join()
+            self._process.kill()
             self._pipe.close()
             self._process = None
 
@@ -94,14 +90,13 @@ class Worker:
         try:
             return self._pipe.recv() if self._pipe.poll(CONFER_SECONDS) else None
         except (EOFError, ConnectionError):
-            self._process.join()
-            return Untimed(f"failed: its process ended with code {self._process.exitcode}", failed=True)
+            return Untimed(f"failed: its process ended with code {self._process.wait()}", failed=True)
 
 
-def _serve(pipe: Connection, job: Job, world: DistributedContext) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent answers Ctrl-C, and ends its workers
-    loop = None
+def serve(descriptor: int) -> None:
+    pipe, loop = Connection(descriptor), None
     with contextlib.suppress(EOFError, ConnectionError):
+        job, world = pipe.recv()
         while True:
             steps = pipe.recv()
             reply: Reading | Untimed
@@ -142,13 +137,6 @@ def _take_turn(loop: TrainingLoop, steps: int, device: torch.device) -> Reading:
     if not next(loop.model.parameters()).isfinite().all():
         raise FloatingPointError("the weights are no longer finite")
     if device.type != "cuda":
-        return Reading(seconds, peak_memory(device), None, _free_host_memory(), loop.describe())
+        return Reading(seconds, peak_memory(device), None, psutil.virtual_memory().available / 2**30, loop.describe())
     held, free = torch.cuda.max_memory_reserved(device), torch.cuda.mem_get_info(device)[0]
     return Reading(seconds, held / 2**30, peak_memory(device), free / 2**30, loop.describe())
-
-
-def _free_host_memory() -> float:
-    """0 where the system does not say, which keeps the fewest rows resident."""
-    meminfo = Path("/proc/meminfo")
-    available = meminfo.exists() and re.search(r"MemAvailable:\s+(\d+) kB", meminfo.read_text())
-    return int(available[1]) / 2**20 if available else 0.0

@@ -24,7 +24,7 @@ class Unavailable(Exception):
 
 
 class Stopped(Exception):
-    """A contender in another process could not go on, and has said why."""
+    """A contender in another process has failed, and has said why."""
 
     def __init__(self, outcome: "Untimed") -> None:
         super().__init__(outcome.reason)
@@ -76,7 +76,7 @@ def time_interleaved(
 ) -> dict[str, Timing | Untimed]:
     """Gives each contender one turn a round, so that a drifting clock speed or a busy neighbour hits all alike.
 
-    A turn repeats the work for about `turn_seconds`. A contender that raises drops out, and the rest go on.
+    A turn repeats the work for about `turn_seconds`. A contender that raises drops out, and the rest continue.
     """
     turns: dict[str, Callable[[], float]] = {}
     untimed: dict[str, Untimed] = {}

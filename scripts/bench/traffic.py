@@ -1,4 +1,4 @@
-"""`halfstep bench traffic`: a step's bytes, launches and host reads, on the fused and the reference path."""
+"""`halfstep bench traffic`: counts the bytes, launches and host reads of each path's step, with no GPU."""
 
 import argparse
 import importlib.util
@@ -13,11 +13,10 @@ from rich.text import Text
 
 from halfstep.engine.runtime.errors import UserError
 from halfstep.engine.runtime.precision import DTYPES
-from halfstep.models import ARCHITECTURES
 from halfstep.scripts.bench.report import describe_environment, write_json
 from halfstep.scripts.bench.traffic_counter import CATEGORIES, LAYERS, Traffic, count_step
 from halfstep.scripts.bench.workload import Workload
-from halfstep.scripts.options import MODELS, at_least, json_file
+from halfstep.scripts.options import at_least, bench_parser
 
 PATHS = {"reference": "ops=reference", "unfolded": "ops.conv=reference", "fused": "ops.conv=fused"}
 METHOD = (
@@ -74,14 +73,7 @@ def main(argv: list[str]) -> int:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        prog="halfstep bench traffic",
-        description="Counts the bytes, launches and host reads of the step that a GPU would run. It needs no GPU.",
-    )
-    add = parser.add_argument
-    add("--models", nargs="+", choices=ARCHITECTURES, default=MODELS, metavar="M", help=f"default: {' '.join(MODELS)}")
-    add("--precision", choices=DTYPES, default="fp16", help="default: %(default)s")
-    add("--batch-size", type=at_least(2), default=256, metavar="N", help="default: %(default)s")
-    add("--image-size", type=at_least(24), default=224, metavar="PX", help="default: %(default)s")
-    add("--json", type=json_file, metavar="PATH", help="also write the results to this file")
+    parser = bench_parser("traffic", __doc__, "--models", "--image-size")
+    parser.add_argument("--precision", choices=DTYPES, default="fp16", help="default: %(default)s")
+    parser.add_argument("--batch-size", type=at_least(2), default=256, metavar="N", help="default: %(default)s")
     return parser

@@ -64,7 +64,7 @@ class Traffic:
 
 
 def count_step(workload: Workload, *overrides: str, alter: Callable[[TrainStep], object] | None = None) -> Traffic:
-    """The traffic of a step past the first, which also allocates momentum. `alter` may change the train_step first."""
+    """The traffic of a step past the first, which also allocates momentum. `alter` may change the step first."""
     with record_launches() as launches:
         with META:
             train_step = TrainStep(workload.config(*overrides), CLASSES, DistributedContext(META))

@@ -1,4 +1,4 @@
-"""`halfstep doctor`: reports the environment, and runs every GPU check and benchmark. See docs/doctor.md."""
+"""`halfstep doctor`: reports the environment, and runs every GPU check and benchmark. See docs/checking.md."""
 
 from halfstep.scripts.doctor.command import main
 

@@ -5,7 +5,6 @@ Each returns what it found or raises. On a CPU they take the same route at small
 
 import json
 import os
-import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
@@ -22,10 +21,10 @@ from torch import Tensor
 from halfstep.data.batches import Batch
 from halfstep.engine.audit import audit
 from halfstep.engine.checkpoints import checkpoint
+from halfstep.engine.job import tune_process
 from halfstep.engine.runtime.distributed import DistributedContext, connect, join_world
 from halfstep.engine.runtime.errors import UserError
 from halfstep.engine.runtime.transfer import Transfer
-from halfstep.engine.runtime.tuning import tune_process
 from halfstep.engine.train_step.graph import REPLAY_TOLERANCE, damped
 from halfstep.engine.train_step.step import TrainStep
 from halfstep.engine.train_step.stepper import Stepper
@@ -34,9 +33,8 @@ from halfstep.scripts.bench import apex_rival
 from halfstep.scripts.bench.timing import Unavailable
 from halfstep.scripts.bench.traffic_counter import count_step
 from halfstep.scripts.bench.workload import CLASSES, LOSS_SCALE, Workload
-from halfstep.scripts.doctor.runner import ROOT
 from halfstep.scripts.options import MODELS
-from halfstep.scripts.processes import LOOPBACK, SKIPPED_EXIT_CODE
+from halfstep.scripts.processes import LOOPBACK, ROOT, SKIPPED_EXIT_CODE, Process, python
 
 CPU = torch.device("cpu")
 STEPS = 4
@@ -51,7 +49,7 @@ class CheckFailure(UserError):
 
 class _StrictStepper(Stepper):
     def drop_graph(self) -> None:
-        """A run would go on with eager steps, which pass every check that is meant for replays."""
+        """A run would continue with eager steps, which pass every check that is meant for replays."""
         raise CheckFailure("the step could not be captured")
 
 
@@ -145,11 +143,11 @@ def check_training(device: torch.device) -> str:
     if result["skipped_steps"]:
         raise CheckFailure(f"{result['skipped_steps']} of {result['steps']} steps overflowed at a low loss scale")
     if device.type == "cuda" and not result["cuda_graph"]:
-        raise CheckFailure("the trainer went on without a CUDA graph")
+        raise CheckFailure("the trainer ran without a CUDA graph")
     if faults := [why for row in result["conv_choices"] or () for why in row["dropped"].values()]:
         raise CheckFailure(f"ops.conv=auto dropped a kernel: {faults[0]}")
     if device.type == "cuda" and (slow := [op for op, backend in result["backends"].items() if backend == "portable"]):
-        raise CheckFailure(f"the trainer went on without the kernels of: {', '.join(slow)}")
+        raise CheckFailure(f"the trainer ran without the kernels of: {', '.join(slow)}")
     return f"{result['steps']} steps, then {result['val_images']} images evaluated and a checkpoint saved"
 
 
@@ -211,10 +209,7 @@ def _require_close(change: Tensor, expected: Tensor, tolerance: float, what: str
 
 
 def _torchrun(ranks: int, *arguments: str, **environment: str) -> None:
-    launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"]
-    # Or gloo looks up the host's name, which needs a network.
-    environment = {"GLOO_SOCKET_IFNAME": LOOPBACK, **os.environ, **environment}
-    if code := subprocess.run([sys.executable, *launcher, *arguments], cwd=ROOT, env=environment).returncode:
+    if code := Process(python(*arguments, ranks=ranks, always_torchrun=True), environment, cwd=ROOT).wait():
         raise CheckFailure(f"torchrun ended with code {code}")
 
 

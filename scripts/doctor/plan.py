@@ -1,10 +1,10 @@
 """What the doctor runs, most important first, and for how long."""
 
-import sys
 from functools import partial
 from pathlib import Path
 
-from halfstep.scripts.doctor.runner import ROOT, Task
+from halfstep.scripts.doctor.runner import Task
+from halfstep.scripts.processes import ROOT, python
 
 MINUTES = 7.75  # for which the budgets below are meant
 CHECKS = (
@@ -50,7 +50,7 @@ def plan(device_type: str, folder: Path, minutes: float | None) -> list[Task]:
 
 
 def _check(name: str, device_type: str, _seconds: float) -> list[str]:
-    return [sys.executable, "-m", "halfstep.scripts.doctor.checks", name, device_type]
+    return python("-m", "halfstep.scripts.doctor.checks", name, device_type)
 
 
 def _bench(arguments: str, device_type: str, json: Path, seconds: float) -> list[str]:
@@ -61,4 +61,4 @@ def _bench(arguments: str, device_type: str, json: Path, seconds: float) -> list
         options += ["--turn-seconds", "0.2", "--time-limit", f"{max(1, seconds - _GRACE_SECONDS):.0f}"]
     if device_type == "cpu":
         options += _SMALL.get(benchmark, "").split()
-    return [sys.executable, str(ROOT / "__main__.py"), "bench", benchmark, *options, "--json", str(json)]
+    return python(str(ROOT / "__main__.py"), "bench", benchmark, *options, "--json", str(json))

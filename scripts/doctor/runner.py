@@ -1,10 +1,7 @@
 """Runs each task in a process of its own, so that a crash or a hang costs that task alone."""
 
-import contextlib
-import os
 import re
 import signal
-import subprocess
 import time
 from collections import deque
 from collections.abc import Callable, Generator, Sequence
@@ -12,9 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from halfstep.scripts.processes import SKIPPED_EXIT_CODE
+from halfstep.scripts.processes import ROOT, SKIPPED_EXIT_CODE, Process
 
-ROOT = Path(__file__).parents[2]
 LEAST_SHARE = 0.25  # a task is not started with less of its budget than this
 _EXCEPTION = re.compile(r"^[\w.]*(?:Error|Failure): .+", re.MULTILINE)
 
@@ -63,38 +59,24 @@ def run_tasks(tasks: Sequence[Task], folder: Path, deadline: float, side_by_side
                     yield verdict
     finally:
         for each in running:
-            each.stop()
+            each.process.kill()
 
 
 class _Running:
     def __init__(self, task: Task, seconds: float, log: Path) -> None:
         self.task, self._seconds, self._log = task, seconds, log
         self._began = time.monotonic()
+        env = {"PYTHONUNBUFFERED": "1", "PYTHONFAULTHANDLER": "1", "PYTHONUTF8": "1", "COLUMNS": "100"}
         with log.open("wb") as output:
-            self._process = subprocess.Popen(
-                task.command(seconds),
-                cwd=ROOT,
-                env=os.environ
-                | {"PYTHONUNBUFFERED": "1", "PYTHONFAULTHANDLER": "1", "PYTHONUTF8": "1", "COLUMNS": "100"},
-                stdin=subprocess.DEVNULL,
-                stdout=output,
-                stderr=subprocess.STDOUT,
-                start_new_session=True,
-            )
+            self.process = Process(task.command(seconds), env=env, cwd=ROOT, stdout=output, stderr=output)
 
     def poll(self) -> Verdict | None:
-        code, elapsed = self._process.poll(), time.monotonic() - self._began
+        code, elapsed = self.process.poll(), time.monotonic() - self._began
         if code is None and elapsed < self._seconds:
             return None
-        self.stop()
+        self.process.kill()
         output = self._log.read_text("utf-8", errors="replace").rstrip()
         return Verdict(self.task.name, *self._judge(code, output), round(elapsed, 1), output)
-
-    def stop(self) -> None:
-        """Ends the task's whole process group: its ranks and workers would keep the GPU's memory."""
-        with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.killpg(self._process.pid, signal.SIGKILL)
-        self._process.wait()
 
     def _judge(self, code: int | None, output: str) -> tuple[Status, str]:
         last_line = output.rpartition("\n")[2]

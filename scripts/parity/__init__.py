@@ -24,7 +24,7 @@ def _parse(argv: list[str]) -> argparse.Namespace:
         prog="halfstep parity",
         description="Trains two variants in pairs over several seeds, and tests whether their top-1 is the same.",
         epilog=f"Exit codes: {', '.join(f'{code} {verdict}' for verdict, code in EXIT_CODES.items())}; any other is an "
-        "error. The same command goes on from the runs that finished. See docs/parity.md.",
+        "error. The same command resumes a study. See docs/checking.md#parity.",
         allow_abbrev=False,
     )
     add = parser.add_argument

@@ -11,14 +11,11 @@ from hydra.core.override_parser.types import Quote, QuotedString
 
 from halfstep.engine.config import Config
 from halfstep.engine.config.cli import load_config
-from halfstep.engine.config.settings import flatten
+from halfstep.engine.config.settings import affects_result, flatten
 from halfstep.engine.runtime.errors import UserError
 
 Settings = dict[str, Any]  # by dotted key
 
-# These change where a run writes, what it logs or how fast it loads, and never what it learns. The dataset is
-# recognised by its contents, wherever it lies.
-_HARMLESS = ("run.", "log.", "audit.", "profile.", "checkpoint.", "data.workers", "data.root")
 _SHARED_BY_ARMS = ("seed", "run.dir", "data.name", "data.root", "data.holdout", "data.synthetic.")
 _UNSCORED = ("ops.accuracy", "ema.")  # these leave the plain weights alone, so arms would agree however broken they are
 
@@ -60,15 +57,6 @@ def configs_of(arms: Sequence[Arm], shared: Sequence[str]) -> dict[Arm, Config]:
             "compare. audit.at_start=true checks the fused accuracy and EMA in any run."
         )
     return configs
-
-
-def affects_result(key: str) -> bool:
-    return key != "seed" and not key.startswith(_HARMLESS)
-
-
-def settings_of(config: Config | dict[str, Any]) -> Settings:
-    """What decides a run's result, but for its seed."""
-    return {key: value for key, value in flatten(config).items() if affects_result(key)}
 
 
 def differing(first: Settings, second: Settings) -> list[str]:

@@ -9,10 +9,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from halfstep.engine.config.cli import load_config
+from halfstep.engine.config.settings import settings_of
 from halfstep.engine.runtime.errors import UserError
 from halfstep.engine.runtime.files import to_json, write_text
 from halfstep.scripts.parity import report
-from halfstep.scripts.parity.arms import Arm, as_override, configs_of, differing, key_of, keys_of, settings_of
+from halfstep.scripts.parity.arms import Arm, as_override, configs_of, differing, key_of, keys_of
 from halfstep.scripts.parity.board import gather_curves
 from halfstep.scripts.parity.findings import Question, conclude
 from halfstep.scripts.parity.matching import Pair, pair_by_settings

@@ -5,9 +5,9 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from halfstep.engine.config import Config
-from halfstep.engine.config.settings import flatten, options_of
+from halfstep.engine.config.settings import flatten, options_of, settings_of
 from halfstep.engine.runtime.errors import UserError
-from halfstep.scripts.parity.arms import Arm, Settings, as_override, configs_of, differing, keys_of, settings_of
+from halfstep.scripts.parity.arms import Arm, Settings, as_override, configs_of, differing, keys_of
 from halfstep.scripts.parity.runs import Run
 
 _DEFAULTS = flatten(Config())

@@ -12,8 +12,9 @@ from typing import Any
 import torch
 import yaml
 
+from halfstep.engine.config.settings import settings_of
 from halfstep.engine.runtime.errors import UserError
-from halfstep.scripts.parity.arms import Settings, differing, settings_of
+from halfstep.scripts.parity.arms import Settings, differing
 from halfstep.scripts.walk import walk
 
 _RESULT_FIELDS = ("top1", "steps", "ips", "backends", "device", "ranks", "train_images", "val_images", "setups")
@@ -82,7 +83,7 @@ def _is_run(folder: Path, files: list[str]) -> bool:
 
 
 def settings_so_far(folder: Path) -> Settings | None:
-    """Those of an unfinished run, if it has got far enough to go on."""
+    """Those of an unfinished run, if it has got far enough to resume."""
     if not any(folder.glob("checkpoints/*.pt")):
         return None
     with _reading(folder):
@@ -115,7 +116,7 @@ def load_run(folder: Path) -> Run:
 
 
 def _require_own_checkpoint(folder: Path, saved: dict[str, Any], config: dict[str, Any], steps: int) -> None:
-    """A copy that was made while the run went on, or into another's folder, has other weights than were meant."""
+    """A copy that was made while the run was training, or into another's folder, has other weights than were meant."""
     found, expected = (
         settings_of(settings) | {"seed": settings["seed"], "step": step}
         for settings, step in ((saved["config"], saved["step"]), (config, steps))
@@ -135,7 +136,7 @@ def _require_no_switch(run: Run) -> None:
         )
         if keys := differing(earlier, latest):
             raise UserError(
-                f"{run.folder} went on with {keys[0]}={latest[keys[0]]} after training with "
+                f"{run.folder} resumed with {keys[0]}={latest[keys[0]]} after training with "
                 f"{keys[0]}={earlier[keys[0]]}, so it belongs to neither arm. Train it again."
             )
 

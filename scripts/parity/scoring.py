@@ -1,4 +1,4 @@
-"""One evaluator for both arms: stock PyTorch in fp32, so that no op under test marks its own work."""
+"""One evaluator for both arms: stock PyTorch in fp32, so that no op under test scores its own work."""
 
 import dataclasses
 import hashlib
@@ -13,14 +13,15 @@ from pathlib import Path
 from halfstep.data.batches import Batch
 from halfstep.engine.config import Config
 from halfstep.engine.config.cli import load_config
+from halfstep.engine.config.settings import settings_of
+from halfstep.engine.job import open_loaders, tune_process
 from halfstep.engine.loading.loaders import DataLoaders
 from halfstep.engine.runtime.distributed import join_world
 from halfstep.engine.runtime.errors import UserError
 from halfstep.engine.runtime.files import to_json, write_text
 from halfstep.engine.runtime.text import printable
-from halfstep.engine.runtime.tuning import tune_process
 from halfstep.engine.train_step.step import TrainStep
-from halfstep.scripts.parity.arms import as_override, settings_of
+from halfstep.scripts.parity.arms import as_override
 from halfstep.scripts.parity.runs import Dataset, Run
 
 EVALUATOR = ("ops=reference", "precision=fp32")
@@ -68,7 +69,7 @@ class Evaluator:
 
     def _evaluate(self, run: Run, overrides: tuple[str, ...]) -> Marks:
         if overrides not in self._opened:
-            self._opened[overrides] = _open(load_config(overrides), run)
+            self._opened[overrides] = _open(overrides, run)
         loaders, train_step = self._opened[overrides]
         try:
             train_step.model.load_state_dict(run.weights())
@@ -93,10 +94,11 @@ class Evaluator:
         return Marks(score.top1, score.top5, not math.isfinite(score.loss), 100 * max(labels.values()) / score.images)
 
 
-def _open(config: Config, run: Run) -> tuple[DataLoaders, TrainStep]:
+def _open(overrides: Sequence[str], run: Run) -> tuple[DataLoaders, TrainStep]:
+    config = load_config(overrides)
     world = join_world(config.device)
     tune_process(config, world.device)
-    loaders = DataLoaders(config, world)
+    loaders = open_loaders(config, world)
     # Nothing is trained here, so a copy in another layout will do.
     here = Dataset(len(loaders.data.train), len(loaders.data.val), loaders.data.classes, run.dataset.fingerprint)
     if here != run.dataset:

@@ -1,4 +1,4 @@
-"""Trains a study's runs into its folder, going on from those that have finished."""
+"""Trains a study's runs into its folder, keeping those that have finished."""
 
 import dataclasses
 import fcntl
@@ -12,12 +12,13 @@ from pathlib import Path
 import torch
 
 from halfstep.engine.config import Config
-from halfstep.engine.loading.loaders import DataLoaders
+from halfstep.engine.config.settings import settings_of
+from halfstep.engine.job import open_loaders
 from halfstep.engine.runtime.distributed import DistributedContext
 from halfstep.engine.runtime.errors import UserError
 from halfstep.engine.runtime.files import to_json, write_text
 from halfstep.scripts.parity import launch
-from halfstep.scripts.parity.arms import Arm, has_fused_ops, settings_of
+from halfstep.scripts.parity.arms import Arm, has_fused_ops
 from halfstep.scripts.parity.matching import Pair, departures, listed, pair_by_seed
 from halfstep.scripts.parity.runs import Dataset, is_finished, load_run, settings_so_far
 from halfstep.scripts.parity.statistics import FEWEST_SEEDS
@@ -57,9 +58,9 @@ class Study:
     audit: bool
 
     def open_data(self) -> Dataset:
-        """Meets mistakes in either arm's data and batch size now, and not after the other arm's run."""
+        """Finds mistakes in either arm's data and batch size now, and not after the other arm's run."""
         for config in self.configs.values():
-            loaders = DataLoaders(config, DistributedContext(torch.device("cpu"), size=self.ranks))
+            loaders = open_loaders(config, DistributedContext(torch.device("cpu"), size=self.ranks))
         return Dataset(len(loaders.data.train), len(loaders.data.val), loaders.data.classes, loaders.data.fingerprint)
 
     def complete(self, dataset: Dataset, lock: int) -> tuple[Plan, list[Pair]]:
@@ -109,7 +110,7 @@ class Study:
         for arm, seed in self.schedule():
             folder = arm.run_folder(self.folder, seed)
             run = load_run(folder) if is_finished(folder) else None
-            # An unfinished run counts too, since the trainer would let it go on with other ops.
+            # An unfinished run counts too, since the trainer would let it resume with other ops.
             settings = run.settings if run else settings_so_far(folder)
             if settings and (changes := departures(settings, settings_of(self.configs[arm]))):
                 return changes

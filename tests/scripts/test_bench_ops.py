@@ -64,7 +64,7 @@ def test_contenders_take_turns_of_equal_length_after_warming_up(clock):
     assert "".join(clock.calls).endswith("aab" + "baa" + "aab")
 
 
-def test_a_contender_that_cannot_run_gives_its_reason_and_the_rest_go_on(clock, capsys):
+def test_a_contender_that_cannot_run_gives_its_reason_and_the_rest_continue(clock, capsys):
     def absent():
         raise Unavailable("not installed")
 

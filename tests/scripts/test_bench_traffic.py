@@ -80,8 +80,8 @@ class TestPlantedFaults:
         assert planted.total().launches - plain.launches == 1
 
     def test_the_optimizer_is_charged_for_what_its_tables_point_at(self):
-        learners = []
-        cost = count_step(SMALL, alter=learners.append).costs[OPTIMIZER]
-        weights = sum(parameter.nbytes for parameter in learners[0].model.parameters())
+        train_steps = []
+        cost = count_step(SMALL, alter=train_steps.append).costs[OPTIMIZER]
+        weights = sum(parameter.nbytes for parameter in train_steps[0].model.parameters())
         assert cost.launches == 3 + 1  # the step, and the count of skips in a row
         assert cost.bytes == pytest.approx(6 * weights, rel=0.01)  # gradients twice; weights and momentum both ways

@@ -144,7 +144,7 @@ def test_a_pair_trains_on_the_same_batches_and_other_seeds_on_others(study):
     assert first_batch(BASELINE, 7) == first_batch(CANDIDATE, 7) != first_batch(CANDIDATE, 8)
 
 
-def test_a_killed_study_keeps_its_finished_run_and_goes_on_with_the_other(study):
+def test_a_killed_study_keeps_its_finished_run_and_resumes_the_other(study):
     assert (study.folder / CANDIDATE / "seed_7" / "result.json").stat().st_mtime_ns == study.first_result_written
     assert len(list((study.folder / BASELINE / "seed_7").glob("*tfevents*"))) == 2  # one from before, one from after
 
@@ -184,7 +184,7 @@ def test_a_changed_command_in_the_same_folder_is_refused(study, change, expected
 @pytest.mark.parametrize(
     ("change", "expected"), [("ops.loss=reference", "ops.loss=fused, not reference"), ("--ranks=2", "--ranks=1, not 2")]
 )
-def test_an_unfinished_first_run_does_not_go_on_with_other_settings(study, tmp_path, change, expected):
+def test_an_unfinished_first_run_does_not_resume_with_other_settings(study, tmp_path, change, expected):
     first, copy = study.folder / CANDIDATE / "seed_7", tmp_path / CANDIDATE / "seed_7"
     copy.mkdir(parents=True)
     for name in ("config.yaml", "checkpoints"):

@@ -8,9 +8,8 @@ from halfstep import ops
 from halfstep.data.batches import Batch
 from halfstep.engine.audit import AuditFailure, audit
 from halfstep.engine.audit.compare import Results, compare
-from halfstep.engine.audit.registry import CHECKS
-from halfstep.engine.config import OpsConfig
 from halfstep.engine.config.cli import load_config
+from halfstep.engine.config.registry import OPS
 from halfstep.models.resnet import ARCHITECTURES, Architecture
 from halfstep.ops import backend, conv_norm
 from tests.support.runs import checkpoint_of, events_of, train
@@ -26,10 +25,6 @@ def run_audit(*overrides, device="cpu", seed=0, classes=1000, images=16):
     return audit(load_config([*settings, f"seed={seed}", *overrides]), classes, torch.device(device), batch)
 
 
-def test_every_op_has_a_check():
-    assert set(CHECKS) == set(vars(OpsConfig()))
-
-
 @pytest.mark.parametrize("seed", range(20))
 def test_the_unbroken_ops_pass(device, seed):
     precision = ("fp16", "fp16", "bf16", "fp32")[seed % 4]
@@ -37,7 +32,7 @@ def test_the_unbroken_ops_pass(device, seed):
     variant += ["ops.conv=fused", *["recipe=v2"] * (seed % 7 == 1)]
     report = run_audit(f"precision={precision}", *variant, device=device, seed=seed, classes=(1000, 5)[seed % 5 == 4])
     assert report.unproven == []
-    assert set(report.worst()) == set(CHECKS)
+    assert set(report.worst()) == set(OPS)
     assert max(finding.load for finding in report.findings) <= 1
 
 
@@ -174,7 +169,7 @@ def test_a_planted_fault_is_caught_and_named(device, monkeypatch, plant, op):
 @pytest.mark.parametrize(("plant", "op"), FAULTS)
 def test_the_override_that_it_names_works(monkeypatch, plant, op):
     plant(monkeypatch)
-    assert set(run_audit(f"ops.{op}=reference").worst()) == set(CHECKS) - {op, "conv"}
+    assert set(run_audit(f"ops.{op}=reference").worst()) == set(OPS) - {op, "conv"}
 
 
 @pytest.mark.parametrize(
@@ -266,7 +261,7 @@ def test_repeated_audits_are_plotted_and_change_nothing(tiny, tmp_path):
     for part in ("model", "optimizer", "scaler", "val"):
         torch.testing.assert_close(checkpoint_of(audited)[part], checkpoint_of(plain)[part], rtol=0, atol=0)
     events = events_of(audited)
-    for op in CHECKS:
+    for op in OPS:
         assert [point.step for point in events.Scalars(f"audit/{op}/error")] == [0, 36, 72]
 
 

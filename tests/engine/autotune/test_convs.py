@@ -9,9 +9,10 @@ import torch.distributed as dist
 import torch.multiprocessing
 
 from halfstep.engine.autotune import choose, trials
-from halfstep.engine.autotune.choose import choose_convs, pick
+from halfstep.engine.autotune.choose import pick
 from halfstep.engine.autotune.trials import Trial
 from halfstep.engine.config.cli import load_config
+from halfstep.engine.job import choose_convs
 from halfstep.engine.reporting.summary import batch_advice
 from halfstep.engine.runtime.distributed import DistributedContext
 from halfstep.engine.runtime.errors import UserError
@@ -156,7 +157,7 @@ def test_a_kernel_that_cannot_be_built_is_dropped_and_tried_again_next_time(with
     assert chosen().summary == "fused: 1 of 1 stem, 1 of 1 blocks, 1 of 1 grouped convolutions (timed 1 shapes)"
 
 
-def test_a_run_goes_on_where_no_kernel_can_be_built(with_clock, monkeypatch, tiny, capsys):
+def test_a_run_continues_where_no_kernel_can_be_built(with_clock, monkeypatch, tiny, capsys):
     from triton.runtime.interpreter import InterpretedFunction
 
     real = trials.clock
@@ -278,7 +279,8 @@ def test_a_smaller_card_gets_smaller_tiles(kilobytes, count):
     ],
 )
 def test_a_batch_too_small_for_its_gpu_is_pointed_out(overrides, images, train_images, expected):
-    advice = batch_advice(load_config(["data=synthetic", *overrides.split()]), images, train_images, units=132)
+    config = load_config(["data=synthetic", *overrides.split()])
+    advice = batch_advice(config.train, config.data.image_size, images, train_images, units=132)
     assert expected in advice if expected else advice is None
 
 

@@ -21,7 +21,7 @@ def folder(tmp_path):
 
 
 def interrupted(*overrides, after, inside="step"):
-    """Trains until the process gets SIGTERM, in the given call of the train_step's `step` or `evaluate`."""
+    """Trains until the process gets SIGTERM, in the given call of TrainStep's `step` or `evaluate`."""
     real, calls = getattr(TrainStep, inside), []
 
     def signalled(*args, **options):
@@ -216,10 +216,10 @@ def test_saves_come_by_steps_by_time_and_after_each_epoch(tiny, monkeypatch, set
 
 def test_a_live_job_keeps_others_out_and_a_dead_one_does_not(tiny, folder):
     claim = (
-        "import sys; from halfstep.engine.config import cli; from halfstep.engine.checkpoints import run_dir; "
-        "run_dir.RunDir().claim(cli.load_config(sys.argv[1:])); input('!')"
+        "import contextlib, sys; from halfstep.engine.checkpoints.run_dir import claim_for_training; "
+        "claim_for_training(sys.argv[1], '', b'', contextlib.ExitStack()); input('!')"
     )
-    with subprocess.Popen([sys.executable, "-c", claim, *tiny], cwd=ROOT, stdin=-1, stdout=-1) as other:
+    with subprocess.Popen([sys.executable, "-c", claim, folder], cwd=ROOT, stdin=-1, stdout=-1) as other:
         assert other.stdout.read(1) == b"!"
         with pytest.raises(UserError, match="another job is running"):
             train(*tiny)

@@ -72,7 +72,8 @@ def test_a_run_says_what_it_rescaled(tiny, small_resnet, capsys):
 
 
 def test_the_ema_rate_is_torchvisions():
-    schedule = Schedule.from_config(load_config([*IMAGENET, "recipe=v2"]), steps_per_epoch=64)
+    config = load_config([*IMAGENET, "recipe=v2"])
+    schedule = Schedule.of(config.train, config.optim, config.ema, steps_per_epoch=64)
     assert [schedule.ema_rate(step) for step in (0, 1, 320, 351)] == [1, 0, 1, 0]
     assert schedule.ema_rate(352) == pytest.approx((1 - 0.99998) * 1024 * 32 / 600)
 

@@ -9,7 +9,8 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # torch's schedu
 
 
 def ours(*overrides, steps_per_epoch):
-    schedule = Schedule.from_config(load_config(["data=synthetic", *overrides]), steps_per_epoch)
+    config = load_config(["data=synthetic", *overrides])
+    schedule = Schedule.of(config.train, config.optim, config.ema, steps_per_epoch)
     return [schedule.lr(step) for step in range(schedule.total_steps)]
 
 

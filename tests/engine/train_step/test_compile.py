@@ -24,9 +24,9 @@ def test_the_model_and_the_loss_are_one_graph_with_eager_results(device, ops, sm
         settings = ["ops.conv=fused"]
     settings += ["precision=fp32"] * (device.type == "cuda")  # Inductor rounds at other places
     torch.backends.cudnn.allow_tf32 = False
-    learners = [make_train_step(*settings, f"compile={on}", device=device) for on in (True, False)]
-    for train_step in learners:
+    train_steps = [make_train_step(*settings, f"compile={on}", device=device) for on in (True, False)]
+    for train_step in train_steps:
         for step in range(2):
             train_step.step([random_batch(device, seed=step)], 0.01)
     assert backend.frame_count == 1
-    torch.testing.assert_close(*(train_step.state_dict() for train_step in learners), rtol=1e-3, atol=1e-4)
+    torch.testing.assert_close(*(train_step.state_dict() for train_step in train_steps), rtol=1e-3, atol=1e-4)

@@ -196,7 +196,7 @@ def test_two_ranks(two_ranks, subtests):
             assert results["overflowed"]["scaler"]["skipped_steps"] == 1
         with subtests.test("compression rounds the gradients"):
             assert not torch.equal(*(results["ddp", kind]["model"]["fc.weight"] for kind in ("plain", "compressed")))
-        with subtests.test("when one rank's capture fails, all say why and go on with DDP"):
+        with subtests.test("when one rank's capture fails, all say why and continue with DDP"):
             assert "failed on rank 1: ZeroDivisionError" in results["log"]
             torch.testing.assert_close(results["failed capture"], results["ddp", "plain"], rtol=0, atol=0)
     with subtests.test("synced norms train like one rank with the whole batch"):

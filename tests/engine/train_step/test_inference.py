@@ -8,10 +8,10 @@ import pytest
 import torch
 
 from halfstep.engine.config.cli import load_config
-from halfstep.engine.loading.loaders import DataLoaders
+from halfstep.engine.job import open_loaders
 from halfstep.engine.runtime import capture
 from halfstep.engine.runtime.distributed import DistributedContext
-from halfstep.engine.train_step.meter import Score
+from halfstep.engine.runtime.meter import Score
 from tests.support.graphs import TapeRecorder
 from tests.support.runs import random_batch
 from tests.support.steps import make_train_step
@@ -65,7 +65,7 @@ def test_validation_workers_are_kept_and_a_dropped_pass_starts_afresh(tiny):
 
     others = set(multiprocessing.active_children())
     with closing(
-        DataLoaders(
+        open_loaders(
             load_config([*tiny, "data.workers=1", "train.batch_size=4"]), DistributedContext(torch.device("cpu"))
         )
     ) as loaders:

@@ -64,11 +64,13 @@ def test_an_overflow_skips_the_update_and_halves_the_scale(ops):
 
 def test_both_paths_take_the_same_steps():
     settings = ["precision=fp32", "model.zero_init_residual=true", "optim.nesterov=true", "optim.max_grad_norm=2"]
-    learners = [make_train_step(f"ops={ops}", "train.label_smoothing=0.1", *settings) for ops in ("fused", "reference")]
-    for train_step in learners:
+    train_steps = [
+        make_train_step(f"ops={ops}", "train.label_smoothing=0.1", *settings) for ops in ("fused", "reference")
+    ]
+    for train_step in train_steps:
         for step in range(3):
             train_step.step([random_batch("cpu", 16, seed=step)], 0.01 * (step + 1))
-    fused, reference = (train_step.meter.collect(train_step.world) for train_step in learners)
+    fused, reference = (train_step.meter.collect(train_step.world) for train_step in train_steps)
     assert (fused.correct1, fused.correct5, fused.images) == (reference.correct1, reference.correct5, 48)
     assert fused.loss == pytest.approx(reference.loss, rel=1e-5)
-    torch.testing.assert_close(*(train_step.model.state_dict() for train_step in learners), rtol=1e-4, atol=1e-5)
+    torch.testing.assert_close(*(train_step.model.state_dict() for train_step in train_steps), rtol=1e-4, atol=1e-5)

@@ -38,7 +38,7 @@ def wait_for_step(process, step):
     raise AssertionError(process.stderr.read())
 
 
-def test_sigterm_under_torchrun_saves_and_one_rank_goes_on_from_two(tiny, tmp_path):
+def test_sigterm_under_torchrun_saves_and_one_rank_resumes_from_two(tiny, tmp_path):
     settings, folder = [*tiny, *LONG, "precision=fp32"], tmp_path / "run"
     job = start(ROOT / "train.py", *settings, "data.workers=1", ranks=2)
     wait_for_step(job, 5).terminate()
@@ -67,11 +67,11 @@ def test_a_signal_to_every_process_spares_the_workers_and_saves(tiny, tmp_path, 
     assert stopped.stderr == ""
 
 
-def test_torchrun_restarts_a_job_whose_rank_was_killed_and_it_goes_on(tiny, tmp_path):
+def test_torchrun_restarts_a_job_whose_rank_was_killed_and_it_resumes(tiny, tmp_path):
     launcher = ["--nproc-per-node=2", "--max-restarts=1", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
     job = start(ROOT / "train.py", *tiny, *LONG, "train.epochs=12", "run.dir=null", launcher=launcher, cwd=tmp_path)
     wait_for_step(job, 10).children()[1].kill()
-    assert ", going on from step " in finish(job).stdout
+    assert ", resuming from step " in finish(job).stdout
     (folder,) = (tmp_path / "runs").iterdir()
     assert [line["step"] for line in metrics_of(folder) if "train/loss" in line] == list(range(1, 49))
 

@@ -68,9 +68,8 @@ def test_the_run_folder_holds_what_the_docs_say(runs):
 
 
 def test_the_docs_name_every_key_of_the_checkpoint_and_the_result(runs):
-    for page, keys in {"checkpoints.md": checkpoint_of(runs["fused"]), "runs.md": result_of(runs["fused"])}.items():
-        text = (ROOT / "docs" / page).read_text()
-        assert [key for key in keys if f"`{key}`" not in text] == []
+    text = (ROOT / "docs" / "running.md").read_text()
+    assert [key for key in (*checkpoint_of(runs["fused"]), *result_of(runs["fused"])) if f"`{key}`" not in text] == []
 
 
 def test_torchvision_loads_the_checkpoint_and_gets_our_validation_loss(runs, photos):

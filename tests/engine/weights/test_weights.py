@@ -46,7 +46,9 @@ def same_values(loaded, state):
 def start_from(source, classes, *overrides):
     model = build_model("resnet18", len(classes))
     fresh = model.fc.weight.clone()
-    line = load_for_training(model, load_config(["model=resnet18", f"model.weights='{source}'", *overrides]), classes)
+    line = load_for_training(
+        model, load_config(["model=resnet18", f"model.weights='{source}'", *overrides]).model, classes
+    )
     return model.state_dict(), fresh, line
 
 
@@ -247,7 +249,7 @@ def test_synsets_and_names_are_imagenets(test_data):
 
 @torch.no_grad()
 def test_public_weights_give_timms_answers(test_data):
-    """On every twentieth photo. docs/weights.md has the figures for all of them."""
+    """On every twentieth photo. docs/benchmarks.md has the figures for all of them."""
     weights = hub_weights("timm/resnet50.a1_in1k")
     timm = pytest.importorskip("timm")
     theirs, ours = timm.create_model("resnet50.a1_in1k", pretrained=True).eval(), weights.preprocessing
@@ -261,7 +263,8 @@ def test_public_weights_give_timms_answers(test_data):
 
     expected = theirs(ours.normalize(pixels))
     torch.testing.assert_close(weights.build_model()(ours.normalize(pixels)), expected, rtol=0, atol=1e-4)
-    ops = OpSet(load_config(["ops=fused", "precision=fp16"]), DistributedContext(torch.device("cpu")))
+    config = load_config(["ops=fused", "precision=fp16"])
+    ops = OpSet(config.ops, config.precision, config.train, config.optim, DistributedContext(torch.device("cpu")))
     with autocast(ops.device, torch.float16):
         chosen = weights.build_model(ops.norm_layer())(ops.normalize(pixels.permute(0, 2, 3, 1))).argmax(1, True)
     assert (expected.amax(1, True) - expected.gather(1, chosen)).max() < 0.05  # the same class, or a near-tie

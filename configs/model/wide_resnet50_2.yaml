@@ -1,0 +1,1 @@
+name: wide_resnet50_2

@@ -1,0 +1,128 @@
+"""The set-up that training and evaluation share: ranks, folder, kernels and audit."""
+
+import errno
+import hashlib
+import os
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from pathlib import Path
+
+import torch
+import torch.utils.deterministic
+from omegaconf import OmegaConf
+
+from halfstep.data.errors import WorkerDied
+from halfstep.engine.audit import audit
+from halfstep.engine.audit.auditor import Auditor
+from halfstep.engine.autotune.choose import choose
+from halfstep.engine.checkpoints.run_dir import claim_for_evaluation, claim_for_training
+from halfstep.engine.config import Config
+from halfstep.engine.loading.loaders import DataLoaders
+from halfstep.engine.runtime.allocator import keep_freed_memory
+from halfstep.engine.runtime.distributed import DistributedContext, join_world
+from halfstep.engine.runtime.errors import UserError
+from halfstep.engine.runtime.files import write_text
+from halfstep.engine.train_step import conv_plan
+from halfstep.engine.train_step.conv_plan import ConvPlan, conv_mode
+
+
+@contextmanager
+def start_job(config: Config) -> Iterator[tuple[DistributedContext, ExitStack]]:
+    """Joins the other ranks. Gives them, and a stack that holds the job's folder until the job ends."""
+    world = join_world(config.device)
+    with world.left_cleanly(), explained_failures(config, world), ExitStack() as held:
+        yield world, held
+
+
+def open_loaders(config: Config, world: DistributedContext) -> DataLoaders:
+    return DataLoaders(config.data, config.augment, config.train, config.seed, world)
+
+
+def claim_folder(config: Config, held: ExitStack) -> Path:
+    """For rank 0 to call."""
+    label = f"{config.model.name}_{config.precision.name}"
+    if config.mode == "eval":
+        return claim_for_evaluation(config.run.dir, f"{label}_eval", held)
+    choices = {"fused" if choice == "auto" else choice for choice in vars(config.ops).values()}
+    path = "apex" if "apex" in choices else choices.pop() if len(choices) == 1 else "mixed"
+    # The attempts of one `torchrun --max-restarts` share a log folder: LOGS/attempt_N/RANK/error.json.
+    logs = Path(os.environ.get("TORCHELASTIC_ERROR_FILE", "")).parents
+    launch = hashlib.sha256(f"{logs[2]} {config}".encode()).hexdigest().encode() if len(logs) > 2 else b""
+    return claim_for_training(config.run.dir, f"{label}_{path}", launch, held)
+
+
+def begin_run(folder: Path, config: Config) -> None:
+    """result.json is removed first and written last, so a folder that has one is complete."""
+    (folder / "result.json").unlink(missing_ok=True)
+    write_text(folder / "config.yaml", OmegaConf.to_yaml(OmegaConf.structured(config)))
+
+
+def tune_process(config: Config, device: torch.device) -> None:
+    """Process-wide settings, for the fused and the stock path alike."""
+    if config.deterministic:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    if config.deterministic != torch.are_deterministic_algorithms_enabled():  # the setter imports torch's compiler
+        torch.use_deterministic_algorithms(config.deterministic)
+    torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+    torch.backends.cudnn.benchmark = not config.deterministic
+    torch.backends.cudnn.allow_tf32 = config.precision.name != "fp32"
+    if device.type == "cpu":
+        keep_freed_memory()
+
+
+def choose_convs(config: Config, world: DistributedContext, images: int, sizes: Sequence[int]) -> ConvPlan | None:
+    """Times the convolutions for batches of `images` at these sizes. None where there is nothing to time.
+
+    Rank 0 chooses for all, since ranks that differed would round differently and wait for the slowest anyway.
+    """
+    device, precision = world.device, config.precision.name
+    mode = conv_mode(config.ops, precision, device)
+    if mode == "reference" or config.deterministic or precision == "fp32" or not conv_plan.has_clock(device):
+        return None
+    training = config.mode == "train" and not config.model.freeze_backbone
+    return world.on_main(lambda: choose(config.model.name, precision, device, images, sizes, training, mode == "fused"))
+
+
+def set_up_ops(
+    config: Config, world: DistributedContext, num_classes: int, images: int, sizes: Sequence[int]
+) -> tuple[ConvPlan | None, Auditor]:
+    """Tunes the process, chooses the convolutions, and prepares their audit with that of the other fused ops."""
+    tune_process(config, world.device)
+    convs = choose_convs(config, world, images, sizes)
+    return convs, make_auditor(config, world, num_classes, convs)
+
+
+def make_auditor(config: Config, world: DistributedContext, num_classes: int, convs: ConvPlan | None = None) -> Auditor:
+    check = partial(audit, config, num_classes, world.device, plan=convs)
+    return Auditor(config.audit, world, check if "fused" in vars(config.ops).values() else None)
+
+
+@contextmanager
+def explained_failures(config: Config, world: DistributedContext) -> Iterator[None]:
+    resume = "The same command and run.dir resume from the last checkpoint."
+    try:
+        yield
+    except WorkerDied as error:
+        raise UserError(f"{error}\n{resume}") from error
+    except RuntimeError as error:
+        message = str(error)
+        if isinstance(error, torch.OutOfMemoryError) or "can't allocate memory" in message:
+            raise UserError(_out_of_memory(config, world)) from error
+        if re.search(r"Connection (closed|reset) by peer|Broken pipe", message):
+            raise UserError(
+                f"rank {world.rank} lost contact with another rank, whose own log says why.\n{resume}"
+            ) from error
+        raise
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise UserError(f"cannot write to {config.run.dir}: {error.strerror}.\n{resume}") from error
+        raise
+
+
+def _out_of_memory(config: Config, world: DistributedContext) -> str:
+    share, now = config.train.batch_size // world.size, config.train.accumulate
+    more = next((parts for parts in range(now + 1, share // 2 + 1) if share % parts == 0), None)
+    fix = f"train.accumulate={more} keeps the global batch of {config.train.batch_size} in less memory."
+    return f"out of memory with {share // now} images at a time. {fix if more else 'Lower data.image_size.'}"
