@@ -37,19 +37,15 @@ def load_config(overrides: Sequence[str] = ()) -> Config:
     """The config that `train.py` would run with these overrides."""
     register_with_hydra()
     with initialize_config_module("halfstep.configs", version_base="1.3"):
-        return _typed(compose("config", list(overrides)))
+        return settle(typed(OmegaConf.to_container(compose("config", list(overrides)))))
 
 
 def job_config(settings: DictConfig) -> Config:
     """The config of the job that Hydra is running."""
-    config, hydra = _typed(settings), HydraConfig.get()
+    config, hydra = settle(typed(OmegaConf.to_container(settings))), HydraConfig.get()
     if hydra.mode == RunMode.MULTIRUN and config.run.dir:
         config.run.dir = str(Path(config.run.dir) / str(hydra.job.num))
     return config
-
-
-def _typed(settings: DictConfig) -> Config:
-    return settle(typed(OmegaConf.to_container(settings)))  # which refuses a key that `+key=value` forced in
 
 
 @contextmanager

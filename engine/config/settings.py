@@ -37,68 +37,40 @@ _POSITIVE: Rule = (lambda value: 0 < value < math.inf), "more than 0"
 _FRACTION: Rule = (lambda value: 0 <= value <= 1), "between 0 and 1"
 _EPOCH_LIST: Rule = (lambda values: all(0 < value < math.inf for value in values)), "a list of epochs, such as [30,60]"
 _EPOCH_RANGE: Rule = (lambda ends: len(ends) == 2 and 0 <= ends[0] <= ends[1] < math.inf), "two epochs, such as [23,27]"
+_BELOW_ONE: Rule = (lambda value: 0 <= value < 1), "0 or more, and less than 1"
 
-_RULES: dict[str, Rule] = {
+# Keys that share a rule stand together.
+_RULES_OF_KEYS: dict[str, Rule] = {
     **{f"{group}.name": _one_of(*options_of(group)) for group in ("model", "precision", "data")},
     **{f"ops.{op}": _one_of(*options_of("ops")) for op in OPS},
     "ops.conv": _one_of("auto", "fused", "reference"),
-    "precision.min_scale": _POSITIVE,
-    "precision.max_scale": ((lambda value: 0 < value <= 2**64), "more than 0 and at most 2^64"),
-    "precision.max_skips": _at_least(1),
-    "precision.growth_interval": _at_least(1),
-    "data.image_size": _at_least(MIN_IMAGE_SIZE),
-    "data.start_size": _at_least(MIN_IMAGE_SIZE),
-    "data.rise_epochs": _EPOCH_RANGE,
-    "recipe.rise_epochs": _EPOCH_RANGE,
-    **{f"recipe.{size}": _at_least(1) for size in ("image_size", "start_size", "eval_size", "eval_resize")},
-    "data.eval_size": _at_least(8),
-    "data.eval_resize": _at_least(8),
-    "data.workers": _at_least(0),
-    "data.holdout": ((lambda share: 0 < share < 1), "more than 0 and less than 1"),
-    "data.max_damaged": _FRACTION,
-    "data.synthetic.num_classes": _at_least(1),
-    "data.synthetic.train_images": _at_least(1),
-    "data.synthetic.val_images": _at_least(1),
-    "recipe.epochs": _at_least(1),
-    "recipe.batch_size": _at_least(1),
-    "recipe.lr": _POSITIVE,
-    "recipe.warmup_epochs": _at_least(0),
-    "recipe.milestones": _EPOCH_LIST,
-    "train.epochs": _at_least(1),
-    "train.batch_size": _at_least(1),
-    "train.accumulate": _at_least(1),
-    "train.max_steps": _at_least(1),
     "train.loss": _one_of(*LOSSES),
-    "train.label_smoothing": _FRACTION,
-    "optim.lr": _at_least(0),
-    "optim.schedule": _one_of("step", "cosine", "one_cycle"),
     "optim.name": _one_of(*OPTIMIZERS),
-    "optim.milestones": _EPOCH_LIST,
-    "optim.gamma": _FRACTION,
-    "optim.warmup_epochs": _at_least(0),
-    "optim.warmup_from": _FRACTION,
-    "optim.momentum": ((lambda value: 0 <= value < 1), "0 or more, and less than 1"),
-    "optim.weight_decay": _at_least(0),
-    "optim.norm_weight_decay": _at_least(0),
-    "optim.max_grad_norm": _POSITIVE,
-    "augment.min_area": ((lambda share: 0 < share <= 1), "more than 0 and at most 1"),
+    "optim.schedule": _one_of("step", "cosine", "one_cycle"),
     "augment.policy": _one_of("none", "trivial", "rand"),
-    "augment.erasing": _FRACTION,
-    "augment.repeats": _at_least(1),
-    "augment.mixup": _at_least(0),
-    "augment.cutmix": _at_least(0),
-    "ema.decay": ((lambda decay: 0 <= decay < 1), "0 or more, and less than 1"),
-    "ema.every_steps": _at_least(1),
-    "audit.every_steps": _at_least(1),
-    "log.every_steps": _at_least(1),
-    "profile.steps": ((lambda steps: len(steps) == 2 and 1 <= steps[0] <= steps[1]), "[FIRST,LAST], such as [20,22]"),
-    "checkpoint.every_steps": _at_least(1),
-    "checkpoint.every_minutes": _POSITIVE,
-    "run.time_limit_minutes": _POSITIVE,
     "mode": _one_of("train", "eval"),
     "device": _one_of("auto", "cuda", "cpu"),
+    "precision.min_scale recipe.lr optim.max_grad_norm checkpoint.every_minutes run.time_limit_minutes": _POSITIVE,
+    "precision.max_scale": ((lambda value: 0 < value <= 2**64), "more than 0 and at most 2^64"),
+    "precision.max_skips precision.growth_interval": _at_least(1),
+    "data.image_size data.start_size": _at_least(MIN_IMAGE_SIZE),
+    "data.eval_size data.eval_resize": _at_least(8),
+    "data.rise_epochs recipe.rise_epochs": _EPOCH_RANGE,
+    "data.holdout": ((lambda share: 0 < share < 1), "more than 0 and less than 1"),
+    "data.synthetic.num_classes data.synthetic.train_images data.synthetic.val_images": _at_least(1),
+    "data.workers augment.mixup augment.cutmix": _at_least(0),
+    "data.max_damaged train.label_smoothing optim.gamma optim.warmup_from augment.erasing": _FRACTION,
+    "recipe.image_size recipe.start_size recipe.eval_size recipe.eval_resize": _at_least(1),
+    "recipe.epochs recipe.batch_size train.epochs train.batch_size train.accumulate train.max_steps": _at_least(1),
+    "recipe.milestones optim.milestones": _EPOCH_LIST,
+    "recipe.warmup_epochs optim.warmup_epochs optim.lr optim.weight_decay optim.norm_weight_decay": _at_least(0),
+    "optim.momentum ema.decay": _BELOW_ONE,
+    "augment.min_area": ((lambda share: 0 < share <= 1), "more than 0 and at most 1"),
+    "augment.repeats ema.every_steps audit.every_steps log.every_steps checkpoint.every_steps": _at_least(1),
+    "profile.steps": ((lambda steps: len(steps) == 2 and 1 <= steps[0] <= steps[1]), "[FIRST,LAST], such as [20,22]"),
     "seed": ((lambda value: 0 <= value < 2**63), "between 0 and 2^63"),
 }
+_RULES = {key: rule for keys, rule in _RULES_OF_KEYS.items() for key in keys.split()}
 
 
 def flatten(config: Config | dict[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -119,7 +91,7 @@ def settings_of(config: Config | dict[str, Any]) -> dict[str, Any]:
 
 
 def typed(settings: Any) -> Config:
-    """From nested dicts. An unknown key is refused, and a key that is newer than they are gets its default."""
+    """From nested dicts. An unknown key is refused, even from `+key=value`, and a missing one gets its default."""
     config = OmegaConf.to_object(OmegaConf.merge(Config, settings))
     assert isinstance(config, Config)
     return config

@@ -11,7 +11,7 @@ from halfstep.data.batches import Batch, SyntheticImages
 from halfstep.data.sampler import Request
 from halfstep.engine.config import Config
 from halfstep.engine.evaluation.output import report
-from halfstep.engine.evaluation.predictions import Predictions, predict_all
+from halfstep.engine.evaluation.predictions import predict_all
 from halfstep.engine.evaluation.settings import follow_weights, given_keys
 from halfstep.engine.evaluation.validation_set import open_validation_set
 from halfstep.engine.job import begin_run, claim_folder, set_up_ops, start_job
@@ -54,7 +54,9 @@ def evaluate(config: Config, overrides: Sequence[str]) -> dict[str, Any]:
         model.use_kernels(ops.conv_tiles(model, preprocessing.size))
         workers, graph = worker_count(config.data, world), config.cuda_graph
         predictions = predict_all(model, ops, data, world, batch_size=images, workers=workers, cuda_graph=graph)
-        result = _scores(predictions) | {
+        result = {
+            **predictions.score.fields(),
+            "damaged_val_images": len(predictions.damaged),
             "num_classes": weights.num_classes,
             "weights": weights.source,
             "model": weights.architecture,
@@ -83,16 +85,3 @@ def _noise(num_classes: int, size: int, device: torch.device) -> Batch:
     """For the audit, since a validation set may be too small for it, or of one class."""
     noise = SyntheticImages(_AUDIT_IMAGES, num_classes, size)
     return Transfer(device)(noise.load(Request(list(range(_AUDIT_IMAGES)), [])).batch)
-
-
-def _scores(predictions: Predictions) -> dict[str, Any]:
-    score = predictions.score
-    return {
-        "top1": score.top1,
-        "top5": score.top5,
-        "loss": score.loss,
-        "correct1": score.correct1,
-        "correct5": score.correct5,
-        "val_images": score.images,
-        "damaged_val_images": len(predictions.damaged),
-    }

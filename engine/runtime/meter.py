@@ -24,6 +24,11 @@ class Score:
     def top5(self) -> float:
         return 100 * self.correct5 / self.images
 
+    def fields(self) -> dict[str, float]:
+        """As result.json has them."""
+        counts = {"correct1": self.correct1, "correct5": self.correct5, "val_images": self.images}
+        return {"top1": self.top1, "top5": self.top5, "loss": self.loss, **counts}
+
     def scalars(self, prefix: str) -> dict[str, float]:
         return {f"{prefix}/loss": self.loss, f"{prefix}/top1": self.top1, f"{prefix}/top5": self.top5}
 

@@ -11,16 +11,11 @@ def result_of(trainer: Trainer) -> dict[str, Any]:
     assert state.val
     assert state.best
     return {
-        "top1": state.val.top1,
-        "top5": state.val.top5,
-        "loss": state.val.loss,
-        "correct1": state.val.correct1,
-        "correct5": state.val.correct5,
+        **state.val.fields(),
         "ema_top1": state.val_ema and state.val_ema.top1,
         "ema_top5": state.val_ema and state.val_ema.top5,
         "best_top1": state.best.top1,
         "train_images": len(loaders.data.train),
-        "val_images": state.val.images,
         "damaged_train_images": len(loaders.train_damage.known),
         "damaged_val_images": len(loaders.val_damage.known),
         "num_classes": len(loaders.data.classes),

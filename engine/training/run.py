@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from halfstep.engine.checkpoints import checkpoint
+from halfstep.engine.checkpoints.checkpoint import Saver
 from halfstep.engine.checkpoints.resume import check_resumable
 from halfstep.engine.checkpoints.run_state import RunState, restore
-from halfstep.engine.checkpoints.saver import Saver
 from halfstep.engine.config import Config
 from halfstep.engine.config.recipe import describe_rate
 from halfstep.engine.config.schedule import Schedule, rising_sizes
@@ -85,14 +85,10 @@ def supervision(
     config: Config, loaders: DataLoaders, reporter: Reporter, folder: Path
 ) -> tuple[Monitor, Saver, Profiled]:
     """What logs, saves and traces the steps."""
-    world, stopwatch = loaders.world, Stopwatch(config.train.batch_size)
-    return (
-        Monitor(
-            loaders, reporter, stopwatch, config.log.every_steps, config.precision.max_skips, config.data.max_damaged
-        ),
-        Saver(folder / "checkpoints", config.checkpoint, world),
-        partial(profiled, config=config.profile, world=world, folder=folder),
-    )
+    limits = config.log.every_steps, config.precision.max_skips, config.data.max_damaged
+    monitor = Monitor(loaders, reporter, Stopwatch(config.train.batch_size), *limits)
+    saver = Saver(folder / "checkpoints", config.checkpoint, loaders.world)
+    return monitor, saver, partial(profiled, config=config.profile, world=loaders.world, folder=folder)
 
 
 def _train_and_report(trainer: Trainer, last_step: int, folder: Path) -> dict[str, Any] | None:

@@ -8,8 +8,8 @@ from functools import partial
 
 from halfstep.data.batches import Batch
 from halfstep.engine.audit.auditor import Auditor
+from halfstep.engine.checkpoints.checkpoint import Saver
 from halfstep.engine.checkpoints.run_state import RunState, snapshot
-from halfstep.engine.checkpoints.saver import Saver
 from halfstep.engine.config.schedule import Schedule
 from halfstep.engine.loading.loaders import DataLoaders
 from halfstep.engine.runtime.errors import UserError

@@ -4,14 +4,12 @@ import argparse
 from dataclasses import dataclass
 from typing import Any
 
-from rich import box
 from rich.console import Console
-from rich.table import Table
 from rich.text import Text
 
 from halfstep.engine.job import choose_convs, tune_process
 from halfstep.engine.runtime.distributed import join_world
-from halfstep.scripts.bench.report import describe_environment, print_environment, write_json
+from halfstep.scripts.bench.report import describe_environment, print_environment, table_of, write_json
 from halfstep.scripts.bench.workload import Workload, default_batch_size
 from halfstep.scripts.options import at_least, bench_parser
 from halfstep.scripts.processes import SKIPPED_EXIT_CODE
@@ -30,9 +28,7 @@ class Result:
 
 
 def print_result(result: Result, console: Console) -> None:
-    table = Table("", box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
-    for heading in ("reference", "fused", "tiles", "layers fused"):
-        table.add_column(heading, justify="right")
+    table = table_of("reference", "fused", "tiles", "layers fused")
     for row in result.shapes:
         times = [f"{row[key]:.3f}" if row[key] else "dropped" for key in ("reference_ms", "fused_ms")]
         table.add_row(row["shape"], *times, row["tiles"], f"{len(row['fused_layers'])} of {row['layers']}")

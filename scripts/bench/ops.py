@@ -7,9 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 import torch
-from rich import box
 from rich.console import Console
-from rich.table import Table
 from rich.text import Text
 
 from halfstep.engine.config import registry
@@ -18,7 +16,7 @@ from halfstep.engine.runtime.precision import DTYPES
 from halfstep.ops.backend import backend_of
 from halfstep.scripts.bench import layer_cases, op_cases
 from halfstep.scripts.bench.op_cases import COMPILED, COPY, OURS, STOCK, Case
-from halfstep.scripts.bench.report import describe_environment, format_seconds, print_environment, write_json
+from halfstep.scripts.bench.report import describe_environment, format_seconds, print_environment, table_of, write_json
 from halfstep.scripts.bench.timing import Mode, Timing, Untimed, modes_of, time_interleaved
 from halfstep.scripts.bench.workload import default_batch_size
 from halfstep.scripts.options import at_least, bench_parser
@@ -126,11 +124,8 @@ def compare(
 
 def print_result(result: Result, device: torch.device, console: Console) -> None:
     on_gpu = device.type == "cuda"
-    table = Table("", box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
-    for heading in ("median", "spread", "our lead", "H100 target" if on_gpu else "target"):
-        table.add_column(heading, justify="right")
-    if any(row.bytes_per_second for row in result.rows):
-        table.add_column("GB/s", justify="right")
+    bandwidth = ["GB/s"] * any(row.bytes_per_second for row in result.rows)
+    table = table_of("median", "spread", "our lead", "H100 target" if on_gpu else "target", *bandwidth)
 
     footnotes = []
     for mode, rows in itertools.groupby(result.rows, lambda row: row.mode):

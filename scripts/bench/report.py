@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from rich import box
 from rich.console import Console
-from rich.table import Table
+from rich.table import Column, Table
 from rich.text import Text
 
 _PACKAGES = ("halfstep", "torchvision", "triton", "apex", "liger-kernel")
@@ -47,6 +48,12 @@ def print_environment(environment: dict[str, str], console: Console) -> None:
     for name, value in environment.items():
         table.add_row(Text(name, style="bold"), Text(value))
     console.print(table)
+
+
+def table_of(*headings: str, **options: Any) -> Table:
+    """A column of labels, then one of figures for each heading."""
+    columns = (Column(heading, justify="right") for heading in headings)
+    return Table("", *columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, **options)
 
 
 def format_seconds(seconds: float) -> str:

@@ -3,12 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from rich import box
 from rich.console import Console
-from rich.table import Table
 from rich.text import Text
 
 from halfstep.engine.runtime.distributed import DistributedContext
+from halfstep.scripts.bench.report import table_of
 from halfstep.scripts.bench.step_heats import Outcome
 from halfstep.scripts.bench.step_rows import ABLATIONS, OURS, RIVALS, ROWS
 from halfstep.scripts.bench.timing import Timing, Untimed
@@ -50,11 +49,9 @@ def describe_method(rounds: int, world: DistributedContext) -> str:
 
 
 def _print_table(title: str, rows: Sequence[str], result: Result, world: DistributedContext, console: Console) -> None:
-    table = Table("", box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     comparison = ["one rank", "scaling"] if world.size > 1 else ["our lead"]
     memory = ["reserved\nGiB", "allocated\nGiB"] if world.device.type == "cuda" else ["resident\nGiB"]
-    for heading in ("images/s", "spread", *comparison, *memory):
-        table.add_column(heading, justify="right")
+    table = table_of("images/s", "spread", *comparison, *memory, collapse_padding=True)
 
     footnotes = []
     for row in rows:

@@ -6,14 +6,12 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 import torch
-from rich import box
 from rich.console import Console
-from rich.table import Table
 from rich.text import Text
 
 from halfstep.engine.runtime.errors import UserError
 from halfstep.engine.runtime.precision import DTYPES
-from halfstep.scripts.bench.report import describe_environment, write_json
+from halfstep.scripts.bench.report import describe_environment, table_of, write_json
 from halfstep.scripts.bench.traffic_counter import CATEGORIES, LAYERS, Traffic, count_step
 from halfstep.scripts.bench.workload import Workload
 from halfstep.scripts.options import at_least, bench_parser
@@ -35,10 +33,7 @@ class Result:
 
 
 def print_result(result: Result, console: Console) -> None:
-    table = Table("", box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
-    for heading in ("MB", "launches"):
-        for path in result.paths:
-            table.add_column(f"{heading}\n{path}", justify="right")
+    table = table_of(*(f"{heading}\n{path}" for heading in ("MB", "launches") for path in result.paths))
 
     def add_row(label: str, categories: Iterable[str], style: str | None = None) -> None:
         costs = [traffic.total(categories) for traffic in result.paths.values()]

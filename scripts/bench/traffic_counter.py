@@ -31,16 +31,8 @@ INPUT, OPTIMIZER, REST = "input", "optimizer", "casts, classifier, loss"
 CATEGORIES = (*LAYERS, INPUT, OPTIMIZER, REST)
 
 _ALLOCATIONS = ("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "_unsafe_view")
-_IGNORE_FIRST_ARGUMENT = (
-    "copy_",
-    "_foreach_copy_",
-    "fill_",
-    "zero_",
-    "new_full",
-    "new_zeros",
-    "ones_like",
-    "zeros_like",
-)
+_OVERWRITES = ("copy_", "_foreach_copy_", "fill_", "zero_")
+_IGNORE_FIRST_ARGUMENT = (*_OVERWRITES, "new_full", "new_zeros", "ones_like", "zeros_like")
 # These reduce over the batch before they can write anything, so they read their leading arguments a second time.
 _READ_TWICE = {"native_batch_norm": 1, "native_batch_norm_backward": 2}
 

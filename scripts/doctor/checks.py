@@ -7,8 +7,7 @@ import json
 import os
 import sys
 import tempfile
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -22,6 +21,7 @@ from halfstep.data.batches import Batch
 from halfstep.engine.audit import audit
 from halfstep.engine.checkpoints import checkpoint
 from halfstep.engine.job import tune_process
+from halfstep.engine.runtime.capture import recorder_for
 from halfstep.engine.runtime.distributed import DistributedContext, connect, join_world
 from halfstep.engine.runtime.errors import UserError
 from halfstep.engine.runtime.transfer import Transfer
@@ -96,7 +96,7 @@ def check_no_sync(device: torch.device) -> str:
     for graphed in (False, True):
         stepper = _stepper(DistributedContext(device), FUSED, f"cuda_graph={graphed}")
         stepper.step([transfer(batch)], 0.001)  # the first step builds kernels and captures
-        with _waiting_forbidden(device):
+        with recorder_for(device).rehearsal():  # in which waiting for a GPU raises
             for lr in (0.002, 0.003):
                 stepper.step([transfer(batch)], lr)
     if device.type == "cuda":
@@ -230,17 +230,6 @@ def _compare_routes(world: DistributedContext) -> None:
         if not torch.equal(highest, changes[-1]):
             raise CheckFailure(f"the ranks' weights have drifted apart with cuda_graph={graphed}")
     _require_close(changes[1], changes[0], REPLAY_TOLERANCE, "the graphed route and DDP")
-
-
-@contextmanager
-def _waiting_forbidden(device: torch.device) -> Iterator[None]:
-    if device.type == "cuda":
-        torch.cuda.set_sync_debug_mode("error")
-    try:
-        yield
-    finally:
-        if device.type == "cuda":
-            torch.cuda.set_sync_debug_mode("default")
 
 
 def main(name: str, device_type: str) -> int:
