@@ -3,6 +3,7 @@
 import os
 import pty
 import shutil
+import site
 import subprocess
 import sys
 import time
@@ -97,7 +98,19 @@ def test_three_ranks_on_two_nodes_train_like_one_that_accumulates(tiny, tmp_path
             torch.testing.assert_close(ranks[name], alone[name], rtol=1e-4, atol=1e-5)
 
 
-def test_the_wheel_installs_one_name_and_trains_elsewhere(tmp_path):
+IMPORT_EVERYTHING = """
+import importlib, sys
+import data, models
+for name in sys.argv[1:]:
+    importlib.import_module(name)
+import data, models
+assert (data.MINE, models.MINE) == (1, 1)
+files = [each.__file__ for each in {*sys.modules.values()} if "site/halfstep/" in str(vars(each).get("__file__"))]
+print(len(files), len({*files}))
+"""
+
+
+def test_every_module_of_the_wheel_imports_once_and_the_demo_trains_beside_the_users_own(tmp_path):
     leftovers = shutil.ignore_patterns(".*", "build", "runs", "*.egg-info", "__pycache__")
     source = shutil.copytree(ROOT, tmp_path / "source", ignore=leftovers)
     finish(start("-m", "build", "--wheel", "--no-isolation", "--outdir", tmp_path, source))
@@ -108,14 +121,22 @@ def test_the_wheel_installs_one_name_and_trains_elsewhere(tmp_path):
     assert {name.split("/")[0] for name in packed if ".dist-info" not in name} == {"halfstep"}
 
     finish(start("-m", "pip", "install", "--no-deps", "--no-index", "--target", tmp_path / "site", wheel))
-    installed = {"env": {"PYTHONPATH": str(tmp_path / "site")}, "cwd": tmp_path}
-    finish(
-        start(
-            tmp_path / "site" / "bin" / "halfstep", "model=resnet18", "train.max_steps=1", "run.dir=demo", **installed
-        )
+    (home := tmp_path / "home" / "models").mkdir(parents=True)
+    for own in (home / "__init__.py", home.with_name("data.py"), home.with_name("train.py")):
+        own.write_text("MINE = 1")
+    installed = {"env": {"PYTHONPATH": str(tmp_path / "site")}, "cwd": home.parent}
+    modules = [name[:-3].removesuffix("/__init__").replace("/", ".") for name in sorted(packed) if name.endswith(".py")]
+    assert finish(start("-c", IMPORT_EVERYTHING, *modules, **installed)).stdout.split() == [str(len(modules))] * 2
+    installed["env"]["PYTHONPATH"] += f":{home.parent}"  # as `python -m halfstep` has it
+    demo = ["model=resnet18", "train.max_steps=1", "run.dir=demo"]
+    finish(start(tmp_path / "site" / "bin" / "halfstep", *demo, **installed))
+    assert result_of(home.with_name("demo"))["num_classes"] == 10
+
+
+@pytest.mark.parametrize("command", ["train.py", ".", "-m halfstep"])
+def test_a_checkout_runs_without_being_installed(command):
+    # -S leaves out the hook of an editable install.
+    libraries = {"PYTHONPATH": os.pathsep.join(site.getsitepackages())}
+    assert (
+        "ops: apex, fused, reference" in finish(start("-S", *command.split(), "--help", cwd=ROOT, env=libraries)).stdout
     )
-    assert result_of(tmp_path / "demo")["num_classes"] == 10
-    imported = finish(
-        start("-c", "from halfstep import ops; print(ops.FusedSGD.__module__, ops.__file__)", **installed)
-    )
-    assert imported.stdout.split() == ["halfstep.ops.sgd", str(tmp_path / "site/halfstep/ops/__init__.py")]

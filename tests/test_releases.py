@@ -1,4 +1,4 @@
-"""What a release stored still opens. Each release is taken from git, and writes its own files."""
+"""What a release stored still opens, and what it offered still works. Each release is taken from git."""
 
 import io
 import subprocess
@@ -14,14 +14,41 @@ from tests.support.runs import ROOT, checkpoint_of, finish, result_of, start, ti
 RELEASES = ["9e5a3db"]
 
 
-@pytest.fixture(params=RELEASES)
-def release(request, tmp_path):
+# The release's own two jobs are programs written against it. Here they drive today's parts through their old names.
+OLD_PROGRAM = """
+import runpy, sys, torch
+import ops.accuracy, ops, data.errors, halfstep.ops, halfstep.data.errors
+from engine.cli import load_config
+from halfstep.engine.world import World
+from engine.step import Learner
+from engine.stepper import Stepper
+
+assert (ops, data.errors, callable(ops.accuracy)) == (halfstep.ops, halfstep.data.errors, True)
+release, folder, *settings = sys.argv[1:]
+run = runpy.run_path(f"{release}/engine/run.py")["run"]
+run(load_config([*settings, "recipe=v2", "audit.every_steps=2", "train.max_steps=2", f"run.dir={folder}/first"]))
+weights = f"model.weights={folder}/first"
+run(load_config([*settings, weights, "train.max_steps=1", f"run.dir={folder}/second"]))
+
+evaluation = {"__package__": "engine.evaluation", "__name__": "released"}
+exec(open(f"{release}/engine/evaluation/run.py").read(), evaluation)
+overrides = ["mode=eval", weights, f"run.dir={folder}/eval"]
+evaluation["evaluate"](load_config(overrides), overrides)
+
+learner = Learner(load_config(settings), 3, World(torch.device("cpu")))
+assert Stepper(learner=learner).learner is learner
+"""
+
+
+@pytest.fixture(params=RELEASES, scope="module")
+def release(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("release")
     archive = subprocess.run(["git", "archive", request.param], cwd=ROOT, capture_output=True)
     if archive.returncode:
         pytest.skip("needs the project's history")
     with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
-        files.extractall(tmp_path / "release", filter="data")
-    return tmp_path / "release"
+        files.extractall(folder, filter="data")
+    return folder
 
 
 def test_a_released_run_evaluates_and_resumes_as_it_would_have(release, photos, tmp_path):
@@ -44,3 +71,22 @@ def test_a_released_run_evaluates_and_resumes_as_it_would_have(release, photos, 
         torch.set_num_threads(threads)
     torch.testing.assert_close(checkpoint_of(stopped)["model"], checkpoint_of(whole)["model"], rtol=0, atol=0)
     assert [setup["backends"] for setup in resumed["setups"]] == [resumed["backends"]]
+
+
+def test_every_released_name_and_signature_is_still_there(release):
+    *faults, count = finish(start("-m", "tests.support.released_names", release, cwd=ROOT)).stdout.splitlines()
+    assert faults == []
+    assert int(count.split()[1]) > 150
+
+
+def test_a_program_written_against_the_release_runs(release, photos, tmp_path):
+    finish(start("-c", OLD_PROGRAM, release, tmp_path, *tiny_run(photos, "")[:-1], cwd=ROOT))
+    first, second, scored = (result_of(tmp_path / name) for name in ("first", "second", "eval"))
+    assert (first["steps"], first["audit"], second["steps"], scored["loss"]) == (2, "passed", 1, first["loss"])
+
+
+@pytest.mark.sweep
+def test_released_shards_train(release, photos, tmp_path):
+    finish(start(release, "pack", photos, tmp_path / "shards", cwd=release))
+    result = train(*tiny_run(tmp_path / "shards", tmp_path / "run"), "train.max_steps=1")
+    assert (result["train_images"], result["val_images"], result["damaged_val_images"]) == (48, 13, 0)

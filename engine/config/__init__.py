@@ -81,10 +81,10 @@ class TrainConfig:
     batch_size: int = II("recipe.batch_size")
     accumulate: int = 1
     max_steps: int | None = None
-    loss: str = "cross_entropy"
     label_smoothing: float = 0.0
     sync_batch_norm: bool = False
     compress_gradients: bool = False
+    loss: str = "cross_entropy"
 
 
 @dataclass

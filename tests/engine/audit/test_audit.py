@@ -16,6 +16,16 @@ from tests.support.runs import checkpoint_of, events_of, train
 
 pytestmark = pytest.mark.usefixtures("small_resnet")
 
+_OF_A_NORM = {"output", "evaluation output", "running mean", "running variance", "input gradient"}
+QUANTITIES = {
+    "loss": {"value", "gradient"},
+    "accuracy": {"top-1 and top-5 counts"},
+    "optimizer": {"weight", "momentum"},
+    "input": {"output"},
+    "norm": {*_OF_A_NORM, "weight gradient", "bias gradient", "residual gradient", "pooled output", "pooled gradient"},
+    "conv": {*_OF_A_NORM, "norm weight gradient", "norm bias gradient"},
+}
+
 
 def run_audit(*overrides, device="cpu", seed=0, classes=1000, images=16):
     settings = ["data=synthetic", "model=resnet18", "model.zero_init_residual=true", "train.label_smoothing=0.1"]
@@ -33,7 +43,11 @@ def test_the_unbroken_ops_pass(device, seed):
     report = run_audit(f"precision={precision}", *variant, device=device, seed=seed, classes=(1000, 5)[seed % 5 == 4])
     assert report.unproven == []
     assert set(report.worst()) == set(OPS)
-    assert max(finding.load for finding in report.findings) <= 1
+    assert report.fallbacks == {}
+    checked = {op: {each.quantity for each in report.findings if each.op == op} for op in OPS}
+    assert {op: expected - checked[op] for op, expected in QUANTITIES.items() if expected - checked[op]} == {}
+    # Rounded results must show an error, or the op would have been compared with itself.
+    assert all(worst.error > 0 for op, worst in report.worst().items() if op != "accuracy")
 
 
 def test_an_audit_leaves_no_weights_in_memory():

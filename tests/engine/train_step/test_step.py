@@ -21,7 +21,12 @@ def test_a_fused_step_makes_no_host_read(launches, setting):
     train_step = make_train_step(setting, "train.accumulate=2", "optim.max_grad_norm=1", device="meta")
     for lr in (0.1, 0.2):
         train_step.step([random_batch("meta")] * 2, lr, ema_rate=lr)
-    assert launches is None or len(launches) >= 10
+    if launches is None:
+        assert set(train_step.ops.backends().values()) == {"portable", "reference"}
+    else:  # an op that had quietly left its kernels would prove nothing about them
+        launched = {launch.kernel.fn.__module__.rpartition(".")[2] for launch in launches}
+        assert launched >= {"images", "batch_norm", "max_pool", "cross_entropy", "sgd"}
+    assert all(train_step.updater.optimizer.state.get(weight) for weight in train_step.model.parameters())
 
 
 @pytest.mark.parametrize("precision", ["fp16", "bf16"])

@@ -131,11 +131,24 @@ def test_a_run_killed_at_random_ends_bit_for_bit(tiny, capsys, monkeypatch, rank
     assert f"{kills} kills" in capsys.readouterr().out
 
 
-def test_the_soak_reports_each_part_of_a_run(tiny, capsys):
+LEAK = """
+    from halfstep.engine.train_step.step import TrainStep
+    leaked, update = [], TrainStep.update
+    TrainStep.update = lambda self: (leaked.extend([b"x" * 2**24, open(sys.executable, "rb")]), update(self))
+"""
+
+
+def test_the_soak_shows_a_leak_of_memory_and_of_files(tiny, tmp_path, capsys):
+    with (tmp_path / "site" / "sitecustomize.py").open("a") as file:
+        file.write(LEAK)
     settings = [each for each in tiny if not each.startswith("run.dir")]
-    assert bench(["soak", "--steps=20", *settings, "train.epochs=5"]) == 0
-    rows = [line.split() for line in capsys.readouterr().out.splitlines() if "–" in line]
-    assert [row[0] for row in rows] == ["1–4", "5–8", "9–12", "13–16", "17–20"]
+    assert bench(["soak", "--steps=40", *settings, "train.epochs=10"]) == 0
+    rows = [line.replace(",", "").split() for line in capsys.readouterr().out.splitlines() if "–" in line]
+    assert [row[0] for row in rows] == ["1–8", "9–16", "17–24", "25–32", "33–40"]
+    # A step leaks 16 MiB and one file. The sampler may lag, and so the middles of two parts are about 24 steps apart.
+    memory, files = (int(rows[3][column]) - int(rows[0][column]) for column in (1, 2))
+    assert memory > 16 * 12
+    assert files >= 12
 
 
 @pytest.mark.parametrize(
