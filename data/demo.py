@@ -2,13 +2,13 @@
 
 import itertools
 import math
-import tempfile
 from pathlib import Path
 
 import numpy as np
 from PIL import Image
 
 from halfstep.data.errors import DataError
+from halfstep.data.files import create_folder
 
 _COLOURS = {
     "blue": (50, 80, 220),
@@ -25,14 +25,8 @@ _SIZE = 96
 def demo_folder(cache: Path) -> Path:
     """The demo's folder inside `cache`, drawn on first use."""
     folder = cache / "demo-1"
-    if folder.is_dir():
-        return folder
     try:
-        cache.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=cache) as scratch:
-            draft = Path(scratch) / folder.name
-            _draw_all(draft)
-            draft.rename(folder)  # it appears whole or not at all
+        create_folder(folder, _draw_all)
     except OSError as error:
         if not folder.is_dir():  # otherwise another process drew the same pictures first
             raise DataError(

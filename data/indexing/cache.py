@@ -12,6 +12,7 @@ from filelock import FileLock
 from rich.console import Console
 from rich.progress import Progress
 
+from halfstep.data.files import atomic_write
 from halfstep.data.indexing.listing import Listing, Source
 from halfstep.data.indexing.survey import Survey, stamp
 from halfstep.data.strings import Strings
@@ -66,17 +67,13 @@ def _write(path: Path, listing: Listing, stamps: dict[str, list[int]]) -> None:
         "hints": listing.hints,
         "remark": listing.remark,
     }
-    draft = path.with_suffix(".partial")
-    try:
-        with draft.open("wb") as file:
-            np.savez(
-                file,
-                facts=np.frombuffer(json.dumps(facts).encode(), np.uint8),
-                names=listing.names.text,
-                name_bounds=listing.names.bounds,
-                places=listing.places,
-                codes=listing.codes,
-            )
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+    # Where there are no locks, ranks may write at once. A mix of their bytes fails the checksums and is rebuilt.
+    with atomic_write(path) as file:
+        np.savez(
+            file,
+            facts=np.frombuffer(json.dumps(facts).encode(), np.uint8),
+            names=listing.names.text,
+            name_bounds=listing.names.bounds,
+            places=listing.places,
+            codes=listing.codes,
+        )

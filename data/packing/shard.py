@@ -5,7 +5,7 @@ import json
 import os
 import tarfile
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import BinaryIO
@@ -14,6 +14,7 @@ import numpy as np
 
 from halfstep.data.decode import BadImage
 from halfstep.data.errors import DataError
+from halfstep.data.files import atomic_write
 from halfstep.data.index import Split
 from halfstep.data.layouts.packed import UNFINISHED
 from halfstep.data.layouts.parquet import read_images
@@ -89,15 +90,9 @@ def stored_size(split: Split) -> int:
     return size
 
 
-@contextmanager
-def replacing(path: Path, scratch: Path) -> Iterator[BinaryIO]:
-    """`path` appears whole or not at all, even if the power fails."""
-    draft = scratch / f"{path.name}.partial"
-    with draft.open("wb") as file:
-        yield file
-        file.flush()
-        os.fsync(file.fileno())
-    draft.replace(path)
+def replacing(path: Path, scratch: Path) -> AbstractContextManager[BinaryIO]:
+    """An atomic write. Every release gives the draft this name, so resuming a pack overwrites any that was left."""
+    return atomic_write(path, draft=scratch / f"{path.name}.partial")
 
 
 def _images(content: Split) -> Iterator[bytes]:

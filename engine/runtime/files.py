@@ -2,43 +2,23 @@
 
 import json
 import math
-import os
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from halfstep.data import files
 from halfstep.engine.runtime.errors import UserError
 
 
 @contextmanager
 def atomic_write(path: Path, *, keep_as: Path | None = None) -> Iterator[BinaryIO]:
     """The old file is renamed to `keep_as`, if that is given, once the new one is safely on disk."""
-    draft = path.with_name(f".{path.name}.partial")
     try:
-        with draft.open("wb") as file:
+        with files.atomic_write(path, keep_as=keep_as) as file:
             yield file
-            file.flush()
-            os.fsync(file.fileno())
-        if keep_as and path.exists():
-            path.replace(keep_as)
-        draft.replace(path)
-        _sync_folder(path.parent)
     except OSError as error:
         raise UserError(f"cannot write {path}: {error.strerror}. Any earlier copy is unchanged.") from error
-    finally:
-        with suppress(OSError):
-            draft.unlink()
-
-
-def _sync_folder(folder: Path) -> None:
-    """Makes a rename survive a power cut, on the file systems that can."""
-    with suppress(OSError):
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
 
 
 def write_text(path: Path, text: str) -> None:

@@ -4,6 +4,7 @@ import shutil
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import Mock
 
 import pytest
 
@@ -86,8 +87,7 @@ def test_a_cache_that_cannot_be_written_stops_nothing(index_of, scans, tmp_path)
     assert contents(index_of(FOLDERS), "val") == EXPECTED["val"]
 
 
-def test_of_many_ranks_one_builds_the_index(index_of, scans, tmp_path):
-    write(tmp_path / "set", FOLDERS)
+def fingerprints_of_four_ranks(index_of):
     together = threading.Barrier(4)
 
     def rank(_):
@@ -95,8 +95,20 @@ def test_of_many_ranks_one_builds_the_index(index_of, scans, tmp_path):
         return index_of({}).train.fingerprint
 
     with ThreadPoolExecutor(4) as ranks:
-        assert len(set(ranks.map(rank, range(4)))) == 1
+        return set(ranks.map(rank, range(4)))
+
+
+def test_of_many_ranks_one_builds_the_index(index_of, scans, tmp_path):
+    write(tmp_path / "set", FOLDERS)
+    assert len(fingerprints_of_four_ranks(index_of)) == 1
     assert len(scans) == 2
+
+
+def test_ranks_agree_on_a_file_system_without_locks(index_of, scans, tmp_path, monkeypatch):
+    monkeypatch.setattr("halfstep.data.indexing.cache.FileLock", Mock(side_effect=NotImplementedError))
+    write(tmp_path / "set", FOLDERS)
+    assert fingerprints_of_four_ranks(index_of) == {index_of({}).train.fingerprint}
+    assert [file.suffix for file in tmp_path.glob("cache/index/*")] == [".npz", ".npz"]
 
 
 def test_the_fingerprint_follows_names_and_labels_and_not_the_mount(index_of, tmp_path):

@@ -83,6 +83,13 @@ def test_an_interrupted_pack_goes_on_in_parallel_to_the_same_bytes(index_of, pac
     assert "packed already" in capsys.readouterr().out
 
 
+def test_resuming_overwrites_the_draft_of_a_killed_pack(index_of, packed):
+    write(packed, {".packing/train-00000.tar.partial": "cut short"})
+    with pytest.raises(KeyboardInterrupt):
+        pack(index_of(FOLDERS), packed, report=stop_after(15))
+    assert not list(packed.rglob("*.partial"))
+
+
 def test_a_folder_that_is_in_use_is_refused(index_of, packed, tmp_path):
     index = index_of(FOLDERS)
     with pytest.raises(DataError, match="not empty"):
