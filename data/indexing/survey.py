@@ -62,3 +62,28 @@ def list_folder(folder: str | Path) -> tuple[list[str], list[str]]:
                 is_folder = entry.is_dir(follow_symlinks=not is_image(entry.name))
                 (folders if is_folder else files).append(entry.name)
     return sorted(folders), sorted(files)
+
+
+def walk(top: Path, *, once: bool = False, survey: Survey | None = None) -> Iterator[tuple[Path, list[str]]]:
+    """Each folder with the names of its files, depth first. Links are followed, except those that lead back up.
+
+    With `once`, folders are known by their real paths, and one that several links lead to is visited only once.
+    """
+    identify = Path.resolve if once else _inode
+    waiting = [(top, set(map(identify, (top.resolve() if once else top).parents)))]
+    while waiting:
+        folder, seen = waiting.pop()
+        if (identity := identify(folder)) in seen:
+            continue
+        seen = seen if once else seen.copy()  # a copy holds only the folders above
+        seen.add(identity)
+        if survey:
+            survey.watch(folder)
+        folders, files = list_folder(folder)
+        yield folder, files
+        waiting += [(folder / name, seen) for name in reversed(folders)]
+
+
+def _inode(folder: Path) -> tuple[int, int]:
+    status = folder.stat()
+    return status.st_dev, status.st_ino

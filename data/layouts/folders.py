@@ -1,6 +1,5 @@
 """A folder for each class, with images at any depth."""
 
-import os
 import re
 from collections import Counter
 from collections.abc import Iterator
@@ -11,11 +10,10 @@ from typing import Self
 from halfstep.data.errors import DataError
 from halfstep.data.indexing.listing import Listing, Sample, Source
 from halfstep.data.indexing.names import SYNSET, is_image, some_of
-from halfstep.data.indexing.survey import Survey, list_folder
+from halfstep.data.indexing.survey import Survey, list_folder, walk
 from halfstep.data.layouts.packed import is_pack
 from halfstep.data.layouts.tree import Tree
 
-_Identity = tuple[int, int]
 _SUFFIX = re.compile(r"\.[A-Za-z0-9]{1,8}\Z")
 _NOT_WORTH_MENTION = ("/Thumbs.db", "/desktop.ini")
 
@@ -66,20 +64,6 @@ def find(tree: Tree, split: str) -> Source | None:
 
 def files_under(folder: Path, survey: Survey) -> Iterator[str]:
     """Paths from the root. Links are followed, except those that lead back up."""
-    above = frozenset(_identity(parent.stat()) for parent in folder.parents)
-    return _walk(folder, above, survey)
-
-
-def _walk(folder: Path, above: frozenset[_Identity], survey: Survey) -> Iterator[str]:
-    if (identity := _identity(folder.stat())) in above:
-        return
-    survey.watch(folder)
-    folders, files = list_folder(folder)
-    prefix = survey.relative(folder)
-    yield from (f"{prefix}/{name}" for name in files)
-    for name in folders:
-        yield from _walk(folder / name, above | {identity}, survey)
-
-
-def _identity(status: os.stat_result) -> _Identity:
-    return status.st_dev, status.st_ino
+    for inner, files in walk(folder, survey=survey):
+        prefix = survey.relative(inner)
+        yield from (f"{prefix}/{name}" for name in files)

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from halfstep.data.errors import DataError
+from halfstep.data.indexing.survey import walk
 from halfstep.data.layouts import open_index
 from halfstep.data.packing.pack import pack
 from halfstep.engine.config.cli import load_config
@@ -142,6 +143,16 @@ def test_nested_and_linked_folders_are_followed_but_not_in_circles(index_of, tmp
     (root / "train/everything").symlink_to(root)
     expected = [("cat", b"c1"), ("cat", b"c4"), ("dog", b"d2"), ("dog", b"f5"), ("fox", b"f5")]
     assert contents(index_of({}), "train") == expected
+
+
+@pytest.mark.parametrize(
+    ("once", "expected"), [(False, [".", "a", "a/deep", "b", "b/deep"]), (True, [".", "a", "a/deep"])]
+)
+def test_a_folder_with_two_names_is_walked_twice_unless_asked(once, expected, tmp_path):
+    top = write(tmp_path / "top", {"a/deep/1.jpg": ""})
+    (top / "b").symlink_to(top / "a")
+    (top / "a/up").symlink_to(tmp_path)
+    assert [str(folder.relative_to(top)) for folder, _ in walk(top, once=once)] == expected
 
 
 def test_a_class_whose_link_is_broken_does_not_drop_out(index_of, tmp_path):
