@@ -21,6 +21,7 @@ from halfstep.data.loader import check_shared_memory, load_batches
 from halfstep.data.sampler import TrainSampler, eval_requests
 from halfstep.engine.runtime.errors import UserError
 from halfstep.scripts import check_data
+from tests.support import layouts
 from tests.support.runs import train
 
 
@@ -197,3 +198,11 @@ def test_imagenette_is_downloaded_checked_and_kept(server, tiny, tmp_path, small
     assert train(*tiny, "data=imagenette", "data.root=null", "train.max_steps=1")["train_images"] == 48
     assert server == []
     assert imagenette.imagenette_folder(tmp_path / "cache").is_dir()
+
+
+def test_only_imagenettes_images_are_unpacked(server, tmp_path, monkeypatch):
+    names = ["train/fish/1.JPEG", "noisy_imagenette.csv", "../../outside.JPEG"]
+    server[0] = layouts.tar({f"imagenette2-320/{name}": "" for name in names}, "w:gz")
+    monkeypatch.setattr(imagenette, "MD5", hashlib.md5(server[0]).hexdigest())
+    folder = imagenette.imagenette_folder(tmp_path / "cache")
+    assert [path for path in tmp_path.rglob("*.*") if path.suffix != ".lock"] == [folder / names[0]]
