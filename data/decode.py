@@ -5,7 +5,7 @@ import io
 import warnings
 
 import numpy as np
-from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from halfstep.data.jpeg import Box, Jpeg
 from halfstep.data.metadata import without_metadata
@@ -13,15 +13,6 @@ from halfstep.data.metadata import without_metadata
 MAX_PIXELS = 2**27  # 134 million: room for any camera's photos, and 400 MB once decoded
 
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF")  # Pillow knows others that run programs
-_UPRIGHT = {
-    2: Image.Transpose.FLIP_LEFT_RIGHT,
-    3: Image.Transpose.ROTATE_180,
-    4: Image.Transpose.FLIP_TOP_BOTTOM,
-    5: Image.Transpose.TRANSPOSE,
-    6: Image.Transpose.ROTATE_270,
-    7: Image.Transpose.TRANSVERSE,
-    8: Image.Transpose.ROTATE_90,
-}
 
 
 class BadImage(Exception):
@@ -90,9 +81,11 @@ def _decode_with_pillow(encoded: bytes, orient: bool) -> np.ndarray:
                 image = _load(bare)
             turn = _orientation_of(image) if orient else None
             image = _to_rgb(image)
-            return np.array(image if turn is None else image.transpose(_UPRIGHT[turn]))
-    except BadImage:
-        raise
+            if turn:
+                image.info.clear()  # Pillow would rewrite the other tags, and fail on a broken one
+                image.getexif()[ExifTags.Base.Orientation] = turn
+                ImageOps.exif_transpose(image, in_place=True)
+            return np.array(image)
     except Image.DecompressionBombError as error:
         raise BadImage(f"it is over the limit of {MAX_PIXELS:,} pixels") from error
     except UnidentifiedImageError as error:
@@ -111,7 +104,7 @@ def _load(encoded: bytes) -> Image.Image:
 
 def _orientation_of(image: Image.Image) -> int | None:
     with contextlib.suppress(Exception):  # broken metadata must not cost good pixels
-        if (value := image.getexif().get(ExifTags.Base.Orientation)) in _UPRIGHT:
+        if (value := image.getexif().get(ExifTags.Base.Orientation)) in range(2, 9):  # 1 is upright
             return int(value)
     return None
 

@@ -89,6 +89,13 @@ def test_orientation_is_followed_only_when_asked(kind, orientation):
     assert np.array_equal(decode(encoded, orient=True), ImageOps.exif_transpose(stored))
 
 
+@pytest.mark.parametrize(("mode", "colour"), [("RGB", ORANGE), ("RGBA", (*ORANGE, 9)), ("I;16", 32768)])
+def test_orientation_is_followed_beside_a_broken_tag(mode, colour):
+    turn, text_for_a_number = struct.pack(">HHIHH", 274, 3, 1, 6, 0), struct.pack(">HHI4s", 282, 2, 4, b"abc")
+    exif = b"Exif\0\0MM\0*" + struct.pack(">IH", 8, 2) + turn + text_for_a_number + bytes(4)
+    assert decode(saved(flat(mode, colour), "PNG", exif=exif), orient=True).shape == (20, 10, 3)
+
+
 def png_chunk(name, body, crc=None):
     return struct.pack(">I", len(body)) + name + body + struct.pack(">I", crc or zlib.crc32(name + body))
 
