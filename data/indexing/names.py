@@ -4,6 +4,8 @@ import re
 import unicodedata
 from collections.abc import Iterable
 
+from halfstep.data.text import decode_name
+
 _JPEG_SUFFIXES = (".jpg", ".jpeg", ".jpe", ".jfif", ".mpo")
 IMAGE_SUFFIXES = (*_JPEG_SUFFIXES, ".png", ".webp", ".avif", ".bmp", ".gif", ".tif", ".tiff", ".ppm", ".pgm")
 SYNSET = re.compile(r"(?<![a-z])n\d{8}(?!\d)")
@@ -48,14 +50,7 @@ def split_mentioned(name: str) -> str | None:
 
 def canonical(name: str) -> str:
     """One spelling for an accent, which macOS decomposes and old Windows programs write in their own code page."""
-    if name.isascii():
-        return name
-    encoded = name.encode(errors="surrogateescape")
-    try:
-        name = encoded.decode()
-    except UnicodeDecodeError:
-        name = encoded.decode("cp1252", errors="backslashreplace")
-    return unicodedata.normalize("NFC", name)
+    return name if name.isascii() else unicodedata.normalize("NFC", decode_name(name))
 
 
 def in_class_order(classes: Iterable[str]) -> list[str]:

@@ -11,7 +11,7 @@ from pathlib import Path
 from halfstep.data.errors import DataError
 from halfstep.data.indexing.listing import Listing, Source
 from halfstep.data.indexing.names import SYNSET, canonical, some_of
-from halfstep.data.indexing.tables import read_lines
+from halfstep.data.text import read_lines
 
 NAME_FILES = (
     "classes.txt",

@@ -1,6 +1,5 @@
 """Reads `image, label` rows as people, spreadsheets and Windows save them."""
 
-import codecs
 import csv
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -10,6 +9,7 @@ from typing import NamedTuple
 
 from halfstep.data.errors import DataError
 from halfstep.data.indexing.names import IMAGE_SUFFIXES, SPLIT_WORDS, split_called, split_of_folder
+from halfstep.data.text import read_lines
 
 HEAD_LINES = 200  # a table's form is judged by this many lines
 
@@ -39,17 +39,6 @@ class Form:
     image: int
     label: int
     split: int | None
-
-
-def read_lines(path: Path, most_bytes: int = -1) -> list[str]:
-    """Bytes that are not UTF-8 are kept as they are in file names, so that they still name the same file."""
-    with path.open("rb") as file:
-        encoded = file.read(most_bytes)
-    if encoded.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        text = encoded.decode("utf-16", errors="replace")
-    else:
-        text = encoded.decode(errors="surrogateescape")
-    return re.split(r"\r\n|\r|\n", text.replace("\ufeff", "").rstrip("\x1a"))
 
 
 def find_form(path: Path, lines: Sequence[str], is_image: Callable[[str], bool]) -> Form | None:

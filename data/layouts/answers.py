@@ -10,7 +10,7 @@ from pathlib import Path
 from halfstep.data.errors import DataError
 from halfstep.data.indexing.names import SYNSET
 from halfstep.data.indexing.survey import Survey
-from halfstep.data.indexing.tables import read_lines
+from halfstep.data.text import decode_lines, read_lines
 
 VAL_IMAGE = re.compile(r"ILSVRC2012_val_(\d{8})", re.IGNORECASE)
 
@@ -31,7 +31,7 @@ class Devkit:
             synsets = loadmat(io.BytesIO(files[_META]), squeeze_me=True)["synsets"]
             # The devkit's ids start at 1, and are not in the synsets' order.
             synset_of = dict(zip(map(int, synsets["ILSVRC2012_ID"]), map(str, synsets["WNID"]), strict=True))
-            answers = files[_TRUTH].decode("utf-8-sig").split()
+            answers = " ".join(decode_lines(files[_TRUTH])).split()
             return {image: synset_of[int(answer)] for image, answer in enumerate(answers, 1)}
         except (tarfile.TarError, zlib.error, MatReadError, OSError, EOFError, LookupError, ValueError) as error:
             raise DataError(f"{self.path} is not a whole ILSVRC2012 devkit ({error}). Get it again.") from error

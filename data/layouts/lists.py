@@ -13,8 +13,9 @@ from halfstep.data.errors import DataError
 from halfstep.data.indexing.listing import Listing, Sample, Source
 from halfstep.data.indexing.names import canonical, is_image, is_junk, split_called
 from halfstep.data.indexing.survey import Survey, list_folder
-from halfstep.data.indexing.tables import HEAD_LINES, Form, find_form, mentions_split, read_lines, read_rows
+from halfstep.data.indexing.tables import HEAD_LINES, Form, find_form, mentions_split, read_rows
 from halfstep.data.layouts.tree import Tree, the_only
+from halfstep.data.text import read_lines
 
 _SPLIT_LIST = re.compile(r"([a-z]+?)(?:[-_]?(?:list|labels|annotations))?\.(?:txt|csv|tsv)", re.IGNORECASE)
 _SHARED_LIST = re.compile(r"(?:labels|list|annotations|metadata)\.(?:txt|csv|tsv)", re.IGNORECASE)

@@ -12,6 +12,7 @@ from halfstep.data.indexing.names import is_image
 from halfstep.data.indexing.survey import Survey
 from halfstep.data.indexing.tars import TAR, Member, members
 from halfstep.data.layouts.tree import Tree
+from halfstep.data.text import decode_utf8
 
 _LONGEST_LABEL = 1024
 _NO_SHARDS = ("ILSVRC2012_bbox_", "ILSVRC2012_devkit_", "ILSVRC2012_img_train_t3")  # image-net.org's other downloads
@@ -49,7 +50,7 @@ class Shards(Source):
                     images.append(member)
                 elif member.name.lower().endswith(".cls"):
                     label = os.pread(file.fileno(), min(member.length, _LONGEST_LABEL), member.offset)
-                    labels[member.name[: -len(".cls")]] = label.decode(errors="surrogateescape").strip()
+                    labels[member.name[: -len(".cls")]] = decode_utf8(label).strip()
         keys = [image.name.rpartition(".")[0] for image in images]
         taken: set[str] = set()
         for key, image in zip(keys, images, strict=True):
