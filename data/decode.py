@@ -104,7 +104,7 @@ def _load(encoded: bytes) -> Image.Image:
 
 def _orientation_of(image: Image.Image) -> int | None:
     with contextlib.suppress(Exception):  # broken metadata must not cost good pixels
-        if (value := image.getexif().get(ExifTags.Base.Orientation)) in range(2, 9):  # 1 is upright
+        if (value := image.getexif().get(ExifTags.Base.Orientation, 1)) in range(2, 9):  # 1 is upright
             return int(value)
     return None
 

@@ -3,10 +3,10 @@
 import posixpath
 from abc import ABC, abstractmethod
 from array import array
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 
@@ -70,9 +70,10 @@ class Source(ABC):
         """A short phrase for people."""
 
     @property
-    @abstractmethod
-    def where(self) -> Path:
-        """The file or folder to name in a message."""
+    def where(self: Any) -> Path:
+        """The file or folder to name in a message: by default, the first path in the first field."""
+        paths = getattr(self, fields(self)[0].name)
+        return paths[0] if isinstance(paths, tuple) else paths
 
     @abstractmethod
     def scan(self, survey: Survey) -> Listing: ...
@@ -80,6 +81,23 @@ class Source(ABC):
     def class_names(self) -> dict[int, str]:
         """What the format itself says that its numbers stand for."""
         return {}
+
+
+class Archives(Source):
+    """Files that each hold images together with their labels."""
+
+    may_be_numbered = True
+
+    @abstractmethod
+    def _samples(self, archive: int, path: Path) -> Iterator[Sample]: ...
+
+    def _scan(self, paths: Sequence[Path], survey: Survey) -> Listing:
+        def samples() -> Iterator[Sample]:
+            for archive, path in enumerate(survey.track(paths)):
+                survey.watch(path)
+                yield from self._samples(archive, path)
+
+        return Listing.of(samples(), map(survey.relative, paths), may_be_numbered=True)
 
 
 def _hints(names: Iterable[str], codes: Iterable[int]) -> list[str]:

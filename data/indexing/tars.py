@@ -26,7 +26,11 @@ def members(file: BinaryIO, within: Member | None = None) -> Iterator[Member]:
     """The files of a tar, or of the tar that is its member `within`, without junk."""
     path = Path(file.name)
     start, end = (within.offset, within.offset + within.length) if within else (0, os.fstat(file.fileno()).st_size)
-    _refuse_compressed(file, start)
+    magic = os.pread(file.fileno(), 6, start)
+    if program := next((program for prefix, program in _COMPRESSORS.items() if magic.startswith(prefix)), None):
+        raise DataError(
+            f"{path} is compressed, so its images cannot be read in place. Make it a plain .tar with `{program} -d`."
+        )
     damaged = DataError(f"{path} is cut short or damaged{f' in {within.name}' if within else ''}. Get it again.")
     try:
         file.seek(start)
@@ -46,14 +50,3 @@ def members(file: BinaryIO, within: Member | None = None) -> Iterator[Member]:
     file.seek(tar.offset)
     if not tarfile.BLOCKSIZE <= end - tar.offset <= _MOST_PADDING or any(file.read(end - tar.offset)):
         raise damaged
-
-
-def _refuse_compressed(file: BinaryIO, start: int) -> None:
-    file.seek(start)
-    magic = file.read(6)
-    for prefix, program in _COMPRESSORS.items():
-        if magic.startswith(prefix):
-            raise DataError(
-                f"{file.name} is compressed, so its images cannot be read in place. "
-                f"Make it a plain .tar with `{program} -d`."
-            )

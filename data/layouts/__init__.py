@@ -1,7 +1,6 @@
 """Finds out how a data set is stored, and indexes it in place. Each layout has a module here."""
 
-from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from halfstep.data.errors import DataError
@@ -31,7 +30,7 @@ def open_index(
     if holdout is not None and not 0 < holdout < 1:
         raise DataError(f"data.holdout={holdout} is not a share of the training set. Give one such as 0.1.")
     need = {"train"} if holdout else set(need)
-    with _plain_os_errors(root):
+    try:
         root = root.resolve()
         sources = find_sources(root, need)
         if not allow_parquet and any(isinstance(source, ParquetFiles) for source in sources.values()):
@@ -52,15 +51,9 @@ def open_index(
                 f"{root} has no validation split (val, valid or validation). "
                 "Add one, or hold out a tenth of the training images with data.holdout=0.1."
             )
+    except OSError as error:
+        raise DataError(f"cannot read {error.filename or root}: {error.strerror or error}.") from error
     if holdout and index.train:
         layout = f"{index.layout}, with {holdout * 100:g}% of the training images held out for validation"
         return Index(layout, index.classes, *hold_out(index.train, holdout))
     return index
-
-
-@contextmanager
-def _plain_os_errors(root: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise DataError(f"cannot read {error.filename or root}: {error.strerror or error}.") from error

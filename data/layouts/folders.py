@@ -22,6 +22,8 @@ _NOT_WORTH_MENTION = ("/Thumbs.db", "/desktop.ini")
 class ClassFolders(Source):
     folder: Path
 
+    layout = "class folders"
+
     @classmethod
     def at(cls, tree: Tree) -> Self:
         for file in tree.other_files:
@@ -30,14 +32,6 @@ class ClassFolders(Source):
             if file.suffix == ".tar" and SYNSET.fullmatch(file.stem) and file.stem not in tree.folders:
                 raise DataError(f"{tree.path} is partly unpacked: {file.name} has no folder. Unpack the rest.")
         return cls(tree.path)
-
-    @property
-    def layout(self) -> str:
-        return "class folders"
-
-    @property
-    def where(self) -> Path:
-        return self.folder
 
     def scan(self, survey: Survey) -> Listing:
         survey.watch(self.folder)

@@ -56,10 +56,6 @@ class FlatValidation(Source):
     def layout(self) -> str:
         return f"{'flat folder' if self.images.is_dir() else 'ILSVRC2012 tar'} labelled by {self.answers.title}"
 
-    @property
-    def where(self) -> Path:
-        return self.images
-
     def scan(self, survey: Survey) -> Listing:
         synsets = self.answers.read(survey)
         if self.images.is_dir():

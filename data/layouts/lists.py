@@ -34,10 +34,6 @@ class ListFile(Source):
     def layout(self) -> str:
         return "list file" if self.path.suffix.lower() == ".txt" else "CSV file"
 
-    @property
-    def where(self) -> Path:
-        return self.path
-
     def scan(self, survey: Survey) -> Listing:
         listing = Listing.of(self._samples(survey), may_be_numbered=True)
         spellings: dict[str, str] = {}

@@ -37,10 +37,6 @@ class Packed(Source):
     def layout(self) -> str:
         return "packed shards" + (f" shrunk to {self.max_short_side} px" if self.max_short_side else "")
 
-    @property
-    def where(self) -> Path:
-        return self.index
-
     def check_whole(self) -> None:
         for name, size in self.shards:
             if not (path := self.index.with_name(name)).exists():

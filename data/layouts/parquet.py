@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from halfstep.data.errors import DataError
-from halfstep.data.indexing.listing import Listing, Sample, Source
+from halfstep.data.indexing.listing import Archives, Listing, Sample, Source
 from halfstep.data.indexing.survey import Survey
 from halfstep.data.layouts.tree import Tree
 
@@ -18,35 +18,26 @@ _LABEL_COLUMNS = ("label", "labels", "fine_label", "class")
 
 
 @dataclass(frozen=True)
-class ParquetFiles(Source):
+class ParquetFiles(Archives):
     """A sample's place is its file and its row."""
 
     files: tuple[Path, ...]
-
-    may_be_numbered = True
 
     @property
     def layout(self) -> str:
         total = int(match[1]) if (match := re.search(r"\d-of-(\d+)", self.files[0].name)) else 0
         return "Hugging Face parquet" + (f" ({len(self.files)} of {total} files)" if total > len(self.files) else "")
 
-    @property
-    def where(self) -> Path:
-        return self.files[0]
-
     def scan(self, survey: Survey) -> Listing:
         names = self.class_names()
         if other := next((path for path in self.files[1:] if _class_names(path) != names), None):
             raise DataError(f"{self.files[0]} and {other} number their classes differently. Save them as one data set.")
-        samples = (sample for file in survey.track(range(len(self.files))) for sample in self._samples(file, survey))
-        return Listing.of(samples, map(survey.relative, self.files), may_be_numbered=True)
+        return self._scan(self.files, survey)
 
     def class_names(self) -> dict[int, str]:
         return _class_names(self.files[0])
 
-    def _samples(self, archive: int, survey: Survey) -> Iterator[Sample]:
-        path = self.files[archive]
-        survey.watch(path)
+    def _samples(self, archive: int, path: Path) -> Iterator[Sample]:
         with _opened(path) as file:
             image, label = _image_column(file, path), _label_column(file, path)
             table = file.read([f"{image}.path", label]).flatten()

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from halfstep.data.errors import DataError
-from halfstep.data.indexing.listing import Listing, Sample, Source
+from halfstep.data.indexing.listing import Archives, Listing, Sample, Source
 from halfstep.data.indexing.names import is_image
 from halfstep.data.indexing.survey import Survey
 from halfstep.data.indexing.tars import TAR, Member, members
@@ -20,10 +20,8 @@ _SHARD_NUMBER = re.compile(r"(?:^|[-_])(\d{1,6})\.tar$")
 
 
 @dataclass(frozen=True)
-class Shards(Source):
+class Shards(Archives):
     tars: tuple[Path, ...]
-
-    may_be_numbered = True
 
     @property
     def layout(self) -> str:
@@ -31,17 +29,10 @@ class Shards(Source):
         span = max(numbers) - min(numbers) + 1 if numbers else 0
         return "WebDataset shards" + (f" ({len(self.tars)} of at least {span} files)" if span > len(self.tars) else "")
 
-    @property
-    def where(self) -> Path:
-        return self.tars[0]
-
     def scan(self, survey: Survey) -> Listing:
-        samples = (sample for shard in survey.track(range(len(self.tars))) for sample in self._samples(shard, survey))
-        return Listing.of(samples, map(survey.relative, self.tars), may_be_numbered=True)
+        return self._scan(self.tars, survey)
 
-    def _samples(self, shard: int, survey: Survey) -> Iterator[Sample]:
-        path = self.tars[shard]
-        survey.watch(path)
+    def _samples(self, archive: int, path: Path) -> Iterator[Sample]:
         images: list[Member] = []
         labels: dict[str, str] = {}
         with path.open("rb") as file:
@@ -64,23 +55,22 @@ class Shards(Source):
             if key in taken:
                 raise DataError(f"{path} has two images with the key {key}. Give each sample a key of its own.")
             taken.add(key)
-            yield Sample(image.name, labels[key], (shard, image.offset, image.length))
+            yield Sample(image.name, labels[key], (archive, image.offset, image.length))
         if imageless := labels.keys() - taken:
             raise DataError(f"{min(imageless)}.cls in {path} has no image. Store it as {min(imageless)}.jpg.")
 
 
 def find(tree: Tree, split: str) -> Source | None:
-    tars = _shards_among(tree.files_of(split, TAR))
-    return Shards(tars) if tars else None
+    return _shards_among(tree.files_of(split, TAR))
 
 
 def find_undivided(tree: Tree) -> Source | None:
-    tars = _shards_among(tree.undivided_files(TAR))
-    return Shards(tars) if tars else None
+    return _shards_among(tree.undivided_files(TAR))
 
 
-def _shards_among(tars: list[Path]) -> tuple[Path, ...]:
+def _shards_among(tars: list[Path]) -> Shards | None:
     """Leaves out the compressed copy of a shard that has been decompressed."""
     tars = [tar for tar in tars if not tar.name.startswith(_NO_SHARDS)]
     plain = {tar.with_suffix("") for tar in tars if tar.suffix == ".tar"}
-    return tuple(tar for tar in tars if tar.suffix == ".tar" or tar.with_name(TAR.sub("", tar.name)) not in plain)
+    tars = [tar for tar in tars if tar.suffix == ".tar" or tar.with_name(TAR.sub("", tar.name)) not in plain]
+    return Shards(tuple(tars)) if tars else None

@@ -44,8 +44,9 @@ def pack(
     """Goes on from where an earlier call stopped. None if the same pack is there already."""
     splits = {name: split for name, split in (("train", index.train), ("val", index.val)) if split}
     shards = {name: _plan(name, split, destination, max_short_side, shard_images) for name, split in splits.items()}
+    contents = [index.classes, {name: split.fingerprint for name, split in splits.items()}]
     job: dict[str, Any] = {
-        "source": _digest(index.classes, splits),
+        "source": hashlib.sha256(json.dumps(contents).encode()).hexdigest()[:16],
         "max_short_side": max_short_side,
         "shard_images": shard_images,
     }
@@ -95,11 +96,6 @@ def _plan(name: str, split: Split, folder: Path, max_short_side: int | None, sha
         groups = np.array_split(order, math.ceil(len(split) / size))
     shrunk_to = max_short_side if name == "train" else None
     return [Shard(folder / f"{name}-{number:05d}.tar", group, shrunk_to) for number, group in enumerate(groups)]
-
-
-def _digest(classes: list[str], splits: dict[str, Split]) -> str:
-    facts = [classes, {name: split.fingerprint for name, split in splits.items()}]
-    return hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:16]
 
 
 @contextmanager

@@ -53,7 +53,10 @@ class Shard:
         with replacing(self.path, self._receipt_path.parent) as file, tarfile.open(fileobj=file, mode="w") as tar:
             for sample, encoded in enumerate(_images(content)):
                 try:
-                    encoded = self._prepared(encoded)
+                    if not encoded:
+                        raise BadImage("the file is missing or empty")
+                    if self.max_short_side:
+                        encoded = shrink(encoded, self.max_short_side)
                 except BadImage as error:  # kept as it is, so that runs count it as they would in the source
                     receipt.damaged.append(f"{content.name(sample)}: {error}")
                 key = f"{self.samples[sample]:08d}"
@@ -64,11 +67,6 @@ class Shard:
         with replacing(self._receipt_path, self._receipt_path.parent) as file:
             file.write(json.dumps(asdict(receipt)).encode())
         return receipt
-
-    def _prepared(self, encoded: bytes) -> bytes:
-        if not encoded:
-            raise BadImage("the file is missing or empty")
-        return shrink(encoded, self.max_short_side) if self.max_short_side else encoded
 
     @property
     def _receipt_path(self) -> Path:

@@ -23,15 +23,8 @@ def shrink(encoded: bytes, max_short_side: int) -> bytes:
     image = image.resize((round(width * scale), round(height * scale)), Image.Resampling.LANCZOS)
     if max(image.size) > LONGEST_SIDE:
         return encoded
-    shrunk = io.BytesIO()
-    image.save(shrunk, "JPEG", quality=QUALITY, subsampling="4:2:0", exif=_orientation_tag(encoded))
+    shrunk, exif = io.BytesIO(), Image.Exif()
+    if turn := orientation(encoded):  # copied and not applied, because each run chooses whether to apply it
+        exif[ExifTags.Base.Orientation] = turn
+    image.save(shrunk, "JPEG", quality=QUALITY, subsampling="4:2:0", exif=exif if turn else b"")
     return shrunk.getvalue() if scale < 1 or shrunk.tell() <= WORTHWHILE * len(encoded) else encoded
-
-
-def _orientation_tag(encoded: bytes) -> bytes:
-    """Carried over and not applied, because each run chooses whether to apply it."""
-    if (turn := orientation(encoded)) is None:
-        return b""
-    exif = Image.Exif()
-    exif[ExifTags.Base.Orientation] = turn
-    return exif.tobytes()
