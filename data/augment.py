@@ -42,7 +42,7 @@ def random_crop(picture: Picture, size: int, rng: random.Random, min_area: float
 def centre_crop(picture: Picture, short_side: int, size: int, interpolation: str = "bilinear") -> Tensor:
     """torchvision's Resize(short_side), then CenterCrop(size)."""
     shortest = min(picture.width, picture.height)
-    # A strip of 1×30,000 pixels would grow to gigabytes, so its ends, which the crop never reaches, go first.
+    # A strip of 1×30,000 pixels would grow to gigabytes, so cut off its ends, which the crop never reaches.
     x, y = (max(0, side - _LONGEST * shortest) // 2 for side in (picture.width, picture.height))
     pixels = picture.crop((x, y, picture.width - x, picture.height - y))
     height, width = (int(short_side * side / shortest) for side in pixels.shape[:2])

@@ -37,7 +37,7 @@ class BatchSource(Protocol):
     def __len__(self) -> int: ...
 
     def load(self, request: Request, memory: Tensor | None = None) -> Loaded:
-        """The pixels are written into `memory`, a run of bytes, if that is given."""
+        """The pixels are written into `memory`, a flat uint8 buffer, if that is given."""
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ class _Images:
 
 @dataclass(frozen=True)
 class TrainImages(_Images):
-    sizes: Sequence[int] = ()  # for the first epochs, if they have others than `size`
+    sizes: Sequence[int] = ()  # one for each of the first epochs; later ones use `size`
     min_area: float = MIN_AREA
     policy: Policy = field(default_factory=Policy)
 

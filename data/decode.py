@@ -12,11 +12,11 @@ from halfstep.data.metadata import without_metadata
 
 MAX_PIXELS = 2**27  # 134 million: room for any camera's photos, and 400 MB once decoded
 
-_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF")  # Pillow knows others that run programs
+_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF")  # some others run external programs
 
 
 class BadImage(Exception):
-    """The bytes are no image that can be used. The message says why."""
+    """The bytes are not a usable image. The message says why."""
 
 
 class Picture:
@@ -35,7 +35,7 @@ class Picture:
             self._source, self.height, self.width = jpeg, jpeg.height, jpeg.width
 
     def crop(self, box: Box, target: int | None = None) -> np.ndarray:
-        """(H, W, 3) uint8. If it is to be resized to `target` pixels a side, a much larger crop may come shrunk."""
+        """(H, W, 3) uint8. If it is to be resized to `target` pixels a side, a much larger crop may be downscaled."""
         if isinstance(self._source, Jpeg):
             try:
                 return self._source.crop(box, target)
@@ -72,7 +72,7 @@ def _decode_with_pillow(encoded: bytes, orient: bool) -> np.ndarray:
     if not encoded:
         raise BadImage("the file is empty")
     try:
-        with warnings.catch_warnings(action="ignore"):  # of odd metadata and large images, which do no harm here
+        with warnings.catch_warnings(action="ignore"):  # odd metadata and large images are harmless here
             try:
                 image = _load(encoded)
             except (OSError, SyntaxError, ValueError, RuntimeError):
@@ -103,7 +103,7 @@ def _load(encoded: bytes) -> Image.Image:
 
 
 def _orientation_of(image: Image.Image) -> int | None:
-    with contextlib.suppress(Exception):  # broken metadata must not cost good pixels
+    with contextlib.suppress(Exception):  # broken metadata must not reject a readable image
         if (value := image.getexif().get(ExifTags.Base.Orientation, 1)) in range(2, 9):  # 1 is upright
             return int(value)
     return None

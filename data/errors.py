@@ -1,5 +1,5 @@
 class DataError(Exception):
-    """A data set that cannot be used as it is. The message names the cause and the fix."""
+    """A dataset that cannot be used as it is. The message names the cause and the fix."""
 
 
 class WorkerDied(DataError):

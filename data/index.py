@@ -1,4 +1,4 @@
-"""Which images a data set holds, where their bytes are, and their labels."""
+"""Which images a dataset holds, where their bytes are, and their labels."""
 
 import errno
 import hashlib
@@ -12,7 +12,7 @@ import numpy as np
 
 from halfstep.data.strings import Strings
 
-# Where a sample's bytes are: a stretch of an archive, or, with archive -1, the whole file that has the sample's name.
+# Where a sample's bytes are: a byte range of an archive, or, with archive -1, the whole file with the sample's name.
 PLACE = np.dtype([("archive", "<i4"), ("offset", "<i8"), ("length", "<i8")])
 OWN_FILE = (-1, 0, 0)
 MAX_OPEN_ARCHIVES = 128
@@ -61,7 +61,7 @@ class Split:
         return self.root / (self.names[sample] if archive < 0 else self.archives[archive])
 
     def name(self, sample: int) -> str:
-        """For people, and so always printable."""
+        """For messages, so always printable."""
         member = "" if self.places["archive"][sample] < 0 else f":{self.names[sample]}"
         return os.fsencode(f"{self.path(sample)}{member}").decode(errors="backslashreplace")
 

@@ -1,4 +1,4 @@
-"""The fast route, for the JPEGs that make up nearly all of a data set: whole files in 8-bit colour or grey."""
+"""The fast decoder, for the JPEGs that make up nearly all of a dataset: whole files in 8-bit colour or grey."""
 
 import struct
 from dataclasses import dataclass

@@ -56,8 +56,8 @@ def load_batches(
 
 @contextmanager
 def _started(loader: DataLoader[Any]) -> Iterator[Iterator[Any]]:
-    """Workers are born deaf to the stop signals, which reach every process of a job: the trainer needs them to finish
-    its step. So they are also ended here, for certain."""
+    """Workers start with the stop signals blocked: those reach every process of a job, and the trainer needs its
+    workers to finish the step. Since they ignore SIGTERM, they are killed on exit."""
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
     try:
         batches: Any = iter(loader)
@@ -83,7 +83,7 @@ def _started(loader: DataLoader[Any]) -> Iterator[Iterator[Any]]:
 
 
 def _raise_if_one_died(workers: list[BaseProcess], symptom: Exception) -> None:
-    """A batch is fetched from its worker over a socket. If the worker dies just then, torch blames the socket."""
+    """A batch is fetched from its worker over a socket. If the worker dies just then, torch reports a socket error."""
     ended = connection.wait([worker.sentinel for worker in workers], timeout=DYING_SECONDS)
     for worker in workers:
         if worker.sentinel in ended:
@@ -94,7 +94,7 @@ def _raise_if_one_died(workers: list[BaseProcess], symptom: Exception) -> None:
 
 
 def check_shared_memory(batch_size: int, sizes: Iterable[int], workers: int, ranks: int) -> None:
-    """Before it is too late: a worker that runs out of shared memory dies of a bus error."""
+    """Call before loading: a worker that runs out of shared memory dies of a bus error."""
     needed = ranks * _slots(workers) * sum(_batch_bytes(batch_size, size) for size in sizes)
     if workers and SHARED_MEMORY.is_dir() and needed > (free := shutil.disk_usage(SHARED_MEMORY).free):
         raise DataError(
@@ -115,7 +115,7 @@ def _batch_bytes(batch_size: int, size: int) -> int:
 def _shared_bytes(rows: int, length: int) -> Tensor:
     storage = torch.UntypedStorage._new_shared(rows * length)
     if torch.multiprocessing.get_sharing_strategy() == "file_descriptor":
-        # So that a batch from a worker is recognised as this very memory, and is not mapped in all over again.
+        # So that a batch from a worker is recognised as this memory, and is not mapped again.
         shared_cache[fd_id(storage._get_shared_fd())] = StorageWeakRef(storage)
     return torch.empty(0, dtype=torch.uint8).set_(storage).view(rows, length)
 

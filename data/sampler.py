@@ -1,7 +1,7 @@
 """Which samples go into which batch.
 
 Step `s` of epoch `e` takes the next global batch of an order that depends on the seed and `e` alone, and the ranks
-share it out. So the global batches are the same for any number of ranks, and a run can start at any step.
+split it. So the global batches are the same for any number of ranks, and a run can start at any step.
 """
 
 from collections.abc import Iterator
@@ -52,7 +52,7 @@ class TrainSampler:
                 yield Request(order[start : start + size].tolist(), seeds[start : start + size].tolist(), epoch)
 
     def _repeated(self, order: np.ndarray) -> np.ndarray:
-        """An image's views are spread over its batch, so that they fall to different ranks and are not mixed."""
+        """An image's views are spread over its batch, so that they go to different ranks and are not mixed."""
         batches = order.repeat(self.repeats)[: self.steps_per_epoch * self.batch_size].reshape(-1, self.batch_size)
         return batches[:, np.argsort(np.arange(self.batch_size) % self.repeats, kind="stable")].ravel()
 

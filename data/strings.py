@@ -10,7 +10,7 @@ import numpy as np
 
 @dataclass(frozen=True, eq=False)
 class Strings:
-    """End to end, so one long name costs only its own bytes. They are the file system's bytes, UTF-8 or not."""
+    """Concatenated, so one long name costs only its own bytes. They are the file system's bytes, UTF-8 or not."""
 
     text: np.ndarray  # uint8
     bounds: np.ndarray  # int64: string i is text[bounds[i]:bounds[i + 1]]
@@ -39,5 +39,5 @@ class Strings:
 def _encode(string: str) -> bytes:
     try:
         return os.fsencode(string)
-    except UnicodeEncodeError:  # a name out of a list or an archive, under a locale that cannot spell it
+    except UnicodeEncodeError:  # a name out of a list or an archive, under a locale that cannot encode it
         return string.encode(errors="surrogateescape")

@@ -1,4 +1,4 @@
-"""From a data set's sources to its index: labels are matched to classes by name, never by position."""
+"""From a dataset's sources to its index: labels are matched to classes by name, never by position."""
 
 from collections.abc import Collection, Mapping, Sequence
 from functools import cache as once
@@ -13,7 +13,7 @@ from halfstep.data.indexing.listing import Listing, Source
 from halfstep.data.indexing.names import canonical, in_class_order, some_of
 from halfstep.data.indexing.numbers import Numbered
 
-_MOST_SINGLETONS = 20  # a list of more images than this, no two of one class, lists something else
+_MOST_SINGLETONS = 20  # a list of more images than this, no two of one class, is not a list of labels
 
 
 def assemble(
@@ -24,7 +24,9 @@ def assemble(
     @once
     def listing_of(split: str) -> Listing:
         if not (listing := load_listing(sources[split], root, cache)):
-            raise DataError(f"{sources[split].where} holds no labelled images. docs/layouts.md shows what is read.")
+            raise DataError(
+                f"{sources[split].where} holds no labelled images. docs/data.md#layouts shows what is read."
+            )
         return listing
 
     def numbered(split: str) -> Numbered | None:
@@ -41,7 +43,7 @@ def assemble(
         if all_differ and split == "train":
             raise DataError(
                 f"{source.where} gives each image a class of its own, such as {labels[0]!r}. "
-                "Give it a column of labels, or move it out of the data set."
+                "Give it a column of labels, or move it out of the dataset."
             )
         if numbers := numbered(split):
             if classes is None:

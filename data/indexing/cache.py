@@ -1,4 +1,4 @@
-"""Keeps each split's listing, so that a data set is scanned once and by one process."""
+"""Keeps each split's listing, so that a dataset is scanned once and by one process."""
 
 import hashlib
 import json
@@ -46,7 +46,7 @@ def load_listing(source: Source, root: Path, cache: Path) -> Listing:
 
 
 def _read(path: Path) -> Listing | None:
-    """None if it is missing, stale or damaged. The zip's checksums show the last."""
+    """None if it is missing, stale or damaged. The zip's checksums detect damage."""
     try:
         with path.open("rb") as file, np.load(file, allow_pickle=False) as arrays:
             facts = json.loads(arrays["facts"].tobytes())

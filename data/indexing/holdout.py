@@ -15,8 +15,8 @@ def hold_out(split: Split, share: float) -> tuple[Split, Split]:
     """
     sizes = np.bincount(split.labels)
     quotas = np.minimum(np.maximum(np.rint(share * sizes), 1), sizes - 1)
-    lots = np.fromiter(map(_lot, split.names), np.uint64, len(split))
-    order = np.lexsort((lots, split.labels))
+    hashes = np.fromiter(map(_name_hash, split.names), np.uint64, len(split))
+    order = np.lexsort((hashes, split.labels))
     labels = split.labels[order]
     rank_in_class = np.arange(len(split)) - (sizes.cumsum() - sizes)[labels]
     held = rank_in_class < quotas[labels]
@@ -25,6 +25,6 @@ def hold_out(split: Split, share: float) -> tuple[Split, Split]:
     return split.take(np.sort(order[~held])), split.take(np.sort(order[held]))
 
 
-def _lot(name: str) -> int:
+def _name_hash(name: str) -> int:
     stem = name.rpartition("/")[2].rsplit(".", 1)[0]
     return int.from_bytes(hashlib.blake2b(stem.encode(errors="surrogateescape"), digest_size=8).digest())

@@ -31,7 +31,7 @@ class Listing:
     labels: list[str]  # each once, as the files give them
     numbered: bool = False  # whether the labels are numbers that stand for names
     hints: list[str] = field(default_factory=list)  # for each number, the class that its images' paths suggest
-    remark: str = ""  # what was left out or seems to be missing, for people
+    remark: str = ""  # what was left out or seems to be missing, for messages
 
     @classmethod
     def of(cls, samples: Iterable[Sample], archives: Iterable[str] = (), *, may_be_numbered: bool = False) -> Self:
@@ -59,7 +59,7 @@ class Listing:
 
 
 class Source(ABC):
-    """Where one split is stored, and how. Subclasses are dataclasses, and the cache knows them by their repr."""
+    """Where one split is stored, and how. Subclasses are dataclasses, and their repr is the cache key."""
 
     worth_caching: ClassVar[bool] = True
     may_be_numbered: ClassVar[bool] = False
@@ -67,7 +67,7 @@ class Source(ABC):
     @property
     @abstractmethod
     def layout(self) -> str:
-        """A short phrase for people."""
+        """A short description for messages."""
 
     @property
     def where(self: Any) -> Path:

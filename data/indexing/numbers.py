@@ -53,25 +53,25 @@ class Numbered:
         return declared or self._hinted or {number: str(number) for number in self._numbers}
 
     def names_among(self, classes: Collection[str], training: Callable[[], "Numbered | None"]) -> Names:
-        """For a split that must fit known classes: the first reading of its numbers that names any of them.
+        """For a split that must fit known classes: the first mapping of its numbers that names any of them.
 
-        Training and a later evaluation both come here, so they cannot disagree.
+        Training and a later evaluation both call this, so they cannot disagree.
         """
         if self._hinted and set(self._hinted.values()) <= set(classes):
             return self._hinted  # which saves indexing the training set
-        doubt = None
+        ambiguity = None
 
         def readings() -> Iterator[Names]:
-            nonlocal doubt
+            nonlocal ambiguity
             with suppress(DataError):  # a copy for evaluation may have the training list and not its images
                 if trained := training():
                     yield self._names_like(trained)
             try:
                 yield self._declared()
             except DataError as error:
-                doubt = error
+                ambiguity = error
             yield {int(name): name for name in classes if name.isdecimal()}
-            if len(classes) == 1000 and all(map(SYNSET.fullmatch, classes)) and self._may_be_imagenets():
+            if len(classes) == 1000 and all(map(SYNSET.fullmatch, classes)) and self._numbered_like_imagenet():
                 yield dict(enumerate(sorted(classes)))
 
         closest = self._hinted
@@ -81,7 +81,7 @@ class Numbered:
             closest = closest or names
         if closest:
             return closest  # matching them will name the classes that do not fit
-        raise doubt or DataError(
+        raise ambiguity or DataError(
             f"{self.source.where} has numbers for labels, and nothing says which class each one is. "
             f"Add {self.root / NAME_FILES[0]}, with a line such as `0 {min(classes)}` for each."
         )
@@ -113,8 +113,8 @@ class Numbered:
         known = {clue: names.get(number, clue) for number, clue in theirs.items()}
         return {number: known.get(clue, clue) for number, clue in mine.items()}
 
-    def _may_be_imagenets(self) -> bool:
-        """Caffe, Paddle and timm number it from 0 in synset order. The devkit starts at 1; 0 to 9 is another set."""
+    def _numbered_like_imagenet(self) -> bool:
+        """Caffe, Paddle and timm count from 0 in synset order. The devkit counts from 1; 0 to 9 is another dataset."""
         has_gaps = max(self._numbers) >= len(self._numbers)
         return 0 in self._numbers and (has_gaps or len(self._numbers) == 1000)
 

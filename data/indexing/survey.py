@@ -1,4 +1,4 @@
-"""One pass over a data set's files, which remembers what it looked at so that a change can be noticed."""
+"""One pass over a dataset's files, which remembers what it looked at so that a change can be noticed."""
 
 import os
 import time
@@ -47,7 +47,7 @@ class Survey:
 
 
 def stamp(status: os.stat_result) -> list[int]:
-    # rsync and tar put the modification time back; nothing can do that to the change time.
+    # rsync and tar restore the modification time, but cannot restore the change time.
     return [status.st_mtime_ns, status.st_ctime_ns, status.st_size]
 
 
@@ -58,7 +58,7 @@ def list_folder(folder: str | Path) -> tuple[list[str], list[str]]:
     with os.scandir(folder) as entries:
         for entry in entries:
             if not is_junk(entry.name):
-                # Following each link of a set made of links would cost a stat an image.
+                # In a dataset made of links, following each would cost one stat per image.
                 is_folder = entry.is_dir(follow_symlinks=not is_image(entry.name))
                 (folders if is_folder else files).append(entry.name)
     return sorted(folders), sorted(files)

@@ -14,7 +14,7 @@ from halfstep.data.text import read_lines
 HEAD_LINES = 200  # a table's form is judged by this many lines
 
 _SEPARATORS = ("\t", ",", ";", "|", " ")
-# The most telling first, and names before numbers.
+# In order of preference, and names before numbers.
 _LABEL_HEADINGS = ("classname", "labelname", "synset", "wnid", "label", "labels", "class", "category", "target")
 _NUMBER_HEADINGS = ("classid", "labelid", "classindex", "categoryid")
 _SPLIT_HEADINGS = ("split", "set", "subset")
@@ -54,7 +54,7 @@ def find_form(path: Path, lines: Sequence[str], is_image: Callable[[str], bool])
         return None
     above = [_cells(line, separator) for line in head[: min(rows)]]
     image = next(column for column, cell in enumerate(rows[min(rows)]) if is_image(cell))
-    # An image without a label is no title: the rows start there, and reading them will say what is wrong.
+    # An image without a label is not a title: the rows start there, and reading them will say what is wrong.
     first = next((number for number, row in enumerate(above) if any(map(is_image, row))), len(above))
     headings = _LABEL_HEADINGS + _NUMBER_HEADINGS
     header = next((row for row in reversed(above[:first]) if _column(row, headings) is not None), [])
@@ -64,7 +64,7 @@ def find_form(path: Path, lines: Sequence[str], is_image: Callable[[str], bool])
         if len(others) > 1:
             raise DataError(f"{path} has several columns. Add a header that calls one of them `label`.")
         (label,) = others
-    # Nor is a row that has one of the labels, though its file is missing or of a kind that is not read.
+    # A row with a known label is not a title either, even if its file is missing or of an unsupported kind.
     labels = {row[label] for row in rows.values() if len(row) > label} - {"", *header}
     labelled = (n for n, row in enumerate(above[:first]) if len(row) > label and row[label] in labels)
     first = next((n for n in labelled if not _numbers_the_columns(above[n])), first)
@@ -76,7 +76,7 @@ def find_form(path: Path, lines: Sequence[str], is_image: Callable[[str], bool])
 
 
 def _numbers_the_columns(row: list[str]) -> bool:
-    """As pandas does when they have no names."""
+    """Whether it is a header of 0, 1, 2..., which pandas writes for unnamed columns."""
     cells = [cell for cell in row if cell]
     return cells == [str(column) for column in range(len(cells))]
 
@@ -84,7 +84,7 @@ def _numbers_the_columns(row: list[str]) -> bool:
 def read_rows(
     path: Path, lines: Iterable[str], form: Form, is_image: Callable[[str], bool], split: str | None
 ) -> Iterator[Row]:
-    """Those of `split`, or all."""
+    """The rows of `split`, or all rows if that is None."""
     width = max(form.image, form.label, form.split or 0) + 1
     for number, line in enumerate(lines):
         cells = _cells(line, form.separator)

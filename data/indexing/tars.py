@@ -46,7 +46,7 @@ def members(file: BinaryIO, within: Member | None = None) -> Iterator[Member]:
                 raise DataError(f"{info.name} in {path} is a link. Make the tar with --dereference --hard-dereference.")
     except tarfile.TarError as error:
         raise damaged from error
-    # tarfile stops without a word at a bad header, or at the zeros of a download that was allocated and not finished.
+    # tarfile stops silently at a bad header, or at the zeros of a download that was allocated and not finished.
     file.seek(tar.offset)
     if not tarfile.BLOCKSIZE <= end - tar.offset <= _MOST_PADDING or any(file.read(end - tar.offset)):
         raise damaged

@@ -1,4 +1,4 @@
-"""Finds out how a data set is stored, and indexes it in place. Each layout has a module here."""
+"""Finds out how a dataset is stored, and indexes it in place. Each layout has a module here."""
 
 from collections.abc import Collection, Sequence
 from pathlib import Path
@@ -46,7 +46,7 @@ def open_index(
                 f"{sources['train'].where} has only one class, {index.classes[0]}. "
                 "Give data.root a folder for each class, or a list with two labels or more."
             )
-        if "val" in need - sources.keys():  # only now, since a training split with no images is the worse fault
+        if "val" in need - sources.keys():  # checked last, so that an empty training split is reported first
             raise DataError(
                 f"{root} has no validation split (val, valid or validation). "
                 "Add one, or hold out a tenth of the training images with data.holdout=0.1."

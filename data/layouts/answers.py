@@ -53,7 +53,7 @@ class KaggleSolution:
     title = "LOC_val_solution.csv"
 
     def read(self, survey: Survey) -> dict[int, str]:
-        """A row is an image's id and, for each box, the same synset. Both are unmistakable, whatever separates them."""
+        """A row is an image's id and, for each box, the same synset. Patterns find both, whatever the separator."""
         survey.watch(self.path)
         answers: dict[int, str] = {}
         for number, line in enumerate(read_lines(self.path), 1):

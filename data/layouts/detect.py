@@ -11,7 +11,7 @@ from halfstep.data.layouts.answers import VAL_IMAGE
 from halfstep.data.layouts.tree import Tree
 
 SPLITS = ("train", "val")
-_FEW_FOLDERS = 4  # a root with more than this holds classes, and is not a step above the data set
+_FEW_FOLDERS = 4  # a root with more than this holds classes, and is not the dataset's parent
 
 # In order of precedence. A list says more than the folders that it points into, and an archive beside the folder that
 # it was unpacked to is a leftover.
@@ -30,7 +30,7 @@ _FINDERS = (
 def find_sources(root: Path, need: Collection[str]) -> dict[str, Source]:
     """Each split is found on its own, so the two may differ in layout. One that is not needed may be unusable."""
     if not root.is_dir():
-        raise DataError(f"{root} is not a folder. Give the folder that holds the data set.")
+        raise DataError(f"{root} is not a folder. Give the folder that holds the dataset.")
     if sources := dict[str, Source](packed.find(root)):
         return sources
     tree = Tree(ilsvrc.inside_kaggle_tree(root))
@@ -59,7 +59,7 @@ def _find_split(tree: Tree, split: str) -> Source | None:
 
 
 def _is_one_class_of_several(tree: Tree) -> bool:
-    """As `train` is among car, plane and ship."""
+    """Whether `train` is a class, as it is among car, plane and ship."""
     others = tree.folders.keys() - {folder.path.name for folder in tree.folders_called("train", "test")}
     return not tree.split_folder("val") and any(tree.folders[name].images for name in others)
 
@@ -74,7 +74,7 @@ def _find_undivided(tree: Tree) -> Source:
         return folders.ClassFolders.at(tree)
     if tree.images:
         raise _unlabelled(tree, "labels.csv")
-    raise DataError(f"found no data set in {tree.path}. docs/layouts.md shows the layouts that can be read.")
+    raise DataError(f"found no dataset in {tree.path}. docs/data.md#layouts shows the layouts that can be read.")
 
 
 def _refuse_splits_as_classes(tree: Tree) -> None:

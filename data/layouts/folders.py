@@ -27,7 +27,7 @@ class ClassFolders(Source):
     @classmethod
     def at(cls, tree: Tree) -> Self:
         for file in tree.other_files:
-            if not file.exists():  # a class on a disk that is not mounted must not just drop out
+            if not file.exists():  # a class on a disk that is not mounted must not be skipped silently
                 raise DataError(f"{file} is a link to {file.readlink()}, which is missing. Restore or remove it.")
             if file.suffix == ".tar" and SYNSET.fullmatch(file.stem) and file.stem not in tree.folders:
                 raise DataError(f"{tree.path} is partly unpacked: {file.name} has no folder. Unpack the rest.")

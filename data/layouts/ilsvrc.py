@@ -1,4 +1,4 @@
-"""ImageNet as image-net.org and Kaggle hand it out: tars of classes, and validation images with no class folders."""
+"""ImageNet as image-net.org and Kaggle publish it: tars of classes, and validation images with no class folders."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -87,7 +87,7 @@ def inside_kaggle_tree(root: Path) -> Path:
 
 
 def find_flat(folder: Tree) -> Source | None:
-    """Also a folder that was being sorted into classes when the script stopped."""
+    """Also finds a folder that is only partly sorted into classes."""
     if not any(map(VAL_IMAGE.search, folder.images)):
         return None
     answers = _answers_near(folder.path)

@@ -39,7 +39,7 @@ class ListFile(Source):
         spellings: dict[str, str] = {}
         for label in listing.labels:
             plain = unicodedata.normalize("NFKC", label).casefold().rstrip(".")
-            # A slip of the keyboard must not become a class. Single letters do differ by their case.
+            # A typo must not become a class. Single letters do differ by their case.
             if len(plain) > 1 and (other := spellings.setdefault(plain, label)) != label:
                 raise DataError(f"{self.path} has both {other!r} and {label!r}. Spell them alike, or further apart.")
         return listing
@@ -102,7 +102,7 @@ class _Finder:
         return posixpath.join(folder, found) if found else None
 
     def _names_in(self, folder: str) -> dict[str, str]:
-        """One listing a folder, which is far cheaper than a stat a file."""
+        """One listing per folder is far cheaper than one stat per file."""
         if folder not in self._folders:
             names = self._folders[folder] = {}
             with suppress(OSError, ValueError):
@@ -115,14 +115,14 @@ class _Finder:
 
 
 def find(tree: Tree, split: str) -> Source | None:
-    """Passes over a file that has a list's name and no rows: beside another layout, it is a file of something else."""
+    """Skips a file that has a list's name but no rows: beside another layout, it serves some other purpose."""
     sources = {source.path: source for source in _split_lists(tree, split) if source.form()}
     path = the_only(sources, split)
     return sources[path] if path else None
 
 
 def find_unreadable(tree: Tree, split: str) -> Source | None:
-    """Such a file when nothing else labels the split. Scanning it will say what is wrong."""
+    """A list with no readable rows, for when nothing else labels the split. Scanning it will say what is wrong."""
     return next(iter(_split_lists(tree, split)), None)
 
 
@@ -131,7 +131,7 @@ def find_shared(tree: Tree, split: str) -> Source | None:
     for source in _shared_lists(tree, split):
         if not (form := source.form()) or (form.split is None and not tree.split_folder(split)):
             continue
-        # Bare names are training's: another split's folder may use the same ones.
+        # Names without a folder belong to training: another split's folder may use the same ones.
         if (form.split is None and split == "train") or mentions_split(source.path, form, split):
             return source
     return None

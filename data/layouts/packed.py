@@ -1,6 +1,6 @@
-"""What `halfstep pack` writes: WebDataset shards, with their index. docs/pack.md gives the format.
+"""What `halfstep pack` writes: WebDataset shards, with their index. docs/data.md#packing gives the format.
 
-Every later release must open these files. A change that an earlier one would misread raises FORMAT.
+Every later release must open these files. A change that an earlier one would misread must increase FORMAT.
 """
 
 import json
@@ -21,7 +21,7 @@ from halfstep.data.strings import Strings
 
 FORMAT = 1
 MANIFEST = "halfstep.json"
-UNFINISHED = ".packing"  # a folder that is there until the manifest is
+UNFINISHED = ".packing"  # a scratch folder, removed once the manifest is written
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ class Packed(Source):
 
 
 def is_pack(folder: Path) -> bool:
-    """One that was written inside its source is no part of the source."""
+    """Used to skip a pack that was written inside its source."""
     return os.path.exists(folder / MANIFEST) or os.path.exists(folder / UNFINISHED)
 
 

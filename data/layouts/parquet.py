@@ -31,7 +31,7 @@ class ParquetFiles(Archives):
     def scan(self, survey: Survey) -> Listing:
         names = self.class_names()
         if other := next((path for path in self.files[1:] if _class_names(path) != names), None):
-            raise DataError(f"{self.files[0]} and {other} number their classes differently. Save them as one data set.")
+            raise DataError(f"{self.files[0]} and {other} number their classes differently. Save them as one dataset.")
         return self._scan(self.files, survey)
 
     def class_names(self) -> dict[int, str]:

@@ -1,4 +1,4 @@
-"""A first look at a data set's top folders, enough to tell its layout."""
+"""A first look at a dataset's top folders, enough to tell its layout."""
 
 import re
 from collections.abc import Iterable
@@ -52,12 +52,12 @@ class Tree:
         return [file for file in self.other_files if kind.search(file.name)]
 
     def undivided_files(self, kind: re.Pattern[str]) -> list[Path]:
-        """None if there are folders beside them, which they would be left over from."""
+        """Empty if there are folders beside them: the files are then leftovers from unpacking."""
         return self.files_like(kind) if all(is_pack(tree.path) for tree in self.folders.values()) else []
 
 
 def the_only(paths: Iterable[Path], split: str) -> Path | None:
-    """A second name for the same thing is no rival."""
+    """The one candidate for a split, if any. Links to the same target count as one."""
     distinct = list({path.resolve(): path for path in paths}.values())
     if len(distinct) > 1:
         raise DataError(f"both {distinct[0]} and {distinct[1]} could be the {split} split. Rename or move one of them.")

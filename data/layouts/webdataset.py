@@ -15,7 +15,7 @@ from halfstep.data.layouts.tree import Tree
 from halfstep.data.text import decode_utf8
 
 _LONGEST_LABEL = 1024
-_NO_SHARDS = ("ILSVRC2012_bbox_", "ILSVRC2012_devkit_", "ILSVRC2012_img_train_t3")  # image-net.org's other downloads
+_NOT_SHARDS = ("ILSVRC2012_bbox_", "ILSVRC2012_devkit_", "ILSVRC2012_img_train_t3")  # image-net.org's other downloads
 _SHARD_NUMBER = re.compile(r"(?:^|[-_])(\d{1,6})\.tar$")
 
 
@@ -70,7 +70,7 @@ def find_undivided(tree: Tree) -> Source | None:
 
 def _shards_among(tars: list[Path]) -> Shards | None:
     """Leaves out the compressed copy of a shard that has been decompressed."""
-    tars = [tar for tar in tars if not tar.name.startswith(_NO_SHARDS)]
+    tars = [tar for tar in tars if not tar.name.startswith(_NOT_SHARDS)]
     plain = {tar.with_suffix("") for tar in tars if tar.suffix == ".tar"}
     tars = [tar for tar in tars if tar.suffix == ".tar" or tar.with_name(TAR.sub("", tar.name)) not in plain]
     return Shards(tuple(tars)) if tars else None

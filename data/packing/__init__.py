@@ -1,1 +1,1 @@
-"""Writes any data set as WebDataset shards."""
+"""Writes any dataset as WebDataset shards."""

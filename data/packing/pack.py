@@ -1,4 +1,4 @@
-"""Divides a data set into shards, writes those that are not there yet, and adds the index."""
+"""Divides a dataset into shards, writes those that are not there yet, and adds the index."""
 
 import hashlib
 import json
@@ -41,7 +41,7 @@ def pack(
     workers: int = 1,
     report: Callable[[int, int], None] = lambda done, total: None,
 ) -> Outcome | None:
-    """Goes on from where an earlier call stopped. None if the same pack is there already."""
+    """Resumes where an earlier call stopped. None if the same pack is there already."""
     splits = {name: split for name, split in (("train", index.train), ("val", index.val)) if split}
     shards = {name: _plan(name, split, destination, max_short_side, shard_images) for name, split in splits.items()}
     contents = [index.classes, {name: split.fingerprint for name, split in splits.items()}]
@@ -90,7 +90,7 @@ def _plan(name: str, split: Split, folder: Path, max_short_side: int | None, sha
         groups = np.split(order, np.flatnonzero(np.diff(split.places["archive"])) + 1)
     else:
         if name == "train":
-            # For readers that stream; the index keeps the source's order. RandomState's output is frozen for good.
+            # For readers that stream; the index keeps the source's order. RandomState's output never changes.
             order = np.random.RandomState(0).permutation(order)
         size = shard_images or min(max(math.ceil(len(split) / _USUAL_SHARDS), _FEWEST_IMAGES), _MOST_IMAGES)
         groups = np.array_split(order, math.ceil(len(split) / size))

@@ -78,7 +78,7 @@ def in_parquet(split: Split) -> bool:
 
 
 def stored_size(split: Split) -> int:
-    """Shows that an image was replaced under its old name. Times would not do: a copy of the source has others."""
+    """Detects an image that was replaced under its old name. Timestamps cannot: copying the source changes them."""
     if in_parquet(split):
         return sum(os.path.getsize(split.root / split.archives[file]) for file in np.unique(split.places["archive"]))
     size = int(split.places["length"].sum())
@@ -105,7 +105,7 @@ def _images(content: Split) -> Iterator[bytes]:
             if isinstance(error, FileNotFoundError) and own_file and content.root.is_dir():
                 yield b""
                 continue
-            # Any other failure may pass, and a shard is for good.
+            # Any other failure may be temporary, so it must not be stored in a shard.
             raise DataError(
                 f"cannot read {content.name(sample)}: {error.strerror}. Put that right, and run the same command again."
             ) from error

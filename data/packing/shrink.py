@@ -8,13 +8,13 @@ from halfstep.data.decode import Picture, orientation
 
 QUALITY = 90
 LONGEST_SIDE = 65_500  # that a JPEG can have
-WORTHWHILE = 0.9  # of its bytes, which is what an image that keeps its size must come down to
+WORTHWHILE = 0.9  # an image that is not resized is replaced only if it shrinks to this share of its bytes
 
 
 def shrink(encoded: bytes, max_short_side: int) -> bytes:
     """A JPEG of at most that short side. Raises BadImage.
 
-    Decoding time goes by bytes as much as by pixels, so a small image is saved again too, if that makes it lighter.
+    Decoding time depends on bytes as much as on pixels, so a small image is re-encoded too, if that saves bytes.
     """
     picture = Picture(encoded)
     width, height = picture.width, picture.height

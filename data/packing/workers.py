@@ -28,7 +28,7 @@ def write_shards(pending: dict[Shard, Split], workers: int) -> Iterator[tuple[Sh
 
 
 def _end_with_parent() -> None:
-    """A worker that outlived a killed command would go on writing beside the next one."""
+    """A worker that outlived a killed command would keep writing beside the next one."""
 
     def watch() -> None:
         parent = multiprocessing.parent_process()

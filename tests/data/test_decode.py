@@ -63,7 +63,7 @@ def test_each_kind_gives_its_colour(encoded, colour):
         {"subsampling": st.integers(0, 2), "progressive": st.booleans(), "restart_marker_rows": st.integers(0, 1)}
     ),
 )
-def test_a_crop_decoded_early_is_pillows_exactly(edges, options):
+def test_a_partly_decoded_crop_equals_pillows(edges, options):
     left, top, width, height = edges
     box, encoded = (left, top, min(90, left + width), min(130, top + height)), saved(texture(), "JPEG", **options)
     assert np.array_equal(Jpeg.recognise(encoded).crop(box), Image.open(io.BytesIO(encoded)).crop(box))
@@ -115,12 +115,12 @@ def png_chunk(name, body, crc=None):
 )
 def test_broken_metadata_never_rejects_good_pixels(fault):
     clean, at = (saved(texture(), "JPEG"), 2) if fault[0] == 0xFF else (saved(texture(), "PNG"), 33)
-    for trailer in (b"", b"\0"):  # which sends a JPEG by the other route
+    for trailer in (b"", b"\0"):  # a trailer sends a JPEG to Pillow
         assert np.array_equal(decode(clean[:at] + fault + clean[at:] + trailer, orient=True), decode(clean))
 
 
 @pytest.mark.parametrize("kind", ["WEBP", *["AVIF"] * (".avif" in Image.registered_extensions())])
-def test_nor_does_broken_exif_in_the_newer_formats(kind):
+def test_broken_exif_never_rejects_good_pixels_in_the_newer_formats(kind):
     exif = Image.Exif()
     exif[270] = "a description"
     clean = saved(texture(), kind, exif=exif.tobytes())

@@ -82,8 +82,8 @@ def test_a_damaged_cache_is_rebuilt(damage, index_of, scans, tmp_path):
     assert len(scans) == 4
 
 
-def test_a_cache_that_cannot_be_written_stops_nothing(index_of, scans, tmp_path):
-    (tmp_path / "cache").write_text("a file, which stops root too")
+def test_an_unwritable_cache_is_not_an_error(index_of, scans, tmp_path):
+    (tmp_path / "cache").write_text("a file in its place, since root ignores permissions")
     assert contents(index_of(FOLDERS), "val") == EXPECTED["val"]
 
 

@@ -135,7 +135,7 @@ def test_validation_may_lack_classes(index_of):
     assert index_of(PETS).val.labels.tolist() == [1]
 
 
-def test_nested_and_linked_folders_are_followed_but_not_in_circles(index_of, tmp_path):
+def test_nested_and_linked_folders_are_followed_but_not_in_loops(index_of, tmp_path):
     root = write(tmp_path / "set", PETS | {"train/cat/2019/may/4.MPO": "c4"})
     (root / "train/fox").symlink_to(write(tmp_path / "elsewhere", {"5.jpg": "f5"}))
     (root / "train/dog/6.jpg").symlink_to(tmp_path / "elsewhere/5.jpg")
@@ -155,7 +155,7 @@ def test_a_folder_with_two_names_is_walked_twice_unless_asked(once, expected, tm
     assert [str(folder.relative_to(top)) for folder, _ in walk(top, once=once)] == expected
 
 
-def test_a_class_whose_link_is_broken_does_not_drop_out(index_of, tmp_path):
+def test_a_class_whose_link_is_broken_is_not_skipped(index_of, tmp_path):
     (write(tmp_path / "set", PETS) / "train/fox").symlink_to(tmp_path / "unmounted")
     with pytest.raises(DataError, match=r"fox is a link to \S+unmounted"):
         index_of({})
@@ -184,7 +184,7 @@ def test_what_is_left_out_of_class_folders_is_reported(index_of):
     )
 
 
-def test_imagenets_other_downloads_are_no_shards(index_of):
+def test_imagenets_other_downloads_are_not_shards(index_of):
     files = layouts.official_tars(DATA) | {"ILSVRC2012_bbox_train_v2.tar.gz": gzip.compress(SHARD)}
     del files["ILSVRC2012_img_train.tar"]
     assert contents(index_of(files, need=()), "val") == EXPECTED["val"]
@@ -230,7 +230,7 @@ def test_a_holdout_is_stratified_and_the_same_in_any_layout(index_of, tmp_path):
 SHARD = tar({"a.jpg": bytes(range(256)) * 8, "a.cls": "0", "b.jpg": "b", "b.cls": "1"})
 TRAIN, OFFICIAL = in_folders(DATA["train"], "train"), layouts.official_tars(DATA)
 REFUSED = {
-    "found no data set": {"notes.md": ""},
+    "found no dataset": {"notes.md": ""},
     r"no validation split.*data\.holdout=0\.1": TRAIN | {"test/1.jpg": ""},
     "no training split": {"val/cat/1.jpg": ""},
     r"training has no images of: wolf\b": PETS | {"val/wolf/1.jpg": ""},
@@ -256,7 +256,7 @@ REFUSED = {
 
 
 @pytest.mark.parametrize("message", REFUSED)
-def test_a_set_that_cannot_be_used_is_refused_with_the_cause(message, index_of):
+def test_a_dataset_that_cannot_be_used_is_refused_with_the_cause(message, index_of):
     with pytest.raises(DataError, match=message):
         index_of(REFUSED[message])
 

@@ -40,7 +40,7 @@ def test_a_list_reads_the_same_however_it_was_saved(form, index_of):
     assert contents(index, "train") == [("sea lion", b"a"), ("sea lion", b"c"), ("éland", b"b")]
 
 
-def test_a_header_that_only_numbers_the_columns_is_no_row(index_of):
+def test_a_header_that_only_numbers_the_columns_is_not_a_row(index_of):
     index = index_of({"a.jpg": "a", "b.jpg": "b", "train.csv": "0,1\na.jpg,0\nb.jpg,1\n"}, need=())
     assert contents(index, "train") == [("0", b"a"), ("1", b"b")]
 
@@ -62,12 +62,12 @@ def test_the_same_path_in_two_splits_is_two_images(index_of):
     assert (index.train.read(0), index.val.read(0)) == (b"t", b"v")
 
 
-def test_a_file_of_something_else_does_not_hide_the_folders(index_of):
+def test_an_unrelated_text_file_does_not_hide_the_folders(index_of):
     index = index_of({"train/cat/1.jpg": "", "train.txt": "Taken in May.\n"}, need=())
     assert index.layout == "class folders"
 
 
-def test_a_column_of_splits_without_validation_rows_is_no_validation_split(index_of):
+def test_a_column_of_splits_without_validation_rows_gives_no_validation_split(index_of):
     index = index_of(IMAGES | {"labels.csv": table("{};{};train\n", "file;label;split\n") + "x.jpg;cat;test"}, need=())
     assert (len(index.train), index.val) == (3, None)
 
@@ -92,7 +92,7 @@ def test_a_column_of_splits_without_validation_rows_is_no_validation_split(index
         (table("{};{};train\n", "file;label;split\n") + "d.jpg;\n", "line 5 .* has no label"),
     ],
 )
-def test_a_doubtful_list_is_refused_with_the_line(text, message, index_of):
+def test_an_ambiguous_list_is_refused_with_the_line(text, message, index_of):
     with pytest.raises(DataError, match=message):
         index_of(IMAGES | {"train.csv": text}, need=())
 
@@ -156,7 +156,7 @@ def test_bare_numbers_are_positions_only_in_imagenets_convention(index_of):
         (numbered([0, 1], [-1, -1]), "has no label"),
     ],
 )
-def test_doubtful_numbers_are_refused(files, message, index_of):
+def test_ambiguous_numbers_are_refused(files, message, index_of):
     with pytest.raises(DataError, match=message):
         index_of(files)
 
@@ -221,12 +221,12 @@ def test_one_list_keeps_its_splits_apart(text, index_of):
 
 
 @pytest.mark.parametrize("split", ["trian", ""])
-def test_a_row_of_no_known_split_does_not_drop_out(split, index_of):
+def test_a_row_of_no_known_split_is_refused(split, index_of):
     with pytest.raises(DataError, match=r"line 5 .* not train, val or test"):
         index_of(IMAGES | {"labels.csv": table("{};{};train\n", "file;label;split\n") + f"d.jpg;cat;{split}"}, need=())
 
 
-def test_row_numbers_and_captions_are_no_labels(index_of):
+def test_row_numbers_and_captions_are_not_labels(index_of):
     images = {f"train/{'ab'[number % 2]}/{number}.jpg": "" for number in range(30)}
     with pytest.raises(DataError, match="a class of its own"):
         index_of(images | {"train.csv": ",file\n" + "".join(f"{n},{name}\n" for n, name in enumerate(images))}, need=())

@@ -64,7 +64,7 @@ def test_labels_follow_names_when_validation_lacks_a_class(root):
     assert [index.classes[label] for label in batch.labels] == colours(batch)
 
 
-def test_data_that_has_gone_stops_a_worker_with_two_lines(root):
+def test_deleted_data_stops_a_worker_with_a_two_line_message(root):
     source = TrainImages(index_of(root).train, 24)
     shutil.rmtree(root)
     with pytest.raises(DataError, match=r"^50 training images in a row .*No such file or directory\n[^\n]+$"):
@@ -163,7 +163,7 @@ def test_the_demo_is_drawn_once(tmp_path):
 
 @pytest.fixture
 def server(photos, monkeypatch):
-    """Serves the tiny data set in Imagenette's form, and gives the list of the answers still to come."""
+    """Serves the tiny dataset in Imagenette's form, and gives the list of responses still to be sent."""
     archive = io.BytesIO()
     with tarfile.open(fileobj=archive, mode="w:gz") as tar:
         for split in ("train", "val"):

@@ -63,7 +63,7 @@ def test_the_shards_are_plain_webdataset_with_the_classes_mixed(index_of, packed
     assert {split: contents(index, split) for split in DATA} == EXPECTED
 
 
-def test_an_interrupted_pack_goes_on_in_parallel_to_the_same_bytes(index_of, packed, tmp_path, capsys):
+def test_an_interrupted_pack_resumes_in_parallel_to_the_same_bytes(index_of, packed, tmp_path, capsys):
     index = index_of(FOLDERS)
     pack(index, tmp_path / "in one go", shard_images=5)
     with pytest.raises(KeyboardInterrupt):
@@ -125,7 +125,7 @@ def test_only_large_training_images_are_shrunk_and_damaged_ones_are_kept(index_o
     assert [fault.split("/")[-1].split(":")[0] for fault in outcome.damaged] == ["gone.jpg", "torn.jpg"]
 
 
-def test_a_small_image_is_saved_again_only_if_that_makes_it_lighter():
+def test_a_small_image_is_re_encoded_only_if_that_saves_bytes():
     pixels = np.random.default_rng(0).integers(256, size=(64, 64, 3), dtype=np.uint8)
     heavy, light = (encode(pixels, "JPEG", quality=quality) for quality in (100, 80))
     assert (decode(shrink(heavy, 384)).shape, shrink(light, 384)) == (pixels.shape, light)
@@ -212,14 +212,14 @@ def test_an_image_that_was_replaced_is_not_left_stale(index_of, packed):
         pack(index_of({image: "mended again"}), packed, shard_images=5)
 
 
-def test_a_pack_that_has_lost_a_shard_is_not_called_whole(index_of, packed):
+def test_a_pack_that_has_lost_a_shard_is_not_reported_complete(index_of, packed):
     pack(index := index_of(FOLDERS), packed)
     (packed / "val-00000.tar").unlink()
     with pytest.raises(DataError, match=r"val-00000\.tar is missing"):
         pack(index, packed)
 
 
-def test_an_archive_that_has_gone_is_not_packed_as_empty_images(index_of, packed):
+def test_an_archive_that_was_deleted_is_not_packed_as_empty_images(index_of, packed):
     index = index_of(layouts.webdataset(DATA))
     index.val.path(0).unlink()
     with pytest.raises(DataError, match=r"cannot read \S+validation-00\.tar"):
@@ -231,7 +231,7 @@ def test_an_archive_that_has_gone_is_not_packed_as_empty_images(index_of, packed
     [layouts.in_folders(DATA["train"], "."), {"0.tar": layouts.webdataset(DATA)["set-train-00.tar"]}],
     ids=["folders", "shards"],
 )
-def test_a_pack_inside_its_source_does_not_stand_in_for_it(files, index_of, tmp_path):
+def test_a_pack_inside_its_source_is_not_indexed_as_the_source(files, index_of, tmp_path):
     before = index_of(files, need=())
     pack(before, tmp_path / "set/shards")
     after = index_of({}, need=())

@@ -1,4 +1,4 @@
-"""One small data set, written in each layout. A data set is {split: [(file name, class, bytes), ...]}."""
+"""One small dataset, written in each layout. A dataset is {split: [(file name, class, bytes), ...]}."""
 
 import io
 import json
