@@ -57,19 +57,21 @@ def test_every_layout_gives_the_same_evaluation_counts(small_resnet, tmp_path):
     assert [score.loss for score in scores] == pytest.approx([scores[0].loss] * len(scores), rel=1e-5)
 
 
-def test_all_50000_validation_labels_are_right_by_the_devkit_and_by_kaggle(test_data, tmp_path):
+@pytest.mark.parametrize("images", ["one per class", pytest.param("all 50000", marks=pytest.mark.sweep)])
+def test_validation_labels_are_right_by_the_devkit_and_by_kaggle(images, test_data, tmp_path):
     labels = test_data / "imagenet-labels"
     truth = (labels / "imagenet_2012_validation_synset_labels.txt").read_text().split()
     classes = [line.split()[0] for line in (labels / "synset_words.txt").read_text().splitlines()]
-    names = [f"ILSVRC2012_val_{number:08d}.JPEG" for number in range(1, 50_001)]
+    positions = range(50_000) if images == "all 50000" else np.sort(np.unique(truth, return_index=True)[1])
+    names, truth = [f"ILSVRC2012_val_{n + 1:08d}.JPEG" for n in positions], [truth[n] for n in positions]
     kaggle = write(tmp_path / "kaggle", {"LOC_val_solution.csv": layouts.solution_csv(zip(names, truth, strict=True))})
-    (images := kaggle / "ILSVRC/Data/CLS-LOC/val").mkdir(parents=True)
+    (folder := kaggle / "ILSVRC/Data/CLS-LOC/val").mkdir(parents=True)
     for name in names:
-        os.link(kaggle / "LOC_val_solution.csv", images / name)  # far quicker than making files
+        os.link(kaggle / "LOC_val_solution.csv", folder / name)  # far quicker than making files
     parts = ("meta.mat", "ILSVRC2012_validation_ground_truth.txt")
     devkit = tar({f"ILSVRC2012_devkit_t12/data/{part}": (labels / part).read_bytes() for part in parts}, "w:gz")
     official = write(tmp_path / "official", {"ILSVRC2012_devkit_t12.tar.gz": devkit})
-    (official / "val").symlink_to(images)
+    (official / "val").symlink_to(folder)
 
     for root, route in ((official, "the devkit"), (kaggle, "LOC_val_solution.csv")):
         index = open_index(root, cache=tmp_path / "cache", need=("val",))
