@@ -5,27 +5,18 @@ import io
 import warnings
 
 import numpy as np
-from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from halfstep.data.jpeg import Box, Jpeg
 from halfstep.data.metadata import without_metadata
 
 MAX_PIXELS = 2**27  # 134 million: room for any camera's photos, and 400 MB once decoded
 
-_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF")  # Pillow knows others that run programs
-_UPRIGHT = {
-    2: Image.Transpose.FLIP_LEFT_RIGHT,
-    3: Image.Transpose.ROTATE_180,
-    4: Image.Transpose.FLIP_TOP_BOTTOM,
-    5: Image.Transpose.TRANSPOSE,
-    6: Image.Transpose.ROTATE_270,
-    7: Image.Transpose.TRANSVERSE,
-    8: Image.Transpose.ROTATE_90,
-}
+_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF")  # some others run external programs
 
 
 class BadImage(Exception):
-    """The bytes are no image that can be used. The message says why."""
+    """The bytes are not a usable image. The message says why."""
 
 
 class Picture:
@@ -44,7 +35,7 @@ class Picture:
             self._source, self.height, self.width = jpeg, jpeg.height, jpeg.width
 
     def crop(self, box: Box, target: int | None = None) -> np.ndarray:
-        """(H, W, 3) uint8. If it is to be resized to `target` pixels a side, a much larger crop may come shrunk."""
+        """(H, W, 3) uint8. If it is to be resized to `target` pixels a side, a much larger crop may be downscaled."""
         if isinstance(self._source, Jpeg):
             try:
                 return self._source.crop(box, target)
@@ -81,7 +72,7 @@ def _decode_with_pillow(encoded: bytes, orient: bool) -> np.ndarray:
     if not encoded:
         raise BadImage("the file is empty")
     try:
-        with warnings.catch_warnings(action="ignore"):  # of odd metadata and large images, which do no harm here
+        with warnings.catch_warnings(action="ignore"):  # odd metadata and large images are harmless here
             try:
                 image = _load(encoded)
             except (OSError, SyntaxError, ValueError, RuntimeError):
@@ -90,9 +81,11 @@ def _decode_with_pillow(encoded: bytes, orient: bool) -> np.ndarray:
                 image = _load(bare)
             turn = _orientation_of(image) if orient else None
             image = _to_rgb(image)
-            return np.array(image if turn is None else image.transpose(_UPRIGHT[turn]))
-    except BadImage:
-        raise
+            if turn:
+                image.info.clear()  # Pillow would rewrite the other tags, and fail on a broken one
+                image.getexif()[ExifTags.Base.Orientation] = turn
+                ImageOps.exif_transpose(image, in_place=True)
+            return np.array(image)
     except Image.DecompressionBombError as error:
         raise BadImage(f"it is over the limit of {MAX_PIXELS:,} pixels") from error
     except UnidentifiedImageError as error:
@@ -110,8 +103,8 @@ def _load(encoded: bytes) -> Image.Image:
 
 
 def _orientation_of(image: Image.Image) -> int | None:
-    with contextlib.suppress(Exception):  # broken metadata must not cost good pixels
-        if (value := image.getexif().get(ExifTags.Base.Orientation)) in _UPRIGHT:
+    with contextlib.suppress(Exception):  # broken metadata must not reject a readable image
+        if (value := image.getexif().get(ExifTags.Base.Orientation, 1)) in range(2, 9):  # 1 is upright
             return int(value)
     return None
 

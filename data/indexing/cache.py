@@ -1,4 +1,4 @@
-"""Keeps each split's listing, so that a data set is scanned once and by one process."""
+"""Keeps each split's listing, so that a dataset is scanned once and by one process."""
 
 import hashlib
 import json
@@ -12,6 +12,7 @@ from filelock import FileLock
 from rich.console import Console
 from rich.progress import Progress
 
+from halfstep.data.files import atomic_write
 from halfstep.data.indexing.listing import Listing, Source
 from halfstep.data.indexing.survey import Survey, stamp
 from halfstep.data.strings import Strings
@@ -45,7 +46,7 @@ def load_listing(source: Source, root: Path, cache: Path) -> Listing:
 
 
 def _read(path: Path) -> Listing | None:
-    """None if it is missing, stale or damaged. The zip's checksums show the last."""
+    """None if it is missing, stale or damaged. The zip's checksums detect damage."""
     try:
         with path.open("rb") as file, np.load(file, allow_pickle=False) as arrays:
             facts = json.loads(arrays["facts"].tobytes())
@@ -66,17 +67,13 @@ def _write(path: Path, listing: Listing, stamps: dict[str, list[int]]) -> None:
         "hints": listing.hints,
         "remark": listing.remark,
     }
-    draft = path.with_suffix(".partial")
-    try:
-        with draft.open("wb") as file:
-            np.savez(
-                file,
-                facts=np.frombuffer(json.dumps(facts).encode(), np.uint8),
-                names=listing.names.text,
-                name_bounds=listing.names.bounds,
-                places=listing.places,
-                codes=listing.codes,
-            )
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+    # Where there are no locks, ranks may write at once. A mix of their bytes fails the checksums and is rebuilt.
+    with atomic_write(path) as file:
+        np.savez(
+            file,
+            facts=np.frombuffer(json.dumps(facts).encode(), np.uint8),
+            names=listing.names.text,
+            name_bounds=listing.names.bounds,
+            places=listing.places,
+            codes=listing.codes,
+        )

@@ -3,10 +3,10 @@
 import posixpath
 from abc import ABC, abstractmethod
 from array import array
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 
@@ -31,7 +31,7 @@ class Listing:
     labels: list[str]  # each once, as the files give them
     numbered: bool = False  # whether the labels are numbers that stand for names
     hints: list[str] = field(default_factory=list)  # for each number, the class that its images' paths suggest
-    remark: str = ""  # what was left out or seems to be missing, for people
+    remark: str = ""  # what was left out or seems to be missing, for messages
 
     @classmethod
     def of(cls, samples: Iterable[Sample], archives: Iterable[str] = (), *, may_be_numbered: bool = False) -> Self:
@@ -59,7 +59,7 @@ class Listing:
 
 
 class Source(ABC):
-    """Where one split is stored, and how. Subclasses are dataclasses, and the cache knows them by their repr."""
+    """Where one split is stored, and how. Subclasses are dataclasses, and their repr is the cache key."""
 
     worth_caching: ClassVar[bool] = True
     may_be_numbered: ClassVar[bool] = False
@@ -67,12 +67,13 @@ class Source(ABC):
     @property
     @abstractmethod
     def layout(self) -> str:
-        """A short phrase for people."""
+        """A short description for messages."""
 
     @property
-    @abstractmethod
-    def where(self) -> Path:
-        """The file or folder to name in a message."""
+    def where(self: Any) -> Path:
+        """The file or folder to name in a message: by default, the first path in the first field."""
+        paths = getattr(self, fields(self)[0].name)
+        return paths[0] if isinstance(paths, tuple) else paths
 
     @abstractmethod
     def scan(self, survey: Survey) -> Listing: ...
@@ -80,6 +81,23 @@ class Source(ABC):
     def class_names(self) -> dict[int, str]:
         """What the format itself says that its numbers stand for."""
         return {}
+
+
+class Archives(Source):
+    """Files that each hold images together with their labels."""
+
+    may_be_numbered = True
+
+    @abstractmethod
+    def _samples(self, archive: int, path: Path) -> Iterator[Sample]: ...
+
+    def _scan(self, paths: Sequence[Path], survey: Survey) -> Listing:
+        def samples() -> Iterator[Sample]:
+            for archive, path in enumerate(survey.track(paths)):
+                survey.watch(path)
+                yield from self._samples(archive, path)
+
+        return Listing.of(samples(), map(survey.relative, paths), may_be_numbered=True)
 
 
 def _hints(names: Iterable[str], codes: Iterable[int]) -> list[str]:

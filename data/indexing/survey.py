@@ -1,4 +1,4 @@
-"""One pass over a data set's files, which remembers what it looked at so that a change can be noticed."""
+"""One pass over a dataset's files, which remembers what it looked at so that a change can be noticed."""
 
 import os
 import time
@@ -47,7 +47,7 @@ class Survey:
 
 
 def stamp(status: os.stat_result) -> list[int]:
-    # rsync and tar put the modification time back; nothing can do that to the change time.
+    # rsync and tar restore the modification time, but cannot restore the change time.
     return [status.st_mtime_ns, status.st_ctime_ns, status.st_size]
 
 
@@ -58,7 +58,32 @@ def list_folder(folder: str | Path) -> tuple[list[str], list[str]]:
     with os.scandir(folder) as entries:
         for entry in entries:
             if not is_junk(entry.name):
-                # Following each link of a set made of links would cost a stat an image.
+                # In a dataset made of links, following each would cost one stat per image.
                 is_folder = entry.is_dir(follow_symlinks=not is_image(entry.name))
                 (folders if is_folder else files).append(entry.name)
     return sorted(folders), sorted(files)
+
+
+def walk(top: Path, *, once: bool = False, survey: Survey | None = None) -> Iterator[tuple[Path, list[str]]]:
+    """Each folder with the names of its files, depth first. Links are followed, except those that lead back up.
+
+    With `once`, folders are known by their real paths, and one that several links lead to is visited only once.
+    """
+    identify = Path.resolve if once else _inode
+    waiting = [(top, set(map(identify, (top.resolve() if once else top).parents)))]
+    while waiting:
+        folder, seen = waiting.pop()
+        if (identity := identify(folder)) in seen:
+            continue
+        seen = seen if once else seen.copy()  # a copy holds only the folders above
+        seen.add(identity)
+        if survey:
+            survey.watch(folder)
+        folders, files = list_folder(folder)
+        yield folder, files
+        waiting += [(folder / name, seen) for name in reversed(folders)]
+
+
+def _inode(folder: Path) -> tuple[int, int]:
+    status = folder.stat()
+    return status.st_dev, status.st_ino

@@ -1,4 +1,4 @@
-"""ImageNet as image-net.org and Kaggle hand it out: tars of classes, and validation images with no class folders."""
+"""ImageNet as image-net.org and Kaggle publish it: tars of classes, and validation images with no class folders."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -56,10 +56,6 @@ class FlatValidation(Source):
     def layout(self) -> str:
         return f"{'flat folder' if self.images.is_dir() else 'ILSVRC2012 tar'} labelled by {self.answers.title}"
 
-    @property
-    def where(self) -> Path:
-        return self.images
-
     def scan(self, survey: Survey) -> Listing:
         synsets = self.answers.read(survey)
         if self.images.is_dir():
@@ -91,7 +87,7 @@ def inside_kaggle_tree(root: Path) -> Path:
 
 
 def find_flat(folder: Tree) -> Source | None:
-    """Also a folder that was being sorted into classes when the script stopped."""
+    """Also finds a folder that is only partly sorted into classes."""
     if not any(map(VAL_IMAGE.search, folder.images)):
         return None
     answers = _answers_near(folder.path)

@@ -13,8 +13,9 @@ from halfstep.data.errors import DataError
 from halfstep.data.indexing.listing import Listing, Sample, Source
 from halfstep.data.indexing.names import canonical, is_image, is_junk, split_called
 from halfstep.data.indexing.survey import Survey, list_folder
-from halfstep.data.indexing.tables import HEAD_LINES, Form, find_form, mentions_split, read_lines, read_rows
+from halfstep.data.indexing.tables import HEAD_LINES, Form, find_form, mentions_split, read_rows
 from halfstep.data.layouts.tree import Tree, the_only
+from halfstep.data.text import read_lines
 
 _SPLIT_LIST = re.compile(r"([a-z]+?)(?:[-_]?(?:list|labels|annotations))?\.(?:txt|csv|tsv)", re.IGNORECASE)
 _SHARED_LIST = re.compile(r"(?:labels|list|annotations|metadata)\.(?:txt|csv|tsv)", re.IGNORECASE)
@@ -33,16 +34,12 @@ class ListFile(Source):
     def layout(self) -> str:
         return "list file" if self.path.suffix.lower() == ".txt" else "CSV file"
 
-    @property
-    def where(self) -> Path:
-        return self.path
-
     def scan(self, survey: Survey) -> Listing:
         listing = Listing.of(self._samples(survey), may_be_numbered=True)
         spellings: dict[str, str] = {}
         for label in listing.labels:
             plain = unicodedata.normalize("NFKC", label).casefold().rstrip(".")
-            # A slip of the keyboard must not become a class. Single letters do differ by their case.
+            # A typo must not become a class. Single letters do differ by their case.
             if len(plain) > 1 and (other := spellings.setdefault(plain, label)) != label:
                 raise DataError(f"{self.path} has both {other!r} and {label!r}. Spell them alike, or further apart.")
         return listing
@@ -105,7 +102,7 @@ class _Finder:
         return posixpath.join(folder, found) if found else None
 
     def _names_in(self, folder: str) -> dict[str, str]:
-        """One listing a folder, which is far cheaper than a stat a file."""
+        """One listing per folder is far cheaper than one stat per file."""
         if folder not in self._folders:
             names = self._folders[folder] = {}
             with suppress(OSError, ValueError):
@@ -118,14 +115,14 @@ class _Finder:
 
 
 def find(tree: Tree, split: str) -> Source | None:
-    """Passes over a file that has a list's name and no rows: beside another layout, it is a file of something else."""
+    """Skips a file that has a list's name but no rows: beside another layout, it serves some other purpose."""
     sources = {source.path: source for source in _split_lists(tree, split) if source.form()}
     path = the_only(sources, split)
     return sources[path] if path else None
 
 
 def find_unreadable(tree: Tree, split: str) -> Source | None:
-    """Such a file when nothing else labels the split. Scanning it will say what is wrong."""
+    """A list with no readable rows, for when nothing else labels the split. Scanning it will say what is wrong."""
     return next(iter(_split_lists(tree, split)), None)
 
 
@@ -134,7 +131,7 @@ def find_shared(tree: Tree, split: str) -> Source | None:
     for source in _shared_lists(tree, split):
         if not (form := source.form()) or (form.split is None and not tree.split_folder(split)):
             continue
-        # Bare names are training's: another split's folder may use the same ones.
+        # Names without a folder belong to training: another split's folder may use the same ones.
         if (form.split is None and split == "train") or mentions_split(source.path, form, split):
             return source
     return None

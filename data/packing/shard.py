@@ -5,7 +5,7 @@ import json
 import os
 import tarfile
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import BinaryIO
@@ -14,6 +14,7 @@ import numpy as np
 
 from halfstep.data.decode import BadImage
 from halfstep.data.errors import DataError
+from halfstep.data.files import atomic_write
 from halfstep.data.index import Split
 from halfstep.data.layouts.packed import UNFINISHED
 from halfstep.data.layouts.parquet import read_images
@@ -52,7 +53,10 @@ class Shard:
         with replacing(self.path, self._receipt_path.parent) as file, tarfile.open(fileobj=file, mode="w") as tar:
             for sample, encoded in enumerate(_images(content)):
                 try:
-                    encoded = self._prepared(encoded)
+                    if not encoded:
+                        raise BadImage("the file is missing or empty")
+                    if self.max_short_side:
+                        encoded = shrink(encoded, self.max_short_side)
                 except BadImage as error:  # kept as it is, so that runs count it as they would in the source
                     receipt.damaged.append(f"{content.name(sample)}: {error}")
                 key = f"{self.samples[sample]:08d}"
@@ -64,11 +68,6 @@ class Shard:
             file.write(json.dumps(asdict(receipt)).encode())
         return receipt
 
-    def _prepared(self, encoded: bytes) -> bytes:
-        if not encoded:
-            raise BadImage("the file is missing or empty")
-        return shrink(encoded, self.max_short_side) if self.max_short_side else encoded
-
     @property
     def _receipt_path(self) -> Path:
         return self.path.parent / UNFINISHED / f"{self.path.stem}.json"
@@ -79,7 +78,7 @@ def in_parquet(split: Split) -> bool:
 
 
 def stored_size(split: Split) -> int:
-    """Shows that an image was replaced under its old name. Times would not do: a copy of the source has others."""
+    """Detects an image that was replaced under its old name. Timestamps cannot: copying the source changes them."""
     if in_parquet(split):
         return sum(os.path.getsize(split.root / split.archives[file]) for file in np.unique(split.places["archive"]))
     size = int(split.places["length"].sum())
@@ -89,15 +88,9 @@ def stored_size(split: Split) -> int:
     return size
 
 
-@contextmanager
-def replacing(path: Path, scratch: Path) -> Iterator[BinaryIO]:
-    """`path` appears whole or not at all, even if the power fails."""
-    draft = scratch / f"{path.name}.partial"
-    with draft.open("wb") as file:
-        yield file
-        file.flush()
-        os.fsync(file.fileno())
-    draft.replace(path)
+def replacing(path: Path, scratch: Path) -> AbstractContextManager[BinaryIO]:
+    """An atomic write. Every release gives the draft this name, so resuming a pack overwrites any that was left."""
+    return atomic_write(path, draft=scratch / f"{path.name}.partial")
 
 
 def _images(content: Split) -> Iterator[bytes]:
@@ -112,7 +105,7 @@ def _images(content: Split) -> Iterator[bytes]:
             if isinstance(error, FileNotFoundError) and own_file and content.root.is_dir():
                 yield b""
                 continue
-            # Any other failure may pass, and a shard is for good.
+            # Any other failure may be temporary, so it must not be stored in a shard.
             raise DataError(
                 f"cannot read {content.name(sample)}: {error.strerror}. Put that right, and run the same command again."
             ) from error

@@ -8,13 +8,13 @@ from halfstep.data.decode import Picture, orientation
 
 QUALITY = 90
 LONGEST_SIDE = 65_500  # that a JPEG can have
-WORTHWHILE = 0.9  # of its bytes, which is what an image that keeps its size must come down to
+WORTHWHILE = 0.9  # an image that is not resized is replaced only if it shrinks to this share of its bytes
 
 
 def shrink(encoded: bytes, max_short_side: int) -> bytes:
     """A JPEG of at most that short side. Raises BadImage.
 
-    Decoding time goes by bytes as much as by pixels, so a small image is saved again too, if that makes it lighter.
+    Decoding time depends on bytes as much as on pixels, so a small image is re-encoded too, if that saves bytes.
     """
     picture = Picture(encoded)
     width, height = picture.width, picture.height
@@ -23,15 +23,8 @@ def shrink(encoded: bytes, max_short_side: int) -> bytes:
     image = image.resize((round(width * scale), round(height * scale)), Image.Resampling.LANCZOS)
     if max(image.size) > LONGEST_SIDE:
         return encoded
-    shrunk = io.BytesIO()
-    image.save(shrunk, "JPEG", quality=QUALITY, subsampling="4:2:0", exif=_orientation_tag(encoded))
+    shrunk, exif = io.BytesIO(), Image.Exif()
+    if turn := orientation(encoded):  # copied and not applied, because each run chooses whether to apply it
+        exif[ExifTags.Base.Orientation] = turn
+    image.save(shrunk, "JPEG", quality=QUALITY, subsampling="4:2:0", exif=exif if turn else b"")
     return shrunk.getvalue() if scale < 1 or shrunk.tell() <= WORTHWHILE * len(encoded) else encoded
-
-
-def _orientation_tag(encoded: bytes) -> bytes:
-    """Carried over and not applied, because each run chooses whether to apply it."""
-    if (turn := orientation(encoded)) is None:
-        return b""
-    exif = Image.Exif()
-    exif[ExifTags.Base.Orientation] = turn
-    return exif.tobytes()

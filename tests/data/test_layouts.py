@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from halfstep.data.errors import DataError
+from halfstep.data.indexing.survey import walk
 from halfstep.data.layouts import open_index
 from halfstep.data.packing.pack import pack
 from halfstep.engine.config.cli import load_config
@@ -56,19 +57,21 @@ def test_every_layout_gives_the_same_evaluation_counts(small_resnet, tmp_path):
     assert [score.loss for score in scores] == pytest.approx([scores[0].loss] * len(scores), rel=1e-5)
 
 
-def test_all_50000_validation_labels_are_right_by_the_devkit_and_by_kaggle(test_data, tmp_path):
+@pytest.mark.parametrize("images", ["one per class", pytest.param("all 50000", marks=pytest.mark.sweep)])
+def test_validation_labels_are_right_by_the_devkit_and_by_kaggle(images, test_data, tmp_path):
     labels = test_data / "imagenet-labels"
     truth = (labels / "imagenet_2012_validation_synset_labels.txt").read_text().split()
     classes = [line.split()[0] for line in (labels / "synset_words.txt").read_text().splitlines()]
-    names = [f"ILSVRC2012_val_{number:08d}.JPEG" for number in range(1, 50_001)]
+    positions = range(50_000) if images == "all 50000" else np.sort(np.unique(truth, return_index=True)[1])
+    names, truth = [f"ILSVRC2012_val_{n + 1:08d}.JPEG" for n in positions], [truth[n] for n in positions]
     kaggle = write(tmp_path / "kaggle", {"LOC_val_solution.csv": layouts.solution_csv(zip(names, truth, strict=True))})
-    (images := kaggle / "ILSVRC/Data/CLS-LOC/val").mkdir(parents=True)
+    (folder := kaggle / "ILSVRC/Data/CLS-LOC/val").mkdir(parents=True)
     for name in names:
-        os.link(kaggle / "LOC_val_solution.csv", images / name)  # far quicker than making files
+        os.link(kaggle / "LOC_val_solution.csv", folder / name)  # far quicker than making files
     parts = ("meta.mat", "ILSVRC2012_validation_ground_truth.txt")
     devkit = tar({f"ILSVRC2012_devkit_t12/data/{part}": (labels / part).read_bytes() for part in parts}, "w:gz")
     official = write(tmp_path / "official", {"ILSVRC2012_devkit_t12.tar.gz": devkit})
-    (official / "val").symlink_to(images)
+    (official / "val").symlink_to(folder)
 
     for root, route in ((official, "the devkit"), (kaggle, "LOC_val_solution.csv")):
         index = open_index(root, cache=tmp_path / "cache", need=("val",))
@@ -134,7 +137,7 @@ def test_validation_may_lack_classes(index_of):
     assert index_of(PETS).val.labels.tolist() == [1]
 
 
-def test_nested_and_linked_folders_are_followed_but_not_in_circles(index_of, tmp_path):
+def test_nested_and_linked_folders_are_followed_but_not_in_loops(index_of, tmp_path):
     root = write(tmp_path / "set", PETS | {"train/cat/2019/may/4.MPO": "c4"})
     (root / "train/fox").symlink_to(write(tmp_path / "elsewhere", {"5.jpg": "f5"}))
     (root / "train/dog/6.jpg").symlink_to(tmp_path / "elsewhere/5.jpg")
@@ -144,7 +147,17 @@ def test_nested_and_linked_folders_are_followed_but_not_in_circles(index_of, tmp
     assert contents(index_of({}), "train") == expected
 
 
-def test_a_class_whose_link_is_broken_does_not_drop_out(index_of, tmp_path):
+@pytest.mark.parametrize(
+    ("once", "expected"), [(False, [".", "a", "a/deep", "b", "b/deep"]), (True, [".", "a", "a/deep"])]
+)
+def test_a_folder_with_two_names_is_walked_twice_unless_asked(once, expected, tmp_path):
+    top = write(tmp_path / "top", {"a/deep/1.jpg": ""})
+    (top / "b").symlink_to(top / "a")
+    (top / "a/up").symlink_to(tmp_path)
+    assert [str(folder.relative_to(top)) for folder, _ in walk(top, once=once)] == expected
+
+
+def test_a_class_whose_link_is_broken_is_not_skipped(index_of, tmp_path):
     (write(tmp_path / "set", PETS) / "train/fox").symlink_to(tmp_path / "unmounted")
     with pytest.raises(DataError, match=r"fox is a link to \S+unmounted"):
         index_of({})
@@ -173,7 +186,7 @@ def test_what_is_left_out_of_class_folders_is_reported(index_of):
     )
 
 
-def test_imagenets_other_downloads_are_no_shards(index_of):
+def test_imagenets_other_downloads_are_not_shards(index_of):
     files = layouts.official_tars(DATA) | {"ILSVRC2012_bbox_train_v2.tar.gz": gzip.compress(SHARD)}
     del files["ILSVRC2012_img_train.tar"]
     assert contents(index_of(files, need=()), "val") == EXPECTED["val"]
@@ -219,7 +232,7 @@ def test_a_holdout_is_stratified_and_the_same_in_any_layout(index_of, tmp_path):
 SHARD = tar({"a.jpg": bytes(range(256)) * 8, "a.cls": "0", "b.jpg": "b", "b.cls": "1"})
 TRAIN, OFFICIAL = in_folders(DATA["train"], "train"), layouts.official_tars(DATA)
 REFUSED = {
-    "found no data set": {"notes.md": ""},
+    "found no dataset": {"notes.md": ""},
     r"no validation split.*data\.holdout=0\.1": TRAIN | {"test/1.jpg": ""},
     "no training split": {"val/cat/1.jpg": ""},
     r"training has no images of: wolf\b": PETS | {"val/wolf/1.jpg": ""},
@@ -245,7 +258,7 @@ REFUSED = {
 
 
 @pytest.mark.parametrize("message", REFUSED)
-def test_a_set_that_cannot_be_used_is_refused_with_the_cause(message, index_of):
+def test_a_dataset_that_cannot_be_used_is_refused_with_the_cause(message, index_of):
     with pytest.raises(DataError, match=message):
         index_of(REFUSED[message])
 

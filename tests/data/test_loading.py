@@ -21,6 +21,7 @@ from halfstep.data.loader import check_shared_memory, load_batches
 from halfstep.data.sampler import TrainSampler, eval_requests
 from halfstep.engine.runtime.errors import UserError
 from halfstep.scripts import check_data
+from tests.support import layouts
 from tests.support.runs import train
 
 
@@ -63,7 +64,7 @@ def test_labels_follow_names_when_validation_lacks_a_class(root):
     assert [index.classes[label] for label in batch.labels] == colours(batch)
 
 
-def test_data_that_has_gone_stops_a_worker_with_two_lines(root):
+def test_deleted_data_stops_a_worker_with_a_two_line_message(root):
     source = TrainImages(index_of(root).train, 24)
     shutil.rmtree(root)
     with pytest.raises(DataError, match=r"^50 training images in a row .*No such file or directory\n[^\n]+$"):
@@ -162,7 +163,7 @@ def test_the_demo_is_drawn_once(tmp_path):
 
 @pytest.fixture
 def server(photos, monkeypatch):
-    """Serves the tiny data set in Imagenette's form, and gives the list of the answers still to come."""
+    """Serves the tiny dataset in Imagenette's form, and gives the list of responses still to be sent."""
     archive = io.BytesIO()
     with tarfile.open(fileobj=archive, mode="w:gz") as tar:
         for split in ("train", "val"):
@@ -197,3 +198,11 @@ def test_imagenette_is_downloaded_checked_and_kept(server, tiny, tmp_path, small
     assert train(*tiny, "data=imagenette", "data.root=null", "train.max_steps=1")["train_images"] == 48
     assert server == []
     assert imagenette.imagenette_folder(tmp_path / "cache").is_dir()
+
+
+def test_only_imagenettes_images_are_unpacked(server, tmp_path, monkeypatch):
+    names = ["train/fish/1.JPEG", "noisy_imagenette.csv", "../../outside.JPEG"]
+    server[0] = layouts.tar({f"imagenette2-320/{name}": "" for name in names}, "w:gz")
+    monkeypatch.setattr(imagenette, "MD5", hashlib.md5(server[0]).hexdigest())
+    folder = imagenette.imagenette_folder(tmp_path / "cache")
+    assert [path for path in tmp_path.rglob("*.*") if path.suffix != ".lock"] == [folder / names[0]]
