@@ -1,36 +1,38 @@
 """What has moved or been renamed since a release."""
 
+# Where the engine's old modules went under their own names.
+_LAYERS = {
+    "runtime": "capture errors files interrupts meter pace precision text transfer",
+    "config": "cli recipe settings",
+    "train_step": "graph moving_average running_statistics step stepper updater",
+    "checkpoints": "checkpoint resume run_state",
+    "reporting": "profiler",
+    "training": "run",
+}
+_ONLY_ADAPTED = "auditor evaluation.folder evaluation.report opset pretrained records"
+
 # An old module, and the modules of halfstep that hold its names now. The first to have a name gives it.
 MOVED = {
-    **{f"engine.{name}": f"engine.runtime.{name}" for name in ("capture", "errors", "files", "interrupts", "meter")},
-    **{f"engine.{name}": f"engine.runtime.{name}" for name in ("pace", "precision", "text", "transfer")},
-    **{f"engine.{name}": f"engine.config.{name}" for name in ("cli", "recipe", "settings")},
-    **{f"engine.{name}": f"engine.train_step.{name}" for name in ("flat_gradients", "graph", "moving_average")},
-    **{f"engine.{name}": f"engine.train_step.{name}" for name in ("running_statistics", "step", "stepper", "updater")},
-    **{f"engine.{name}": f"engine.checkpoints.{name}" for name in ("checkpoint", "resume", "run_state")},
-    **{f"engine.{name}": f"engine.reporting.{name}" for name in ("console", "profiler")},
+    **{f"engine.{name}": f"engine.{layer}.{name}" for layer, names in _LAYERS.items() for name in names.split()},
+    **{f"engine.{name}": "compat.adapters" for name in _ONLY_ADAPTED.split()},
     "engine.audit.registry": "compat.adapters engine.audit.optimizer",
-    "engine.auditor": "compat.adapters",
+    "engine.console": "engine.reporting.reporter",
     "engine.damage": "engine.loading.loaders",
     "engine.datasets": "compat.adapters engine.loading.datasets",
-    "engine.diagnosis": "engine.training.diagnosis engine.job",
-    "engine.evaluation.folder": "compat.adapters",
-    "engine.evaluation.report": "compat.adapters",
+    "engine.diagnosis": "engine.training.monitor engine.job",
     "engine.feed": "compat.adapters engine.loading.loaders",
+    "engine.flat_gradients": "engine.train_step.gradients",
     "engine.loop": "compat.adapters engine.training.monitor",
     "engine.mixing": "compat.adapters engine.train_step.mixing",
-    "engine.opset": "compat.adapters",
-    "engine.pretrained": "compat.adapters",
-    "engine.records": "compat.adapters",
     "engine.rendezvous": "engine.runtime.distributed",
     "engine.reporter": "compat.adapters engine.reporting.reporter",
-    "engine.run": "engine.training.run",
     "engine.run_dir": "compat.adapters engine.job",
     "engine.saver": "engine.checkpoints.checkpoint",
     "engine.schedule": "compat.adapters engine.config.schedule",
     "engine.summary": "compat.adapters engine.training.result engine.reporting.summary",
     "engine.tuning": "engine.job",
     "engine.world": "engine.runtime.distributed",
+    "scripts.bench.job": "scripts.processes",
     "scripts.bench.options": "scripts.options",
     "scripts.bench.processes": "scripts.processes",
     "scripts.doctor.checks": "scripts.doctor.checks compat.adapters",

@@ -20,10 +20,10 @@ from halfstep.engine.autotune.choose import choose
 from halfstep.engine.checkpoints.run_dir import claim_for_evaluation, claim_for_training
 from halfstep.engine.config import Config
 from halfstep.engine.loading.loaders import DataLoaders
-from halfstep.engine.runtime.allocator import keep_freed_memory
 from halfstep.engine.runtime.distributed import DistributedContext, join_world
 from halfstep.engine.runtime.errors import UserError
 from halfstep.engine.runtime.files import write_text
+from halfstep.engine.runtime.pace import keep_freed_memory
 from halfstep.engine.train_step import conv_plan
 from halfstep.engine.train_step.conv_plan import ConvPlan, conv_mode
 

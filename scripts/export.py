@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from halfstep.engine.runtime.errors import UserError
+from halfstep.engine.runtime.errors import UserError, file_errors
 from halfstep.engine.runtime.files import atomic_write, to_json, write_text
 from halfstep.engine.runtime.text import printable
 from halfstep.engine.weights import Preprocessing
@@ -53,10 +53,8 @@ def main(argv: list[str]) -> int:
             "allowed. Nothing was written."
         )
 
-    try:
+    with file_errors("create", path.parent, "Choose another --output."):
         path.parent.mkdir(parents=True, exist_ok=True)
-    except OSError as fault:
-        raise UserError(f"cannot create {path.parent}: {fault.strerror}. Choose another --output.") from fault
     with atomic_write(path) as file:
         file.write(exported)
     if not keeps_config:

@@ -2,16 +2,20 @@
 
 import ctypes
 import os
+import re
 import signal
 import subprocess
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
+from subprocess import PIPE, STDOUT
 from typing import Any
 
 import psutil
+
+from halfstep.engine.runtime.errors import UserError
 
 ROOT = Path(__file__).parents[1]
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
@@ -72,3 +76,32 @@ def kill_family(pid: int) -> None:
     for process in stopped:
         with suppress(psutil.NoSuchProcess):
             process.kill()
+
+
+class Job:
+    """A training job, watched through its log."""
+
+    def __init__(self, overrides: Sequence[str], ranks: int = 1) -> None:
+        self.log: list[str] = []
+        command = python(str(ROOT / "train.py"), *overrides, ranks=ranks)
+        self.process = Process(command, stdout=PIPE, stderr=STDOUT, text=True)
+
+    def steps(self) -> Iterator[int]:
+        """Each step as the job logs it. Raises if the job fails."""
+        assert self.process.stdout
+        for line in self.process.stdout:
+            self.log.append(line)
+            if logged := re.match(r"step (\d+)/", line):
+                yield int(logged[1])
+        if self.process.wait():
+            raise UserError(f"the job failed:\n{''.join(self.log[-20:])}")
+
+    def kill(self) -> None:
+        self.process.kill()
+        self.process.communicate()  # the log closes when the last of its processes has ended
+
+    def __enter__(self) -> "Job":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.kill()

@@ -85,9 +85,5 @@ def _fault_of(unit: Unit, tiles: Tiles, inputs: list[torch.Tensor]) -> str | Non
 
 def clock(unit: Unit, tiles: Tiles | None, inputs: list[torch.Tensor], recorder: Recorder, fork: bool = False) -> float:
     """As a graph's replay, since that is how it will run: launched from Python, the host would be timed instead."""
-    device, work = inputs[0].device, unit.work(tiles, inputs, fork)
-    with recorder.session():
-        for _ in range(WARMUP_CALLS):
-            work()
-        replay = recorder.record(work)
+    device, replay = inputs[0].device, recorder.warm_up_and_record(unit.work(tiles, inputs, fork), WARMUP_CALLS)
     return min(seconds_for(replay, REPLAYS, device) for _ in range(ROUNDS)) / REPLAYS

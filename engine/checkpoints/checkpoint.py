@@ -12,7 +12,7 @@ import torch
 
 from halfstep.engine.config import CheckpointConfig
 from halfstep.engine.runtime.distributed import DistributedContext
-from halfstep.engine.runtime.errors import UserError
+from halfstep.engine.runtime.errors import UserError, file_errors
 from halfstep.engine.runtime.files import atomic_write
 
 FORMAT = 1
@@ -38,10 +38,8 @@ def write(checkpoint: Checkpoint, folder: Path, *, is_best: bool) -> None:
 
 def read(path: Path) -> Checkpoint:
     """Checks the file's checksums, which torch.load does not, and never runs pickled code."""
-    try:
+    with file_errors("read", path):
         content = io.BytesIO(path.read_bytes())
-    except OSError as error:
-        raise UserError(f"cannot read {path}: {error.strerror}.") from error
     try:
         if zipfile.ZipFile(content).testzip() is not None:
             raise DamagedCheckpoint(f"{path} is damaged: it fails its checksum.")

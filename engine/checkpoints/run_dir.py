@@ -6,11 +6,10 @@ import itertools
 import os
 import sys
 import time
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from pathlib import Path
 
-from halfstep.engine.runtime.errors import UserError
+from halfstep.engine.runtime.errors import UserError, file_errors
 
 _RUNS = Path("runs")
 _LOCK = ".lock"
@@ -21,7 +20,7 @@ _FILES_OF_AN_EVALUATION = ("predictions.csv", "per_class.csv", "confused_pairs.c
 
 def claim_for_training(run_dir: str | None, label: str, launch: bytes, held: ExitStack) -> Path:
     """With no `run_dir`, a restart of the same `launch` gets its folder back, and any other job a new one."""
-    with _creating():
+    with file_errors("create", run_dir, "Choose another run.dir."):
         folder = Path(os.path.expanduser(run_dir)) if run_dir else _restarted(launch) or _new_folder(label)
         (folder / "checkpoints").mkdir(parents=True, exist_ok=True)
         lock = _lock(folder / _LOCK, "job", held)
@@ -32,19 +31,11 @@ def claim_for_training(run_dir: str | None, label: str, launch: bytes, held: Exi
 
 def claim_for_evaluation(run_dir: str | None, label: str, held: ExitStack) -> Path:
     """It goes into a subfolder rather than replace files that are not an evaluation's."""
-    with _creating():
+    with file_errors("create", run_dir, "Choose another run.dir."):
         folder = _free_for_evaluation(Path(os.path.expanduser(run_dir))) if run_dir else _new_folder(label)
         folder.mkdir(parents=True, exist_ok=True)
         _lock(folder / _EVAL_LOCK, "evaluation", held)
     return folder
-
-
-@contextmanager
-def _creating() -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise UserError(f"cannot create {error.filename}: {error.strerror}. Choose another run.dir.") from error
 
 
 def _lock(path: Path, holder: str, held: ExitStack) -> int:

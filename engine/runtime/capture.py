@@ -27,6 +27,12 @@ class Recorder:
     def record(self, work: Work) -> Work:
         return work
 
+    def warm_up_and_record(self, work: Work, warmups: int) -> Work:
+        with self.session():
+            for _ in range(warmups):
+                work()
+            return self.record(work)
+
 
 class CudaRecorder(Recorder):
     def __init__(self) -> None:

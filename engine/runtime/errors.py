@@ -1,2 +1,17 @@
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
 class UserError(Exception):
     """Something that the user can put right. The message names the cause and the fix, and is shown on its own."""
+
+
+@contextmanager
+def file_errors(verb: str, path: object, advice: str = "") -> Iterator[None]:
+    """Turns an OSError into "cannot VERB PATH: why. ADVICE"."""
+    try:
+        yield
+    except OSError as error:
+        raise UserError(
+            f"cannot {verb} {error.filename or path}: {error.strerror or error}. {advice}".strip()
+        ) from error

@@ -1,5 +1,8 @@
-"""How fast a run goes, and how far the host may run ahead of the device."""
+"""A run's speed and memory, and how far the host may run ahead of the device."""
 
+import ctypes
+import platform
+import resource
 import sys
 import time
 from collections import deque
@@ -12,6 +15,7 @@ import torch
 T = TypeVar("T")
 
 WARMUP_STEPS = 3  # these start workers, tune cuDNN and build kernels, and are left out of the run's throughput
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from glibc's malloc.h
 
 
 class Stopwatch:
@@ -95,6 +99,12 @@ def peak_memory(device: torch.device) -> float:
     """In GiB: what tensors took on a GPU, or the process's resident memory on a CPU."""
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device) / 2**30
-    import resource
-
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**30 if sys.platform == "darwin" else 2**20)
+
+
+def keep_freed_memory() -> None:
+    """By default glibc hands each large tensor back to the kernel, so every step faults its activations in again."""
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_MAX, 0)
+        libc.mallopt(_M_TRIM_THRESHOLD, -1)

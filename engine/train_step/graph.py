@@ -15,8 +15,7 @@ from torch import Tensor
 from halfstep.data.batches import Batch
 from halfstep.engine.runtime import capture
 from halfstep.engine.runtime.capture import Work
-from halfstep.engine.train_step.flat_gradients import FlatGradients
-from halfstep.engine.train_step.split_backward import SplitBackward
+from halfstep.engine.train_step.gradients import FlatGradients, SplitBackward
 from halfstep.engine.train_step.step import TrainStep
 from halfstep.models import ResNet
 

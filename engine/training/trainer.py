@@ -18,8 +18,7 @@ from halfstep.engine.runtime.meter import Score
 from halfstep.engine.runtime.pace import WARMUP_STEPS, paced
 from halfstep.engine.train_step.step import TrainStep
 from halfstep.engine.train_step.stepper import Stepper
-from halfstep.engine.training.diagnosis import diverged, first_non_finite
-from halfstep.engine.training.monitor import Monitor
+from halfstep.engine.training.monitor import Monitor, diverged, first_non_finite
 
 Profiled = Callable[[Iterable[tuple[int, list[Batch]]]], Iterable[tuple[int, list[Batch]]]]
 

@@ -4,8 +4,9 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
+from halfstep.data.indexing.names import some_of
 from halfstep.engine.checkpoints.checkpoint import Checkpoint
-from halfstep.engine.runtime.errors import UserError
+from halfstep.engine.runtime.errors import UserError, file_errors
 from halfstep.engine.runtime.text import printable
 from halfstep.engine.weights.description import Description, Preprocessing
 from halfstep.engine.weights.downloads import from_hub, from_torchvision
@@ -56,11 +57,9 @@ class Weights:
 
 def open_weights(source: str, *, architecture: str | None = None, ema: bool = False, option: str = "model=") -> Weights:
     """Without `architecture`, the weights choose it. `option` is how this command's user names one."""
-    try:
+    with file_errors("read", source):
         path, published = _locate(source, architecture or DEFAULT_ARCHITECTURE)
         content, description = read_file(path)
-    except OSError as error:
-        raise UserError(f"cannot read {error.filename or source}: {error.strerror or error}.") from error
     description = published or description
     name = printable(source if source.startswith(("hf:", "torchvision:")) else str(path))
     state = find_state_dict(content, ema=ema)
@@ -70,10 +69,10 @@ def open_weights(source: str, *, architecture: str | None = None, ema: bool = Fa
         raise UserError(f"{name} holds no state dict, neither at its top nor under 'model' or 'state_dict'.")
     architecture = _fitting_architecture(name, state, description, architecture, option)
     if unusable := [key for key, value in state.items() if not value.is_floating_point()]:
-        raise UserError(f"{name} has values that are not floating-point, in {_some(unusable)}.")
+        raise UserError(f"{name} has values that are not floating-point, in {printable(some_of(unusable, 3))}.")
     state = {key: value.float() for key, value in state.items()}
     if unusable := [key for key, value in state.items() if not value.isfinite().all()]:
-        raise UserError(f"{name} has an inf or a NaN in {_some(unusable)}.")
+        raise UserError(f"{name} has an inf or a NaN in {printable(some_of(unusable, 3))}.")
     classes = description.classes
     if classes and len(classes) != count_classes(state):
         raise UserError(f"{name} names {len(classes):,} classes, and its classifier has {count_classes(state):,}.")
@@ -106,12 +105,8 @@ def _fitting_architecture(name: str, state: StateDict, stated: Description, want
         )
     chosen = wanted or stated.architecture or architecture_of(state) or DEFAULT_ARCHITECTURE
     if faults := mismatches(state, chosen):
-        listed = "; ".join(f"{kind}: {_some(keys)}" for kind, keys in faults.items())
+        listed = "; ".join(f"{kind}: {printable(some_of(keys, 3))}" for kind, keys in faults.items())
         fits = architecture_of(state)
         advice = f"They are {fits}'s: use {option}{fits}." if fits else "They fit none of halfstep's models."
         raise UserError(f"the weights in {name} do not fit {chosen}. Keys {listed}.\n{advice}")
     return chosen
-
-
-def _some(keys: list[str], shown: int = 3) -> str:
-    return printable(", ".join(keys[:shown])) + (f" and {len(keys) - shown} more" if len(keys) > shown else "")

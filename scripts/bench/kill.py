@@ -10,8 +10,8 @@ from pathlib import Path
 import torch
 
 from halfstep.engine.checkpoints import checkpoint
-from halfstep.scripts.bench.job import Job
 from halfstep.scripts.options import at_least
+from halfstep.scripts.processes import Job
 
 SAVE_EVERY = 3
 SMALL_RUN = ["model=resnet18", "data.image_size=24", "train.batch_size=48", "train.epochs=3", "data.workers=1"]

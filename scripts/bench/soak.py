@@ -9,9 +9,8 @@ import psutil
 from rich.console import Console
 from rich.table import Table
 
-from halfstep.scripts.bench.job import Job
 from halfstep.scripts.options import at_least
-from halfstep.scripts.processes import family_of
+from halfstep.scripts.processes import Job, family_of
 
 PARTS = 5
 SMALL_RUN = ["model=resnet18", "data.image_size=24", "train.batch_size=8", "train.epochs=1000", "data.workers=1"]

@@ -12,9 +12,9 @@ from torch import Tensor, nn
 from halfstep.data.augment import MEAN, STD
 from halfstep.engine.config import OpsConfig
 from halfstep.engine.job import choose_convs, tune_process
-from halfstep.engine.runtime.allocator import keep_freed_memory
 from halfstep.engine.runtime.capture import recorder_for
 from halfstep.engine.runtime.distributed import DistributedContext
+from halfstep.engine.runtime.pace import keep_freed_memory
 from halfstep.engine.runtime.precision import DTYPES, autocast
 from halfstep.engine.train_step.step import TrainStep
 from halfstep.engine.train_step.stepper import Stepper, under_ddp
@@ -89,7 +89,7 @@ class StockLoop:
         if world.size > 1:
             objective = under_ddp(objective)
         self._objective = torch.compile(objective, mode=compile_mode, dynamic=False) if compile_mode else objective
-        self._replay = self._capture() if graphed else None
+        self._replay = recorder_for(world.device).warm_up_and_record(self._run_step, WARMUP_CALLS) if graphed else None
 
     def step(self) -> None:
         (self._replay or self._run_step)()
@@ -107,13 +107,6 @@ class StockLoop:
         self._scaler.step(self._optimizer)
         self._scaler.update()
         self._optimizer.zero_grad()
-
-    def _capture(self) -> Callable[[], object]:
-        recorder = recorder_for(self._device)
-        with recorder.session():
-            for _ in range(WARMUP_CALLS):
-                self._run_step()
-            return recorder.record(self._run_step)
 
 
 class _StockObjective(nn.Module):

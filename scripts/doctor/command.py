@@ -13,7 +13,7 @@ import torch
 from rich.console import Console
 
 from halfstep.engine.runtime.distributed import DistributedContext, join_world
-from halfstep.engine.runtime.errors import UserError
+from halfstep.engine.runtime.errors import UserError, file_errors
 from halfstep.scripts.bench.report import describe_environment, print_environment
 from halfstep.scripts.bench.step_worker import OUT_OF_TIME
 from halfstep.scripts.doctor.plan import CHECKS, MINUTES, NAMES, plan
@@ -60,10 +60,8 @@ def main(argv: list[str]) -> int:
 
 def _make_folder(folder: Path | None) -> Path:
     folder = (folder or Path("runs", time.strftime("doctor-%Y%m%d-%H%M%S"))).resolve()
-    try:
+    with file_errors("create", folder, "Give --out a new folder."):
         (folder / "tasks").mkdir(parents=True)
-    except OSError as error:
-        raise UserError(f"cannot create {error.filename}: {error.strerror}. Give --out a new folder.") from error
     return folder
 
 

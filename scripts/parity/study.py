@@ -15,7 +15,7 @@ from halfstep.engine.config import Config
 from halfstep.engine.config.settings import settings_of
 from halfstep.engine.job import open_loaders
 from halfstep.engine.runtime.distributed import DistributedContext
-from halfstep.engine.runtime.errors import UserError
+from halfstep.engine.runtime.errors import UserError, file_errors
 from halfstep.engine.runtime.files import to_json, write_text
 from halfstep.scripts.parity import launch
 from halfstep.scripts.parity.arms import Arm, has_fused_ops
@@ -122,11 +122,9 @@ class Study:
 @contextmanager
 def locked(folder: Path) -> Iterator[int]:
     """Makes `folder`, and keeps other studies out of it. Gives the lock's file descriptor."""
-    try:
+    with file_errors("write to", folder, "Choose another --dir."):
         folder.mkdir(parents=True, exist_ok=True)
         lock = (folder / LOCK_FILE).open("w")
-    except OSError as error:
-        raise UserError(f"cannot write to {folder}: {error.strerror}. Choose another --dir.") from error
     with lock:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
