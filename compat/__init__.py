@@ -17,8 +17,7 @@ def alias(name: str) -> None:
     importlib.import_module(f"halfstep.{name}")
     # And what it has loaded, or importing `ops.accuracy` would put that module in place of the function.
     for loaded in [each for each in sys.modules if f"{each}.".startswith(f"halfstep.{name}.")]:
-        if (old := loaded.removeprefix("halfstep.")) not in MOVED:
-            sys.modules[old] = sys.modules[loaded]
+        sys.modules[loaded.removeprefix("halfstep.")] = sys.modules[loaded]
 
 
 class _Importer:
@@ -26,45 +25,29 @@ class _Importer:
 
     def find_spec(self, name: str, *_: Any) -> ModuleSpec | None:
         old, top = name.removeprefix("halfstep."), name.partition(".")[0]
-        if top == "halfstep":
-            is_ours = old in MOVED and old not in MOVED[old].split()
-        else:  # a user's own `data` or `models` is left alone
-            is_aliased = getattr(sys.modules.get(top), "__name__", None) == f"halfstep.{top}"
-            is_ours = is_aliased and bool(old in MOVED or importlib.util.find_spec(f"halfstep.{old}"))
+        is_aliased = getattr(sys.modules.get(top), "__name__", None) == f"halfstep.{top}"  # not a user's own `data`
+        is_ours = (top == "halfstep" and old in MOVED) or (is_aliased and importlib.util.find_spec(f"halfstep.{old}"))
         return ModuleSpec(name, self) if is_ours else None  # type: ignore[arg-type]
 
     def create_module(self, spec: ModuleSpec) -> None:
         return None
 
     def exec_module(self, module: ModuleType) -> None:
-        if (old := module.__name__.removeprefix("halfstep.")) in MOVED:
-            homes = [importlib.import_module(f"halfstep.{home}") for home in MOVED[old].split()]
-            sys.modules[module.__name__] = homes[0] if len(homes) == 1 else _Split(module.__name__, homes)
-        else:
-            alias(old)
+        old = module.__name__.removeprefix("halfstep.")
+        homes = [importlib.import_module(f"halfstep.{home}") for home in MOVED.get(old, old).split()]
         for name in [name for name in sys.modules if name.startswith(("halfstep.engine.", "halfstep.scripts."))]:
             _add_old_names(sys.modules[name])
+        if module.__name__ == old:
+            alias(old)
+        elif len(homes) == 1:
+            sys.modules[module.__name__] = homes[0]
+        else:
+            for home in reversed(homes):
+                vars(module).update({key: value for key, value in vars(home).items() if key[0] != "_"})
 
     def get_code(self, name: str) -> Any:
         """For `python -m`."""
         return compile(f"import runpy; runpy.run_module('halfstep.{name}', None, '__main__', True)", name, "exec")
-
-
-class _Split(ModuleType):
-    """A module whose names now live in several. Setting one sets it there."""
-
-    def __init__(self, name: str, homes: list[ModuleType]) -> None:
-        super().__init__(name)
-        vars(self).update(_homes=homes, __all__=[key for home in homes for key in vars(home) if key[0] != "_"])
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._home_of(name), name)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        setattr(self._home_of(name), name, value)
-
-    def _home_of(self, name: str) -> ModuleType:
-        return next((home for home in self._homes if hasattr(home, name)), self._homes[-1])
 
 
 @functools.cache

@@ -18,7 +18,6 @@ from halfstep.engine.train_step import mixing, opset
 from halfstep.engine.training import run, trainer
 from halfstep.engine.weights import pretrained
 
-CALM = "model.zero_init_residual=true"
 Tap = Callable[..., None]
 
 

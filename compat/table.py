@@ -5,7 +5,7 @@ _LAYERS = {
     "runtime": "capture errors files interrupts meter pace precision text transfer",
     "config": "cli recipe settings",
     "train_step": "graph moving_average running_statistics step stepper updater",
-    "checkpoints": "checkpoint resume run_state",
+    "checkpoints": "checkpoint resume",
     "reporting": "profiler",
     "training": "run",
 }
@@ -27,6 +27,7 @@ MOVED = {
     "engine.rendezvous": "engine.runtime.distributed",
     "engine.reporter": "compat.adapters engine.reporting.reporter",
     "engine.run_dir": "compat.adapters engine.job",
+    "engine.run_state": "engine.checkpoints.resume",
     "engine.saver": "engine.checkpoints.checkpoint",
     "engine.schedule": "compat.adapters engine.config.schedule",
     "engine.summary": "compat.adapters engine.training.result engine.reporting.summary",
@@ -35,8 +36,7 @@ MOVED = {
     "scripts.bench.job": "scripts.processes",
     "scripts.bench.options": "scripts.options",
     "scripts.bench.processes": "scripts.processes",
-    "scripts.doctor.checks": "scripts.doctor.checks compat.adapters",
-    "scripts.parity.arms": "scripts.parity.arms engine.config.settings",
+    "scripts.parity.board": "scripts.parity.plot",
 }
 
 # Classes, functions, arguments and attributes of the engine and the scripts.

@@ -10,11 +10,10 @@ import urllib.request
 from pathlib import Path, PurePosixPath
 
 from filelock import FileLock
-from rich.console import Console
-from rich.progress import wrap_file
 
 from halfstep.data.errors import DataError
 from halfstep.data.files import create_folder
+from halfstep.data.progress import progress_bar
 
 URL = "https://s3.amazonaws.com/fast-ai-imageclas/imagenette2-320.tgz"
 MD5 = "3df6f0d01a2c9592104656642f5e78a3"  # as torchvision's Imagenette lists it
@@ -39,11 +38,9 @@ def imagenette_folder(cache: Path) -> Path:
 def _download(folder: Path) -> None:
     """Not with torchvision's downloader, which has no timeout and unpacks whatever an archive holds."""
     print(f"Downloading {URL}", file=sys.stderr)
-    console = Console(stderr=True)
     with tempfile.TemporaryFile(dir=folder.parent) as archive, urllib.request.urlopen(URL, timeout=60) as response:
-        size, quiet = response.length or 0, not console.is_terminal
-        with wrap_file(response, size, description=folder.name, console=console, transient=True, disable=quiet) as body:
-            shutil.copyfileobj(body, archive)
+        with progress_bar() as progress:
+            shutil.copyfileobj(progress.wrap_file(response, response.length or 0, description=folder.name), archive)
         archive.seek(0)
         if hashlib.file_digest(archive, lambda: hashlib.md5(usedforsecurity=False)).hexdigest() != MD5:
             raise DataError(f"the download of {URL} is damaged or cut short: its MD5 is not {MD5}. Try again.")

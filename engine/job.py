@@ -24,8 +24,7 @@ from halfstep.engine.runtime.distributed import DistributedContext, join_world
 from halfstep.engine.runtime.errors import UserError
 from halfstep.engine.runtime.files import write_text
 from halfstep.engine.runtime.pace import keep_freed_memory
-from halfstep.engine.train_step import conv_plan
-from halfstep.engine.train_step.conv_plan import ConvPlan, conv_mode
+from halfstep.engine.train_step.convs import ConvPlan, conv_mode, has_clock
 
 
 @contextmanager
@@ -79,7 +78,7 @@ def choose_convs(config: Config, world: DistributedContext, images: int, sizes: 
     """
     device, precision = world.device, config.precision.name
     mode = conv_mode(config.ops, precision, device)
-    if mode == "reference" or config.deterministic or precision == "fp32" or not conv_plan.has_clock(device):
+    if mode == "reference" or config.deterministic or precision == "fp32" or not has_clock(device):
         return None
     training = config.mode == "train" and not config.model.freeze_backbone
     return world.on_main(lambda: choose(config.model.name, precision, device, images, sizes, training, mode == "fused"))

@@ -7,7 +7,6 @@ from pathlib import Path
 
 import numpy as np
 from rich.console import Console
-from rich.progress import track
 from rich.table import Table
 from rich.text import Text
 
@@ -17,6 +16,7 @@ from halfstep.data.decode import BadImage, decode
 from halfstep.data.errors import DataError
 from halfstep.data.index import Index, Split
 from halfstep.data.layouts import open_index
+from halfstep.data.progress import progress_bar
 from halfstep.engine.loading.datasets import cache_folder
 from halfstep.engine.runtime.text import printable
 from halfstep.scripts.options import at_least
@@ -62,14 +62,13 @@ def _class_table(index: Index, splits: dict[str, Split]) -> Table:
 
 
 def _faults(name: str, split: Split, workers: int) -> Iterator[str]:
-    starts, console = range(0, len(split), _CHUNK), Console(stderr=True)
+    starts = range(0, len(split), _CHUNK)
     pool = ProcessPoolExecutor(workers, initializer=_adopt, initargs=(split,))
     try:
         chunks = pool.map(_check_chunk, starts)
-        for faults in track(
-            chunks, name, len(starts), console=console, transient=True, disable=not console.is_terminal
-        ):
-            yield from faults
+        with progress_bar() as progress:
+            for faults in progress.track(chunks, len(starts), description=name):
+                yield from faults
     except BrokenExecutor as error:
         raise DataError("a worker was killed, perhaps for memory. Run it again with fewer --workers.") from error
     finally:

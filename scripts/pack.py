@@ -3,13 +3,12 @@
 import argparse
 from pathlib import Path
 
-from rich.console import Console
 from rich.filesize import decimal
-from rich.progress import Progress
 
 from halfstep.data.cores import usable_cores
 from halfstep.data.layouts import open_index
 from halfstep.data.packing.pack import pack
+from halfstep.data.progress import progress_bar
 from halfstep.engine.loading.datasets import cache_folder
 from halfstep.engine.runtime.text import printable
 from halfstep.scripts.options import at_least
@@ -22,8 +21,7 @@ def main(argv: list[str]) -> int:
     counts = f"{len(index.train or ()):,} training and {len(index.val or ()):,} validation images"
     print(f"{index.layout}: {counts} in {len(index.classes):,} classes", flush=True)
 
-    console = Console(stderr=True)
-    with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
+    with progress_bar() as progress:
         task = progress.add_task("Packing", total=None)
         outcome = pack(
             index,

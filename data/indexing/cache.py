@@ -9,12 +9,12 @@ from pathlib import Path
 
 import numpy as np
 from filelock import FileLock
-from rich.console import Console
 from rich.progress import Progress
 
 from halfstep.data.files import atomic_write
 from halfstep.data.indexing.listing import Listing, Source
 from halfstep.data.indexing.survey import Survey, stamp
+from halfstep.data.progress import progress_bar
 from halfstep.data.strings import Strings
 
 # Raise this when the file changes, or what a scan would find. Other versions' files are then simply not used.
@@ -35,8 +35,7 @@ def load_listing(source: Source, root: Path, cache: Path) -> Listing:
             stack.enter_context(FileLock(path.with_suffix(".lock")))
         if listing := _read(path):  # another process made it while this one waited
             return listing
-        console = Console(stderr=True)
-        with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
+        with progress_bar() as progress:
             survey = Survey(root, progress)
             listing = source.scan(survey)
         if survey.settled:

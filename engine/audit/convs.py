@@ -12,7 +12,7 @@ from halfstep.data.batches import Batch
 from halfstep.engine.audit.compare import Record, Results
 from halfstep.engine.audit.layers import tap_layer
 from halfstep.engine.runtime.precision import autocast
-from halfstep.engine.train_step.conv_units import Unit, units_of
+from halfstep.engine.train_step.convs import Unit, units_of
 from halfstep.engine.train_step.step import TrainStep
 from halfstep.ops.conv_norm import FEWEST_ROWS, every_nth_pixel
 from halfstep.ops.memory_layout import channels_last, rows_of

@@ -16,7 +16,7 @@ from halfstep.engine.audit.optimizer import EMA_RATE
 from halfstep.engine.config import Config
 from halfstep.engine.runtime.distributed import DistributedContext
 from halfstep.engine.runtime.errors import UserError
-from halfstep.engine.train_step.conv_plan import ConvPlan
+from halfstep.engine.train_step.convs import ConvPlan
 from halfstep.engine.train_step.step import TrainStep
 from halfstep.ops.backend import fall_back
 from halfstep.ops.launch import KernelBuildError

@@ -11,10 +11,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from rich.console import Console
-from rich.progress import Progress
 
 from halfstep import ops
+from halfstep.data.progress import progress_bar
 from halfstep.engine.audit.run import leaving_no_trace, randomise_norms
 from halfstep.engine.autotune import trials
 from halfstep.engine.autotune.trials import Trial
@@ -23,8 +22,7 @@ from halfstep.engine.runtime.capture import recorder_for
 from halfstep.engine.runtime.errors import UserError
 from halfstep.engine.runtime.files import write_text
 from halfstep.engine.runtime.precision import DTYPES
-from halfstep.engine.train_step.conv_plan import ConvPlan
-from halfstep.engine.train_step.conv_units import Shape, Unit, units_of
+from halfstep.engine.train_step.convs import ConvPlan, Shape, Unit, units_of
 from halfstep.models import build_model
 from halfstep.ops.launch import KernelBuildError
 from halfstep.ops.tiles import Tiles, multiprocessors
@@ -86,14 +84,13 @@ def _try_all(units: list[Unit], device: torch.device, images: int, precision: st
     facts = _setup_of(device), images, precision
     paths = {unit.shape: _cache_path(*facts, unit.shape, unit.norm.training) for unit in units}
     tried = {shape: trial for shape, path in paths.items() if (trial := _read(path))}
-    missing, console = [unit for unit in units if unit.shape not in tried], Console(stderr=True)
+    missing, progress = [unit for unit in units if unit.shape not in tried], progress_bar(auto_refresh=False)
     if not missing:
         return tried, 0
-    if not console.is_terminal:
+    if progress.disable:
         print(f"Timing {len(missing)} layer shapes, once for this card.", flush=True)
     recorder = recorder_for(device)
-    # Redrawn between trials only: a thread that draws would disturb the clock.
-    with Progress(console=console, auto_refresh=False, transient=True, disable=not console.is_terminal) as progress:
+    with progress:  # redrawn between trials only, since a thread that draws would disturb the timing
         bar = progress.add_task("Building kernels", total=len(missing))
         progress.refresh()
         trials.build_kernels(missing, device, images, DTYPES[precision])

@@ -12,7 +12,7 @@ from halfstep.engine.audit.run import MAX_IMAGES, without_autotuning
 from halfstep.engine.runtime.capture import Recorder
 from halfstep.engine.runtime.pace import seconds_for
 from halfstep.engine.runtime.precision import autocast
-from halfstep.engine.train_step.conv_units import Unit
+from halfstep.engine.train_step.convs import Unit
 from halfstep.ops.backend import backend_of
 from halfstep.ops.launch import KernelBuildError, Launch, build_ahead, record_launches
 from halfstep.ops.tiles import Tiles, tiles_for

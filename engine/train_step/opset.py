@@ -13,8 +13,7 @@ from halfstep.engine.config.registry import LOSSES, OPS, OPTIMIZERS
 from halfstep.engine.runtime.distributed import DistributedContext
 from halfstep.engine.runtime.errors import UserError
 from halfstep.engine.runtime.precision import DTYPES
-from halfstep.engine.train_step.conv_plan import ConvPlan, conv_mode
-from halfstep.engine.train_step.conv_units import units_of
+from halfstep.engine.train_step.convs import ConvPlan, conv_mode, units_of
 from halfstep.engine.train_step.mixing import soft_labels
 from halfstep.engine.train_step.updater import FusedUpdater, StockUpdater, Updater
 from halfstep.models.resnet import NormLayer, ResNet

@@ -13,7 +13,7 @@ from halfstep.engine.config import Config
 from halfstep.engine.runtime.distributed import DistributedContext
 from halfstep.engine.runtime.meter import Meter, Score
 from halfstep.engine.runtime.precision import autocast
-from halfstep.engine.train_step.conv_plan import ConvPlan
+from halfstep.engine.train_step.convs import ConvPlan
 from halfstep.engine.train_step.inference import Inference
 from halfstep.engine.train_step.mixing import Mixer
 from halfstep.engine.train_step.moving_average import MovingAverage

@@ -8,8 +8,7 @@ from typing import Any
 
 from halfstep.engine.checkpoints import checkpoint
 from halfstep.engine.checkpoints.checkpoint import Saver
-from halfstep.engine.checkpoints.resume import check_resumable
-from halfstep.engine.checkpoints.run_state import RunState, restore
+from halfstep.engine.checkpoints.resume import RunState, check_resumable, restore
 from halfstep.engine.config import Config
 from halfstep.engine.config.recipe import describe_rate
 from halfstep.engine.config.schedule import Schedule, rising_sizes

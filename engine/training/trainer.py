@@ -9,7 +9,7 @@ from functools import partial
 from halfstep.data.batches import Batch
 from halfstep.engine.audit.auditor import Auditor
 from halfstep.engine.checkpoints.checkpoint import Saver
-from halfstep.engine.checkpoints.run_state import RunState, snapshot
+from halfstep.engine.checkpoints.resume import RunState, snapshot
 from halfstep.engine.config.schedule import Schedule
 from halfstep.engine.loading.loaders import DataLoaders
 from halfstep.engine.runtime.errors import UserError

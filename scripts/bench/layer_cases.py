@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from halfstep import ops
 from halfstep.data.augment import MEAN, STD
-from halfstep.engine.train_step.conv_units import Unit, forward_and_backward, units_of
+from halfstep.engine.train_step.convs import Unit, forward_and_backward, units_of
 from halfstep.models import build_model
 from halfstep.ops import reference
 from halfstep.ops.conv_norm import has_kernels

@@ -41,6 +41,7 @@ STEPS = 4
 # A replay runs an eager step's own kernels, all deterministic here. A step that sums in another order gets more room.
 SAME_KERNELS_TOLERANCE = 1e-3
 FUSED = "ops.conv=fused"  # `auto` would time the kernels, and might leave them out
+CALM = "model.zero_init_residual=true"  # kept for programs that import it
 
 
 class CheckFailure(UserError):

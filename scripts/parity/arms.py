@@ -11,7 +11,7 @@ from hydra.core.override_parser.types import Quote, QuotedString
 
 from halfstep.engine.config import Config
 from halfstep.engine.config.cli import load_config
-from halfstep.engine.config.settings import affects_result, flatten
+from halfstep.engine.config.settings import affects_result, flatten, settings_of  # noqa: F401 (released here)
 from halfstep.engine.runtime.errors import UserError
 
 Settings = dict[str, Any]  # by dotted key

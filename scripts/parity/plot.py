@@ -1,18 +1,23 @@
-"""The findings as a picture."""
+"""The findings as a picture, and the runs' curves for TensorBoard."""
 
 import math
 import textwrap
+from collections.abc import Sequence
 from pathlib import Path
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
+from torch.utils.tensorboard import SummaryWriter
 
 from halfstep.engine.runtime.files import atomic_write
+from halfstep.scripts.parity.arms import Arm
 from halfstep.scripts.parity.findings import ArmFindings, Findings
+from halfstep.scripts.parity.matching import Pair
 
 _COLOURS = {"baseline": "#0072b2", "candidate": "#d55e00"}  # distinct with any colour vision
 _MARGIN_COLOUR = "#009e73"
+_SUFFIX = ".parity"
 
 
 def save_plot(findings: Findings, path: Path) -> None:
@@ -86,3 +91,16 @@ def _label(arm: ArmFindings) -> str:
 
 def _interval(findings: Findings) -> str:
     return f"{100 * findings.confidence:.4g}% interval"
+
+
+def gather_curves(folder: Path, arms: Sequence[Arm], pairs: Sequence[Pair]) -> None:
+    """For runs trained elsewhere, so that TensorBoard shows them as it shows a study's own."""
+    for stale in folder.glob(f"*/seed_*/*tfevents*{_SUFFIX}"):
+        stale.unlink()
+    for pair in pairs:
+        for arm, run in zip(arms, pair, strict=True):
+            with SummaryWriter(str(arm.run_folder(folder, run.seed)), filename_suffix=_SUFFIX) as board:
+                for line in run.metrics:
+                    for tag, value in line.items():
+                        if "/" in tag and value is not None:
+                            board.add_scalar(tag, value, line["images"])

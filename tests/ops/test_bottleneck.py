@@ -11,7 +11,7 @@ import torch.distributed as dist
 import torch.multiprocessing
 
 from halfstep.engine.runtime.precision import autocast
-from halfstep.engine.train_step.conv_units import units_of
+from halfstep.engine.train_step.convs import units_of
 from halfstep.ops import FusedBatchNormAct
 from halfstep.ops.launch import record_launches
 from tests.support import interpreter

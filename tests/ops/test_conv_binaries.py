@@ -9,7 +9,7 @@ import torch
 
 from halfstep.engine.autotune.trials import launches_of
 from halfstep.engine.runtime.precision import autocast
-from halfstep.engine.train_step.conv_units import units_of
+from halfstep.engine.train_step.convs import units_of
 from halfstep.models import build_model
 from halfstep.ops import FusedBatchNormAct, FusedMaxPool
 from halfstep.ops.launch import build_ahead

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from halfstep.engine.audit.convs import three_ways
-from halfstep.engine.train_step.conv_units import Shape, Unit
+from halfstep.engine.train_step.convs import Shape, Unit
 from halfstep.ops import FusedBatchNormAct, tiles
 from halfstep.ops.backend import uses_kernels
 from halfstep.ops.tiles import CANDIDATES, tiles_for

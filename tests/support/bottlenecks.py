@@ -3,7 +3,7 @@
 import torch
 
 from halfstep.engine.audit.run import randomise_norms
-from halfstep.engine.train_step.conv_units import units_of
+from halfstep.engine.train_step.convs import units_of
 from halfstep.models.resnet import Architecture, ResNet
 from halfstep.ops import FusedBatchNormAct, FusedMaxPool
 from halfstep.ops.tiles import tiles_for

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 import torch.multiprocessing
 
+from halfstep.engine import job
 from halfstep.engine.autotune import choose, trials
 from halfstep.engine.autotune.choose import pick
 from halfstep.engine.autotune.trials import Trial
@@ -16,8 +17,8 @@ from halfstep.engine.job import choose_convs
 from halfstep.engine.reporting.summary import batch_advice
 from halfstep.engine.runtime.distributed import DistributedContext
 from halfstep.engine.runtime.errors import UserError
-from halfstep.engine.train_step import conv_plan as plan
-from halfstep.engine.train_step.conv_units import Shape
+from halfstep.engine.train_step import convs
+from halfstep.engine.train_step.convs import Shape
 from halfstep.models.resnet import ARCHITECTURES, Architecture
 from halfstep.ops import tiles
 from halfstep.ops.tiles import CANDIDATES, Tiles
@@ -42,7 +43,8 @@ def stand_in(patch, seconds, checked=False):
         return seconds(unit.shape.kind, chosen)
 
     patch.setitem(ARCHITECTURES, "resnet18", ONE_BLOCK)
-    patch.setattr(plan, "has_clock", lambda _: True)
+    for module in (convs, job):
+        patch.setattr(module, "has_clock", lambda _: True)
     patch.setattr(trials, "clock", clock)
     patch.setattr(trials, "tiles_for", lambda _: [LARGE, SMALL])
     if not checked:  # which is what takes the time

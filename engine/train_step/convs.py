@@ -1,4 +1,4 @@
-"""The pieces of a network that have a fused form, each runnable alone: to be checked, timed and benchmarked."""
+"""The pieces of a network that have a fused form, each runnable alone, and a run's plan of which to fuse."""
 
 import copy
 from collections.abc import Callable, Sequence
@@ -9,9 +9,11 @@ from typing import Any, Literal, cast
 import torch
 from torch import Tensor, nn
 
+from halfstep.engine.config import OpsConfig
 from halfstep.engine.runtime.precision import autocast
 from halfstep.models.resnet import Bottleneck, ResNet
 from halfstep.ops import FusedBatchNormAct, FusedMaxPool, conv_norm
+from halfstep.ops.backend import backend_of
 from halfstep.ops.bottleneck import as_fork, stem
 from halfstep.ops.conv_norm import Handoff, every_nth_pixel
 from halfstep.ops.reference import BatchNormAct, MaxPool
@@ -143,3 +145,25 @@ def units_of(model: ResNet, image_size: int) -> dict[str, Unit]:
 
 def _shrunk(size: int, stride: int) -> int:
     return -(-size // stride)
+
+
+@dataclass(frozen=True)
+class ConvPlan:
+    tiles: dict[int, dict[str, Tiles]]  # for each image size, the fused layers by name
+    summary: str
+    table: list[dict[str, Any]]  # for each shape: both timings, the choice, and any kernel that was dropped
+
+
+def conv_mode(ops: OpsConfig, precision: str, device: torch.device) -> str:
+    """`fused` or `reference`, or `auto` if timing is to decide."""
+    if ops.conv != "auto":
+        return ops.conv
+    # The fused convolutions include BatchNorm, so they are not for a run that asks for the stock one.
+    if backend_of("conv", device) == "portable" or precision == "fp32" or ops.norm != "fused":
+        return "reference"
+    return "auto" if has_clock(device) else "fused"
+
+
+def has_clock(device: torch.device) -> bool:
+    """Whether timing the kernels on this device says how fast they are."""
+    return device.type == "cuda" and backend_of("conv", device) == "triton"
