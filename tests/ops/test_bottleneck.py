@@ -67,7 +67,9 @@ MIXES = {
 }
 
 
-@pytest.mark.parametrize("mix", MIXES)
+@pytest.mark.parametrize(
+    "mix", [mix if mix == "every other block" else pytest.param(mix, marks=pytest.mark.sweep) for mix in MIXES]
+)
 def test_any_mix_of_forms_is_as_exact_as_the_layers(device, mix):
     fused, plain, exact = (with_open_relus(small_network(device, fused=choice)) for choice in (True, False, False))
     fused.use_kernels({name: tiles for name, tiles in fused.tiles.items() if MIXES[mix](name)})

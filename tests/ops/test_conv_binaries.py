@@ -11,10 +11,10 @@ from halfstep.engine.autotune.trials import launches_of
 from halfstep.engine.runtime.precision import autocast
 from halfstep.engine.train_step.conv_units import units_of
 from halfstep.models import build_model
-from halfstep.ops import FusedBatchNormAct, FusedMaxPool
+from halfstep.ops import FusedBatchNormAct, FusedMaxPool, batch_norm, conv_norm
 from halfstep.ops.launch import build_ahead
 from halfstep.ops.tiles import CANDIDATES, Tiles, tiles_within
-from tests.support.binaries import SHARED_BYTES, TARGETS, compile_launches
+from tests.support.binaries import QUICK_TARGETS, SHARED_BYTES, TARGETS, compile_launches
 from tests.support.bottlenecks import small_network
 
 pytest.importorskip("triton")
@@ -49,12 +49,11 @@ def one_layer_of_each_kind(tiles):
 
 def odd_sizes_and_synced(tiles):
     """Integers that equal 1 are compiled in, and the last stage is down to one pixel here."""
-    from halfstep.ops import batch_norm, conv_norm
-
-    with META:
+    with META, pytest.MonkeyPatch.context() as patch:
         run_both_modes(small_network(META, fused=False), tiles, torch.empty(17, 3, 24, 24), torch.float16)
-        conv_norm.is_synced = batch_norm.is_synced = lambda norm: norm.training
-        torch.distributed.all_reduce = lambda _: None
+        for module in (batch_norm, conv_norm):
+            patch.setattr(module, "is_synced", lambda norm: norm.training)
+        patch.setattr(torch.distributed, "all_reduce", lambda _: None)
         unit = units_of(small_network(META, fused=False), 24)["layer1.0.conv3"]
         unit.work(Tiles(*tiles), unit.random_inputs(3, torch.float16))()
 
@@ -70,10 +69,10 @@ def check(binaries, tiles, target):
             assert re.search(r"LDG\S*\.128" if target.startswith("sm") else "_load_dwordx4", binary.assembly), binary
 
 
-@pytest.mark.parametrize("target", ["sm_90", "gfx942"])
+@pytest.mark.parametrize("target", QUICK_TARGETS)
 def test_each_kind_of_layer_compiles_to_tensor_cores(target):
     tiles = tiles_within(SHARED_BYTES[target])[0]
-    check(compile_launches(one_layer_of_each_kind, tuple(tiles), targets=[target]), tiles, target)
+    check(compile_launches(one_layer_of_each_kind, tuple(tiles), target=target), tiles, target)
 
 
 @pytest.mark.sweep
@@ -87,20 +86,20 @@ def test_each_kind_of_layer_compiles_to_tensor_cores(target):
     ],
 )
 def test_every_layer_of_both_models_compiles_to_tensor_cores(target, tiles, dtype):
-    check(compile_launches(both_models, tuple(tiles), dtype, targets=[target]), tiles, target)
+    check(compile_launches(both_models, tuple(tiles), dtype, target=target), tiles, target)
 
 
 @pytest.mark.sweep
 @pytest.mark.parametrize("target", TARGETS)
 def test_odd_sizes_and_synced_norms_compile(target):
     tiles = tiles_within(SHARED_BYTES[target])[0]
-    binaries = compile_launches(odd_sizes_and_synced, tuple(tiles), targets=[target])
+    binaries = compile_launches(odd_sizes_and_synced, tuple(tiles), target=target)
     assert [binary for binary in binaries if binary.spilled or binary.shared > CANDIDATES[tiles]] == []
     assert any("drift_ptr" in binary.arguments for binary in binaries)
 
 
 def build_ahead_then_launch():
-    """Against a driver that has a target and no device."""
+    """Replaces Triton's driver with one that has a target but no device, so it needs a process of its own."""
     import triton
     from triton.backends.compiler import GPUTarget
 

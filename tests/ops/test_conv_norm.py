@@ -59,8 +59,12 @@ def check(unit, inputs, grad, chosen=None):
     return seen
 
 
-@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
-@pytest.mark.parametrize("name", SHAPES)
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [(name, torch.float16) for name in SHAPES]
+    + [pytest.param(name, torch.bfloat16, marks=() if name == "conv3" else pytest.mark.sweep) for name in SHAPES],
+    ids=str,
+)
 def test_matches_fp64(device, name, dtype):
     check(*make_case(name, device, dtype))
 
@@ -132,7 +136,7 @@ def test_the_variance_holds_when_the_mean_is_large(device, name):
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
-@pytest.mark.parametrize("bad", [torch.nan, torch.inf])
+@pytest.mark.parametrize("bad", [torch.inf, pytest.param(torch.nan, marks=pytest.mark.sweep)])
 @pytest.mark.parametrize("name", ["stem", "conv1", "conv2", *FOLDS])
 def test_an_overflow_is_seen_in_both_directions(device, name, bad):
     unit, inputs, grad = make_case(name, device)

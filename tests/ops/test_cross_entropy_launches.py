@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from halfstep.ops.accuracy import accuracy, count_hits
 from halfstep.ops.cross_entropy import cross_entropy_with_hits, softmax_cross_entropy
 from halfstep.ops.launch import record_launches
-from tests.support.binaries import TARGETS, assert_fit_every_target, compile_launches
+from tests.support.binaries import QUICK_TARGETS, TARGETS, assert_fit, compile_launches
 
 pytest.importorskip("triton")
 
@@ -84,6 +84,19 @@ def test_nothing_is_read_back_to_the_host(form, classes):
         assert accuracy(*meta_batch((4, classes)), topk=(1, 5)).shape == (2,)
 
 
+def imagenet_batch():
+    cross_entropy_with_hits(*meta_batch((256, 1000)), label_smoothing=0.1)[0].backward()
+    softmax_cross_entropy(*meta_batch((256, 1000), soft=True)).backward()
+    count_hits(*meta_batch((256, 1000)), topk=(1, 5))
+
+
+@pytest.mark.parametrize("target", QUICK_TARGETS)
+def test_each_kernel_compiles(target):
+    binaries = compile_launches(imagenet_batch, target=target)
+    assert_fit(binaries)
+    assert len(binaries) == 6  # forward and backward for hard and soft labels, the reduction, and accuracy
+
+
 def every_configuration():
     """Every kernel with every tile. Types and shapes take turns, so that each kernel meets all of both."""
     for turn, shapes in enumerate(SHAPES_BY_TILE):
@@ -94,11 +107,13 @@ def every_configuration():
     cross_entropy_with_hits(*meta_batch((256, 1000)), label_smoothing=0.1)[0].backward()
 
 
-def test_every_configuration_fits_every_target():
+@pytest.mark.sweep
+@pytest.mark.parametrize("target", TARGETS)
+def test_every_configuration_compiles(target):
     from halfstep.ops.kernels.rows import TILES
 
-    binaries = compile_launches(every_configuration)
-    assert_fit_every_target(binaries)
+    binaries = compile_launches(every_configuration, target=target)
+    assert_fit(binaries)
     tiled = [binary for binary in binaries if "ROWS" in binary.options]
-    variants = {(b.target, b.kernel, b.options.get("SOFT"), b.options["ROWS"], b.options["CLASSES"]) for b in tiled}
-    assert len(variants) == len(TARGETS) * len(TILES) * 5  # forward and backward, hard and soft, and accuracy
+    variants = {(b.kernel, b.options.get("SOFT"), b.options["ROWS"], b.options["CLASSES"]) for b in tiled}
+    assert len(variants) == len(TILES) * 5  # forward and backward, hard and soft, and accuracy

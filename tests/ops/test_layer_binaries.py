@@ -8,11 +8,19 @@ import torch
 from halfstep.engine.runtime.precision import autocast
 from halfstep.models import build_model
 from halfstep.ops import FusedBatchNormAct, FusedMaxPool, normalize_images
-from tests.support.binaries import assert_fit_every_target, compile_launches
+from tests.support.binaries import QUICK_TARGETS, TARGETS, assert_fit, compile_launches
 
 pytest.importorskip("triton")
 
 META = torch.device("meta")
+
+
+def one_layer_of_each_kind():
+    with META:
+        normalize_images(torch.empty(256, 224, 224, 3, dtype=torch.uint8), *torch.empty(2, 4)[:, :3])
+        x = torch.empty(256, 64, 56, 56, dtype=torch.float16, requires_grad=True)
+        sum(FusedBatchNormAct(64)(x, x, fork=True)).sum().backward()
+        sum(FusedMaxPool()(x, fork=True)).sum().backward()
 
 
 def both_models():
@@ -40,9 +48,14 @@ def other_types_and_odd_sizes():
             normalize_images(torch.empty(1, 1, channels, 3, dtype=torch.uint8), *torch.empty(2, 3), dtype=dtype)
 
 
-def test_every_layer_of_both_models_compiles_and_moves_16_bytes_at_a_time():
-    binaries = compile_launches(both_models)
-    assert_fit_every_target(binaries)
+@pytest.mark.parametrize(
+    ("workload", "target"),
+    [(one_layer_of_each_kind, target) for target in QUICK_TARGETS]
+    + [pytest.param(both_models, target, marks=pytest.mark.sweep) for target in TARGETS],
+)
+def test_layers_compile_with_16_byte_accesses(workload, target):
+    binaries = compile_launches(workload, target=target)
+    assert_fit(binaries)
     assert len({binary.kernel for binary in binaries}) == 9
     for binary in binaries:
         if binary.kernel in ("statistics_kernel", "parameter_gradients_kernel"):
@@ -52,13 +65,15 @@ def test_every_layer_of_both_models_compiles_and_moves_16_bytes_at_a_time():
         assert re.search(loads, binary.assembly), binary
         if binary.kernel not in ("moments_kernel", "gradient_sums_kernel"):
             assert re.search(stores, binary.assembly), binary
-        # Any narrow access would be to the activations, but for a thread's two bytes of ReLU bits a tile, and the eight
-        # one-byte taps that go with each of its runs of 16 bytes in each of a pool's windows.
+        # The only narrow accesses allowed are to the ReLU mask (2 bytes per thread and tile) and to the pool's argmax
+        # (8 bytes for every 16 bytes of activations, in each window).
         windows = {"max_pool_kernel": 1, "max_pool_gradient_kernel": 4}.get(binary.kernel, 0)
         allowed = ("gates_ptr" in binary.arguments) + ("taps_ptr" in binary.arguments) * windows * (2 if nvidia else 1)
         narrow = r"(?:LDG|STG)\S*\.(?:U16|64)\b" if nvidia else r"(?:global|buffer)_\w+_(?:u?short|dwordx2)"
         assert len(re.findall(narrow, binary.assembly)) <= allowed, binary
 
 
-def test_other_types_and_odd_sizes_compile():
-    assert_fit_every_target(compile_launches(other_types_and_odd_sizes))
+@pytest.mark.sweep
+@pytest.mark.parametrize("target", TARGETS)
+def test_other_types_and_odd_sizes_compile(target):
+    assert_fit(compile_launches(other_types_and_odd_sizes, target=target))

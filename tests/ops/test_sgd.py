@@ -13,7 +13,7 @@ from halfstep.ops import portable_sgd
 from halfstep.ops.launch import record_launches
 from halfstep.ops.loss_scaler import LossScaler
 from halfstep.ops.sgd import FusedSGD
-from tests.support.binaries import assert_fit_every_target, compile_launches
+from tests.support.binaries import EACH_TARGET, assert_fit, compile_launches
 from tests.support.precision import assert_as_exact_as_stock
 
 SHAPES = [(8, 3, 3, 3), (4096 + 5,), (), (6, 4, 1, 1)]
@@ -468,9 +468,10 @@ def launch_every_variant():
     optimizer.step()
 
 
-def test_compiles_for_every_target_with_16_byte_accesses():
-    binaries = compile_launches(launch_every_variant)
-    assert_fit_every_target(binaries)
+@pytest.mark.parametrize("target", EACH_TARGET)
+def test_compiles_with_16_byte_accesses(target):
+    binaries = compile_launches(launch_every_variant, target=target)
+    assert_fit(binaries)
     for binary in binaries:
         load, store = (r"LDG\.E\.128", r"STG\.E\.128") if "sm" in binary.target else ("load_dwordx4", "store_dwordx4")
         # A thread moves 16 elements of each stream on 32 lanes, and 8 on 64.

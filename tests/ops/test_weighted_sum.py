@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from halfstep.ops.launch import record_launches
 from halfstep.ops.weighted_sum import weighted_sum
-from tests.support.binaries import assert_fit_every_target, compile_launches
+from tests.support.binaries import EACH_TARGET, assert_fit, compile_launches
 from tests.support.precision import assert_as_exact_as_stock
 
 DTYPES = [torch.float16, torch.bfloat16, torch.float32]
@@ -183,9 +183,10 @@ def launch_every_variant():
     weighted_sum([x, x], [weight, 0.5])
 
 
-def test_compiles_for_every_target_with_16_byte_accesses():
-    binaries = compile_launches(launch_every_variant)
-    assert_fit_every_target(binaries)
+@pytest.mark.parametrize("target", EACH_TARGET)
+def test_compiles_with_16_byte_accesses(target):
+    binaries = compile_launches(launch_every_variant, target=target)
+    assert_fit(binaries)
     for binary in binaries:
         wide = [r"LDG\.E\.128", r"STG\.E\.128"] if "sm" in binary.target else ["load_dwordx4", "store_dwordx4"]
         assert all(re.search(instruction, binary.assembly) for instruction in wide), binary

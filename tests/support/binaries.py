@@ -1,13 +1,15 @@
 """Compiles recorded launches into real GPU binaries, with no GPU, and reads their resource use."""
 
-import importlib
 import multiprocessing
 import re
 import subprocess
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
+
+import pytest
 
 from halfstep.ops.launch import record_launches
 
@@ -18,7 +20,10 @@ TARGETS = {
     "gfx90a": ("hip", "gfx90a", 64),
     "gfx942": ("hip", "gfx942", 64),
 }
-# What one program may have: CUDA's table of compute capabilities, and the LDS of a CDNA compute unit.
+QUICK_TARGETS = ("sm_90", "gfx942")  # one for each vendor
+# Test parameters: every target, with those that the quick tier leaves out marked as sweeps.
+EACH_TARGET = [pytest.param(name, marks=() if name in QUICK_TARGETS else pytest.mark.sweep) for name in TARGETS]
+# Shared memory per program: from CUDA's table of compute capabilities, and the LDS of a CDNA compute unit.
 SHARED_BYTES = {"sm_80": 163 * 1024, "sm_90": 227 * 1024, "sm_100": 227 * 1024, "gfx90a": 2**16, "gfx942": 2**16}
 
 
@@ -42,28 +47,35 @@ class Binary:
         return f"{self.kernel} for {self.target} with {self.options}"
 
 
-def compile_launches(workload, *arguments, targets=tuple(TARGETS)):
-    """Every distinct launch that `workload(*arguments)` makes on meta tensors, compiled for each target.
+def compile_launches(workload, *arguments, target):
+    """Every distinct launch that `workload(*arguments)` makes on meta tensors, compiled for `target`.
 
-    `workload` is a module-level function. It runs in a new process, because this one may be interpreting.
+    `workload` is a module-level function. It runs in a process that all tests share, so it must undo any patches.
     """
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(_compile_all, workload.__module__, workload.__name__, arguments, targets).result()
+    try:
+        return _compiler_process().submit(_compile_all, workload, arguments, target).result()
+    except BrokenProcessPool:
+        _compiler_process.cache_clear()  # a compiler crash should fail only the test that caused it
+        raise
 
 
-def _compile_all(module, function, arguments, targets):
+@cache
+def _compiler_process():
+    """The test process has defined its kernels for the interpreter, so it cannot compile them."""
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+
+
+def _compile_all(workload, arguments, name):
     from triton.backends.compiler import GPUTarget
 
     with record_launches() as launches:
-        getattr(importlib.import_module(module), function)(*arguments)
-    binaries = {}
-    for name in targets:
-        target = TARGETS[name]
-        for launch in launches:
-            source, options = _specialise(launch, GPUTarget(*target))
-            key = (name, source.hash(), options.hash())
-            if key not in binaries:
-                binaries[key] = _compile(launch, source, options, name, GPUTarget(*target))
+        workload(*arguments)
+    target, binaries = GPUTarget(*TARGETS[name]), {}
+    for launch in launches:
+        source, options = _specialise(launch, target)
+        key = (source.hash(), options.hash())
+        if key not in binaries:
+            binaries[key] = _compile(launch, source, options, name, target)
     return list(binaries.values())
 
 
@@ -105,8 +117,9 @@ def _cuobjdump(cubin, option):
         return subprocess.run(command, check=True, capture_output=True, text=True).stdout
 
 
-def assert_fit_every_target(binaries):
-    assert {binary.target for binary in binaries} == set(TARGETS)
+def assert_fit(binaries):
+    """There are some, none spills registers, and each is within its target's limits."""
+    assert binaries
     assert [binary for binary in binaries if binary.spilled] == []
     assert [binary for binary in binaries if binary.threads > 1024] == []
     assert [binary for binary in binaries if binary.shared > SHARED_BYTES[binary.target]] == []
