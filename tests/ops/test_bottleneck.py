@@ -99,6 +99,7 @@ def test_a_hook_sees_right_values_and_gradients(path):
     torch.testing.assert_close(*results, rtol=1e-9, atol=1e-10)
 
 
+@pytest.mark.sweep
 def test_the_gradient_of_a_hooked_feature_is_whole_in_the_kernels(interpreted):
     grads = []
     for fused in (True, False):
@@ -156,7 +157,7 @@ def test_a_fused_network_copies_and_pickles_with_torchvisions_names():
         assert twin.layer2[0].tiles == fused.layer2[0].tiles != {}
 
 
-def one_rank_of_a_synced_network(rank, rendezvous):
+def one_rank_of_a_synced_network(rank, rendezvous, in_kernels):
     interpreter.load_kernels()
     torch.set_num_threads(1)
     dist.init_process_group("gloo", init_method=f"file://{rendezvous}", rank=rank, world_size=2)
@@ -173,15 +174,19 @@ def one_rank_of_a_synced_network(rank, rendezvous):
             dist.all_reduce(weight.grad.as_strided([weight.numel()], [1]))
         return results | {"logits": expected["logits"]}
 
-    torch.testing.assert_close(synced(torch.float64), expected, rtol=1e-8, atol=1e-9)
-    if interpreter.AVAILABLE:
+    if in_kernels:
         matrices = {name: value for name, value in expected.items() if value.ndim > 1 or "running" in name}
         allowed = min(3 * distance(synced(torch.float16, fused=False), matrices), 0.1)
         with pytest.MonkeyPatch.context() as patch:
             patch.setenv("TRITON_INTERPRET", "1")
             assert distance(synced(torch.float16), matrices) < allowed
+    else:
+        torch.testing.assert_close(synced(torch.float64), expected, rtol=1e-8, atol=1e-9)
     dist.destroy_process_group()
 
 
-def test_synced_ranks_with_uneven_shares_match_one_large_batch(tmp_path):
-    torch.multiprocessing.spawn(one_rank_of_a_synced_network, args=(tmp_path / "rendezvous",), nprocs=2)
+@pytest.mark.parametrize("in_kernels", [False, pytest.param(True, marks=pytest.mark.sweep)])
+def test_synced_ranks_with_uneven_shares_match_one_large_batch(tmp_path, in_kernels):
+    if in_kernels and not interpreter.AVAILABLE:
+        pytest.skip("needs Triton's interpreter")
+    torch.multiprocessing.spawn(one_rank_of_a_synced_network, args=(tmp_path / "rendezvous", in_kernels), nprocs=2)

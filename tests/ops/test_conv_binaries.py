@@ -121,6 +121,7 @@ def build_ahead_then_launch():
     return len({each.kernel for each in launches})
 
 
+@pytest.mark.sweep
 def test_kernels_that_are_built_ahead_are_the_ones_that_a_launch_finds():
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         assert pool.submit(build_ahead_then_launch).result() == 10

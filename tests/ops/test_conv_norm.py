@@ -96,7 +96,7 @@ def test_many_spans_match_fp64(device):
     check(*make_case("", device, images=9, shape=Shape("conv3", 16, 16, 17)))
 
 
-@pytest.mark.parametrize("gamma", [0.0, 1e-7])
+@pytest.mark.parametrize("gamma", [pytest.param(0.0, marks=pytest.mark.sweep), 1e-7])
 @pytest.mark.parametrize("name", [*FOLDS, "stem"])
 def test_a_zero_or_tiny_gamma_matches_fp64(device, name, gamma):
     unit, inputs, grad = make_case(name, device)
@@ -106,6 +106,7 @@ def test_a_zero_or_tiny_gamma_matches_fp64(device, name, gamma):
     assert results["norm weight gradient"].any()
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", [*FOLDS, "conv1", "conv2"])
 def test_dead_channels_match_fp64(device, name):
     unit, inputs, grad = make_case(name, device)
@@ -115,6 +116,7 @@ def test_dead_channels_match_fp64(device, name):
     check(unit, inputs, grad)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", [*FOLDS, "conv1", "stem"])
 def test_a_mean_far_above_the_spread_matches_fp64(device, name):
     unit, inputs, grad = make_case(name, device)
