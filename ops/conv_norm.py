@@ -113,10 +113,8 @@ def folded(layer: ConvNorm, x: Tensor, residual: Tensor | None = None, *, relu: 
         mean, variance, all_rows = pool_over_ranks(norm, mean, variance, rows_of(x))
         drift = own_mean - mean
     with_gates = relu and torch.is_grad_enabled()
-    leaves, settings = (
-        (x, residual, layer.conv.weight, norm.weight, norm.bias),
-        (norm.eps, relu, with_gates, layer.tiles),
-    )
+    leaves = (x, residual, layer.conv.weight, norm.weight, norm.bias)
+    settings = (norm.eps, relu, with_gates, layer.tiles)
     y, gates = _Fold.apply(*leaves, layer.weight, mean, variance, *kept, drift, all_rows, settings)
     return Handoff(y, gates if with_gates else None)
 

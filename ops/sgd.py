@@ -68,13 +68,11 @@ class FusedSGD(torch.optim.Optimizer):
         else:
             self.sync_hyperparameters()
         grads = [_gradient_of(slot.param) for slot in self._slots]
-        scaling = self._scaling(dynamic_scale)
+        table, scaling = self._hyperparameters.table, self._scaling(dynamic_scale)
         if self._kernels is None:
-            portable_sgd.step(
-                self._slots, grads, self.param_groups, self._hyperparameters.table, scaling, self._average_rate
-            )
+            portable_sgd.step(self._slots, grads, self.param_groups, table, scaling, self._average_rate)
         else:
-            self._kernels.step(grads, self._hyperparameters.table, scaling, self._average_rate)
+            self._kernels.step(grads, table, scaling, self._average_rate)
         # Autograd can then refuse a backward pass through weights that have changed since the forward pass.
         updated = [slot.param for slot, grad in zip(self._slots, grads, strict=True) if grad is not None]
         torch.autograd.graph.increment_version(updated)

@@ -17,9 +17,10 @@ import triton.language as tl
 from torch import Tensor
 
 from halfstep.ops.backend import backend_of
-from halfstep.ops.kernels.matmul import column_sums
+from halfstep.ops.kernels.matmul import column_sums, floats, split_rows
 from halfstep.ops.kernels.opaque import opaque
 from halfstep.ops.launch import launch
+from halfstep.ops.memory_layout import rows_of
 from halfstep.ops.tiles import multiprocessors
 
 # 64 channels of fp16 are one cache line, and each thread moves 16 bytes at a time. See rows.py for `maxnreg`.
@@ -262,8 +263,7 @@ class _Plan:
     """How an (N, C, H, W) tensor is shared out between programs."""
 
     def __init__(self, x: Tensor) -> None:
-        self.device, self.channels = x.device, x.shape[1]
-        self.rows = x.numel() // self.channels
+        self.device, self.rows, self.channels = x.device, rows_of(x), x.shape[1]
         self.tile: dict[str, Any] = UNALIGNED_TILE if self.channels % 16 else TILE
         self.totals_tile: dict[str, Any] = TOTALS_TILE
         if backend_of("norm", x.device) == "triton-interpreter":  # whose cost goes by tiles more than by elements
@@ -274,16 +274,12 @@ class _Plan:
         # Loads run this far ahead, through at most 48 KB of shared memory. Only aligned ones can.
         self.tile = self.tile | {"STAGES": 1 if self.channels % 16 else 3 if x.element_size() == 2 else 2}
         self.strips = -(-self.channels // self.tile["CHANNELS"])
-        tiles = -(-self.rows // self.tile["ROWS"])
-        self.span = max(1, -(-tiles // max(1, PROGRAMS * multiprocessors(x.device) // self.strips))) * self.tile["ROWS"]
-        self.spans = -(-self.rows // self.span)
+        programs = PROGRAMS * multiprocessors(x.device)
+        self.span, self.spans = split_rows(self.rows, self.tile["ROWS"], programs // self.strips)
 
-    def floats(self, *shape: int) -> Tensor:
-        return torch.empty((*shape, self.channels), dtype=torch.float32, device=self.device)
-
-    def over_activations(self, kernel: Any, tensors: tuple[Tensor | None, ...], *floats: float, **flags: bool) -> None:
+    def over_activations(self, kernel: Any, tensors: tuple[Tensor | None, ...], *scalars: float, **flags: bool) -> None:
         sizes = (self.rows, self.channels, self.span)
-        launch(kernel, (self.strips, self.spans), self.device, *tensors, *sizes, *floats, **flags, **self.tile)
+        launch(kernel, (self.strips, self.spans), self.device, *tensors, *sizes, *scalars, **flags, **self.tile)
 
     def over_partials(self, kernel: Any, *args: object) -> None:
         launch(kernel, (-(-self.channels // self.totals_tile["CHANNELS"]),), self.device, *args, **self.totals_tile)
@@ -304,9 +300,9 @@ def statistics(
     """
     plan = _Plan(x)
     if moments is None:
-        moments = plan.floats(plan.spans, 3)
+        moments = floats(x, plan.spans, 3, plan.channels)
         plan.over_activations(moments_kernel, (x, moments))
-    mean, variance = plan.floats(), plan.floats()
+    mean, variance = floats(x, plan.channels), floats(x, plan.channels)
     plan.over_partials(
         statistics_kernel, moments, mean, variance, running_mean, running_variance, batches,
         plan.rows, plan.channels, len(moments), momentum,
@@ -338,7 +334,8 @@ def parameter_gradients(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The gradients of the bias and the weight, and the whole gradient behind the ReLU (empty unless asked for)."""
     plan = _Plan(x)
-    partials, grad_bias, grad_weight = plan.floats(plan.spans, 2), plan.floats(), plan.floats()
+    partials = floats(x, plan.spans, 2, plan.channels)
+    grad_bias, grad_weight = floats(x, plan.channels), floats(x, plan.channels)
     gated = torch.empty_like(x) if with_gated else x.new_empty(0)
     tensors = (grad, other_grad, x, gates, gated if with_gated else None, partials, *affine)
     plan.over_activations(gradient_sums_kernel, tensors, eps, RELU=relu)

@@ -79,9 +79,8 @@ def covariance_kernel(
     row, column = output_tile(inputs, ROWS, COLUMNS)
     count = count.to(tl.float32)
     miss = tl.div_rn(_vector_total(sums_ptr, row, inputs, spans, SPANS), count)
-    centre = _vector(shifts_ptr, column, inputs) + tl.div_rn(
-        _vector_total(sums_ptr, column, inputs, spans, SPANS), count
-    )
+    shift = _vector(shifts_ptr, column, inputs)
+    centre = shift + tl.div_rn(_vector_total(sums_ptr, column, inputs, spans, SPANS), count)
     moment = tl.div_rn(_total(products_ptr, row, column, inputs, inputs, spans, SPANS), count)
     _store(covariance_ptr, row, column, inputs, inputs, moment - miss[:, None] * centre[None, :])
     tl.store(centre_ptr + column, centre, mask=(column < inputs) & (tl.min(row, 0) == 0))
@@ -204,10 +203,8 @@ def factors_kernel(
     else:
         row -= k_bands * ROWS
         k, t = _k_and_t(gamma_ptr, variance_ptr, grad_gamma_ptr, row, outputs, eps, per_row)
-        mean_grad, weight = (
-            _vector(grad_beta_ptr, row, outputs) * per_row,
-            _load(weight_ptr, row, column, outputs, inputs),
-        )
+        mean_grad = _vector(grad_beta_ptr, row, outputs) * per_row
+        weight = _load(weight_ptr, row, column, outputs, inputs)
         factor = rounded(weight * (scale * k)[:, None], dtype)
         _store(factors_ptr, row, column, outputs, inputs, factor)
         terms = factor.to(tl.float32) * mean_grad[:, None]

@@ -22,6 +22,7 @@ from halfstep.ops.kernels.matmul import (
     like_images,
     merge_moments,
     moment_spans,
+    output_span,
     output_tile,
     pixel_of,
     rounded,
@@ -58,9 +59,7 @@ def grouped_kernel(
     GROUP: tl.constexpr, STRIDE: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, maxnreg: tl.constexpr,
 ):  # fmt: skip
     """In training it also takes BatchNorm's moments. In evaluation it applies the norm and the ReLU."""
-    channel = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
-    first = tl.program_id(1) * span
-    count = tl.minimum(rows - first, span)
+    channel, first, count = output_span(rows, span, COLUMNS)
     span_mean, squares = tl.zeros([COLUMNS], tl.float32), tl.zeros([COLUMNS], tl.float32)
     for done in range(0, count, ROWS):
         row = first + done + tl.arange(0, ROWS)

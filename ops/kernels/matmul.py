@@ -48,6 +48,14 @@ def output_tile(columns, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
 
 
 @triton.jit
+def output_span(rows, span, COLUMNS: tl.constexpr):
+    """This program's columns, its first row and its number of rows, in a grid of strips by spans."""
+    column = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
+    first = tl.program_id(1) * span
+    return column, first, tl.minimum(rows - first, span)
+
+
+@triton.jit
 def elements(row, column, rows, columns):
     """The offsets of a tile in a dense matrix, and which of its elements exist."""
     return row[:, None].to(tl.int64) * columns + column[None, :], (row[:, None] < rows) & (column[None, :] < columns)
@@ -182,8 +190,8 @@ def tile_count(options: dict[str, Any], rows: int, columns: int) -> int:
 
 def split_rows(rows: int, tile: int, parts: int) -> tuple[int, int]:
     """The length and the number of at most `parts` spans of whole tiles."""
-    span = triton.cdiv(triton.cdiv(rows, tile), max(1, parts)) * tile
-    return span, triton.cdiv(rows, span)
+    span = max(1, -(-rows // (tile * max(1, parts)))) * tile
+    return span, -(-rows // span)
 
 
 def moment_spans(options: dict[str, Any], rows: int, columns: int, device: torch.device) -> tuple[int, int]:

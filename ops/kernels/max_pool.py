@@ -20,8 +20,10 @@ from torch import Tensor
 
 from halfstep.ops.backend import backend_of
 from halfstep.ops.kernels.batch_norm import is_closed, load_affine, per_channel
+from halfstep.ops.kernels.matmul import like_images
 from halfstep.ops.kernels.opaque import opaque
 from halfstep.ops.launch import launch
+from halfstep.ops.memory_layout import rows_of
 
 TILE = {"PIXELS": 32, "CHANNELS": 64, "num_warps": 4, "maxnreg": 255}
 NORM_TILE = TILE | {"num_warps": 8}  # half the elements for each thread, whose registers also hold the norm
@@ -74,11 +76,9 @@ def max_pool_kernel(
             value = tl.fma(pixel - mean, scale, bias).to(y_ptr.dtype.element_ty).to(tl.float32)
             value = tl.where(inside, value, float("-inf"))
         wins = (value > best) | (value != value)
-        best, best_tap, winner = (
-            tl.where(wins, value, best),
-            tl.where(wins, tap, best_tap),
-            tl.where(wins, pixel, winner),
-        )
+        best = tl.where(wins, value, best)
+        best_tap = tl.where(wins, tap, best_tap)
+        winner = tl.where(wins, pixel, winner)
     if mean_ptr is not None:
         closed = is_closed(best, y_ptr.dtype.element_ty)
         best, best_tap = tl.where(closed, 0.0, best), tl.where(closed, NO_TAP, best_tap)
@@ -132,55 +132,37 @@ def max_pool_gradient_kernel(
         tl.store(grad_x_ptr + pixel, grad, mask=inside)
 
 
-def _launch(
-    kernel: Any,
-    pooled: Tensor,
-    size: Sequence[int],
-    tensors: Sequence[Tensor | None],
-    *floats: float,
-    norm: bool = False,
-) -> None:
+def _launch(kernel: Any, pooled: Tensor, x: Tensor, tensors: Sequence[Tensor | None], *args: float, norm: bool) -> None:
     channels = pooled.shape[1]
-    pixels, tile = pooled.numel() // channels, UNALIGNED_TILE if channels % 16 else NORM_TILE if norm else TILE
+    pixels, tile = rows_of(pooled), UNALIGNED_TILE if channels % 16 else NORM_TILE if norm else TILE
     if backend_of("norm", pooled.device) == "triton-interpreter" and pixels > INTERPRETED_AS_ON_A_GPU:
         tile = TILE | {"PIXELS": 2048}
     grid = (-(-pixels // tile["PIXELS"]), -(-channels // tile["CHANNELS"]))
-    launch(kernel, grid, pooled.device, *tensors, pixels, *size, channels, *floats, **tile)
+    launch(kernel, grid, pooled.device, *tensors, pixels, *x.shape[2:], channels, *args, **tile)
 
 
-def _resized(like: Tensor, height: int, width: int) -> Tensor:
-    shape = (*like.shape[:2], height, width)
-    return torch.empty(shape, dtype=like.dtype, device=like.device, memory_format=torch.channels_last)
-
-
-def _pooled(x: Tensor, with_taps: bool) -> tuple[Tensor, Tensor]:
-    y = _resized(x, (x.shape[2] + 1) // 2, (x.shape[3] + 1) // 2)
-    return y, x.new_empty(y.numel() * with_taps, dtype=torch.uint8)
-
-
-@opaque()
 def max_pool(x: Tensor, with_taps: bool) -> tuple[Tensor, Tensor]:
     """The output and the winning taps, which are empty unless asked for."""
-    y, taps = _pooled(x, with_taps)
-    _launch(max_pool_kernel, y, x.shape[2:], (x, y, taps if with_taps else None, *(None,) * 5), 0.0)
-    return y, taps
+    return norm_pool(x, [], 0.0, with_taps)[:2]
 
 
 @opaque()
-def norm_pool(x: Tensor, affine: list[Tensor], eps: float, for_backward: bool) -> tuple[Tensor, Tensor, Tensor]:
-    """The same after the norm and the ReLU, and the winners too. `affine` is mean, variance, weight and bias."""
-    y, taps = _pooled(x, for_backward)
-    winners = torch.empty_like(y) if for_backward else x.new_empty(0)
-    kept = (taps, winners) if for_backward else (None, None)
-    _launch(max_pool_kernel, y, x.shape[2:], (x, y, *kept, *affine), eps, norm=True)
+def norm_pool(x: Tensor, affine: list[Tensor], eps: float, with_taps: bool) -> tuple[Tensor, Tensor, Tensor]:
+    """The output, the taps and the winners. `affine` is mean, variance, weight and bias, or empty to pool alone."""
+    y, with_winners = like_images(x, x.shape[1], stride=2), with_taps and bool(affine)
+    taps = x.new_empty(y.numel() * with_taps, dtype=torch.uint8)
+    winners = torch.empty_like(y) if with_winners else x.new_empty(0)
+    tensors = (x, y, taps if with_taps else None, winners if with_winners else None, *(affine or [None] * 4))
+    _launch(max_pool_kernel, y, x, tensors, eps, norm=bool(affine))
     return y, taps, winners
 
 
 @opaque()
 def max_pool_gradient(grad: Tensor, other_grad: Tensor | None, taps: Tensor, height: int, width: int) -> Tensor:
     """Adds the two gradients of a forked output, and sends them back to an input of that size."""
-    grad_x = _resized(grad, height, width)
-    _launch(max_pool_gradient_kernel, grad, (height, width), (grad, other_grad, taps, grad_x, *[None] * 7), 0.0, 0.0)
+    shape = (*grad.shape[:2], height, width)
+    grad_x = torch.empty(shape, dtype=grad.dtype, device=grad.device, memory_format=torch.channels_last)
+    _launch(max_pool_gradient_kernel, grad, grad_x, (grad, other_grad, taps, grad_x, *[None] * 7), 0.0, 0.0, norm=False)
     return grad_x
 
 
@@ -191,5 +173,5 @@ def norm_pool_gradient(
     """Back through the pool, the ReLU and the norm. The arguments are those of the norm's own `input_gradient`."""
     grad_x = torch.empty_like(x)
     tensors = (grad, None, taps, grad_x, x, *sums, *affine)
-    _launch(max_pool_gradient_kernel, grad, x.shape[2:], tensors, eps, per_row, norm=True)
+    _launch(max_pool_gradient_kernel, grad, x, tensors, eps, per_row, norm=True)
     return grad_x

@@ -23,6 +23,7 @@ from halfstep.ops.kernels.matmul import (
     merge_moments,
     moment_spans,
     outer_products,
+    output_span,
     output_tile,
     pixel_of,
     rounded,
@@ -38,9 +39,7 @@ def pointwise_kernel(
     x_ptr, weight_ptr, z_ptr, partials_ptr, rows, span, inputs, outputs,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, maxnreg: tl.constexpr,
 ):  # fmt: skip
-    column = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
-    first = tl.program_id(1) * span
-    count = tl.minimum(rows - first, span)
+    column, first, count = output_span(rows, span, COLUMNS)
     mean, squares = tl.zeros([COLUMNS], tl.float32), tl.zeros([COLUMNS], tl.float32)
     for done in range(0, count, ROWS):
         row = first + done + tl.arange(0, ROWS)

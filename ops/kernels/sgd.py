@@ -242,13 +242,8 @@ class KernelStep:
         if measures:
             launch(measure_kernel, (blocks,), device, *tables, loss_scale, self._squares, **sizes)
         arguments: list[object] = [self._plan, self._table, addresses, hyperparameters, len(grads)]
-        arguments += [
-            self._squares,
-            blocks if measures else 0,
-            float(scaling.max_grad_norm or 0),
-            loss_scale,
-            found_inf,
-        ]
+        arguments += [self._squares, blocks if measures else 0, float(scaling.max_grad_norm or 0)]
+        arguments += [loss_scale, found_inf]
         if dynamic is not None:
             arguments += [dynamic.overflowed, dynamic.skipped_steps, dynamic.clean_steps, dynamic.growth_interval]
             arguments += [dynamic.growth_factor, dynamic.backoff_factor, dynamic.minimum, dynamic.maximum]

@@ -59,13 +59,5 @@ def sum_into(out: Tensor, tensors: Sequence[Tensor], weights: Sequence[float | T
 
 def _launch(out: Tensor, x: Tensor, a: float | Tensor, y: Tensor | None, b: float | Tensor | None) -> None:
     count = out.numel()
-    launch(
-        weighted_sum_kernel,
-        (-(-count // BLOCK),),
-        out.device,
-        *(out, x, a, y, b, count),
-        A_ON_DEVICE=isinstance(a, Tensor),
-        B_ON_DEVICE=isinstance(b, Tensor),
-        BLOCK=BLOCK,
-        num_warps=NUM_WARPS,
-    )
+    options = {"A_ON_DEVICE": isinstance(a, Tensor), "B_ON_DEVICE": isinstance(b, Tensor), "num_warps": NUM_WARPS}
+    launch(weighted_sum_kernel, (-(-count // BLOCK),), out.device, out, x, a, y, b, count, BLOCK=BLOCK, **options)
