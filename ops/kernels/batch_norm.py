@@ -174,7 +174,7 @@ def _blend(pointers, value, momentum, inside):
 @triton.jit(do_not_specialize=["rows", "span"])
 def normalize_kernel(
     x_ptr, residual_ptr, y_ptr, gates_ptr, mean_ptr, variance_ptr, weight_ptr, bias_ptr, rows, channels, span, eps,
-    RELU: tl.constexpr, ROWS: tl.constexpr, CHANNELS: tl.constexpr, STAGES: tl.constexpr, maxnreg: tl.constexpr,
+    RELU: tl.constexpr, ROWS: tl.constexpr, CHANNELS: tl.constexpr, maxnreg: tl.constexpr, STAGES: tl.constexpr = 1,
 ):  # fmt: skip
     channel, first_row, count = _strip(rows, channels, span, CHANNELS)
     mean, scale, bias, _ = load_affine(mean_ptr, variance_ptr, weight_ptr, bias_ptr, channel, channels, eps)
@@ -198,7 +198,7 @@ def normalize_kernel(
 def gradient_sums_kernel(
     grad_ptr, other_grad_ptr, x_ptr, gates_ptr, gated_ptr, partials_ptr,
     mean_ptr, variance_ptr, weight_ptr, bias_ptr, rows, channels, span, eps,
-    RELU: tl.constexpr, ROWS: tl.constexpr, CHANNELS: tl.constexpr, STAGES: tl.constexpr, maxnreg: tl.constexpr,
+    RELU: tl.constexpr, ROWS: tl.constexpr, CHANNELS: tl.constexpr, maxnreg: tl.constexpr, STAGES: tl.constexpr = 1,
 ):  # fmt: skip
     """Adds the two gradients of a forked output, passes them back through the ReLU, and sums them over each span."""
     channel, first_row, count = _strip(rows, channels, span, CHANNELS)
@@ -244,7 +244,7 @@ def parameter_gradients_kernel(
 def input_gradient_kernel(
     grad_ptr, x_ptr, grad_x_ptr, grad_bias_ptr, grad_weight_ptr,
     mean_ptr, variance_ptr, weight_ptr, bias_ptr, rows, channels, span, eps, per_row,
-    RELU: tl.constexpr, ROWS: tl.constexpr, CHANNELS: tl.constexpr, STAGES: tl.constexpr, maxnreg: tl.constexpr,
+    RELU: tl.constexpr, ROWS: tl.constexpr, CHANNELS: tl.constexpr, maxnreg: tl.constexpr, STAGES: tl.constexpr = 1,
 ):  # fmt: skip
     channel, first_row, count = _strip(rows, channels, span, CHANNELS)
     mean, scale, bias, inverse_std = load_affine(mean_ptr, variance_ptr, weight_ptr, bias_ptr, channel, channels, eps)
