@@ -1,6 +1,6 @@
 """Fused ops for training in half precision.
 
-Each runs a Triton kernel on CUDA and ROCm tensors, and a portable PyTorch form elsewhere. None waits for the device.
+Each runs a Triton kernel on CUDA and ROCm tensors, and a portable PyTorch form elsewhere. None syncs with the host.
 """
 
 from halfstep.ops.accuracy import accuracy, count_hits

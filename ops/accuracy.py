@@ -9,7 +9,7 @@ from torch import Tensor
 from halfstep.ops.backend import uses_kernels
 from halfstep.ops.rows import checked_labels, class_axis
 
-_CHUNK_ELEMENTS = 2**19  # few enough for a CPU's cache to hold the temporaries, and enough to pay for waking threads
+_CHUNK_ELEMENTS = 2**19  # small enough for the temporaries to fit in cache, large enough to be worth threading
 
 
 def accuracy(logits: Tensor, target: Tensor, *, topk: Sequence[int] = (1,), ignore_index: int = -100) -> Tensor:
@@ -58,9 +58,9 @@ def _count_beaten(logits: Tensor, labels: Tensor) -> Tensor:
     _, classes, *map_shape = logits.shape
     dtype = torch.float64 if logits.dtype == torch.float64 or classes > 2**24 else torch.float32  # counts stay exact
     index = torch.arange(classes, dtype=dtype, device=logits.device).view(-1, *[1] * len(map_shape))
-    # One float temporary, reused: on a CPU fresh memory is dear, and a comparison into booleans is not vectorised.
+    # One float temporary, reused: on a CPU allocation is slow, and a comparison into booleans is not vectorised.
     work = logits.to(dtype, copy=True)
     start = labels + work.amax(1, keepdim=True).clamp_(0, 0)  # NaN if any logit is
     work.sub_(work.gather(1, labels)).sign_()  # equal infinities tie as well, since torch's sign of NaN is 0
-    # Any index passes for a lower logit, none for a higher one, and those from the label on for a tie.
+    # `<= index` holds for every lower logit, for no higher one, and for ties from the label onwards.
     return torch.add(start, work, alpha=classes, out=work).le_(index).sum(1, keepdim=True)

@@ -68,7 +68,7 @@ def make_sgd(
     weight_decay: float = 0,
     nesterov: bool = False,
 ) -> Optimizer:
-    """apex's FusedSGD, fit to stand wherever a `torch.optim.SGD` does."""
+    """apex's FusedSGD, as a drop-in replacement for `torch.optim.SGD`."""
     require_apex()
     from apex.optimizers import FusedSGD
 

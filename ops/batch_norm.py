@@ -53,13 +53,13 @@ class FusedBatchNormAct(BatchNormAct):
 def normalize(
     norm: nn.BatchNorm2d, x: Tensor, residual: Tensor | None = None, moments: Tensor | None = None, *, relu: bool
 ) -> tuple[Tensor, Tensor]:
-    """The kernels, on channels-last tensors and on the parameters and buffers of `norm`."""
+    """Runs the kernels on channels-last tensors, with the parameters and buffers of `norm`."""
     settings = (norm.eps, relu, norm.training, torch.is_grad_enabled())
     return _Normalize.apply(x, residual, norm.weight, norm.bias, *statistics(norm, x, moments), settings)
 
 
 def statistics(norm: nn.BatchNorm2d, x: Tensor, moments: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor | None]:
-    """The mean and variance to normalise with and, if they are pooled, the rows of all ranks."""
+    """The mean and variance to normalise with and, for a synced norm, the row count over all ranks."""
     from halfstep.ops.kernels import batch_norm as kernels
 
     if not norm.training:
@@ -74,15 +74,15 @@ def is_synced(norm: nn.BatchNorm2d) -> bool:
 
 
 def running_update(norm: nn.BatchNorm2d) -> tuple[Tensor | None, Tensor | None, Tensor | None, float]:
-    """The buffers for a kernel to move, and the momentum. A synced norm's move once the ranks have pooled."""
+    """The buffers for a kernel to update, and the momentum. A synced norm's are updated by `pool_over_ranks`."""
     if is_synced(norm):
         return None, None, None, 0.0
     return norm.running_mean, norm.running_var, norm.num_batches_tracked, _momentum(norm)
 
 
 def pool_over_ranks(norm: nn.BatchNorm2d, mean: Tensor, variance: Tensor, rows: int) -> tuple[Tensor, Tensor, Tensor]:
-    """The mean, variance and row count over all ranks. Moves the running statistics."""
-    wide = mean.double()  # in which the difference of squares below does not cancel
+    """The mean, variance and row count over all ranks. Updates the running statistics."""
+    wide = mean.double()  # in fp32 the difference of squares below would cancel
     sums = _SumOverRanks.apply(rows * torch.stack([wide, variance + wide * wide, torch.ones_like(wide)]))
     all_rows = sums[2].detach()
     wide = sums[0] / all_rows
@@ -95,12 +95,12 @@ def pool_over_ranks(norm: nn.BatchNorm2d, mean: Tensor, variance: Tensor, rows: 
 
 
 def averaged(sums: list[Tensor], rows: int, all_rows: Tensor | None) -> tuple[list[Tensor], float]:
-    """Backward's sums, over all ranks if the statistics were, and the factor that makes them means."""
+    """The backward pass's sums, all-reduced for a synced norm, and the factor that turns them into means."""
     return (sums, 1 / rows) if all_rows is None else (list(_SumOverRanks.apply(torch.stack(sums)) / all_rows), 1.0)
 
 
 def given_gradients(grads: tuple[Tensor | None, ...], op: str, instead: str) -> tuple[Tensor | None, Tensor | None]:
-    """A forked output's gradients, channels-last, with any that is missing last."""
+    """A forked output's two gradients, channels-last. A missing one is None, and comes second."""
     if torch.is_grad_enabled():
         raise RuntimeError(f"{op} has no second derivative: use {instead} with create_graph")
     first, second, *_ = (*(channels_last(grad) for grad in grads if grad is not None), None, None)

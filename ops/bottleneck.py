@@ -1,4 +1,4 @@
-"""The stem and the bottleneck on fused ops, and the test of when they may take that route."""
+"""The stem and the bottleneck on fused ops, and the conditions for using those."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -21,19 +21,19 @@ _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_
 
 
 def is_hooked(module: nn.Module) -> bool:
-    """Whether someone is waiting for this module to be called, and for ordinary tensors around it."""
+    """Whether the module has hooks, which need it to be called with ordinary tensors."""
     return any(getattr(module, hooks) or getattr(every_module, f"_global{hooks}") for hooks in _HOOKS)
 
 
 def can_skip(x: Tensor, stride: int, *layers: nn.Module) -> bool:
-    """Whether these layers' work may be done from their parameters alone. What may not is left to the layers."""
+    """Whether a fused op may use these layers' parameters instead of calling the layers."""
     if x.ndim != 4 or x.numel() == 0 or any(is_hooked(layer) for layer in layers):
         return False
     norms = [layer for layer in layers if isinstance(layer, nn.BatchNorm2d)]
     if any(norm.weight.dtype != torch.promote_types(x.dtype, torch.float32) for norm in norms):
         return False
     if all(norm.training for norm in norms):
-        # Synced ranks must take one route, whatever their shares of the batch.
+        # Synced ranks must all take the same path, whatever their batch sizes.
         return any(is_synced(norm) for norm in norms) or rows_of(every_nth_pixel(x, stride)) >= FEWEST_ROWS
     needs_grad = x.requires_grad or any(weight.requires_grad for layer in layers for weight in layer.parameters())
     return not any(norm.training for norm in norms) and not (needs_grad and torch.is_grad_enabled())
@@ -88,8 +88,8 @@ def bottleneck(block: Any, x: Fork | Handoff, tiles: Mapping[str, Tiles]) -> For
 
 def _prepare(pairs: Mapping[str, tuple[Any, Any]], tiles: Mapping[str, Tiles], x: Tensor) -> dict[str, ConvNorm]:
     if conv_norm.has_kernels(x):
-        names = [name for name in pairs if name in tiles or "conv3" in tiles]  # a stock conv2 shares the others' cast
+        names = [name for name in pairs if name in tiles or "conv3" in tiles]  # an unfused conv2 joins the weight cast
     else:
-        names = [name for name in tiles if name in ("conv3", "downsample.0")]  # the rest have no algebra of their own
+        names = [name for name in tiles if name in ("conv3", "downsample.0")]  # only these have a portable form
     layers = conv_norm.conv_norms([(*pairs[name], tiles.get(name)) for name in names], x.dtype) if names else []
     return dict(zip(names, layers, strict=True))

@@ -1,4 +1,4 @@
-"""A convolution with its BatchNorm as one op, in the three forms that a bottleneck needs. See docs/conv.md.
+"""A convolution with its BatchNorm as one op, in the three forms a bottleneck needs. See docs/ops.md#convolutions.
 
 They work on the parameters and buffers of ordinary layers. In evaluation they have no gradient.
 """
@@ -17,7 +17,7 @@ from halfstep.ops.memory_layout import channels_last, rows_of
 from halfstep.ops.tiles import Tiles
 
 HALF_TYPES = (torch.float16, torch.bfloat16)
-# Over fewer pixels some channels have almost no variance, and a fold finds that as a difference of large terms.
+# With fewer pixels some channels have almost no variance, which the folded formula loses to cancellation.
 FEWEST_ROWS = 16
 _NO_SECOND_DERIVATIVE = ("a folded convolution", "ops.conv=reference")
 
@@ -30,9 +30,9 @@ class ConvNorm(NamedTuple):
 
 
 class Handoff(NamedTuple):
-    """A block's output on its way to the next block, and to nobody else.
+    """A block's output that only the next block may consume.
 
-    With `gates`, the backward of its ReLU is left to that one consumer, which saves a pass over the gradient.
+    With `gates`, the ReLU's mask, that block also runs the ReLU's backward, which saves a pass over the gradient.
     """
 
     values: Tensor
@@ -40,7 +40,7 @@ class Handoff(NamedTuple):
     twin: Tensor | None = None  # the second output of a layer that forks
 
     def fork(self) -> tuple[Tensor, Tensor]:
-        """Ordinary tensors, for anyone to use."""
+        """Two ordinary tensors, safe for any consumer."""
         if self.gates is not None:
             return _Gate.apply(self.values, self.gates)
         return self.values, self.values if self.twin is None else self.twin
@@ -51,7 +51,7 @@ def has_kernels(x: Tensor) -> bool:
 
 
 def conv_norms(layers: Sequence[tuple[nn.Conv2d, nn.BatchNorm2d, Tiles | None]], dtype: torch.dtype) -> list[ConvNorm]:
-    """Rounds all their weights in one launch."""
+    """Casts all their weights to `dtype` in one launch."""
     weights = [conv.weight.detach() for conv, _, _ in layers]
     rounded = [torch.empty_like(weight, dtype=dtype) for weight in weights]
     torch._foreach_copy_(rounded, weights)
@@ -89,9 +89,9 @@ def grouped(layer: ConvNorm, x: Tensor) -> Tensor:
 
 
 def stock_convolution(layer: ConvNorm, x: Tensor) -> Tensor:
-    """torch's own, spared a cast of its weight."""
+    """torch's convolution, on the weight that is already cast."""
     conv = layer.conv
-    weight = _Rounded.apply(conv.weight, layer.weight)
+    weight = _CastWeight.apply(conv.weight, layer.weight)
     return F.conv2d(x, weight, None, conv.stride, conv.padding, conv.dilation, conv.groups)
 
 
@@ -135,7 +135,7 @@ def _laid_out_as(weight: Tensor, grad: Tensor) -> Tensor:
     return grad.as_strided(weight.shape, weight.stride())
 
 
-class _Rounded(torch.autograd.Function):
+class _CastWeight(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, weight: Tensor, rounded: Tensor) -> Tensor:
         ctx.dtype = weight.dtype
@@ -209,7 +209,7 @@ class _Grouped(torch.autograd.Function):
 
 
 class _Fold(torch.autograd.Function):
-    """Takes the statistics as constants, and allows for them in backward. That expects a gradient already gated."""
+    """Takes the statistics as constants, and allows for them in backward, which expects the ReLU's mask applied."""
 
     @staticmethod
     def forward(

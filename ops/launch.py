@@ -1,4 +1,4 @@
-"""The one door through which kernels are launched, so that launches can be recorded and counted."""
+"""Every kernel is launched through here, so that launches can be recorded and counted."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -56,7 +56,7 @@ def dry_run() -> Iterator[None]:
 
 
 def build_ahead(launches: Iterable[Launch], threads: int) -> None:
-    """Compiles recorded launches side by side, for the current device. One that fails says so when it is launched."""
+    """Compiles recorded launches in parallel, for the current device. A failure is raised at the real launch."""
     import triton
 
     with ThreadPoolExecutor(threads) as pool, triton.AsyncCompileMode(pool, ignore_errors=True):

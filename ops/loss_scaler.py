@@ -59,7 +59,7 @@ class LossScaler:
         return loss.float() * self._state.value  # the default scale is itself too large for fp16
 
     def step(self, optimizer: FusedSGD) -> None:
-        """Unscales, clips and applies the gradients unless one is inf or NaN, and moves the scale."""
+        """Unscales, clips and applies the gradients unless one is inf or NaN, and updates the scale."""
         if not isinstance(optimizer, FusedSGD):
             raise TypeError(f"LossScaler steps a FusedSGD; use torch.amp.GradScaler with {type(optimizer).__name__}")
         optimizer.step(dynamic_scale=self._state)
@@ -77,7 +77,7 @@ class LossScaler:
         }
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Writes into the existing tensors, so a captured graph stays valid. The scale is held to this one's limits."""
+        """Writes into the existing tensors, so a captured graph stays valid. The scale is clamped to the limits."""
         missing = {"scale", "growth_factor", "backoff_factor", "growth_interval", "_growth_tracker"} - set(state_dict)
         if missing:
             raise ValueError(f"the scaler's state lacks {sorted(missing)}; a disabled GradScaler saves none")

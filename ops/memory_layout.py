@@ -1,11 +1,11 @@
-"""Questions about where a tensor's elements lie, for ops that treat memory as one flat run."""
+"""Memory layout helpers, for ops that treat a tensor as a flat array."""
 
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-_CPU_RUN = 2**18  # elements to a thread
+_CPU_RUN = 2**18  # elements per thread
 
 
 def is_dense(tensor: Tensor) -> bool:

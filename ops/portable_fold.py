@@ -1,6 +1,6 @@
 """The folded convolution in plain PyTorch: the functions of kernels/fold.py, with the same roundings.
 
-The letters are those of docs/conv.md. Products are taken in fp32, as tensor cores take them.
+The notation is that of docs/ops.md#convolutions. Products accumulate in fp32, as on tensor cores.
 """
 
 from collections.abc import Sequence

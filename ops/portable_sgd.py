@@ -42,13 +42,13 @@ def step(
 
 
 def _plan(grads: list[Tensor], scaling: Scaling, device: torch.device) -> tuple[Tensor, Tensor | None]:
-    """Whether to skip the step, and what to multiply the gradients by, if anything. Moves the loss scale."""
+    """Whether to skip the step, and what to multiply the gradients by, if anything. Updates the loss scale."""
     skip = torch.zeros((), dtype=torch.bool, device=device) if scaling.found_inf is None else scaling.found_inf != 0
     multiplier = None if scaling.loss_scale is None else scaling.loss_scale.reciprocal()
     if scaling.dynamic is not None:
         if grads:
             skip = _any_overflow(grads, scaling.dynamic.value)
-        _move_scale(scaling.dynamic, skip)
+        _update_scale(scaling.dynamic, skip)
     if scaling.max_grad_norm is not None and grads:
         clip = (scaling.max_grad_norm / (_global_norm(grads, multiplier) + CLIP_EPSILON)).clamp(max=1)
         multiplier = clip if multiplier is None else multiplier * clip
@@ -114,7 +114,7 @@ def _global_norm(grads: list[Tensor], multiplier: Tensor | None) -> Tensor:
     return torch.stack([square.sum() for square in squares]).sum().sqrt()
 
 
-def _move_scale(scale: DynamicScale, overflowed: Tensor) -> None:
+def _update_scale(scale: DynamicScale, overflowed: Tensor) -> None:
     clean_steps = torch.where(overflowed, 0, scale.clean_steps + 1)
     grows = clean_steps >= scale.growth_interval
     moved = torch.where(grows, scale.value * scale.growth_factor, scale.value)

@@ -1,4 +1,4 @@
-"""The stock PyTorch twin of each fused op, as a good PyTorch user would write it."""
+"""The idiomatic stock PyTorch equivalent of each fused op."""
 
 from typing import Any
 

@@ -53,7 +53,7 @@ class FusedSGD(torch.optim.Optimizer):
             "nesterov": nesterov,
         }
         super().__init__(params, defaults)
-        self.sync_hyperparameters()  # allocates now what a capture could not
+        self.sync_hyperparameters()  # allocates now, since a graph capture cannot
 
     @torch._disable_dynamo  # there is nothing left to fuse, and the tables of addresses cannot be traced
     @torch.no_grad()
@@ -82,7 +82,7 @@ class FusedSGD(torch.optim.Optimizer):
         """From now on each update also moves `averages[param]` towards the new `param`, in the same pass.
 
         `rate` is one fp32 value on the device, for the caller to write in place: 0 leaves the averages unread, and 1
-        copies the parameters. The averages stay the caller's, and are no part of the state dict.
+        copies the parameters. The caller owns the averages, which are not in the state dict.
         """
         if (rate.numel(), rate.dtype, rate.device) != (1, torch.float32, self._device):
             raise ValueError(f"rate must be one float32 value on {self._device}")
@@ -165,7 +165,7 @@ class FusedSGD(torch.optim.Optimizer):
         self._laid_out_for = None
         self._kernels: KernelStep | None = None
         self._hyperparameters = Hyperparameters(0, torch.device("cpu"))
-        self._used_by_graphs: list[object] = []  # a graph holds addresses, and keeps nothing alive
+        self._used_by_graphs: list[object] = []  # a graph holds only addresses, so these must be kept alive
 
     def _fingerprint(self) -> object:
         """Changes when the slots go stale. Taken at every step, so it has to be cheap."""
@@ -181,7 +181,7 @@ class FusedSGD(torch.optim.Optimizer):
         params = [param for group in self.param_groups for param in group["params"]]
         _check_parameters(params, self.state)
         self._slots = [
-            Slot(param, index, self._settle_momentum(param, group["momentum"] != 0, loaded), self._averages.get(param))
+            Slot(param, index, self._adopt_momentum(param, group["momentum"] != 0, loaded), self._averages.get(param))
             for index, group in enumerate(self.param_groups)
             for param in group["params"]
         ]
@@ -198,8 +198,8 @@ class FusedSGD(torch.optim.Optimizer):
             self._kernels = None
         self._laid_out_for = self._fingerprint()
 
-    def _settle_momentum(self, param: Tensor, wanted: bool, loaded: bool) -> Momentum | None:
-        """Brings whatever `state` holds for `param` into a buffer of our own, the same one where possible."""
+    def _adopt_momentum(self, param: Tensor, wanted: bool, loaded: bool) -> Momentum | None:
+        """Copies the momentum in `state` into a buffer that we own, reusing the old one where possible."""
         given, old = self.state.get(param, {}).get(_BUFFER), self._momenta.get(param)
         if given is None and old is None and not wanted:
             return None

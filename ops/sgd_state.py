@@ -26,7 +26,7 @@ class Slot(NamedTuple):
 
 @dataclass
 class DynamicScale:
-    """A loss scale and the rule by which a step moves it."""
+    """A loss scale and the settings of its update."""
 
     value: Tensor
     overflowed: Tensor
@@ -43,8 +43,8 @@ class Scaling(NamedTuple):
     """How a step's gradients are scaled, and who looks for overflow. Everything is optional."""
 
     loss_scale: Tensor | None
-    found_inf: Tensor | None  # GradScaler's verdict: not zero after an overflow
-    dynamic: DynamicScale | None  # LossScaler's state: the step itself checks the gradients and moves the scale
+    found_inf: Tensor | None  # from GradScaler: nonzero after an overflow
+    dynamic: DynamicScale | None  # LossScaler's state: the step itself checks the gradients and updates the scale
     max_grad_norm: float | None
 
 

@@ -21,15 +21,15 @@ class Tiles(NamedTuple):
         return f"{self.rows}×{self.columns}×{self.depth}"
 
 
-# With the shared memory that the hungriest kernel may take. The first that fits a card is its default.
+# Each with the most shared memory that any kernel needs for it. The first that fits a card is its default.
 CANDIDATES = {
     Tiles(128, 128, 64, 8, 3): 112 * 1024,
     Tiles(128, 64, 64, 8, 3): 96 * 1024,
     Tiles(128, 64, 32, 8, 2): 64 * 1024,
 }
-INTERPRETED = Tiles(1024, 512, 512, 4, 1)  # the interpreter's cost goes by tiles more than by elements
+INTERPRETED = Tiles(1024, 512, 512, 4, 1)  # the interpreter's time depends mostly on the number of tiles
 
-_H100_MULTIPROCESSORS, _H100_SHARED_BYTES = 132, 232_448  # for devices that only stand in for a GPU
+_H100_MULTIPROCESSORS, _H100_SHARED_BYTES = 132, 232_448  # assumed for CPU and meta devices
 
 
 def tiles_within(shared_bytes: int) -> list[Tiles]:

@@ -24,7 +24,7 @@ def weighted_sum(tensors: Sequence[Tensor], weights: Sequence[Weight], *, out: T
     tensors, weights = list(tensors), list(weights)
     _check_terms(tensors, weights)
     weights = [weight.reshape(()) if isinstance(weight, Tensor) else float(weight) for weight in weights]
-    if torch.compiler.is_compiling():  # which fuses the sum for itself, and with its neighbours too
+    if torch.compiler.is_compiling():  # the compiler fuses the sum itself, along with neighbouring ops
         terms = [tensor.to(_accumulator_type(tensor)) * weight for tensor, weight in zip(tensors, weights, strict=True)]
         total = sum(terms[1:], terms[0]).to(tensors[0].dtype)
         return total if out is None else out.copy_(total)

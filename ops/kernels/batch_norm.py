@@ -5,8 +5,8 @@ Each direction reads the activations twice: once to reduce over the pixels, and 
 owns a strip of channels over a span of rows, and walks down it a tile at a time. It leaves its partial sums in memory,
 and a small kernel adds them up in a fixed order, so the results are the same at every run.
 
-Backward needs to know where the ReLU was open. Without a residual it works that out again from the input, which it
-reads anyway. With one, forward leaves a bit for each element.
+Backward needs the ReLU's mask. Without a residual it recomputes that from the input, which it reads anyway. With one,
+forward saves it as a bit for each element, called the gates.
 """
 
 from typing import Any
@@ -82,7 +82,7 @@ def _gate_bytes(gates_ptr, rows, first_row, count, done, ROWS: tl.constexpr, CHA
 
 @triton.jit
 def is_closed(z, dtype: tl.constexpr):
-    """Judged on the rounded value, as by a ReLU of its own. False for a NaN, which then passes in both directions."""
+    """Whether the ReLU gives 0. Tests the rounded value, as a separate ReLU would. False for NaN, which propagates."""
     return z.to(dtype).to(tl.float32) <= 0
 
 
@@ -107,7 +107,7 @@ def moments_kernel(
 ):  # fmt: skip
     """Each span's mean, its sum of squares about that mean, and its length."""
     channel, first_row, count = _strip(rows, channels, span, CHANNELS)
-    # Sums about a first guess at the mean do not cancel, however large the mean is against the spread.
+    # Subtracting an estimate of the mean avoids cancellation when the mean is large against the spread.
     offsets, inside = _tile(channel, channels, first_row, count, 0, ROWS)
     guess = tl.sum(_load(x_ptr + offsets, inside), 0) / tl.minimum(count, ROWS)
     sums = tl.zeros([ROWS, CHANNELS], tl.float32)
@@ -118,8 +118,8 @@ def moments_kernel(
         sums += centred
         squares += centred * centred
     total = column_sums(sums)
-    miss = total / count
-    store_partials(partials_ptr, channel, channels, (guess + miss, column_sums(squares) - total * miss, count), 3)
+    error = total / count
+    store_partials(partials_ptr, channel, channels, (guess + error, column_sums(squares) - total * error, count), 3)
 
 
 @triton.jit(do_not_specialize=["rows", "spans"])
@@ -128,7 +128,7 @@ def statistics_kernel(
     rows, channels, spans, momentum,
     SPANS: tl.constexpr, CHANNELS: tl.constexpr, maxnreg: tl.constexpr,
 ):  # fmt: skip
-    """Merges the spans' moments, in fp64 where that cannot cancel either, and moves the running statistics."""
+    """Merges the spans' moments, in fp64 where that cannot cancel either, and updates the running statistics."""
     channel = tl.program_id(0) * CHANNELS + tl.arange(0, CHANNELS)
     sums = tl.zeros([SPANS, CHANNELS], tl.float64)
     squares = tl.zeros([SPANS, CHANNELS], tl.float64)
@@ -157,15 +157,15 @@ def store_statistics(
     tl.store(mean_ptr + channel, mean.to(tl.float32), mask=inside)
     tl.store(variance_ptr + channel, variance.to(tl.float32), mask=inside)
     if running_mean_ptr is not None:
-        _blend(running_mean_ptr + channel, mean, momentum, inside)
-        _blend(running_variance_ptr + channel, variance * count / (count - 1), momentum, inside)
+        _update_running(running_mean_ptr + channel, mean, momentum, inside)
+        _update_running(running_variance_ptr + channel, variance * count / (count - 1), momentum, inside)
     if batches_ptr is not None:  # noqa: SIM102 (the outer test is settled at compile time)
         if tl.program_id(0) == 0:
             tl.atomic_add(batches_ptr, 1, sem="relaxed")
 
 
 @triton.jit
-def _blend(pointers, value, momentum, inside):
+def _update_running(pointers, value, momentum, inside):
     old = tl.load(pointers, mask=inside, other=0.0)
     tl.debug_barrier()  # several warps hold each channel, and all must have read it before one writes
     tl.store(pointers, old + momentum * (value.to(tl.float32) - old), mask=inside)
@@ -260,13 +260,13 @@ def input_gradient_kernel(
 
 
 class _Plan:
-    """How an (N, C, H, W) tensor is shared out between programs."""
+    """How an (N, C, H, W) tensor is split between programs."""
 
     def __init__(self, x: Tensor) -> None:
         self.device, self.rows, self.channels = x.device, rows_of(x), x.shape[1]
         self.tile: dict[str, Any] = UNALIGNED_TILE if self.channels % 16 else TILE
         self.totals_tile: dict[str, Any] = TOTALS_TILE
-        if backend_of("norm", x.device) == "triton-interpreter":  # whose cost goes by tiles more than by elements
+        if backend_of("norm", x.device) == "triton-interpreter":  # which is faster with fewer, larger tiles
             width = min(max(triton.next_power_of_2(self.channels), 8), 2048)
             self.totals_tile = TOTALS_TILE | {"SPANS": 8, "CHANNELS": width}
             if self.rows > INTERPRETED_AS_ON_A_GPU or self.channels > INTERPRETED_AS_ON_A_GPU:
@@ -294,7 +294,7 @@ def statistics(
     momentum: float,
     moments: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """The batch's mean and biased variance. Moves the running statistics and counts the batch, where given.
+    """The batch's mean and biased variance. Updates the running statistics and counts the batch, where given.
 
     With the `moments` that a convolution took as it wrote `x`, there is no pass over `x`.
     """
@@ -332,7 +332,7 @@ def parameter_gradients(
     relu: bool,
     with_gated: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The gradients of the bias and the weight, and the whole gradient behind the ReLU (empty unless asked for)."""
+    """The gradients of the bias and the weight, and the gradient of the ReLU's input (empty unless asked for)."""
     plan = _Plan(x)
     partials = floats(x, plan.spans, 2, plan.channels)
     grad_bias, grad_weight = floats(x, plan.channels), floats(x, plan.channels)

@@ -8,7 +8,7 @@ Labels, smoothing and class weights together give each class of a row a share q,
 where log_sum = log(sum(exp(logit - maximum))). No term of the loss is negative, so nothing in it cancels.
 
 `kept` is 1 - smoothing and `uniform` is smoothing / classes. Class weights, the softmax output and the mean are
-switches at run time, so that there are few variants to compile; the pointer of one that is off is never followed.
+switches at run time, so that there are few variants to compile; the pointer of one that is off is never read.
 The switches are integers because Triton 3.6's interpreter cannot take a bool.
 """
 
@@ -41,7 +41,7 @@ _MAX_SPLITS = 16  # programs that share a long row in the backward pass: enough 
 
 @triton.jit
 def _times(share, value):
-    """share * value, where no share means nothing even of an infinite value."""
+    """share * value, but 0 where the share is 0, even if the value is infinite."""
     return share * tl.where(share != 0, value, 0.0)
 
 
@@ -99,7 +99,7 @@ def cross_entropy_forward_kernel(
     peaks = tl.zeros([ROWS], tl.float32)
     rest = tl.zeros([ROWS], tl.float32)
     mass = tl.zeros([ROWS], tl.float32)
-    shortfall = tl.zeros([ROWS], tl.float32)  # sum(q * (maximum - logit))
+    weighted_gaps = tl.zeros([ROWS], tl.float32)  # sum(q * (maximum - logit))
     rank = tl.zeros([ROWS], tl.float32)
     for start in range(0, classes, CLASSES):
         column = start + tl.arange(0, CLASSES)
@@ -115,14 +115,14 @@ def cross_entropy_forward_kernel(
         rest = tl.where(rise > 0, (rest + peaks) * tl.exp(-rise), rest)
         rest += tl.sum(tl.where(gap == 0, 0.0, tl.exp(-gap)), 1)
         peaks = tl.where(rise > 0, 0.0, peaks) + tl.sum((gap == 0).to(tl.float32), 1)
-        shortfall += _times(mass, rise) + tl.sum(_times(shares, gap), 1)
+        weighted_gaps += _times(mass, rise) + tl.sum(_times(shares, gap), 1)
         mass += tl.sum(shares, 1)
         if not SOFT:
             rank += count_ahead(logits, column, label, label_logit)
     log_sum = _log1p(rest + (peaks - 1))
 
     if SOFT:
-        loss = mass * log_sum + shortfall
+        loss = mass * log_sum + weighted_gaps
         counted = owned
         label_weight = tl.full([ROWS], 1.0, tl.float32)
         scored = tl.zeros([ROWS], tl.int1)
@@ -130,7 +130,7 @@ def cross_entropy_forward_kernel(
         label_weight = _label_weight(weight_ptr, label, valid, weighted)
         mass = tl.where(weighted != 0, mass + kept * label_weight, 1.0)  # the sum would miss 1 by its roundings
         mass = tl.where(valid, mass, float("nan"))  # which reaches both the loss and the gradient
-        loss = mass * log_sum + shortfall + _times(kept * label_weight, maximum - label_logit)
+        loss = mass * log_sum + weighted_gaps + _times(kept * label_weight, maximum - label_logit)
         counted &= owned
         scored = counted & valid
     loss = tl.where(counted, loss, 0.0)

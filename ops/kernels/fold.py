@@ -1,8 +1,8 @@
 # mypy: allow-untyped-defs
 """A 1×1 convolution with its BatchNorm folded in: one matrix product each way, and no pre-norm tensor in between.
 
-These two kernels pass over the activations. fold_algebra.py prepares their small operands, and docs/conv.md has the
-formulas.
+These two kernels pass over the activations. fold_algebra.py prepares their small operands, and
+docs/ops.md#convolutions has the formulas.
 """
 
 from collections.abc import Sequence
@@ -107,7 +107,7 @@ def gradients(
     per_row: float,
     tiles: Sequence[int],
 ) -> tuple[Tensor, Tensor]:
-    """Those of `x` and, in fp32, of the weight. The arguments are explained at `factors`."""
+    """The gradients of `x` and, in fp32, of the weight. The arguments are explained at `factors`."""
     rows, (outputs, inputs) = rows_of(x), weight.shape[:2]
     grad_weight, *operands = factors(weight, terms, sums, synced, rows, eps, per_row)
     grad_x, options = like_images(grad, inputs), constants(tiles, rows, inputs, outputs)

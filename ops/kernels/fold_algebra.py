@@ -1,5 +1,5 @@
 # mypy: allow-untyped-defs
-"""The small matrices of a folded convolution, in fp32. docs/conv.md derives them, under the same letters.
+"""The small matrices of a folded convolution, in fp32. docs/ops.md#convolutions derives them, in the same notation.
 
 The weight W is (outputs, inputs), and is the rounded one that the products really use.
 """
@@ -78,11 +78,11 @@ def covariance_kernel(
     """C and ā, from (a − shift)ᵀ a. With one side shifted, a large mean is never squared."""
     row, column = output_tile(inputs, ROWS, COLUMNS)
     count = count.to(tl.float32)
-    miss = tl.div_rn(_vector_total(sums_ptr, row, inputs, spans, SPANS), count)
+    shifted_mean = tl.div_rn(_vector_total(sums_ptr, row, inputs, spans, SPANS), count)
     shift = _vector(shifts_ptr, column, inputs)
     centre = shift + tl.div_rn(_vector_total(sums_ptr, column, inputs, spans, SPANS), count)
     moment = tl.div_rn(_total(products_ptr, row, column, inputs, inputs, spans, SPANS), count)
-    _store(covariance_ptr, row, column, inputs, inputs, moment - miss[:, None] * centre[None, :])
+    _store(covariance_ptr, row, column, inputs, inputs, moment - shifted_mean[:, None] * centre[None, :])
     tl.store(centre_ptr + column, centre, mask=(column < inputs) & (tl.min(row, 0) == 0))
 
 

@@ -1,5 +1,5 @@
 # mypy: allow-untyped-defs
-"""A folded block's ReLU, kept for backward as one bit an element: 1 where it was closed, eight channels to a byte."""
+"""A folded block's ReLU mask, its gates: a bit per element, 1 where the output was 0, eight channels to a byte."""
 
 import torch
 import triton

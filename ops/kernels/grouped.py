@@ -158,7 +158,7 @@ def convolve(
 
 @opaque()
 def gradients(grad: Tensor, x: Tensor, stride: int, weight: Tensor, tiles: Sequence[int]) -> tuple[Tensor, Tensor]:
-    """Those of the input and, in fp32 as (channels, 3, 3, group width), of the weight."""
+    """The gradients of the input and, in fp32 as (channels, 3, 3, group width), of the weight."""
     (channels, group), rows, size = weight.shape[:2], rows_of(x), x.shape[2:]
     grad_x, options = like_images(x, channels), _options(tiles, rows, channels, group, stride)
     grid = (tile_count(options, rows, channels),)

@@ -18,7 +18,7 @@ from halfstep.ops.memory_layout import rows_of
 from halfstep.ops.tiles import INTERPRETED, Tiles, multiprocessors
 
 _INTERPRETING = tl.constexpr(triton.knobs.runtime.interpret)
-# A sum over the pixels is split until its partial sums hold this many floats a multiprocessor: one large tile each.
+# A sum over the pixels is split until its partial sums hold this many floats per multiprocessor: one large tile each.
 PARTIAL_FLOATS = 128 * 128
 MOST_SPLITS = 256
 SAMPLE_ROWS = tl.constexpr(16)
@@ -26,7 +26,7 @@ SAMPLE_ROWS = tl.constexpr(16)
 
 @triton.jit
 def dot(left, right, total):
-    if _INTERPRETING:  # which would multiply bf16's bits as integers
+    if _INTERPRETING:  # the interpreter would multiply bf16's bits as integers
         left, right = left.to(tl.float32), right.to(tl.float32)
     return tl.dot(left, right, total)
 
@@ -122,16 +122,16 @@ def merge_moments(mean, squares, done, tile, exists, count):
 
 @triton.jit
 def column_sums(tile):
-    if _INTERPRETING:  # which adds row by row, where a GPU adds as a tree
+    if _INTERPRETING:  # the interpreter adds row by row, where a GPU adds as a tree
         tile = tile.to(tl.float64)
     return tl.sum(tile, 0).to(tl.float32)
 
 
 @triton.jit
 def _shift(x_ptr, channel, channels, rows, layout):
-    """For a channel whose values lie close together, one of them; else 0. Subtracting either rounds nothing.
+    """For a channel whose values lie close together, one of them; else 0. Subtracting either is exact.
 
-    It is picked and not summed, so that every program finds the very same.
+    It is selected rather than averaged, so that every program gets exactly the same value.
     """
     row = (tl.arange(0, SAMPLE_ROWS).to(tl.int64) * rows // SAMPLE_ROWS).to(tl.int32)
     sample = _load_rows(x_ptr, layout, row, rows, channel, channels).to(tl.float32)

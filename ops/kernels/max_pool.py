@@ -29,7 +29,7 @@ TILE = {"PIXELS": 32, "CHANNELS": 64, "num_warps": 4, "maxnreg": 255}
 NORM_TILE = TILE | {"num_warps": 8}  # half the elements for each thread, whose registers also hold the norm
 UNALIGNED_TILE = TILE | {"PIXELS": 4}  # for channel counts that force an address for every element
 INTERPRETED_AS_ON_A_GPU = 256  # with more pixels than this, the interpreter gets larger tiles
-NO_TAP = tl.constexpr(9)  # a closed ReLU sends its window's gradient nowhere
+NO_TAP = tl.constexpr(9)  # where the ReLU gives 0, no tap gets the window's gradient
 
 
 @triton.jit
@@ -99,7 +99,7 @@ def _window(grad_ptr, other_grad_ptr, taps_ptr, offsets, exists):
 
 
 @triton.jit
-def _share(window, TAP: tl.constexpr):
+def _at_tap(window, TAP: tl.constexpr):
     return tl.where(window[1] == TAP, window[0], 0.0)
 
 
@@ -121,8 +121,8 @@ def max_pool_gradient_kernel(
         mean, scale, _, inverse_std = load_affine(mean_ptr, variance_ptr, weight_ptr, bias_ptr, channel, channels, eps)
         through_mean = per_channel(grad_bias_ptr, channel, channels) * per_row
         through_variance = per_channel(grad_weight_ptr, channel, channels) * per_row * inverse_std
-    between_four = _share(own, 8) + _share(right, 6) + _share(below, 2) + _share(corner, 0)
-    grads = _share(own, 4), _share(own, 5) + _share(right, 3), _share(own, 7) + _share(below, 1), between_four
+    between_four = _at_tap(own, 8) + _at_tap(right, 6) + _at_tap(below, 2) + _at_tap(corner, 0)
+    grads = _at_tap(own, 4), _at_tap(own, 5) + _at_tap(right, 3), _at_tap(own, 7) + _at_tap(below, 1), between_four
     for place in tl.static_range(4):
         grad, pixel = grads[place], centre + (place // 2 * width + place % 2) * channels
         inside = exists & (y + place // 2 < height) & (x + place % 2 < width)

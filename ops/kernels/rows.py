@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-# At most 16 elements to a thread, and at most 512 threads where a warp has 64. With no `maxnreg`, ptxas picks a
+# At most 16 elements per thread, and at most 512 threads where a warp has 64. With no `maxnreg`, ptxas picks a
 # register budget of its own and spills to meet it. AMD's backend has no such option and rejects unknown ones, so the
 # kernels also take it as a constant, which they ignore.
 TILES = (

@@ -17,7 +17,7 @@ from halfstep.ops.sgd_state import CLIP_EPSILON, Hyperparameters, Scaling, Slot,
 
 BLOCK = 4096
 NUM_WARPS = 8
-INTERPRETER_BLOCK = 2**16  # for large models: the interpreter's cost goes by programs more than by elements
+INTERPRETER_BLOCK = 2**16  # for large models: the interpreter is faster with fewer, larger programs
 RESERVED_CAPTURES = 32
 
 # The columns of the parameter table. The first four are addresses, which are 0 where there is no such tensor.
@@ -273,7 +273,7 @@ class GradientTable:
         self._captured_sources: list[Tensor] = []
 
     def addresses_of(self, grads: list[Tensor | None]) -> Tensor:
-        addresses = [0 if grad is None else grad.data_ptr() or 1 for grad in grads]  # an empty one is there, unread
+        addresses = [0 if grad is None else grad.data_ptr() or 1 for grad in grads]  # 1 marks an empty one, never read
         if is_capturing(self._table.device):
             return self._capture_upload(addresses)
         if addresses != self._sent:

@@ -26,7 +26,7 @@ def device(request):
 @pytest.mark.parametrize(
     "call", [require_apex, lambda: cross_entropy(torch.zeros(1, 2), torch.tensor([0])), lambda: make_sgd([], 0.1)]
 )
-def test_an_unusable_apex_stops_with_the_way_to_build_it(installed, call, tmp_path):
+def test_an_unusable_apex_raises_with_the_build_command(installed, call, tmp_path):
     site = shutil.copytree(STAND_INS, tmp_path / "site")
     with apex_from(site):
         if installed == "nothing":
@@ -140,7 +140,7 @@ def test_sgd_follows_torchs_through_overflows(device, settings):
 
 
 @pytest.mark.parametrize(("make_saver", "make_loader"), [(torch.optim.SGD, make_sgd), (make_sgd, torch.optim.SGD)])
-def test_state_dicts_cross_both_ways_and_between_layouts(device, make_saver, make_loader):
+def test_state_dicts_load_in_both_directions_and_across_layouts(device, make_saver, make_loader):
     saver = make_saver(make_groups(device, torch.contiguous_format), 0.1, momentum=0.9, weight_decay=0.01)
     loader = make_loader(make_groups(device, torch.channels_last), 0.7)
     for loaded, saved in zip(weights_of(loader), train(saver), strict=True):

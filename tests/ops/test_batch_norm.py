@@ -29,7 +29,7 @@ def make_case(shape, dtype, seed=0, mean=0.0):
 
 
 def run(layer, state, x, residual, grads, gate=None):
-    """Every result of one pass each way. `gate` stands in for the ReLU, whose choice near 0 is a matter of rounding."""
+    """Every result of a forward and backward pass. The mask `gate` replaces the ReLU, which rounding can flip."""
     layer.load_state_dict(state | {"num_batches_tracked": torch.tensor(3)})
     x, residual = (None if each is None else each.detach().requires_grad_() for each in (x, residual))
     outputs = layer(x, residual, fork=True)

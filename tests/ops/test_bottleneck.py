@@ -1,4 +1,4 @@
-"""The fused convolutions joined into a network, beside the same network by layers."""
+"""The fused convolutions joined into a network, compared with the same network run layer by layer."""
 
 import copy
 import pickle
@@ -48,8 +48,8 @@ def test_the_algebra_is_exact_in_fp64():
         torch.testing.assert_close(fused.eval()(images), plain.eval()(images), rtol=1e-9, atol=1e-10)
 
 
-def with_open_relus(model):
-    """A gate that rounding flips would hide any fault. These are all open, or closed by a wide margin."""
+def with_stable_relus(model):
+    """Keeps ReLU inputs far from 0, since a sign flipped by rounding would hide any real error."""
     for name, layer in model.named_modules():
         if isinstance(layer, FusedBatchNormAct):
             layer.bias.data = (
@@ -71,7 +71,7 @@ MIXES = {
     "mix", [mix if mix == "every other block" else pytest.param(mix, marks=pytest.mark.sweep) for mix in MIXES]
 )
 def test_any_mix_of_forms_is_as_exact_as_the_layers(device, mix):
-    fused, plain, exact = (with_open_relus(small_network(device, fused=choice)) for choice in (True, False, False))
+    fused, plain, exact = (with_stable_relus(small_network(device, fused=choice)) for choice in (True, False, False))
     fused.use_kernels({name: tiles for name, tiles in fused.tiles.items() if MIXES[mix](name)})
     images = images_for(device)
     exact = step(exact.double(), images.double(), torch.float64)
@@ -100,15 +100,15 @@ def test_a_hook_sees_right_values_and_gradients(path):
 
 
 @pytest.mark.sweep
-def test_the_gradient_of_a_hooked_feature_is_whole_in_the_kernels(interpreted):
+def test_the_gradient_of_a_hooked_feature_is_complete_in_the_kernels(interpreted):
     grads = []
     for fused in (True, False):
-        model, seen = with_open_relus(small_network(fused=fused)), []
+        model, seen = with_stable_relus(small_network(fused=fused)), []
         model.layer1[0].register_forward_hook(lambda _layer, _inputs, fork, seen=seen: seen.extend(fork))
         with autocast(CPU, torch.float16):
             score = model(images_for(CPU)).float().square().sum()
         grads.append(sum(torch.autograd.grad(score, seen)).float())
-    assert (grads[0] - grads[1]).norm() < 0.05 * grads[1].norm()  # closed channels too, which a handoff would zero
+    assert (grads[0] - grads[1]).norm() < 0.05 * grads[1].norm()  # including channels that a Handoff would mask
 
 
 def launched(model, needs_grad=True, images=4):
@@ -123,7 +123,7 @@ def launched(model, needs_grad=True, images=4):
     return [launch.kernel.__name__ for launch in launches]
 
 
-def test_only_the_last_block_and_a_hooked_one_gate_in_a_pass_of_their_own():
+def test_only_the_last_block_and_a_hooked_one_need_a_separate_relu_backward():
     model = small_network("meta", fused=True)
     assert launched(model).count("gate_kernel") == 1
     model.layer2.register_forward_hook(lambda *_: None)
@@ -164,10 +164,10 @@ def one_rank_of_a_synced_network(rank, rendezvous, in_kernels):
     images = images_for(CPU, torch.float64, count=6)
     images[:2] += 1  # so that the ranks' own statistics are far from the pooled ones
     mine = images[(slice(0, 2), slice(2, 6))[rank]]
-    expected = step(with_open_relus(small_network(fused=False)).double(), images, torch.float64)
+    expected = step(with_stable_relus(small_network(fused=False)).double(), images, torch.float64)
 
     def synced(dtype, fused=True):
-        model = with_open_relus(small_network(fused=fused, norm=partial(FusedBatchNormAct, sync=True)))
+        model = with_stable_relus(small_network(fused=fused, norm=partial(FusedBatchNormAct, sync=True)))
         wide = torch.promote_types(dtype, torch.float32)
         results = step(model.to(wide), mine.to(wide), dtype)
         for weight in model.parameters():

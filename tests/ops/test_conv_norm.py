@@ -11,7 +11,7 @@ from halfstep.ops.backend import uses_kernels
 from halfstep.ops.tiles import CANDIDATES, tiles_for
 from tests.support.precision import assert_as_exact_as_stock
 
-# 147 or 48 rows and these widths fill no tile.
+# Neither the row counts (147 or 48) nor these widths are multiples of a tile.
 SHAPES = {
     "stem": Shape("stem", 24, 24, 7),
     "conv1": Shape("conv1", 80, 48, 7, gated=True),
@@ -143,18 +143,18 @@ def test_the_variance_holds_when_the_mean_is_large(device, name):
 def test_an_overflow_is_seen_in_both_directions(device, name, bad):
     unit, inputs, grad = make_case(name, device)
 
-    def both_ways():
+    def forward_and_backward():
         leaves = [each.detach().requires_grad_() for each in inputs]
         pixels = leaves[0][:, :, ::2, ::2] if name == "shortcut-strided" else leaves[0]
         y = unit.fused(tiles_for(device)[0], [pixels, *leaves[1:]], unit.gates_of(inputs[0]), fork=True)[0]
         return y, torch.autograd.grad(y, [leaves[0], unit.weights[-1]], grad)
 
     grad[0, 5] = bad
-    y, grads = both_ways()
+    y, grads = forward_and_backward()
     assert y.isfinite().all()
     assert not any(each.isfinite().all() for each in grads)
     inputs[0][0, 5, 0, 0] = bad
-    assert both_ways()[0].isnan().any()
+    assert forward_and_backward()[0].isnan().any()
 
 
 @pytest.mark.parametrize("name", ["conv1", "conv2", "conv3"])

@@ -320,7 +320,7 @@ def test_autocast_changes_nothing(device, dtype, soft):
     torch.testing.assert_close(inside, loss_and_gradient(softmax_cross_entropy, *batch, **options), rtol=0, atol=0)
 
 
-def test_the_training_form_has_the_same_loss_and_gradient(device):
+def test_cross_entropy_with_hits_has_the_same_loss_and_gradient(device):
     logits, target = random_batch((12, 40), torch.float16, device)
     target[::5] = 7
     options = {"label_smoothing": 0.1, "ignore_index": 7, "scale": 1024}
@@ -357,7 +357,7 @@ def test_bad_input_names_the_cause(change, error, message):
         softmax_cross_entropy(**{"logits": torch.zeros(4, 3), "target": torch.zeros(4, dtype=torch.int64), **change})
 
 
-def test_the_training_form_takes_only_a_matrix_and_class_indices():
+def test_cross_entropy_with_hits_takes_only_a_matrix_and_class_indices():
     with pytest.raises(ValueError, match=r"\(batch, classes\)"):
         cross_entropy_with_hits(torch.zeros(4, 3, 2), torch.zeros(4, 2, dtype=torch.int64))
     with pytest.raises(TypeError, match="integer class indices"):

@@ -98,7 +98,7 @@ def test_each_kernel_compiles(target):
 
 
 def every_configuration():
-    """Every kernel with every tile. Types and shapes take turns, so that each kernel meets all of both."""
+    """Every kernel with every tile. Types and shapes rotate, so that each kernel gets every type and shape."""
     for turn, shapes in enumerate(SHAPES_BY_TILE):
         hard, soft, hits = ((shapes[(turn + i) % 3], DTYPES[(turn - i) % 3]) for i in range(3))
         softmax_cross_entropy(*meta_batch(*hard)).backward()

@@ -16,7 +16,7 @@ def step(scaler, device, gradient):
 
 
 @given(overflows=st.lists(st.booleans(), min_size=1, max_size=6), growth_interval=st.integers(1, 3))
-def test_moves_like_grad_scaler(device, overflows, growth_interval):
+def test_updates_the_scale_like_grad_scaler(device, overflows, growth_interval):
     ours = LossScaler(device, growth_interval=growth_interval)
     theirs = torch.amp.GradScaler(device.type, growth_interval=growth_interval)
     for overflow in overflows:
@@ -37,7 +37,7 @@ def test_scale_stays_within_its_limits(device):
 
 
 @pytest.mark.filterwarnings("ignore:overflow")  # NumPy's, in the interpreter
-def test_a_finite_gradient_whose_square_is_not_is_no_overflow(device):
+def test_a_finite_gradient_with_an_infinite_square_is_not_an_overflow(device):
     scaler = LossScaler(device, init_scale=2)
     assert step(scaler, device, 2.0**127).tolist() == [-(2.0**126)] * 2
     assert not scaler.overflowed
@@ -72,7 +72,7 @@ def test_exchanges_state_with_grad_scaler_in_place(device):
     assert again.state_dict() == scaler.state_dict()
 
 
-def test_a_loaded_scale_is_held_to_the_limits():
+def test_a_loaded_scale_is_clamped_to_the_limits():
     scaler = LossScaler("cpu")
     scaler.load_state_dict(torch.amp.GradScaler("cpu", init_scale=2.0**-10).state_dict())
     assert scaler.loss_scale.item() == 1

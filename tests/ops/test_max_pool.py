@@ -16,7 +16,7 @@ def stock_pool(x, fork):
     return (F.max_pool2d(x, 3, stride=2, padding=1),) * 2
 
 
-def both_ways(pool, x, grads):
+def forward_and_backward(pool, x, grads):
     x = x.detach().requires_grad_()
     outputs = pool(x, fork=True)
     return outputs[0].detach(), *torch.autograd.grad(outputs[: len(grads)], x, grads)
@@ -26,8 +26,8 @@ def check(device, x, consumers=2):
     shape = stock_pool(x, fork=True)[0].shape
     grads = [torch.randn(shape).to(device, x.dtype) for _ in range(consumers)]
     x = x.to(device)
-    ours, stock = (both_ways(pool, x, grads) for pool in (FusedMaxPool(), stock_pool))
-    exact = both_ways(stock_pool, x.double().contiguous(), [grad.double() for grad in grads])
+    ours, stock = (forward_and_backward(pool, x, grads) for pool in (FusedMaxPool(), stock_pool))
+    exact = forward_and_backward(stock_pool, x.double().contiguous(), [grad.double() for grad in grads])
     torch.testing.assert_close(ours[0], stock[0], rtol=0, atol=0, equal_nan=True)
     assert_as_exact_as_stock(ours[1], stock[1], exact[1])
     with torch.no_grad():
@@ -56,16 +56,18 @@ def test_nan_and_infinities_are_pooled_as_in_pytorch(device):
     check(device, values[torch.randint(len(values), (2, 16, 7, 8))])
 
 
-def test_an_overflowed_gradient_reaches_its_winner_alone(device):
+def test_an_overflowed_gradient_reaches_only_the_maximum(device):
     x = torch.arange(16.0, device=device).view(1, 1, 4, 4)
-    _, grad = both_ways(FusedMaxPool(), x, [torch.tensor([[[[math.inf, 2], [3, math.nan]]]], device=device)])
+    _, grad = forward_and_backward(FusedMaxPool(), x, [torch.tensor([[[[math.inf, 2], [3, math.nan]]]], device=device)])
     expected = torch.zeros(16, device=device)
     expected[[5, 7, 13, 15]] = torch.tensor([math.inf, 2, 3, math.nan], device=device)
     torch.testing.assert_close(grad.flatten(), expected, equal_nan=True)
 
 
 def test_an_empty_batch(device):
-    y, grad = both_ways(FusedMaxPool(), torch.zeros(0, 8, 5, 4, device=device), [torch.zeros(0, 8, 3, 2).to(device)])
+    y, grad = forward_and_backward(
+        FusedMaxPool(), torch.zeros(0, 8, 5, 4, device=device), [torch.zeros(0, 8, 3, 2).to(device)]
+    )
     assert (y.shape, grad.shape) == ((0, 8, 3, 2), (0, 8, 5, 4))
 
 

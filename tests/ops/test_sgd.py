@@ -52,7 +52,7 @@ def assert_identical(a, b):
     torch.testing.assert_close(a, b, rtol=0, atol=0)
 
 
-class Trio:
+class SideBySide:
     """FusedSGD beside torch.optim.SGD in fp32 and in fp64, on the same weights and gradients."""
 
     def __init__(self, device, shapes=SHAPES, grouped=list, max_grad_norm=None, **settings):
@@ -104,34 +104,34 @@ def two_groups(first, second):
     without=st.lists(st.sets(st.integers(0, 2), max_size=2), min_size=3, max_size=3),
 )
 def test_matches_fp64(device, rules, size, max_grad_norm, scale, without):
-    trio = Trio(device, [(size,), (8, 3, 3, 3), (50,)], two_groups(*rules), max_grad_norm)
-    take = scale and partial(LossScaler(device, init_scale=scale).step, trio.ours)
+    sgds = SideBySide(device, [(size,), (8, 3, 3, 3), (50,)], two_groups(*rules), max_grad_norm)
+    take = scale and partial(LossScaler(device, init_scale=scale).step, sgds.ours)
     for missing in without:
-        trio.step(take, scale or 1.0, missing)
-    trio.assert_agree()
+        sgds.step(take, scale or 1.0, missing)
+    sgds.assert_agree()
 
 
 @pytest.mark.parametrize("rule", RULES)
 def test_portable_update_for_accelerators_matches_fp64(rule, monkeypatch):
-    trio, scaler = Trio("cpu", **rule), LossScaler("cpu")
+    sgds, scaler = SideBySide("cpu", **rule), LossScaler("cpu")
 
     def from_table(pairs, multiplier, group, skip):
         for slot, grad in pairs:
-            portable_sgd._update_from_table(slot, grad, multiplier, trio.ours._hyperparameters.table[slot.group], skip)
+            portable_sgd._update_from_table(slot, grad, multiplier, sgds.ours._hyperparameters.table[slot.group], skip)
 
     monkeypatch.setattr(portable_sgd, "_update_on_cpu", from_table)
     for _ in range(3):
-        set_grads(trio.ours, 0, torch.inf)
-        scaler.step(trio.ours)
-        trio.step(partial(scaler.step, trio.ours), scaler.loss_scale.item())
-    trio.assert_agree()
+        set_grads(sgds.ours, 0, torch.inf)
+        scaler.step(sgds.ours)
+        sgds.step(partial(scaler.step, sgds.ours), scaler.loss_scale.item())
+    sgds.assert_agree()
 
 
 def test_large_and_empty_parameters(device):
-    trio = Trio(device, [(0,), (128, 1025, 3, 3), (3, 0), (7,)], max_grad_norm=100.0)
+    sgds = SideBySide(device, [(0,), (128, 1025, 3, 3), (3, 0), (7,)], max_grad_norm=100.0)
     for _ in range(2):
-        trio.step(partial(LossScaler(device, init_scale=4).step, trio.ours), scale=4)
-    trio.assert_agree()
+        sgds.step(partial(LossScaler(device, init_scale=4).step, sgds.ours), scale=4)
+    sgds.assert_agree()
 
 
 def test_more_parameters_than_the_plan_counts_at_once(device):
@@ -144,33 +144,33 @@ def test_more_parameters_than_the_plan_counts_at_once(device):
 @pytest.mark.parametrize("bad", [torch.inf, -torch.inf, torch.nan])
 @pytest.mark.parametrize("kind", ["LossScaler", "GradScaler"])
 def test_an_overflowed_step_changes_nothing_even_if_it_is_the_first(device, kind, bad):
-    trio = Trio(device, max_grad_norm=2.0)
+    sgds = SideBySide(device, max_grad_norm=2.0)
     scaler = LossScaler(device) if kind == "LossScaler" else torch.amp.GradScaler(device.type)
 
     def take():
-        scaler.step(trio.ours)
+        scaler.step(sgds.ours)
         if kind == "GradScaler":
             scaler.update()
 
     for position in (0, -1):  # in a full block, and in the tail
-        before = outcome(trio.ours)
-        set_grads(trio.ours, 0, scaler.scale(torch.ones((), device=device)))
-        params_of(trio.ours)[1].grad[position] = bad
+        before = outcome(sgds.ours)
+        set_grads(sgds.ours, 0, scaler.scale(torch.ones((), device=device)))
+        params_of(sgds.ours)[1].grad[position] = bad
         take()
-        assert_identical(outcome(trio.ours), before)
-        trio.step(take, scaler.scale(torch.ones((), device=device)))
-        trio.assert_agree()
+        assert_identical(outcome(sgds.ours), before)
+        sgds.step(take, scaler.scale(torch.ones((), device=device)))
+        sgds.assert_agree()
 
 
 def test_grad_scaler_after_an_explicit_unscale(device):
-    trio, scaler = Trio(device), torch.amp.GradScaler(device.type)
+    sgds, scaler = SideBySide(device), torch.amp.GradScaler(device.type)
 
     def take():
-        scaler.unscale_(trio.ours)
-        scaler.step(trio.ours)
+        scaler.unscale_(sgds.ours)
+        scaler.step(sgds.ours)
 
-    trio.step(take, scaler.scale(torch.ones((), device=device)))
-    trio.assert_agree()
+    sgds.step(take, scaler.scale(torch.ones((), device=device)))
+    sgds.assert_agree()
 
 
 def test_without_a_scaler_a_nan_is_not_hidden(device):
@@ -181,7 +181,7 @@ def test_without_a_scaler_a_nan_is_not_hidden(device):
     assert all(param.isnan().all() for param in params_of(optimizer))
 
 
-def test_the_kernels_leave_the_gradients_and_a_cpu_unscales_and_clips_them(device):
+def test_only_the_cpu_form_unscales_and_clips_the_gradients_in_place(device):
     optimizer = FusedSGD(make_params(device), **SETTINGS, max_grad_norm=1)
     set_grads(optimizer, 1, scale=65536)
     before = [param.grad.clone() for param in params_of(optimizer)]
@@ -195,89 +195,89 @@ def test_the_kernels_leave_the_gradients_and_a_cpu_unscales_and_clips_them(devic
 
 
 def test_gradients_may_move_lose_alignment_or_have_other_strides(device):
-    trio = Trio(device, max_grad_norm=2.0)
+    sgds = SideBySide(device, max_grad_norm=2.0)
 
     def step_from_bucket(offset):
         bucket = torch.full((5000,), torch.nan, device=device)
-        for param in params_of(trio.ours):
+        for param in params_of(sgds.ours):
             param.grad = bucket[offset : offset + param.numel()].view(param.shape).copy_(param.grad)
             offset += param.numel() + 1
-        trio.ours.step()
+        sgds.ours.step()
 
     for offset in range(4):
-        trio.step(partial(step_from_bucket, offset))
-    trio.assert_agree()
+        sgds.step(partial(step_from_bucket, offset))
+    sgds.assert_agree()
 
 
 def test_parameters_may_move_and_change_layout(device):
-    trio = Trio(device)
-    trio.step(without={0})
-    for param in params_of(trio.ours):
+    sgds = SideBySide(device)
+    sgds.step(without={0})
+    for param in params_of(sgds.ours):
         param.data = torch.empty(param.numel() + 1, device=device)[1:].view(param.shape).copy_(param.data)
-    trio.step()
-    trio.assert_agree()
+    sgds.step()
+    sgds.assert_agree()
 
 
 @pytest.mark.filterwarnings("error:Detected call", "error:Seems like")
 @pytest.mark.parametrize("tensor_lr", [False, True])
 def test_follows_a_scheduler_of_lr_and_momentum(device, tensor_lr):
-    trio, scaler = Trio(device), LossScaler(device, init_scale=1)
+    sgds, scaler = SideBySide(device), LossScaler(device, init_scale=1)
     if tensor_lr:
-        trio.ours.param_groups[0]["lr"] = torch.tensor(0.1, device=device)
-    schedulers = [torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.5, total_steps=8) for optimizer in trio]
+        sgds.ours.param_groups[0]["lr"] = torch.tensor(0.1, device=device)
+    schedulers = [torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.5, total_steps=8) for optimizer in sgds]
     for _ in range(4):
-        trio.step(partial(scaler.step, trio.ours))
+        sgds.step(partial(scaler.step, sgds.ours))
         for scheduler in schedulers:
             scheduler.step()
-    trio.assert_agree()
+    sgds.assert_agree()
 
 
 def test_momentum_can_be_switched_on_and_off(device):
-    trio = Trio(device, momentum=0)
+    sgds = SideBySide(device, momentum=0)
     for momentum in (0, 0.9, 0, 0.5):
-        for optimizer in trio:
+        for optimizer in sgds:
             optimizer.param_groups[0]["momentum"] = momentum
-        trio.step()
-    trio.assert_agree()
+        sgds.step()
+    sgds.assert_agree()
 
 
 def test_a_group_added_later_takes_its_own_first_step(device):
-    trio = Trio(device)
-    trio.step()
-    for optimizer in trio:
+    sgds = SideBySide(device)
+    sgds.step()
+    for optimizer in sgds:
         optimizer.add_param_group({"params": make_params(device, [(9,)], params_of(optimizer)[0].dtype), "lr": 0.5})
-    trio.step()
-    trio.step()
-    trio.assert_agree()
+    sgds.step()
+    sgds.step()
+    sgds.assert_agree()
 
 
 def test_clearing_the_state_restarts_momentum(device):
-    trio = Trio(device)
-    trio.step()
-    for optimizer in trio:
+    sgds = SideBySide(device)
+    sgds.step()
+    for optimizer in sgds:
         optimizer.state.clear()
-    trio.step()
-    trio.assert_agree()
+    sgds.step()
+    sgds.assert_agree()
 
 
 @pytest.mark.parametrize("steps_before", [0, 2])
 def test_exchanges_state_with_torch(device, steps_before):
-    trio = Trio(device)
+    sgds = SideBySide(device)
     for _ in range(steps_before):
-        trio.step(without={2})
-    ours, theirs = copy.deepcopy((trio.ours.state_dict(), trio.stock.state_dict()))
+        sgds.step(without={2})
+    ours, theirs = copy.deepcopy((sgds.ours.state_dict(), sgds.stock.state_dict()))
     for entry in theirs["state"].values():
         entry["momentum_buffer"] = entry["momentum_buffer"].contiguous().cpu()
-    trio.ours.param_groups[0]["lr"] = trio.stock.param_groups[0]["lr"] = 7.0
-    trio.ours.load_state_dict(theirs)
-    trio.stock.load_state_dict(ours)
-    trio.step()
-    trio.assert_agree()
-    torch.testing.assert_close(outcome(trio.stock), outcome(trio.ours))
+    sgds.ours.param_groups[0]["lr"] = sgds.stock.param_groups[0]["lr"] = 7.0
+    sgds.ours.load_state_dict(theirs)
+    sgds.stock.load_state_dict(ours)
+    sgds.step()
+    sgds.assert_agree()
+    torch.testing.assert_close(outcome(sgds.stock), outcome(sgds.ours))
 
 
 @pytest.mark.parametrize("steps_before", [0, 1])
-def test_loading_rewinds_in_place(device, steps_before):
+def test_loading_restores_the_state_in_place(device, steps_before):
     optimizer = FusedSGD(make_params(device), **SETTINGS)
     set_grads(optimizer, 1)
     for _ in range(steps_before):
@@ -300,13 +300,13 @@ def test_loading_rewinds_in_place(device, steps_before):
 
 
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda optimizer: pickle.loads(pickle.dumps(optimizer))])
-def test_a_copy_goes_on_alone(device, duplicate):
-    trio = Trio(device, max_grad_norm=2.0)
-    trio.step(without={0})
-    original, before = trio.ours, outcome(trio.ours)
-    trio.ours = duplicate(original)
-    trio.step()
-    trio.assert_agree()
+def test_a_copy_resumes_independently(device, duplicate):
+    sgds = SideBySide(device, max_grad_norm=2.0)
+    sgds.step(without={0})
+    original, before = sgds.ours, outcome(sgds.ours)
+    sgds.ours = duplicate(original)
+    sgds.step()
+    sgds.assert_agree()
     assert_identical(outcome(original), before)
 
 
@@ -347,21 +347,21 @@ def test_bad_arguments_are_named(params, settings, message):
         FusedSGD(params, **{"lr": 0.1} | settings)
 
 
-def test_a_refused_group_state_or_gradient_does_no_harm():
-    trio = Trio("cpu")
-    trio.step()
+def test_a_refused_group_state_or_gradient_leaves_the_optimizer_usable():
+    sgds = SideBySide("cpu")
+    sgds.step()
     with pytest.raises(TypeError, match="float64"):
-        trio.ours.add_param_group({"params": [torch.ones(2).double()]})
-    state = copy.deepcopy(trio.ours.state_dict())
+        sgds.ours.add_param_group({"params": [torch.ones(2).double()]})
+    state = copy.deepcopy(sgds.ours.state_dict())
     state["state"][1]["momentum_buffer"] = torch.ones(1)
     with pytest.raises(ValueError, match=r"momentum of shape \(1,\)"):
-        trio.ours.load_state_dict(state)
-    sparse = params_of(trio.ours)[1]
+        sgds.ours.load_state_dict(state)
+    sparse = params_of(sgds.ours)[1]
     sparse.grad = sparse.grad.to_sparse()
     with pytest.raises(TypeError, match="sparse"):
-        trio.ours.step()
-    trio.step()
-    trio.assert_agree()
+        sgds.ours.step()
+    sgds.step()
+    sgds.assert_agree()
 
 
 def meta_optimizer(shapes, **settings):
@@ -406,18 +406,18 @@ def capturing(monkeypatch):
 
 
 def test_a_captured_step_has_its_own_addresses_and_sends_no_hyperparameters(interpreted, capturing):
-    trio = Trio("cpu")
-    trio.step()
+    sgds = SideBySide("cpu")
+    sgds.step()
     capturing(True)
-    trio.ours.param_groups[0]["lr"] = 7.0
+    sgds.ours.param_groups[0]["lr"] = 7.0
     with record_launches() as launches:
-        trio.step()
+        sgds.step()
     addresses = launches[-1].args[2]
-    expected = [param.grad.data_ptr() for param in params_of(trio.ours)]
+    expected = [param.grad.data_ptr() for param in params_of(sgds.ours)]
     capturing(False)
-    trio.ours.param_groups[0]["lr"] = SETTINGS["lr"]
-    trio.step()
-    trio.assert_agree()
+    sgds.ours.param_groups[0]["lr"] = SETTINGS["lr"]
+    sgds.step()
+    sgds.assert_agree()
     assert addresses.tolist() == expected
 
 

@@ -1,4 +1,4 @@
-"""The ops in someone else's compiled function."""
+"""The ops inside a function that the user compiles with torch.compile."""
 
 import pytest
 import torch

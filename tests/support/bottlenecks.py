@@ -1,4 +1,4 @@
-"""A network of bottlenecks that the interpreter gets through quickly."""
+"""A network of bottlenecks small enough for the interpreter."""
 
 import torch
 

@@ -22,19 +22,19 @@ def load_kernels():
         os.environ["TRITON_INTERPRET"] = "1"
         for module in pkgutil.iter_modules(kernels.__path__):
             importlib.import_module(f"halfstep.ops.kernels.{module.name}")
-        _patch_once_a_launch()
-        _skip_unused_work()
+        _patch_once_per_launch()
+        _skip_overflow_checks()
     os.environ.pop("TRITON_INTERPRET", None)
 
 
-def _skip_unused_work():
+def _skip_overflow_checks():
     """The interpreter repeats each integer op in 64 bits, for an assertion that only its debug mode makes."""
     from triton.runtime.interpreter import interpreter_builder as builder
 
     builder.options = dataclasses.replace(builder.options, sanitize_overflow=builder.options.debug)
 
 
-def _patch_once_a_launch():
+def _patch_once_per_launch():
     """The interpreter swaps in its own triton.language at every helper call, which takes half of its time."""
     from triton.runtime import interpreter
 

@@ -12,7 +12,7 @@ def assert_as_exact_as_stock(ours, stock, exact):
     finite = exact.to(ours.dtype).isfinite().cpu()
     torch.testing.assert_close(ours.cpu()[~finite], exact.to(ours.dtype).cpu()[~finite], equal_nan=True)
     ours, stock, exact = (tensor.detach().cpu().double()[finite] for tensor in (ours, stock, exact))
-    stock_error = (stock - exact).nan_to_num(0, 0, 0)  # where stock overflows it earns us no allowance
+    stock_error = (stock - exact).nan_to_num(0, 0, 0)  # stock's overflows do not widen the tolerance
     for order in (2, torch.inf) if exact.numel() else ():
         error = (ours - exact).norm(order)
         allowed = STOCK_ERROR_MULTIPLE * stock_error.norm(order) + (floor * exact.abs() + spacing).norm(order)
