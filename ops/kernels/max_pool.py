@@ -152,7 +152,7 @@ def norm_pool(x: Tensor, affine: list[Tensor], eps: float, with_taps: bool) -> t
     y, with_winners = like_images(x, x.shape[1], stride=2), with_taps and bool(affine)
     taps = x.new_empty(y.numel() * with_taps, dtype=torch.uint8)
     winners = torch.empty_like(y) if with_winners else x.new_empty(0)
-    tensors = (x, y, taps if with_taps else None, winners if with_winners else None, *(affine or [None] * 4))
+    tensors = (x, y, taps if with_taps else None, winners if with_winners else None, *(affine or (None,) * 4))
     _launch(max_pool_kernel, y, x, tensors, eps, norm=bool(affine))
     return y, taps, winners
 
