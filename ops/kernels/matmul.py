@@ -18,7 +18,7 @@ from halfstep.ops.memory_layout import rows_of
 from halfstep.ops.tiles import INTERPRETED, Tiles, multiprocessors
 
 _INTERPRETING = tl.constexpr(triton.knobs.runtime.interpret)
-# A sum over the pixels is split until its partial sums hold this many floats a multiprocessor: one large tile each.
+# A sum over the pixels is split until its partial sums hold this many floats per multiprocessor: one large tile each.
 PARTIAL_FLOATS = 128 * 128
 MOST_SPLITS = 256
 SAMPLE_ROWS = tl.constexpr(16)
@@ -26,7 +26,7 @@ SAMPLE_ROWS = tl.constexpr(16)
 
 @triton.jit
 def dot(left, right, total):
-    if _INTERPRETING:  # which would multiply bf16's bits as integers
+    if _INTERPRETING:  # the interpreter would multiply bf16's bits as integers
         left, right = left.to(tl.float32), right.to(tl.float32)
     return tl.dot(left, right, total)
 
@@ -45,6 +45,14 @@ def output_tile(columns, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
     strips = tl.cdiv(columns, COLUMNS)
     row = (tl.program_id(0) // strips) * ROWS + tl.arange(0, ROWS)
     return row, (tl.program_id(0) % strips) * COLUMNS + tl.arange(0, COLUMNS)
+
+
+@triton.jit
+def output_span(rows, span, COLUMNS: tl.constexpr):
+    """This program's columns, its first row and its number of rows, in a grid of strips by spans."""
+    column = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
+    first = tl.program_id(1) * span
+    return column, first, tl.minimum(rows - first, span)
 
 
 @triton.jit
@@ -114,16 +122,16 @@ def merge_moments(mean, squares, done, tile, exists, count):
 
 @triton.jit
 def column_sums(tile):
-    if _INTERPRETING:  # which adds row by row, where a GPU adds as a tree
+    if _INTERPRETING:  # the interpreter adds row by row, where a GPU adds as a tree
         tile = tile.to(tl.float64)
     return tl.sum(tile, 0).to(tl.float32)
 
 
 @triton.jit
 def _shift(x_ptr, channel, channels, rows, layout):
-    """For a channel whose values lie close together, one of them; else 0. Subtracting either rounds nothing.
+    """For a channel whose values lie close together, one of them; else 0. Subtracting either is exact.
 
-    It is picked and not summed, so that every program finds the very same.
+    It is selected rather than averaged, so that every program gets exactly the same value.
     """
     row = (tl.arange(0, SAMPLE_ROWS).to(tl.int64) * rows // SAMPLE_ROWS).to(tl.int32)
     sample = _load_rows(x_ptr, layout, row, rows, channel, channels).to(tl.float32)
@@ -182,8 +190,8 @@ def tile_count(options: dict[str, Any], rows: int, columns: int) -> int:
 
 def split_rows(rows: int, tile: int, parts: int) -> tuple[int, int]:
     """The length and the number of at most `parts` spans of whole tiles."""
-    span = triton.cdiv(triton.cdiv(rows, tile), max(1, parts)) * tile
-    return span, triton.cdiv(rows, span)
+    span = max(1, -(-rows // (tile * max(1, parts)))) * tile
+    return span, -(-rows // span)
 
 
 def moment_spans(options: dict[str, Any], rows: int, columns: int, device: torch.device) -> tuple[int, int]:

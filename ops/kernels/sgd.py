@@ -17,7 +17,7 @@ from halfstep.ops.sgd_state import CLIP_EPSILON, Hyperparameters, Scaling, Slot,
 
 BLOCK = 4096
 NUM_WARPS = 8
-INTERPRETER_BLOCK = 2**16  # for large models: the interpreter's cost goes by programs more than by elements
+INTERPRETER_BLOCK = 2**16  # for large models: the interpreter is faster with fewer, larger programs
 RESERVED_CAPTURES = 32
 
 # The columns of the parameter table. The first four are addresses, which are 0 where there is no such tensor.
@@ -242,13 +242,8 @@ class KernelStep:
         if measures:
             launch(measure_kernel, (blocks,), device, *tables, loss_scale, self._squares, **sizes)
         arguments: list[object] = [self._plan, self._table, addresses, hyperparameters, len(grads)]
-        arguments += [
-            self._squares,
-            blocks if measures else 0,
-            float(scaling.max_grad_norm or 0),
-            loss_scale,
-            found_inf,
-        ]
+        arguments += [self._squares, blocks if measures else 0, float(scaling.max_grad_norm or 0)]
+        arguments += [loss_scale, found_inf]
         if dynamic is not None:
             arguments += [dynamic.overflowed, dynamic.skipped_steps, dynamic.clean_steps, dynamic.growth_interval]
             arguments += [dynamic.growth_factor, dynamic.backoff_factor, dynamic.minimum, dynamic.maximum]
@@ -278,7 +273,7 @@ class GradientTable:
         self._captured_sources: list[Tensor] = []
 
     def addresses_of(self, grads: list[Tensor | None]) -> Tensor:
-        addresses = [0 if grad is None else grad.data_ptr() or 1 for grad in grads]  # an empty one is there, unread
+        addresses = [0 if grad is None else grad.data_ptr() or 1 for grad in grads]  # 1 marks an empty one, never read
         if is_capturing(self._table.device):
             return self._capture_upload(addresses)
         if addresses != self._sent:

@@ -11,7 +11,7 @@ from halfstep.ops.backend import uses_kernels
 from halfstep.ops.tiles import CANDIDATES, tiles_for
 from tests.support.precision import assert_as_exact_as_stock
 
-# 147 or 48 rows and these widths fill no tile.
+# Neither the row counts (147 or 48) nor these widths are multiples of a tile.
 SHAPES = {
     "stem": Shape("stem", 24, 24, 7),
     "conv1": Shape("conv1", 80, 48, 7, gated=True),
@@ -59,8 +59,12 @@ def check(unit, inputs, grad, chosen=None):
     return seen
 
 
-@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
-@pytest.mark.parametrize("name", SHAPES)
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [(name, torch.float16) for name in SHAPES]
+    + [pytest.param(name, torch.bfloat16, marks=() if name == "conv3" else pytest.mark.sweep) for name in SHAPES],
+    ids=str,
+)
 def test_matches_fp64(device, name, dtype):
     check(*make_case(name, device, dtype))
 
@@ -92,7 +96,7 @@ def test_many_spans_match_fp64(device):
     check(*make_case("", device, images=9, shape=Shape("conv3", 16, 16, 17)))
 
 
-@pytest.mark.parametrize("gamma", [0.0, 1e-7])
+@pytest.mark.parametrize("gamma", [pytest.param(0.0, marks=pytest.mark.sweep), 1e-7])
 @pytest.mark.parametrize("name", [*FOLDS, "stem"])
 def test_a_zero_or_tiny_gamma_matches_fp64(device, name, gamma):
     unit, inputs, grad = make_case(name, device)
@@ -102,6 +106,7 @@ def test_a_zero_or_tiny_gamma_matches_fp64(device, name, gamma):
     assert results["norm weight gradient"].any()
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", [*FOLDS, "conv1", "conv2"])
 def test_dead_channels_match_fp64(device, name):
     unit, inputs, grad = make_case(name, device)
@@ -111,6 +116,7 @@ def test_dead_channels_match_fp64(device, name):
     check(unit, inputs, grad)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", [*FOLDS, "conv1", "stem"])
 def test_a_mean_far_above_the_spread_matches_fp64(device, name):
     unit, inputs, grad = make_case(name, device)
@@ -132,23 +138,23 @@ def test_the_variance_holds_when_the_mean_is_large(device, name):
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
-@pytest.mark.parametrize("bad", [torch.nan, torch.inf])
+@pytest.mark.parametrize("bad", [torch.inf, pytest.param(torch.nan, marks=pytest.mark.sweep)])
 @pytest.mark.parametrize("name", ["stem", "conv1", "conv2", *FOLDS])
 def test_an_overflow_is_seen_in_both_directions(device, name, bad):
     unit, inputs, grad = make_case(name, device)
 
-    def both_ways():
+    def forward_and_backward():
         leaves = [each.detach().requires_grad_() for each in inputs]
         pixels = leaves[0][:, :, ::2, ::2] if name == "shortcut-strided" else leaves[0]
         y = unit.fused(tiles_for(device)[0], [pixels, *leaves[1:]], unit.gates_of(inputs[0]), fork=True)[0]
         return y, torch.autograd.grad(y, [leaves[0], unit.weights[-1]], grad)
 
     grad[0, 5] = bad
-    y, grads = both_ways()
+    y, grads = forward_and_backward()
     assert y.isfinite().all()
     assert not any(each.isfinite().all() for each in grads)
     inputs[0][0, 5, 0, 0] = bad
-    assert both_ways()[0].isnan().any()
+    assert forward_and_backward()[0].isnan().any()
 
 
 @pytest.mark.parametrize("name", ["conv1", "conv2", "conv3"])
