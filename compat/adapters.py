@@ -1,11 +1,12 @@
 """The released signatures of the engine's parts, which took the whole config. The parts now take their sections."""
 
+from collections import namedtuple
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from pkgutil import resolve_name
-from typing import Any, NamedTuple
+from typing import Any
 
 from halfstep.engine import job
 from halfstep.engine.audit import auditor
@@ -19,6 +20,8 @@ from halfstep.engine.training import run, trainer
 from halfstep.engine.weights import pretrained
 
 Tap = Callable[..., None]
+Check = namedtuple("Check", "tap kernels")
+CHECKS = {op: Check(resolve_name(row.audit), row.kernels) for op, row in registry.OPS.items()}
 
 
 class Feed(loaders.DataLoaders):
@@ -105,14 +108,6 @@ def claim_folder(config: Config, held: ExitStack) -> Path:
 def report(folder: Path, config: Config, data: Any, predictions: Any, result: dict[str, Any]) -> None:
     job.begin_run(folder, config)
     output.report(folder, data, predictions, result)
-
-
-class Check(NamedTuple):
-    tap: Tap
-    kernels: Sequence[str]
-
-
-CHECKS = {op: Check(resolve_name(row.audit), row.kernels) for op, row in registry.OPS.items()}
 
 
 def audits(op: str, *, kernels: Sequence[str]) -> Callable[[Tap], Tap]:

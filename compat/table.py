@@ -2,7 +2,7 @@
 
 # Where the engine's old modules went under their own names.
 _LAYERS = {
-    "runtime": "capture errors files interrupts meter pace precision text transfer",
+    "runtime": "capture errors files interrupts meter pace precision text",
     "config": "cli recipe settings",
     "train_step": "graph moving_average running_statistics step stepper updater",
     "checkpoints": "checkpoint resume",
@@ -20,6 +20,7 @@ MOVED = {
     "engine.damage": "engine.loading.loaders",
     "engine.datasets": "compat.adapters engine.loading.datasets",
     "engine.diagnosis": "engine.training.monitor engine.job",
+    "engine.evaluation.gallery": "engine.evaluation.output",
     "engine.feed": "compat.adapters engine.loading.loaders",
     "engine.flat_gradients": "engine.train_step.gradients",
     "engine.loop": "compat.adapters engine.training.monitor",
@@ -31,12 +32,15 @@ MOVED = {
     "engine.saver": "engine.checkpoints.checkpoint",
     "engine.schedule": "compat.adapters engine.config.schedule",
     "engine.summary": "compat.adapters engine.training.result engine.reporting.summary",
+    "engine.transfer": "engine.loading.loaders",
     "engine.tuning": "engine.job",
     "engine.world": "engine.runtime.distributed",
     "scripts.bench.job": "scripts.processes",
     "scripts.bench.options": "scripts.options",
     "scripts.bench.processes": "scripts.processes",
     "scripts.parity.board": "scripts.parity.plot",
+    "scripts.parity.launch": "scripts.parity.study",
+    "scripts.walk": "scripts.options",
 }
 
 # Classes, functions, arguments and attributes of the engine and the scripts.

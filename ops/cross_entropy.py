@@ -1,7 +1,7 @@
 """Softmax cross-entropy: argument checks and autograd, over the Triton kernels or the portable form."""
 
 from types import ModuleType
-from typing import Any, Literal, overload
+from typing import Any, Literal, TypedDict, Unpack, overload
 
 import torch
 from torch import Tensor
@@ -11,34 +11,22 @@ from halfstep.ops.backend import uses_kernels
 from halfstep.ops.rows import check_device, checked_labels, class_axis
 
 
+class _Options(TypedDict, total=False):
+    weight: Tensor | None
+    dim: int
+    ignore_index: int
+    label_smoothing: float
+    reduction: str
+
+
 @overload
 def softmax_cross_entropy(
-    logits: Tensor,
-    target: Tensor,
-    *,
-    weight: Tensor | None = ...,
-    dim: int = ...,
-    ignore_index: int = ...,
-    label_smoothing: float = ...,
-    reduction: str = ...,
-    return_softmax: Literal[False] = ...,
+    logits: Tensor, target: Tensor, *, return_softmax: Literal[False] = ..., **options: Unpack[_Options]
 ) -> Tensor: ...
-
-
 @overload
 def softmax_cross_entropy(
-    logits: Tensor,
-    target: Tensor,
-    *,
-    weight: Tensor | None = ...,
-    dim: int = ...,
-    ignore_index: int = ...,
-    label_smoothing: float = ...,
-    reduction: str = ...,
-    return_softmax: Literal[True],
+    logits: Tensor, target: Tensor, *, return_softmax: Literal[True], **options: Unpack[_Options]
 ) -> tuple[Tensor, Tensor]: ...
-
-
 def softmax_cross_entropy(
     logits: Tensor,
     target: Tensor,

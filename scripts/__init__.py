@@ -1,6 +1,6 @@
 """One module for each `halfstep COMMAND`."""
 
-if __name__ == "scripts":  # its name in earlier releases
-    from halfstep.compat import alias
+from halfstep.compat import alias  # importing it makes old module paths work
 
+if __name__ == "scripts":  # its name in earlier releases
     alias(__name__)

@@ -1,11 +1,13 @@
-"""The arguments that the commands share."""
+"""The arguments that the commands share, and the folders that those name."""
 
 import argparse
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+from halfstep.data.indexing import survey
 from halfstep.engine.config.settings import options_of
+from halfstep.engine.runtime.errors import file_errors
 
 MODELS = ("resnet50", "resnext101_32x4d")
 
@@ -44,3 +46,9 @@ def bench_parser(name: str, description: str | None, *shared: str) -> argparse.A
         parser.add_argument(option, **options[option], help="default: %(default)s")
     parser.add_argument("--json", type=json_file, metavar="PATH", help="also write the results to this file")
     return parser
+
+
+def walk(top: Path) -> Iterator[tuple[Path, list[str]]]:
+    """Each folder once, with the names of its files. Links are followed, except those that lead back up."""
+    with file_errors("read", top):
+        yield from survey.walk(top, once=True)

@@ -1,19 +1,26 @@
 """An evaluation's files, and what it prints."""
 
+import math
 from pathlib import Path
 from typing import Any
 
+import matplotlib
 import numpy as np
+from PIL import Image, ImageDraw, ImageFont
 from torch.utils.tensorboard import SummaryWriter
 
-from halfstep.engine.evaluation.gallery import worst_mistakes
+from halfstep.data.sampler import Request
 from halfstep.engine.evaluation.predictions import Predictions
-from halfstep.engine.evaluation.tables import by_class, by_image, confused_pairs
+from halfstep.engine.evaluation.tables import Table, by_class, by_image, confused_pairs
 from halfstep.engine.evaluation.validation_set import ValidationSet
 from halfstep.engine.runtime.files import atomic_write, to_json, write_text
 from halfstep.engine.runtime.text import markdown_block, printable
+from halfstep.models.imagenet import english_name
 
 _ROWS_PRINTED, _ROWS_ON_BOARD = 5, 50
+MAX_MISTAKES = 24
+_COLUMNS, _SIDE, _LINE, _GAP = 6, 192, 18, 10
+_FONT = Path(matplotlib.get_data_path()) / "fonts/ttf/DejaVuSans.ttf"  # Pillow's own has few letters beyond ASCII
 
 
 def report(folder: Path, data: ValidationSet, predictions: Predictions, result: dict[str, Any]) -> None:
@@ -48,3 +55,30 @@ def report(folder: Path, data: ValidationSet, predictions: Predictions, result: 
         f"\ndone: top-1 {score.top1:.2f}%, top-5 {score.top5:.2f}%, loss {score.loss:.3f} "
         f"on {score.images:,} images. Results are in {folder}"
     )
+
+
+def worst_mistakes(data: ValidationSet, predictions: Predictions) -> tuple[Image.Image, Table] | None:
+    """One picture of the images as the model saw them, and a table of their names. None if nothing was mistaken."""
+    samples = predictions.mistakes[:MAX_MISTAKES].tolist()
+    if not samples:
+        return None
+    columns, width, height = min(_COLUMNS, len(samples)), _SIDE + _GAP, _SIDE + 2 * _LINE + 2 * _GAP
+    picture = Image.new("RGB", (columns * width + _GAP, math.ceil(len(samples) / columns) * height + _GAP), "white")
+    table = Table(["number", "file", "label", "prediction", "probability"], [])
+    for place, sample in enumerate(samples):
+        left, top = _GAP + place % columns * width, _GAP + place // columns * height
+        for pixels in data.images.load(Request([sample], [])).batch.pixels:  # none, if the file has gone since
+            picture.paste(Image.fromarray(pixels.numpy()).resize((_SIDE, _SIDE)), (left, top))
+        label, guess = data.classes[predictions.labels[sample]], data.classes[predictions.best[sample, 0]]
+        probability = f"{predictions.probabilities[sample, 0]:.0%}"
+        _caption(picture, (left, top + _SIDE + 3), f"{place + 1}. {english_name(label) or label}", "black")
+        _caption(picture, (left, top + _SIDE + 3 + _LINE), f"{probability} {english_name(guess) or guess}", "firebrick")
+        table.rows.append([place + 1, data.names[sample], label, guess, probability])
+    return picture, table
+
+
+def _caption(picture: Image.Image, corner: tuple[int, int], text: str, colour: str) -> None:
+    font, text = ImageFont.truetype(_FONT, 14), printable(text)[:_SIDE]
+    while font.getlength(text) > _SIDE:
+        text = text[:-2] + "…"
+    ImageDraw.Draw(picture).text(corner, text, colour, font)

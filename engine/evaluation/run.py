@@ -15,11 +15,10 @@ from halfstep.engine.evaluation.predictions import predict_all
 from halfstep.engine.evaluation.settings import follow_weights, given_keys
 from halfstep.engine.evaluation.validation_set import open_validation_set
 from halfstep.engine.job import begin_run, claim_folder, set_up_ops, start_job
-from halfstep.engine.loading.loaders import worker_count
+from halfstep.engine.loading.loaders import Transfer, worker_count
 from halfstep.engine.reporting.summary import header, what_ran
 from halfstep.engine.runtime.errors import UserError
 from halfstep.engine.runtime.text import printable
-from halfstep.engine.runtime.transfer import Transfer
 from halfstep.engine.train_step.opset import OpSet
 from halfstep.engine.weights import Weights, open_weights
 

@@ -8,6 +8,8 @@ from collections.abc import Callable, Generator, Iterable
 from contextlib import closing
 from dataclasses import dataclass, field
 
+import torch
+
 from halfstep.data.batches import Batch, BatchSource, Loaded
 from halfstep.data.loader import check_shared_memory, load_batches
 from halfstep.data.sampler import Request, TrainSampler, eval_requests
@@ -17,7 +19,6 @@ from halfstep.engine.runtime.distributed import DistributedContext
 from halfstep.engine.runtime.errors import UserError
 from halfstep.engine.runtime.meter import Score
 from halfstep.engine.runtime.pace import paced
-from halfstep.engine.runtime.transfer import Transfer
 
 MAX_WORKERS = 32
 
@@ -50,6 +51,25 @@ class Damage:
                 f"{len(self.known):,} of the {images:,} training images are damaged so far, which is over "
                 f"data.max_damaged={max_share:g}.\nhalfstep check-data lists them all. Repair them, or raise the limit."
             )
+
+
+class Transfer:
+    """On a GPU, copies from pinned memory on a side stream. The host is a step ahead, so the copy hides behind it."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+
+    def __call__(self, batch: Batch) -> Batch:
+        if self._stream is None:
+            return batch
+        with torch.cuda.stream(self._stream):
+            moved = Batch(*(tensor.to(self._device, non_blocking=True) for tensor in batch))
+        consumer = torch.cuda.current_stream(self._device)
+        consumer.wait_stream(self._stream)
+        for tensor in moved:
+            tensor.record_stream(consumer)  # or the next copy could reuse its memory before the step has read it
+        return moved
 
 
 class _Loader:

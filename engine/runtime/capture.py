@@ -3,7 +3,7 @@
 import gc
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -28,9 +28,11 @@ class Recorder:
         return work
 
     def warm_up_and_record(self, work: Work, warmups: int) -> Work:
+        """The last of the warm-up calls is the rehearsal."""
         with self.session():
-            for _ in range(warmups):
-                work()
+            for left in reversed(range(warmups)):
+                with nullcontext() if left else self.rehearsal():
+                    work()
             return self.record(work)
 
 

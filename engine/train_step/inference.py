@@ -58,12 +58,8 @@ class Inference:
         def work() -> None:
             self._logits = self._forward(self._pixels)
 
-        self._pixels, recorder = 255 - pixels, capture.recorder_for(self._ops.device)
-        with recorder.session():
-            expected = self._forward(pixels).float()  # which is the warm-up too
-            with recorder.rehearsal():
-                work()
-            replay = recorder.record(work)
+        self._pixels, expected = 255 - pixels, self._forward(pixels).float()
+        replay = capture.recorder_for(self._ops.device).warm_up_and_record(work, warmups=2)
         self._pixels.copy_(pixels)
         replay()
         error, size = (self._logits - expected).norm(), expected.norm()

@@ -17,9 +17,9 @@ class MovingAverage:
         self.moments = statistics.add_companion()
         self._rate = torch.zeros((), device=self.moments.device)  # how far this step moves the average
         self._rate_on_host = 0.0
-        self._fused = isinstance(optimizer, ops.FusedSGD)
-        if isinstance(optimizer, ops.FusedSGD):
-            optimizer.keep_averages(self.weights, self._rate)
+        self._fused = keep_averages = getattr(optimizer, "keep_averages", None)  # as any fused optimizer can
+        if keep_averages:
+            keep_averages(self.weights, self._rate)
 
     def set_rate(self, rate: float) -> None:
         if rate != self._rate_on_host:

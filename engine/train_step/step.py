@@ -31,11 +31,10 @@ class Objective(nn.Module):
 
     def forward(self, pixels: Tensor, labels: Tensor, mix: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """`mix` is a row of Mixer's table."""
+        logits = self.model(self.ops.normalize(pixels, None if mix is None else mix[1:]))
         if mix is None:
-            return self.ops.score(self.model(self.ops.normalize(pixels)), labels, self.label_smoothing)
-        return self.ops.score_mixed(
-            self.model(self.ops.normalize(pixels, mix[1:])), labels, mix[0], self.label_smoothing
-        )
+            return self.ops.score(logits, labels, self.label_smoothing)
+        return self.ops.score_mixed(logits, labels, mix[0], self.label_smoothing)
 
 
 class TrainStep:

@@ -90,9 +90,8 @@ class Trainer:
         """An evaluation can outlast the time that a scheduler allows for stopping, so a request to stop drops it."""
 
         def evaluate(batches: Iterable[Batch], ema: bool = False) -> Score:
-            return self.train_step.evaluate(
-                itertools.takewhile(lambda _: not self.interrupts.reason(), batches), ema=ema
-            )
+            until_stopped = itertools.takewhile(lambda _: not self.interrupts.reason(), batches)
+            return self.train_step.evaluate(until_stopped, ema=ema)
 
         state, (score, damaged) = self.state, self.loaders.validate(evaluate)
         self.reporter.damaged(damaged, "counted as wrong")
@@ -115,9 +114,8 @@ class Trainer:
         self.monitor.count_damage()
         if is_best:
             self.state.best = self.state.val
-        self.saver.save(
-            snapshot(self.state, self.train_step, self.loaders, self.reporter.curve_lengths()), is_best=is_best
-        )
+        saved = snapshot(self.state, self.train_step, self.loaders, self.reporter.curve_lengths())
+        self.saver.save(saved, is_best=is_best)
 
     def _diverged(self, symptom: str) -> UserError:
         self.stepper.drop_graph()  # the diagnosis needs the memory for a step of its own

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from rich.console import Console
-from rich.table import Table
+from rich.table import Column, Table
 
 from halfstep.data.indexing.survey import CLOCK_TICK_SECONDS
 from halfstep.data.layouts import open_index
@@ -98,9 +98,8 @@ def _peak_memory() -> int:
 
 
 def _table(results: list[Result]) -> Table:
-    table = Table(box=None, pad_edge=False)
-    for heading in ("entries", "open, median (range)", "memory", "cache file", "first build", "its memory"):
-        table.add_column(heading, justify="right")
+    headings = ("entries", "open, median (range)", "memory", "cache file", "first build", "its memory")
+    table = Table(*(Column(heading, justify="right") for heading in headings), box=None, pad_edge=False)
     for result in results:
         seconds = result.open_seconds
         table.add_row(

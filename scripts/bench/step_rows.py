@@ -82,7 +82,11 @@ class StockLoop:
         torch.manual_seed(0)
         self._device, self._dtype = world.device, DTYPES[workload.precision]
         self._batch = workload.batch(world.device, world.rank)
-        self.model = _torchvision_model(workload.model).to(world.device).to(memory_format=torch.channels_last)
+        self.model = (
+            torchvision_model(ARCHITECTURES[workload.model], CLASSES)
+            .to(world.device)
+            .to(memory_format=torch.channels_last)
+        )
         self._optimizer = make_sgd(self.model.parameters(), lr=LR, momentum=0.9, weight_decay=1e-4)
         self._scaler = torch.amp.GradScaler(world.device.type, LOSS_SCALE, enabled=self._dtype == torch.float16)
         objective: nn.Module = _StockObjective(self.model, loss).to(world.device)
@@ -123,10 +127,6 @@ class _StockObjective(nn.Module):
 
     def forward(self, pixels: Tensor, labels: Tensor) -> Tensor:
         return self.loss(self.model((pixels - self.mean).div_(self.std).permute(0, 3, 1, 2)), labels)
-
-
-def _torchvision_model(name: str) -> nn.Module:
-    return torchvision_model(ARCHITECTURES[name], CLASSES)
 
 
 @dataclass(frozen=True)

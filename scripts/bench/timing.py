@@ -106,34 +106,23 @@ def take_turns(turns: Mapping[str, Callable[[], float]], rounds: int) -> dict[st
 
 def _prepare_turn(step: Step, device: torch.device, mode: Mode, turn_seconds: float) -> Callable[[], float]:
     """Warms `step` up, and returns a function that takes one turn and gives its seconds per call."""
-    work, calls = (_Graph(step, device), CALLS_PER_GRAPH) if mode == "graphed" else (step, 1)
+    work, calls = (_graphed(step, device), CALLS_PER_GRAPH) if mode == "graphed" else (step, 1)
     seconds_for(work, WARMUP_CALLS, device)
     repeats = max(1, round(turn_seconds * WARMUP_CALLS / seconds_for(work, WARMUP_CALLS, device)))
     return lambda: seconds_for(work, repeats, device) / (repeats * calls)
 
 
-class _Graph:
-    """CALLS_PER_GRAPH calls of a step, captured as one CUDA graph. Calling it replays them."""
+def _graphed(step: Step, device: torch.device) -> Step:
+    """Replays CALLS_PER_GRAPH calls of `step` as one CUDA graph."""
 
-    def __init__(self, step: Step, device: torch.device) -> None:
-        self._step = step  # owns the tensors whose addresses the graph holds
-        recorder = recorder_for(device)
+    def calls() -> None:
+        for _ in range(CALLS_PER_GRAPH):
+            step()
 
-        def calls() -> None:
-            for _ in range(CALLS_PER_GRAPH):
-                step()
-
-        with recorder.session():
-            for _ in range(WARMUP_CALLS):
-                step()
-            try:
-                with recorder.rehearsal():
-                    step()
-            except RuntimeError as error:
-                if "synchronizing" in str(error):
-                    raise Unavailable("cannot be graphed: the host waits for the device") from error
-                raise
-            self._replay = recorder.record(calls)
-
-    def __call__(self) -> None:
-        self._replay()
+    try:
+        replay = recorder_for(device).warm_up_and_record(calls, warmups=2)
+    except RuntimeError as error:
+        if "synchronizing" in str(error):
+            raise Unavailable("cannot be graphed: the host waits for the device") from error
+        raise
+    return lambda: (replay(), step)  # which owns the tensors whose addresses the graph holds, and so must stay alive

@@ -21,10 +21,10 @@ from halfstep.data.batches import Batch
 from halfstep.engine.audit import audit
 from halfstep.engine.checkpoints import checkpoint
 from halfstep.engine.job import tune_process
+from halfstep.engine.loading.loaders import Transfer
 from halfstep.engine.runtime.capture import recorder_for
 from halfstep.engine.runtime.distributed import DistributedContext, connect, join_world
 from halfstep.engine.runtime.errors import UserError
-from halfstep.engine.runtime.transfer import Transfer
 from halfstep.engine.train_step.graph import REPLAY_TOLERANCE, damped
 from halfstep.engine.train_step.step import TrainStep
 from halfstep.engine.train_step.stepper import Stepper

@@ -13,9 +13,9 @@ import torch
 import yaml
 
 from halfstep.engine.config.settings import settings_of
-from halfstep.engine.runtime.errors import UserError
+from halfstep.engine.runtime.errors import UserError, file_errors
+from halfstep.scripts.options import walk
 from halfstep.scripts.parity.arms import Settings, differing
-from halfstep.scripts.walk import walk
 
 _RESULT_FIELDS = ("top1", "steps", "ips", "backends", "device", "ranks", "train_images", "val_images", "setups")
 
@@ -148,9 +148,8 @@ def _spelt_out(setup: Settings) -> Settings:
 @contextmanager
 def _reading(folder: Path) -> Iterator[None]:
     try:
-        yield
-    except OSError as error:
-        raise UserError(f"cannot read {error.filename}: {error.strerror}. A run is judged with its files.") from error
+        with file_errors("read", folder, "A run is judged with its files."):
+            yield
     except (AttributeError, KeyError, TypeError, ValueError, yaml.YAMLError) as error:
         cause = f"{error} is missing" if isinstance(error, KeyError) else str(error).splitlines()[0]
         raise UserError(f"the files in {folder} are damaged, or not halfstep's: {cause}.") from error

@@ -4,6 +4,8 @@ import dataclasses
 import fcntl
 import hashlib
 import json
+import re
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -17,16 +19,17 @@ from halfstep.engine.job import open_loaders
 from halfstep.engine.runtime.distributed import DistributedContext
 from halfstep.engine.runtime.errors import UserError, file_errors
 from halfstep.engine.runtime.files import to_json, write_text
-from halfstep.scripts.parity import launch
-from halfstep.scripts.parity.arms import Arm, has_fused_ops
+from halfstep.scripts.parity.arms import Arm, as_override, has_fused_ops
 from halfstep.scripts.parity.matching import Pair, departures, listed, pair_by_seed
 from halfstep.scripts.parity.runs import Dataset, is_finished, load_run, settings_so_far
 from halfstep.scripts.parity.statistics import FEWEST_SEEDS
+from halfstep.scripts.processes import ROOT, Process, python
 
 PLAN_FILE = "study.json"
 LOCK_FILE = ".parity.lock"  # it also marks the folder as a study's
 
-_PROJECT = Path(__file__).parents[2]
+# The trainer's message ends where another rank repeats it, or where torchrun starts its own report.
+_ERROR = re.compile(r"^error: (.+?)(?=error: |^\[?[IWE]\d{4} |^\[rank|^Traceback|\Z)", re.MULTILINE | re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -73,7 +76,7 @@ class Study:
                 continue
             print(f"\n{heading}", flush=True)
             overrides = [*self.shared, *arm.overrides, f"seed={seed}", f"audit.at_start={self.audit}"]
-            launch.train(folder, overrides, self.ranks, lock)
+            train(folder, overrides, self.ranks, lock)
         runs = {arm: [load_run(arm.run_folder(self.folder, seed)) for seed in self.seeds] for arm in self.configs}
         return plan, pair_by_seed(runs)
 
@@ -146,5 +149,30 @@ def _read_plan(path: Path) -> Plan:
 
 
 def _source_digest() -> str:
-    files = (path for part in ("data", "engine", "models", "ops") for path in sorted((_PROJECT / part).rglob("*.py")))
+    files = (path for part in ("data", "engine", "models", "ops") for path in sorted((ROOT / part).rglob("*.py")))
     return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()
+
+
+def train(folder: Path, overrides: Sequence[str], ranks: int, lock: int) -> None:
+    """In a process of its own, so that no arm inherits the other's caches, tuning or memory.
+
+    The run holds the file descriptor `lock` too, so the study stays locked for as long as anything writes to it.
+    """
+    command = python(str(ROOT / "train.py"), *overrides, as_override("run.dir", str(folder)), ranks=ranks)
+    folder.mkdir(parents=True, exist_ok=True)
+    log = folder / "stderr.log"
+    with log.open("wb") as stderr, Process(command, stderr=stderr, pass_fds=[lock], start_new_session=False) as process:
+        try:
+            code = process.wait()
+        finally:
+            process.terminate()  # not kill: torchrun needs the chance to stop its ranks
+    said = log.read_text(errors="replace")
+    if code or not is_finished(folder):
+        if code:
+            ending = f"was killed by signal {-code}" if code < 0 else f"stopped with exit code {code}"
+        else:
+            ending = "reached run.time_limit_minutes"
+        error = _ERROR.search(said)
+        cause = error[1].strip() if error else f"the run {ending}."
+        raise UserError(f"{cause}\nThe study stops here, and the same command resumes it. See {log}")
+    sys.stderr.write(said)  # warnings, such as a kernel that fell back

@@ -145,12 +145,12 @@ def test_a_row_that_lost_its_graph_says_so(monkeypatch):
 def test_every_stock_loop_takes_the_same_steps(monkeypatch):
     from torchvision.models import resnet
 
-    def small_model(_name):
+    def small_model(*_):
         model = resnet.ResNet(resnet.BasicBlock, [1, 1, 1, 1], zero_init_residual=True)
         model.layer3, model.layer4, model.fc = torch.nn.Identity(), torch.nn.Identity(), torch.nn.Linear(128, 1000)
         return model
 
-    monkeypatch.setattr(step_rows, "_torchvision_model", small_model)
+    monkeypatch.setattr(step_rows, "torchvision_model", small_model)
     monkeypatch.setattr(step_rows, "recorder_for", lambda _: capture.Recorder())
     monkeypatch.setattr(torch, "compile", lambda module, **_: module)
     changes = {}
@@ -166,7 +166,7 @@ def test_every_stock_loop_takes_the_same_steps(monkeypatch):
 
 
 def test_the_stock_loop_makes_no_broadcast_that_halfstep_is_spared(monkeypatch):
-    monkeypatch.setattr(step_rows, "_torchvision_model", lambda _: torch.nn.BatchNorm2d(3))
+    monkeypatch.setattr(step_rows, "torchvision_model", lambda *_: torch.nn.BatchNorm2d(3))
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     try:
         with torch.backends.cudnn.flags(enabled=True):
@@ -180,10 +180,13 @@ def test_the_stock_loop_makes_no_broadcast_that_halfstep_is_spared(monkeypatch):
 
 
 def test_the_stock_resnext_is_ours():
-    from halfstep.models import build_model
+    from halfstep.models import ARCHITECTURES, build_model
 
     with torch.device("meta"):
-        models = step_rows._torchvision_model("resnext101_32x4d"), build_model("resnext101_32x4d", 1000)
+        models = (
+            step_rows.torchvision_model(ARCHITECTURES["resnext101_32x4d"], 1000),
+            build_model("resnext101_32x4d", 1000),
+        )
     theirs, ours = ({name: value.shape for name, value in model.state_dict().items()} for model in models)
     assert theirs == ours
 
