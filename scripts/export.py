@@ -115,9 +115,10 @@ def _parse(argv: list[str]) -> argparse.Namespace:
         prog="halfstep export",
         description="Writes safetensors for torchvision and timm, or ONNX, with the class names and preprocessing.",
     )
+    add = parser.add_argument
     add_weights_options(parser)
-    parser.add_argument("--format", choices=FORMATS, help="default: the output's suffix, or safetensors")
-    parser.add_argument(
+    add("--format", choices=FORMATS, help="default: the output's suffix, or safetensors")
+    add(
         "-o",
         "--output",
         type=Path,
@@ -125,5 +126,5 @@ def _parse(argv: list[str]) -> argparse.Namespace:
         metavar="PATH",
         help="a folder, or a file that ends in .safetensors or .onnx (default: export)",
     )
-    parser.add_argument("--force", action="store_true", help="replace an earlier export")
+    add("--force", action="store_true", help="replace an earlier export")
     return parser.parse_args(argv)

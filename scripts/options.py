@@ -18,9 +18,8 @@ def at_least(least: float, highest: float | None = None) -> Callable[[str], floa
     def number(text: str) -> float:
         value = type(least)(text)
         if not least <= value < float("inf") or value > (highest or value):
-            raise argparse.ArgumentTypeError(
-                f"must be from {least} to {highest}" if highest else f"must be {least} or more"
-            )
+            bounds = f"from {least} to {highest}" if highest else f"{least} or more"
+            raise argparse.ArgumentTypeError(f"must be {bounds}")
         return value
 
     return number

@@ -47,18 +47,17 @@ def _parse(argv: list[str]) -> argparse.Namespace:
         prog="halfstep pack",
         description="Writes a dataset as WebDataset shards with their index. If stopped, the same command resumes.",
     )
-    parser.add_argument("source", type=Path, metavar="SRC", help="any layout that data.root takes, or parquet files")
-    parser.add_argument("destination", type=Path, metavar="DST", help="a new folder")
-    parser.add_argument(
+    add = parser.add_argument
+    add("source", type=Path, metavar="SRC", help="any layout that data.root takes, or parquet files")
+    add("destination", type=Path, metavar="DST", help="a new folder")
+    add(
         "--max-short-side",
         type=at_least(1),
         metavar="PIXELS",
         help="shrink larger training images to this, such as 384 (default: keep every byte)",
     )
-    parser.add_argument(
-        "--shard-images", type=at_least(1), metavar="N", help="images a shard at most (default: 1,000 to 10,240)"
-    )
-    parser.add_argument(
+    add("--shard-images", type=at_least(1), metavar="N", help="images a shard at most (default: 1,000 to 10,240)")
+    add(
         "--workers",
         type=at_least(1),
         metavar="N",

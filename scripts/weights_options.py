@@ -10,18 +10,15 @@ from halfstep.scripts.options import at_least
 
 
 def add_weights_options(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
+    add = parser.add_argument
+    add(
         "weights",
         metavar="CHECKPOINT",
         help="a checkpoint, a run's folder, a weights file, hf:OWNER/NAME or torchvision:IMAGENET1K_V2",
     )
-    parser.add_argument("--ema", action="store_true", help="use the averaged weights")
-    parser.add_argument(
-        "--model", choices=options_of("model"), metavar="NAME", help="for torchvision: weights (default: resnet50)"
-    )
-    parser.add_argument(
-        "--size", type=at_least(8, 4096), metavar="PIXELS", help="the centre crop (default: the weights' own)"
-    )
+    add("--ema", action="store_true", help="use the averaged weights")
+    add("--model", choices=options_of("model"), metavar="NAME", help="for torchvision: weights (default: resnet50)")
+    add("--size", type=at_least(8, 4096), metavar="PIXELS", help="the centre crop (default: the weights' own)")
 
 
 def open_chosen_weights(options: argparse.Namespace) -> tuple[Weights, Preprocessing]:

@@ -113,9 +113,8 @@ def _scratch_step(
     # The ops as they are, on this rank alone on one batch, and with every layer in use.
     train = replace(config.train, sync_batch_norm=False, accumulate=1)
     model = replace(config.model, freeze_backbone=False)
-    train_step = TrainStep(
-        replace(config, train=train, model=model, compile=False), num_classes, DistributedContext(device), plan
-    )
+    config = replace(config, train=train, model=model, compile=False)
+    train_step = TrainStep(config, num_classes, DistributedContext(device), plan)
     train_step.model.use_kernels({})  # every layer runs, and the fused convolutions are checked beside them
     if weights is None:
         randomise_norms(train_step.model)

@@ -58,9 +58,8 @@ def check_resumable(config: Config, data: Dataset, saved: Checkpoint) -> None:
 
 
 def _same_rates_so_far(before: Config, now: Config, images: int, steps: int) -> bool:
-    old, new = (
-        Schedule.of(each.train, each.optim, each.ema, images // each.train.batch_size) for each in (before, now)
-    )
+    per_epoch = images // now.train.batch_size
+    old, new = (Schedule.of(each.train, each.optim, each.ema, per_epoch) for each in (before, now))
     return all(old.lr(step) == new.lr(step) for step in range(steps))
 
 

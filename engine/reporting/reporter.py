@@ -103,9 +103,8 @@ class MainReporter(Reporter):
         )
 
     def evaluated(self, step: int, score: Score, ema: Score | None) -> None:
-        self._records.add_scalars(
-            step, step / self._steps_per_epoch, score.scalars("val") | (ema.scalars("val_ema") if ema else {})
-        )
+        scalars = score.scalars("val") | (ema.scalars("val_ema") if ema else {})
+        self._records.add_scalars(step, step / self._steps_per_epoch, scalars)
         self.say(
             f"{self._epoch(step)}  validation: loss {score.loss:.3f}  top-1 {score.top1:.2f}%  top-5 {score.top5:.2f}%"
             + (f"  EMA top-1 {ema.top1:.2f}%" if ema else "")

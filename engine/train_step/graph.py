@@ -83,9 +83,8 @@ class GraphedStep:
         self._inputs, self._replays = [], []
 
     def _gradients(self) -> None:
-        self.train_step.compute_gradients(
-            self._inputs, self._split.stopping_at_the_midpoint if self._split else nullcontext
-        )
+        around_last = self._split.stopping_at_the_midpoint if self._split else nullcontext
+        self.train_step.compute_gradients(self._inputs, around_last)
         self._flats[0].pack()
 
     def _early_gradients(self) -> None:

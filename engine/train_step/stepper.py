@@ -21,9 +21,8 @@ class Stepper:
     def __init__(self, train_step: TrainStep) -> None:
         self.train_step = train_step
         config, world = train_step.config, train_step.world
-        suits_graph = train_step.ops.choices["optimizer"] == "fused" and not (
-            config.train.sync_batch_norm and world.size > 1
-        )
+        syncs_norms = config.train.sync_batch_norm and world.size > 1
+        suits_graph = train_step.ops.choices["optimizer"] == "fused" and not syncs_norms
         wanted = suits_graph and world.device.type == "cuda" if config.cuda_graph is None else config.cuda_graph
         self._graph = GraphedStep(train_step) if wanted else None
         for parameter in train_step.model.parameters():

@@ -57,9 +57,8 @@ class Monitor:
             waited = max(self.loaders.world.gather(waited))  # the slowest rank holds up the rest
             if waited > STARVED:
                 self._warned_of_loader = True
-                self.reporter.say(
-                    f"warning: {waited:.0%} of a step is spent waiting for images. {self.loaders.advice()}"
-                )
+                advice = self.loaders.advice()
+                self.reporter.say(f"warning: {waited:.0%} of a step is spent waiting for images. {advice}")
 
 
 def first_non_finite(train_step: TrainStep, batch: Batch, *, backward: bool) -> str | None:
@@ -80,9 +79,8 @@ def first_non_finite(train_step: TrainStep, batch: Batch, *, backward: bool) -> 
             loss, _ = Objective(train_step.model, train_step.ops, label_smoothing=0.0)(*batch)
         if backward:
             trained = {name: weight for name, weight in train_step.model.named_parameters() if weight.requires_grad}
-            grads = dict(
-                zip(trained, torch.autograd.grad(train_step.updater.scale(loss), [*trained.values()]), strict=True)
-            )
+            scaled = train_step.updater.scale(loss)
+            grads = dict(zip(trained, torch.autograd.grad(scaled, [*trained.values()]), strict=True))
             found += [f"the gradient of {name}" for name in reversed(grads) if not _finite(grads[name])]
     return next((theirs[0] for theirs in train_step.world.gather(found[:1]) if theirs), None)
 

@@ -72,9 +72,8 @@ def measure(device: torch.device, settings: Settings) -> Iterator[Result]:
                 contenders, device, mode, rounds=settings.rounds, turn_seconds=settings.turn_seconds
             )
         targets = case.h100_targets if device.type == "cuda" else CPU_TARGETS
-        yield Result(
-            case.op, case.description, backend_of(case.op, device), compare(outcomes, case.bytes_moved, targets)
-        )
+        rows = compare(outcomes, case.bytes_moved, targets)
+        yield Result(case.op, case.description, backend_of(case.op, device), rows)
 
 
 def _cases(device: torch.device, settings: Settings) -> Iterator[Case]:

@@ -90,9 +90,8 @@ def _note_unfinished_rows(verdict: Verdict) -> Verdict:
     if verdict.name in CHECKS or verdict.status != "passed":
         return verdict
     if rows := verdict.output.count(f": {OUT_OF_TIME.reason}") + verdict.output.count(": failed: "):
-        return replace(
-            verdict, status="incomplete", summary=f"rows that ran out of time, or rivals that failed: {rows}"
-        )
+        summary = f"rows that ran out of time, or rivals that failed: {rows}"
+        return replace(verdict, status="incomplete", summary=summary)
     return replace(verdict, summary="")
 
 
