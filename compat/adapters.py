@@ -3,7 +3,6 @@
 from collections import namedtuple
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from dataclasses import replace
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
@@ -58,7 +57,7 @@ class MainReporter(reporter.MainReporter):
 
 class RunDir(ExitStack):
     def claim(self, config: Config) -> Path:
-        return job.claim_folder(replace(config, mode="train"), self)
+        return job.claim_run_folder(config, self)
 
 
 class Auditor(auditor.Auditor):
@@ -99,10 +98,6 @@ def open_data_set(config: Config, *, pinned: bool) -> datasets.Dataset:
 
 def load_for_training(model: Any, config: Config, classes: list[str]) -> str:
     return pretrained.load_for_training(model, config.model, classes)
-
-
-def claim_folder(config: Config, held: ExitStack) -> Path:
-    return job.claim_folder(replace(config, mode="eval"), held)
 
 
 def report(folder: Path, config: Config, data: Any, predictions: Any, result: dict[str, Any]) -> None:

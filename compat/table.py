@@ -9,7 +9,7 @@ _LAYERS = {
     "reporting": "profiler",
     "training": "run",
 }
-_ONLY_ADAPTED = "auditor evaluation.folder evaluation.report opset pretrained records"
+_ONLY_ADAPTED = "auditor evaluation.report opset pretrained records"
 
 # An old module, and the modules of halfstep that hold its names now. The first to have a name gives it.
 MOVED = {
@@ -20,6 +20,7 @@ MOVED = {
     "engine.damage": "engine.loading.loaders",
     "engine.datasets": "compat.adapters engine.loading.datasets",
     "engine.diagnosis": "engine.training.monitor engine.job",
+    "engine.evaluation.folder": "engine.job",
     "engine.evaluation.gallery": "engine.evaluation.output",
     "engine.feed": "compat.adapters engine.loading.loaders",
     "engine.flat_gradients": "engine.train_step.gradients",
@@ -48,6 +49,7 @@ RENAMED = {
     "DataSet": "Dataset",
     "Learner": "TrainStep",
     "World": "DistributedContext",
+    "claim_folder": "claim_eval_folder",
     "whole_number": "at_least",
     "data_set": "dataset",
     "feed": "loaders",

@@ -39,17 +39,17 @@ def open_loaders(config: Config, world: DistributedContext) -> DataLoaders:
     return DataLoaders(config.data, config.augment, config.train, config.seed, world)
 
 
-def claim_folder(config: Config, held: ExitStack) -> Path:
-    """For rank 0 to call."""
-    label = f"{config.model.name}_{config.precision.name}"
-    if config.mode == "eval":
-        return claim_for_evaluation(config.run.dir, f"{label}_eval", held)
+def claim_eval_folder(config: Config, held: ExitStack) -> Path:
+    return claim_for_evaluation(config.run.dir, f"{config.model.name}_{config.precision.name}_eval", held)
+
+
+def claim_run_folder(config: Config, held: ExitStack) -> Path:
     choices = {"fused" if choice == "auto" else choice for choice in vars(config.ops).values()}
     path = "apex" if "apex" in choices else choices.pop() if len(choices) == 1 else "mixed"
     # The attempts of one `torchrun --max-restarts` share a log folder: LOGS/attempt_N/RANK/error.json.
     logs = Path(os.environ.get("TORCHELASTIC_ERROR_FILE", "")).parents
     launch = hashlib.sha256(f"{logs[2]} {config}".encode()).hexdigest().encode() if len(logs) > 2 else b""
-    return claim_for_training(config.run.dir, f"{label}_{path}", launch, held)
+    return claim_for_training(config.run.dir, f"{config.model.name}_{config.precision.name}_{path}", launch, held)
 
 
 def begin_run(folder: Path, config: Config) -> None:

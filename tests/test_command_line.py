@@ -14,7 +14,7 @@ import pytest
 import torch
 
 from halfstep.engine.config.cli import load_config
-from halfstep.engine.job import claim_folder
+from halfstep.engine.job import claim_run_folder
 from tests.support.runs import ROOT, checkpoint_of, finish, free_port, halfstep, metrics_of, result_of, start, train
 
 
@@ -64,7 +64,7 @@ def test_two_jobs_in_one_second_get_two_folders(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(time, "strftime", lambda _: "now")
     with ExitStack() as held:
-        folders = [claim_folder(load_config(), held).name for _ in range(2)]
+        folders = [claim_run_folder(load_config(), held).name for _ in range(2)]
     assert folders == ["now_resnet50_fp16_fused", "now_resnet50_fp16_fused_2"]
 
 

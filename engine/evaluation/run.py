@@ -14,7 +14,7 @@ from halfstep.engine.evaluation.output import report
 from halfstep.engine.evaluation.predictions import predict_all
 from halfstep.engine.evaluation.settings import follow_weights, given_keys
 from halfstep.engine.evaluation.validation_set import open_validation_set
-from halfstep.engine.job import begin_run, claim_folder, set_up_ops, start_job
+from halfstep.engine.job import begin_run, claim_eval_folder, set_up_ops, start_job
 from halfstep.engine.loading.loaders import Transfer, worker_count
 from halfstep.engine.reporting.summary import header, what_ran
 from halfstep.engine.runtime.errors import UserError
@@ -32,7 +32,7 @@ def evaluate(config: Config, overrides: Sequence[str]) -> dict[str, Any]:
         weights = world.on_main(lambda: _open_weights(config, given))  # so only one rank downloads, or needs the file
         preprocessing = follow_weights(config, weights, given, world.size)
         data = open_validation_set(config.data, weights, preprocessing, holdout_is_given="data.holdout" in given)
-        folder = world.on_main(lambda: claim_folder(config, held))
+        folder = world.on_main(lambda: claim_eval_folder(config, held))
         config.run.dir = str(folder)
 
         images = max(1, config.train.batch_size // (world.size * config.train.accumulate))

@@ -13,7 +13,7 @@ from halfstep.engine.config import Config
 from halfstep.engine.config.recipe import describe_rate
 from halfstep.engine.config.schedule import Schedule, rising_sizes
 from halfstep.engine.config.settings import flatten
-from halfstep.engine.job import begin_run, claim_folder, open_loaders, set_up_ops, start_job
+from halfstep.engine.job import begin_run, claim_run_folder, open_loaders, set_up_ops, start_job
 from halfstep.engine.loading.loaders import DataLoaders
 from halfstep.engine.reporting.profiler import profiled
 from halfstep.engine.reporting.records import Records
@@ -37,7 +37,7 @@ def run(config: Config) -> dict[str, Any] | None:
     interrupts = Interrupts(deadline=None if limit is None else time.monotonic() + 60 * limit)
     with start_job(config) as (world, held):
         loaders = open_loaders(config, world)
-        folder = world.on_main(lambda: claim_folder(config, held))
+        folder = world.on_main(lambda: claim_run_folder(config, held))
         config.run.dir = str(folder)
         saved, result = world.on_main(lambda: _earlier_work(folder))  # so the other nodes need not see rank 0's disk
         if saved:
