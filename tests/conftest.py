@@ -1,4 +1,6 @@
+import gc
 import os
+import re
 import sys
 from pathlib import Path
 
@@ -23,11 +25,14 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 interpreter.load_kernels()
 
 
+@pytest.hookimpl(tryfirst=True)  # before `-m` reads the marks
 def pytest_collection_modifyitems(items):
-    if not torch.cuda.is_available():
-        for item in items:
-            if item.get_closest_marker("gpu"):
-                item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+    for item in items:
+        if item.get_closest_marker("gpu"):
+            item.add_marker(pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"))
+        elif (sample := item.get_closest_marker("sample")) and not re.search(sample.args[0], item.callspec.id):
+            item.add_marker(pytest.mark.sweep)
+    gc.freeze()  # so that the collections of each audit do not walk through all of torch
 
 
 @pytest.fixture(params=["portable", "interpreter", pytest.param("gpu", marks=pytest.mark.gpu)])

@@ -75,6 +75,7 @@ def test_the_interpreter_runs_the_real_kernels(tiny, tmp_path, interpreted, smal
     assert metrics_of(tmp_path / "run")[0]["train/loss"] == pytest.approx(1.1, abs=0.3)
 
 
+@pytest.mark.sweep
 def test_three_ranks_on_two_nodes_train_like_one_that_accumulates(tiny, tmp_path):
     """Accumulating gives BatchNorm the same small batches that the ranks have, so the weights must agree."""
     settings = [*tiny, "precision=fp32", "train.max_steps=3", "train.batch_size=48", "train.epochs=3"]

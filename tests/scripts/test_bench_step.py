@@ -222,6 +222,7 @@ def test_the_command_times_real_processes(tmp_path, capsys):
     assert "fused SGD in a CUDA graph: needs a GPU" in capsys.readouterr().out
 
 
+@pytest.mark.sweep
 def test_under_torchrun_it_reports_scaling_against_one_rank(tmp_path):
     path = tmp_path / "step.json"
     output = halfstep("bench", "step", *TINY_RUN, "--rows=halfstep", "--json", path, ranks=2).stdout

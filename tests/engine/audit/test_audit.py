@@ -36,6 +36,7 @@ def run_audit(*overrides, device="cpu", seed=0, classes=1000, images=16):
 
 
 @pytest.mark.parametrize("seed", range(20))
+@pytest.mark.sample(r"portable-[0-4]$|interpreter-4$")
 def test_the_unbroken_ops_pass(device, seed):
     precision = ("fp16", "fp16", "bf16", "fp32")[seed % 4]
     variant = ([], ["optim.nesterov=true", "optim.max_grad_norm=0.5"], ["train.label_smoothing=0"])[seed % 3]
@@ -172,6 +173,7 @@ FAULTS = [
 
 
 @pytest.mark.parametrize(("plant", "op"), FAULTS)
+@pytest.mark.sample("portable")
 def test_a_planted_fault_is_caught_and_named(device, monkeypatch, plant, op):
     plant(monkeypatch)
     with pytest.raises(AuditFailure) as failure:
@@ -181,14 +183,14 @@ def test_a_planted_fault_is_caught_and_named(device, monkeypatch, plant, op):
 
 
 @pytest.mark.parametrize(("plant", "op"), FAULTS)
+@pytest.mark.sample("biased|too_large|top5|one_group")
 def test_the_override_that_it_names_works(monkeypatch, plant, op):
     plant(monkeypatch)
     assert set(run_audit(f"ops.{op}=reference").worst()) == set(OPS) - {op, "conv"}
 
 
-@pytest.mark.parametrize(
-    "precision", ["fp16", pytest.param("bf16", marks=pytest.mark.sweep), pytest.param("fp32", marks=pytest.mark.sweep)]
-)
+@pytest.mark.parametrize("precision", ["fp16", "bf16", "fp32"])
+@pytest.mark.sample("portable-fp16")
 def test_unbroken_bottlenecks_pass(device, small_resnext, precision):
     report = run_audit("ops=reference", "ops.conv=fused", f"precision={precision}", device=device)
     assert report.unproven == []
@@ -199,12 +201,14 @@ def test_unbroken_bottlenecks_pass(device, small_resnext, precision):
 
 @pytest.mark.parametrize("precision", ["fp16", "bf16", "fp32"])
 @pytest.mark.parametrize("images", [4, 6])
+@pytest.mark.sample("4-fp16|6-bf16")
 def test_bottlenecks_pass_where_a_norm_has_two_or_three_values(small_resnext, precision, images):
     report = run_audit("ops=reference", "ops.conv=fused", f"precision={precision}", images=images)
     assert report.unproven == []
 
 
 @pytest.mark.parametrize("precision", ["fp16", "bf16"])
+@pytest.mark.sample("portable")
 def test_a_dropped_variance_term_is_caught(device, monkeypatch, precision):
     """`a K` is the input gradient's path through the variance. Without it a network still trains, a little worse."""
     monkeypatch.setitem(ARCHITECTURES, "resnet18", Architecture((1, 0, 0, 0), group_width=16, stem_width=16))
@@ -291,7 +295,7 @@ def test_kernels_that_cannot_be_built_fall_back_with_one_warning(tiny, interpret
 
     monkeypatch.setattr(InterpretedFunction, "run", run)
     monkeypatch.setattr(backend, "_without_kernels", set())
-    backends = train(*tiny, "audit.at_start=true", "train.max_steps=1")["backends"]
+    backends = train(*tiny, "audit.at_start=true", "train.max_steps=1", "ops.norm=reference")["backends"]
     assert [backends[op] for op in ("loss", "optimizer", "accuracy")] == ["portable", "portable", "triton-interpreter"]
     (warning,) = capsys.readouterr().err.splitlines()
     assert re.match("warning: .* loss, optimizer. .*Failed to find C compiler", warning)

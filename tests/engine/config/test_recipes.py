@@ -160,6 +160,7 @@ def test_adamw_skips_an_overflow_and_reads_nothing_back(small_resnet):
 
 @pytest.mark.parametrize("recipe", options_of("recipe"))
 @pytest.mark.parametrize("model", ["resnet50", "resnext101_32x4d"])
+@pytest.mark.sample("resnet50|v2")
 def test_every_recipe_trains_both_kinds_of_model(tiny, tmp_path, monkeypatch, recipe, model):
     groups = ARCHITECTURES[model].groups  # the models' own blocks, but fewer and narrower
     monkeypatch.setitem(

@@ -53,6 +53,7 @@ def test_replays_are_eager_steps_through_an_overflow_and_a_new_shape(device, cap
     torch.testing.assert_close(graphed.train_step.state_dict(), eager.train_step.state_dict(), rtol=0, atol=0)
 
 
+@pytest.mark.sample("gpu")
 def test_replays_of_fused_convolutions_are_eager_steps_and_an_overflow_leaves_no_trace(device, monkeypatch, capsys):
     monkeypatch.setitem(ARCHITECTURES, "resnet18", Architecture((1, 0, 0, 0), groups=4, group_width=4, stem_width=16))
     settings = ["ops.conv=fused", "ops.input=reference"]

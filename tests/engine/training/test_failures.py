@@ -56,6 +56,7 @@ def test_sigterm_under_torchrun_saves_and_one_rank_resumes_from_two(tiny, tmp_pa
 
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGUSR1])
+@pytest.mark.sample("2")
 def test_a_signal_to_every_process_spares_the_workers_and_saves(tiny, tmp_path, stop):
     job = start(ROOT / "train.py", *tiny, *LONG, "data.workers=1")
     trainer = wait_for_step(job, 2)
@@ -67,6 +68,7 @@ def test_a_signal_to_every_process_spares_the_workers_and_saves(tiny, tmp_path, 
     assert stopped.stderr == ""
 
 
+@pytest.mark.sweep
 def test_torchrun_restarts_a_job_whose_rank_was_killed_and_it_resumes(tiny, tmp_path):
     launcher = ["--nproc-per-node=2", "--max-restarts=1", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
     job = start(ROOT / "train.py", *tiny, *LONG, "train.epochs=12", "run.dir=null", launcher=launcher, cwd=tmp_path)
@@ -85,6 +87,7 @@ def test_torchrun_restarts_a_job_whose_rank_was_killed_and_it_resumes(tiny, tmp_
     assert (alone["correct1"], alone["loss"]) == (together["correct1"], pytest.approx(together["loss"], rel=1e-9))
 
 
+@pytest.mark.sweep
 def test_when_a_nodes_launcher_dies_every_rank_saves_and_exits(tiny, tmp_path):
     cluster = ["--nnodes=2", "--nproc-per-node=1", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
     first, second = (
@@ -123,7 +126,8 @@ def test_a_failed_write_ends_the_job_and_leaves_the_checkpoint_whole(tiny, tmp_p
     assert train(*tiny)["steps"] == 8
 
 
-@pytest.mark.parametrize(("ranks", "kills"), [(1, 3), (3, 1)])
+@pytest.mark.parametrize(("ranks", "kills"), [(1, 1), (1, 3), (3, 1)])
+@pytest.mark.sample("1-1")
 def test_a_run_killed_at_random_ends_bit_for_bit(tiny, capsys, monkeypatch, ranks, kills):
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     settings = [each for each in tiny if not each.startswith("run.dir")]

@@ -16,6 +16,7 @@ def inject_inf(layer):
 
 
 @pytest.mark.parametrize("ops", ["fused", "reference"])
+@pytest.mark.sample("portable|reference")
 def test_an_inf_activation_changes_nothing_but_the_scale(device, ops):
     train_step, batches = make_train_step(f"ops={ops}", device=device), [random_batch(device)] * 2
     train_step.step(batches[:1], 0.1)
