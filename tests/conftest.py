@@ -8,10 +8,10 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from halfstep.models.resnet import ARCHITECTURES, Architecture
+from halfstep.models.resnet import ARCHITECTURES
 from tests.support import interpreter
 from tests.support.bottlenecks import SMALL_RESNEXT
-from tests.support.runs import tiny_run, write_class_folders
+from tests.support.runs import SMALL_RESNET, tiny_run, write_class_folders
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=20, suppress_health_check=list(HealthCheck)
@@ -73,7 +73,7 @@ def photos(tmp_path_factory):
 @pytest.fixture
 def small_resnet(monkeypatch):
     """Makes `model=resnet18` a network of the same kind that the interpreter gets through quickly."""
-    monkeypatch.setitem(ARCHITECTURES, "resnet18", Architecture((1, 1, 1, 1), bottleneck=False, stem_width=8))
+    monkeypatch.setitem(ARCHITECTURES, "resnet18", SMALL_RESNET)
 
 
 @pytest.fixture

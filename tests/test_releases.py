@@ -22,8 +22,10 @@ from engine.cli import load_config
 from halfstep.engine.world import World
 from engine.step import Learner
 from engine.stepper import Stepper
+from models.resnet import ARCHITECTURES, Architecture
 
 assert (ops, data.errors, callable(ops.accuracy)) == (halfstep.ops, halfstep.data.errors, True)
+ARCHITECTURES["resnet18"] = Architecture((1, 1, 1, 1), bottleneck=False, stem_width=8)
 release, folder, *settings = sys.argv[1:]
 run = runpy.run_path(f"{release}/engine/run.py")["run"]
 run(load_config([*settings, "recipe=v2", "audit.every_steps=2", "train.max_steps=2", f"run.dir={folder}/first"]))

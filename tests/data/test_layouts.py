@@ -11,9 +11,9 @@ from halfstep.data.indexing.survey import walk
 from halfstep.data.layouts import open_index
 from halfstep.data.packing.pack import pack
 from halfstep.engine.config.cli import load_config
-from halfstep.engine.loading.loaders import Feed
-from halfstep.engine.runtime.distributed import World
-from halfstep.engine.train_step.step import Learner
+from halfstep.engine.job import open_loaders
+from halfstep.engine.runtime.distributed import DistributedContext
+from halfstep.engine.train_step.step import TrainStep
 from tests.support import layouts
 from tests.support.layouts import DATA, EXPECTED, LAYOUTS, SYNSETS, contents, flat, in_folders, tar, write
 from tests.support.runs import tiny_run
@@ -43,15 +43,15 @@ def test_every_layout_gives_the_same_evaluation_counts(small_resnet, tmp_path):
     parquet = write(tmp_path / "parquet", layouts.parquet(DATA))
     pack(open_index(parquet, cache=tmp_path, allow_parquet=True), tmp_path / "packed")
     config = load_config([*tiny_run(roots[0], tmp_path / "run"), "precision=fp32"])
-    world = World(torch.device("cpu"))
-    learner = Learner(config, len(SYNSETS), world)
-    for batches in Feed(config, world).train(range(12)):
-        learner.step(batches, 0.02)
+    world = DistributedContext(torch.device("cpu"))
+    train_step = TrainStep(config, len(SYNSETS), world)
+    for batches in open_loaders(config, world).train(range(12)):
+        train_step.step(batches, 0.02)
 
     scores = []
     for root in (*roots, tmp_path / "packed"):
         config.data.root = str(root)
-        scores.append(Feed(config, world).validate(learner.evaluate)[0])
+        scores.append(open_loaders(config, world).validate(train_step.evaluate)[0])
     assert scores[0].correct1 > 5  # better than one answer for all, so that the images matter too
     assert {(score.correct1, score.images) for score in scores} == {(scores[0].correct1, 10)}
     assert [score.loss for score in scores] == pytest.approx([scores[0].loss] * len(scores), rel=1e-5)

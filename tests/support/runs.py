@@ -12,8 +12,10 @@ import torch
 from PIL import Image
 
 from halfstep.data.batches import Batch
+from halfstep.models.resnet import Architecture
 
 ROOT = Path(__file__).parents[2]
+SMALL_RESNET = Architecture((1, 1, 1, 1), bottleneck=False, stem_width=8)
 COLOURS = {"blue": (30, 30, 200), "green": (30, 200, 30), "red": (200, 30, 30)}
 
 _reservations = []

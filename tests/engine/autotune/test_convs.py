@@ -228,6 +228,7 @@ def test_ranks_agree_although_their_clocks_do_not(interpreted, tmp_path):
 
 
 @pytest.mark.parametrize(("seconds", "backend"), [(fused_wins, "triton-interpreter"), (layers_win, "reference")])
+@pytest.mark.sample("layers_win")
 def test_a_run_prints_records_and_follows_the_choice(with_clock, tiny, tmp_path, capsys, seconds, backend):
     from halfstep.ops.launch import record_launches
 

@@ -173,6 +173,7 @@ def test_it_needs_weights(tmp_path):
         evaluation.evaluate(load_config(["mode=eval", "device=cpu", f"run.dir='{tmp_path}'"]), [])
 
 
+@pytest.mark.sweep
 def test_two_ranks_count_each_image_once(photos, tmp_path):
     root = shutil.copytree(photos / "val", tmp_path / "data" / "val").parent
     (root / "val" / "red" / "red1.jpg").write_bytes(b"")

@@ -12,7 +12,7 @@ from halfstep.engine.train_step.stepper import Stepper
 from halfstep.models.resnet import ARCHITECTURES, Architecture
 from tests.support.bottlenecks import SMALL_RESNEXT
 from tests.support.graphs import TapeRecorder
-from tests.support.runs import random_batch
+from tests.support.runs import SMALL_RESNET, random_batch
 from tests.support.steps import make_train_step
 
 pytestmark = pytest.mark.usefixtures("small_resnet")
@@ -135,7 +135,7 @@ def order_of_a_graphed_step(world):
 def train_on_one_rank(rank, folder):
     os.dup2(os.open(folder / f"stderr{rank}", os.O_WRONLY | os.O_CREAT), 2)
     torch.set_num_threads(1)
-    ARCHITECTURES["resnet18"] = Architecture((1, 1, 1, 1), bottleneck=False, stem_width=8)
+    ARCHITECTURES["resnet18"] = SMALL_RESNET
     dist.init_process_group("gloo", init_method=f"file://{folder}/rendezvous", rank=rank, world_size=2)
     world = DistributedContext(torch.device("cpu"), rank, 2)
 

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from halfstep.scripts.bench import main as bench
-from tests.support.runs import ROOT, checkpoint_of, finish, free_port, metrics_of, result_of, start, train
+from tests.support.runs import ROOT, SMALL_RESNET, checkpoint_of, finish, free_port, metrics_of, result_of, start, train
 
 LONG = ["train.epochs=50", "log.every_steps=1"]
 
@@ -26,7 +26,7 @@ def _small_everywhere(small_resnet, monkeypatch, tmp_path):
         "if any(word.endswith('train.py') for word in sys.orig_argv[1:3]):\n"
         f"    sys.path.insert(0, {str(ROOT)!r})\n"
         "    from halfstep.models.resnet import ARCHITECTURES, Architecture\n"
-        "    ARCHITECTURES['resnet18'] = Architecture((1, 1, 1, 1), bottleneck=False, stem_width=8)\n"
+        f"    ARCHITECTURES['resnet18'] = {SMALL_RESNET}\n"
     )
     monkeypatch.setenv("PYTHONPATH", str(tmp_path / "site"))
 
@@ -109,6 +109,7 @@ def test_a_killed_worker_ends_the_job_with_the_cause(tiny):
     assert "Traceback" not in stderr
 
 
+@pytest.mark.sweep
 def test_a_failed_write_ends_the_job_and_leaves_the_checkpoint_whole(tiny, tmp_path):
     train(*tiny, "train.max_steps=2")
     last = tmp_path / "run" / "checkpoints" / "last.pt"
