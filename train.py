@@ -10,7 +10,7 @@ register_with_hydra()
 
 
 @hydra.main(config_path="pkg://halfstep.configs", config_name="config", version_base="1.3")
-@plain_errors()  # here too, or Hydra would add a line of its own
+@plain_errors()  # needed here too, or Hydra would add a line of its own
 def train(settings: DictConfig) -> None:
     config = job_config(settings)
 

@@ -29,7 +29,7 @@ from halfstep.engine.train_step.convs import ConvPlan, conv_mode, has_clock
 
 @contextmanager
 def start_job(config: Config) -> Iterator[tuple[DistributedContext, ExitStack]]:
-    """Joins the other ranks. Gives them, and a stack that holds the job's folder until the job ends."""
+    """Joins the other ranks. Yields the context, and an ExitStack that keeps the job's folder locked until it ends."""
     world = join_world(config.device)
     with world.left_cleanly(), explained_failures(config, world), ExitStack() as held:
         yield world, held
@@ -74,7 +74,7 @@ def tune_process(config: Config, device: torch.device) -> None:
 def choose_convs(config: Config, world: DistributedContext, images: int, sizes: Sequence[int]) -> ConvPlan | None:
     """Times the convolutions for batches of `images` at these sizes. None where there is nothing to time.
 
-    Rank 0 chooses for all, since ranks that differed would round differently and wait for the slowest anyway.
+    Rank 0 chooses for all: ranks with different kernels would round differently, and wait for the slowest anyway.
     """
     device, precision = world.device, config.precision.name
     mode = conv_mode(config.ops, precision, device)

@@ -1,4 +1,4 @@
-"""When a job is audited, and what follows from the outcome."""
+"""Decides when a job is audited, and acts on the result."""
 
 import sys
 from collections.abc import Callable
@@ -40,7 +40,7 @@ class Auditor:
     def audit(self, batch: Batch, weights: dict[str, Tensor] | None = None) -> Report:
         assert self.check
         report = self.check(batch, weights)
-        # Every rank falls back if one must, so that result.json is true of them all.
+        # If one rank must fall back, all do, so that result.json describes every rank.
         fallbacks = {op: why for theirs in self.world.gather(report.fallbacks) for op, why in theirs.items()}
         for op in fallbacks:
             fall_back(op)

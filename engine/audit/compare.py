@@ -1,4 +1,4 @@
-"""Measures one fused result against the exact one, with stock PyTorch's error as the yardstick."""
+"""Measures a fused result's error against the exact result, with stock PyTorch's error as the baseline."""
 
 import math
 from collections.abc import Callable
@@ -18,13 +18,13 @@ class Results:
     fused: Tensor
     stock: Tensor
     exact: Tensor
-    # What each element's error is relative to: the size of the terms that it was summed from. This shows a fault in
-    # small elements, and forgives cancellation. By default, the root mean square of `exact`.
+    # The denominator of each element's relative error: the magnitude of the terms summed into it. This exposes errors
+    # in small elements, and tolerates cancellation. Defaults to the root mean square of `exact`.
     scale: Tensor | None = None
     where: str = ""  # a layer's or a parameter's name
-    precision: torch.dtype | None = None  # of the operands, where that is less than the result's own type
+    precision: torch.dtype | None = None  # the operands' dtype, if it is less precise than the result's
     on_tensor_cores: bool = False
-    roundings: float | None = None  # how many independent rounding errors it holds, if fewer than its elements
+    roundings: float | None = None  # the number of independent rounding errors, if fewer than the elements
 
 
 Record = Callable[[Results], None]
@@ -39,13 +39,13 @@ class Finding:
     error: float  # root mean square, relative
     stock_error: float
     allowed_error: float
-    bias: float  # the share by which the result is too large
+    bias: float  # the fraction by which the result is systematically too large
     stock_bias: float
     allowed_bias: float
 
     @property
     def load(self) -> float:
-        """The share of its allowance that the op uses. Above 1 it fails."""
+        """The fraction of its tolerance that the op uses. Above 1 it fails."""
         if self.error == 0:
             return 0.0
         if not math.isfinite(self.error) or self.allowed_error == 0:
@@ -76,7 +76,7 @@ def compare(op: str, backend: str, results: Results) -> Finding | None:
     dtype = results.precision or dtype
     if dtype.is_floating_point:
         allowed_error = STOCK_ERROR_MULTIPLE * stock_error + error_floor(dtype, backend)
-        # Unbiased errors average out, each weighted as in the fit. What is left of them is not held against the op.
+        # Unbiased errors average out, weighted as in the least-squares fit. The bias tolerance covers what remains.
         energy = signal.square().sum().clamp(min=1e-300, max=results.roundings)
         noise = allowed_error / energy.sqrt().item()
         allowed_bias = STOCK_ERROR_MULTIPLE * abs(stock_bias) + BIAS_SIGMAS * noise + bias_floor(dtype, backend)

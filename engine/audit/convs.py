@@ -19,12 +19,12 @@ from halfstep.ops.memory_layout import channels_last, rows_of
 from halfstep.ops.reference import BatchNormAct
 from halfstep.ops.tiles import Tiles
 
-_ELEMENTS = 2**23  # of a layer to hold in fp64. BatchNorm ties its channels' pixels together, so it gets fewer images
+_ELEMENTS = 2**23  # the most to hold in fp64. BatchNorm couples a channel's pixels, so a large layer gets fewer images
 _GRADIENTS = ("norm weight gradient", "norm bias gradient", "weight gradient")
 
 
 def tap_conv(train_step: TrainStep, batch: Batch, record: Record) -> None:
-    """The watched step runs by layers, which shows each unit's tensors. Its fused form then gets the same ones."""
+    """The audited step runs unfused, which exposes each unit's tensors. The fused form is then run on the same ones."""
     model, size = train_step.model, batch.pixels.shape[1]
     tiles, in_kernels = train_step.ops.conv_tiles(model, size), train_step.ops.backends()["conv"] != "portable"
     seen: dict[str, Tensor] = {}
@@ -44,9 +44,9 @@ def tap_conv(train_step: TrainStep, batch: Batch, record: Record) -> None:
 
 @torch.enable_grad()
 def three_ways(unit: Unit, tiles: Tiles, inputs: Sequence[Tensor], grad: Tensor) -> Iterator[Results]:
-    """All that the unit computes from these inputs and this gradient: fused, by stock PyTorch, and in fp64."""
+    """Every output and gradient of the unit, computed three ways: fused, by stock PyTorch, and in fp64."""
     if rows_of(grad) < FEWEST_ROWS and unit.shape.kind != "stem":
-        return  # its block runs as layers
+        return  # its block runs unfused
     dtype, own = inputs[0].dtype, unit.copy()
     leaves = [each.detach().requires_grad_() for each in inputs]
     gates = own.gates_of(inputs[0])
@@ -74,13 +74,13 @@ def three_ways(unit: Unit, tiles: Tiles, inputs: Sequence[Tensor], grad: Tensor)
 
 
 def _count_of(shares: Tensor) -> Tensor:
-    """How many equal shares would average out as these do. Where a few are large, only a few errors count."""
+    """The effective sample size of these weights. Where a few are large, only a few errors count."""
     return (shares.sum().square() / shares.square().sum()).nan_to_num(1)
 
 
 @torch.no_grad()
 def _gradients_for(outputs: Sequence[Tensor], grad: Tensor) -> list[Tensor]:
-    """`grad` with a part that follows the output. BatchNorm's terms for that are otherwise too small to see."""
+    """Adds to `grad` a part proportional to the output, or BatchNorm's variance term would be too small to check."""
     y, size = outputs[0].float(), grad.float().square().mean().sqrt()
     first = grad + 0.25 * size * y / y.square().mean().sqrt().clamp(min=1e-30)
     others = (0.25 * size * torch.randn_like(each, dtype=torch.float32) for each in outputs[1:])
@@ -103,7 +103,7 @@ def _results(
 def _reference(
     unit: Unit, inputs: Sequence[Tensor], grads: Sequence[Tensor], fused_output: Tensor, dtype: torch.dtype
 ) -> dict[str, Tensor]:
-    """Which ReLU is open and which tap wins is a matter of rounding, so gradients take the fused op's route."""
+    """The unfused results. ReLU masks and max-pool indices depend on rounding, so backward uses the fused op's."""
     shape, twin, half = unit.shape, unit.copy(BatchNormAct), inputs[0].dtype
     twin.conv.weight.data = twin.conv.weight.data.to(half).to(torch.promote_types(dtype, torch.float32))
     twin.norm.to(twin.conv.weight.dtype).relu = False
@@ -140,16 +140,16 @@ def _reference(
 
 
 def _conditioning(unit: Unit, x: Tensor, z: Tensor, grad_y: Tensor) -> dict[str, Tensor]:
-    """What the errors of the input's and the weight's gradients are to be measured against."""
+    """The scales and rounding-error counts against which the input and weight gradients are measured."""
     with torch.no_grad():
         grad_z = grad_y * (unit.norm.weight * (z.var((0, 2, 3), correction=0) + unit.norm.eps).rsqrt())[:, None, None]
-    # Each as it is before BatchNorm takes its share back, which over a few pixels is nearly all of it.
+    # The gradients before BatchNorm subtracts its mean and variance terms, which nearly cancel them over few pixels.
     parts = torch.autograd.grad(z, [x, *unit.weights[2:]], grad_z, retain_graph=True)
     names = ("input gradient's terms", "weight gradient's terms")
     found = {name: part.square().mean().sqrt() for name, part in zip(names, parts, strict=False)}
     found["weight gradient's roundings"] = _count_of(grad_z.square())
     if unit.shape.kind in ("conv3", "shortcut"):
-        # A fold rounds its factors once for all pixels. This is each one's share in the input's gradient.
+        # Folded weights are rounded once for all pixels. This is each weight's contribution to the input gradient.
         shares = torch.einsum("bohw,bihw->oi", grad_z, every_nth_pixel(parts[0], unit.shape.stride))
         found["input gradient's roundings"] = _count_of(shares * unit.conv.weight.detach().flatten(1))
     return found

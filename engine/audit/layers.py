@@ -20,7 +20,7 @@ _PIECE = 2**21  # elements of a layer to hold in fp64 at once, as long as that m
 
 def tap_input(train_step: TrainStep, batch: Batch, record: Record) -> None:
     mean, std, size = train_step.ops.mean, train_step.ops.std, batch.pixels.shape[1]
-    # Mixup's share and cutmix's box at once. A run's own draw may well leave the images nearly as they are.
+    # Apply mixup and cutmix together. A random draw could leave the images nearly unchanged.
     mix = mean.new_tensor([0.3, size // 4, size // 8, size // 2, size - 3]) if train_step.mixer else None
     fused = train_step.ops.normalize(batch.pixels, mix)
     stock = reference.normalize_images(batch.pixels, mean, std, mix).to(fused.dtype)
@@ -42,11 +42,11 @@ def tap_layer(layer: BatchNormAct | MaxPool, check: Callable[[list[Tensor], list
     compute = layer.compute
 
     def tapped(*arguments: Tensor) -> tuple[Tensor, Tensor]:
-        first, second = (output.view_as(output) for output in compute(*arguments))  # views keep two gradients apart
+        first, second = (output.view_as(output) for output in compute(*arguments))  # so each gets its own gradient
         inputs = [each.detach() for each in arguments if each is not None]
 
         def on_gradients(grads: Sequence[Tensor | None]) -> None:
-            hook.remove()  # it and the graph hold each other where Python's collector cannot see, weights and all
+            hook.remove()  # it and the graph form a cycle that gc cannot see, which would leak the weights
             check(inputs, [grad for grad in grads if grad is not None])
             inputs.clear()  # the hook outlives this layer's backward pass, and should not keep its activations
 
@@ -57,7 +57,7 @@ def tap_layer(layer: BatchNormAct | MaxPool, check: Callable[[list[Tensor], list
 
 
 def _pieces(x: Tensor) -> list[slice]:
-    """Runs of channels, few enough to hold in fp64."""
+    """Slices of channels, each small enough to hold in fp64."""
     channels = x.shape[1]
     width = -(-channels // min(8, -(-x.numel() // _PIECE)))
     return [slice(start, start + width) for start in range(0, channels, width)]
@@ -87,12 +87,12 @@ def _check_norm(name: str, layer: BatchNormAct, record: Record, inputs: list[Ten
     fused = _both_ways(copy.deepcopy(layer), inputs, given)
     for piece in _pieces(inputs[0]):
         own_inputs = [each[:, piece] for each in inputs]
-        # Whether a ReLU is open at 1e-8 is a matter of rounding, so all gradients go through the fused op's gates.
+        # The sign of a value near 1e-8 depends on rounding, so all gradients use the fused op's ReLU mask.
         exact_gated = torch.stack([grad[:, piece].double() for grad in given]).sum(0)
         if layer.relu:
             exact_gated.masked_fill_(fused["output"][:, piece] <= 0, 0)
         stock_gated = exact_gated.to(given[0].dtype)
-        # The other gradients are sums of that one as it was rounded, which is checked by itself.
+        # The other gradients are sums over the rounded, masked gradient, which is checked separately.
         gated = fused["residual gradient"][:, piece] if len(inputs) == 2 else stock_gated
         stock, exact = (_reference(layer, piece, own_inputs, gated, dtype) for dtype in (gated.dtype, torch.float64))
         stock["residual gradient"], exact["residual gradient"] = stock_gated, exact_gated
@@ -131,7 +131,7 @@ def _reference(
 
 @torch.no_grad()
 def _scales(layer: BatchNormAct, piece: slice, x: Tensor, gated: Tensor, exact: dict[str, Tensor]) -> dict[str, Tensor]:
-    """For the results that can cancel, the size of their terms in each channel."""
+    """Per-channel error scales for the results that are prone to cancellation: the magnitude of their terms."""
     variance = x.double().var(_PIXELS, correction=0)
     length = gated.double().square().sum(_PIXELS).sqrt()
     typical = length / (x.numel() / x.shape[1]) ** 0.5

@@ -12,7 +12,7 @@ from halfstep.engine.audit.compare import Record, Results
 from halfstep.engine.train_step.moving_average import MovingAverage
 from halfstep.engine.train_step.step import TrainStep
 
-EMA_RATE = 0.25  # of the watched step
+EMA_RATE = 0.25  # of the audited step
 
 
 def tap_optimizer(train_step: TrainStep, _batch: Batch, record: Record) -> None:
@@ -24,7 +24,7 @@ def tap_optimizer(train_step: TrainStep, _batch: Batch, record: Record) -> None:
         momentum = optimizer.state.get(parameter, {}).get("momentum_buffer")
         return [parameter.detach()] if momentum is None else [parameter.detach(), momentum]
 
-    # The copies wait on the host, and come back one at a time, to spare the device's memory.
+    # The copies stay on the host and move to the device one at a time, to save device memory.
     before = {parameter: [tensor.to("cpu", copy=True) for tensor in state_of(parameter)] for parameter in names}
     grads: dict[Tensor, Tensor] = {}
 
@@ -47,7 +47,7 @@ def tap_optimizer(train_step: TrainStep, _batch: Batch, record: Record) -> None:
                 *old, grad = (tensor.to(parameter.device) for tensor in (*before.pop(parameter), grads.pop(parameter)))
                 stock = _stock_step(old, grad * stock_factor, group)
                 exact = _stock_step(old, grad.double() * exact_factor, group)
-                # With every term positive, the same step gives the size of what each result is summed from.
+                # With every term made positive, the same step gives the magnitude of the terms summed into each result.
                 sizes = [tensor.abs() for tensor in old]
                 terms = _stock_step(sizes, grad.abs() * stock_factor, group | {"lr": -group["lr"]})
                 quantities = zip(("weight", "momentum"), state_of(parameter), stock, exact, terms, strict=False)
@@ -80,7 +80,7 @@ def _tap_average(train_step: TrainStep, average: MovingAverage, record: Record) 
 def _gradient_factor(
     grads: Iterable[Tensor], loss_scale: float, max_norm: float | None, dtype: torch.dtype
 ) -> Tensor | float:
-    """What unscales and clips the gradients."""
+    """The factor that unscales and clips the gradients."""
     if max_norm is None:
         return 1 / loss_scale
     norm = torch.stack([(grad.to(dtype) / loss_scale).norm() for grad in grads]).norm()

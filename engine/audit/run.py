@@ -1,4 +1,4 @@
-"""Takes one watched step on a scratch copy of the model, so that the run itself is never touched."""
+"""Runs one instrumented step on a scratch copy of the model, so that the real run is unaffected."""
 
 import gc
 from collections.abc import Iterator
@@ -75,7 +75,7 @@ def audit(
                     fall_back(op)
                     fallbacks[op] = str(error)
             finally:
-                del scratch  # so that its memory is freed on the way out
+                del scratch  # so that the enclosing context manager can free its memory
     report = Report(findings, unproven, fallbacks)
     if failed := [worst for worst in report.worst().values() if worst.load > 1]:
         raise AuditFailure(
@@ -93,7 +93,7 @@ def leaving_no_trace(device: torch.device) -> Iterator[None]:
         with torch.random.fork_rng([device] if device.type == "cuda" else []):
             yield
     finally:
-        gc.collect()  # the taps and the scratch step refer to each other
+        gc.collect()  # the audit hooks and the scratch step form a reference cycle
         torch.cuda.empty_cache()
 
 
@@ -110,12 +110,12 @@ def without_autotuning() -> Iterator[None]:
 def _scratch_step(
     config: Config, num_classes: int, device: torch.device, weights: dict[str, Tensor] | None, plan: ConvPlan | None
 ) -> TrainStep:
-    # The ops as they are, on this rank alone on one batch, and with every layer in use.
+    # Keep the run's ops, but use one rank and one batch, and freeze no layer.
     train = replace(config.train, sync_batch_norm=False, accumulate=1)
     model = replace(config.model, freeze_backbone=False)
     config = replace(config, train=train, model=model, compile=False)
     train_step = TrainStep(config, num_classes, DistributedContext(device), plan)
-    train_step.model.use_kernels({})  # every layer runs, and the fused convolutions are checked beside them
+    train_step.model.use_kernels({})  # run unfused; the fused convolutions are checked on the same tensors
     if weights is None:
         randomise_norms(train_step.model)
     else:
@@ -125,7 +125,7 @@ def _scratch_step(
 
 @torch.no_grad()
 def randomise_norms(model: nn.Module) -> None:
-    """Fresh norm layers are ones and zeros, which hides mistakes and, in a residual branch, zeroes the gradients."""
+    """Default norm parameters are ones and zeros, which hide bugs and, in a residual branch, zero the gradients."""
     for name, module in model.named_modules():
         if isinstance(module, nn.BatchNorm2d):
             module.weight.uniform_(*((0.1, 0.5) if name.startswith("layer") else (0.5, 1.5)))
@@ -152,7 +152,7 @@ def _watch_a_step(train_step: TrainStep, batch: Batch) -> tuple[list[Finding], l
 
 
 def _warm_up(train_step: TrainStep, batch: Batch) -> None:
-    """Finds a loss scale that does not overflow, and randomises the momentum and any EMA. The weights stay."""
+    """Finds a loss scale that does not overflow, and randomises the momentum and any EMA. The weights are unchanged."""
     updater, floor = train_step.updater, train_step.config.precision.min_scale
     while True:
         before = updater.scaler_state()

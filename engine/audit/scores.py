@@ -33,7 +33,7 @@ def tap_loss(train_step: TrainStep, batch: Batch, record: Record) -> None:
         fused = run(fused_loss, logits)
         stock = run(lambda x: F.cross_entropy(x.float(), target, label_smoothing=smoothing), logits)
         exact = run(lambda x: F.cross_entropy(x, exact_target, label_smoothing=smoothing), logits.double())
-        # The gradient is softmax - target. Measured against their sum, unlikely classes weigh as much as the others.
+        # The gradient is softmax - target. Scaling errors by softmax + target gives unlikely classes equal weight.
         terms = 2 * logits.double().softmax(1) * incoming / len(logits) - exact[1]
         record(Results("value", fused[0], stock[0], exact[0], scale=exact[0].clamp(min=1)))
         record(Results("gradient", fused[1], stock[1], exact[1], scale=terms))
@@ -45,7 +45,7 @@ def tap_accuracy(train_step: TrainStep, batch: Batch, record: Record) -> None:
     def check(logits: Tensor, labels: Tensor) -> None:
         is_label = _ranking(logits) == labels[:, None]
         exact = torch.stack([is_label[:, :1].sum(), is_label[:, :5].sum()])
-        if train_step.mixer:  # which counts with a kernel of its own
+        if train_step.mixer:  # the mixed-label path counts hits with a separate kernel
             _, hits = train_step.ops.score_mixed(logits, labels, logits.new_ones((), dtype=torch.float32), 0.0)
             record(Results("top-1 and top-5 counts", hits[:2], exact, exact))
         record(Results("top-1 and top-5 counts", train_step.ops.score(logits, labels)[1][:2], exact, exact))
@@ -63,7 +63,7 @@ def _on_logits(train_step: TrainStep, batch: Batch, check: Callable[[Tensor, Ten
 
 
 def _cases(logits: Tensor, labels: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-    """The step's own logits and labels, then what they lack while the model is untrained."""
+    """The step's own logits and labels, then cases that an untrained model lacks: confident logits and top-k hits."""
     yield logits, labels
     wide = logits.float()
     spread = wide.std(1, correction=0, keepdim=True).clamp(min=1e-6)
@@ -74,5 +74,5 @@ def _cases(logits: Tensor, labels: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
 
 
 def _ranking(logits: Tensor) -> Tensor:
-    """Classes from best to worst. Not by topk, which breaks ties as it likes."""
+    """Classes from best to worst. topk is avoided because its order for ties is unspecified."""
     return logits.argsort(dim=1, descending=True, stable=True)

@@ -1,4 +1,4 @@
-"""Measures each shape once for a card, and picks the fastest way through the network."""
+"""Times each layer shape once per GPU model, and picks the fastest mix of fused and unfused layers."""
 
 import dataclasses
 import hashlib
@@ -37,7 +37,7 @@ def choose(
     training: bool,
     always: bool,
 ) -> ConvPlan | None:
-    """For batches of `images` at each of these sizes, the main one last. With `always`, only the tiles are chosen."""
+    """Plans for batches of `images` at each size, the main one last. `always` fuses all, and picks only the tiles."""
     with leaving_no_trace(device):
         model = build_model(model_name, 1, norm=ops.FusedBatchNormAct, pool=ops.FusedMaxPool)
         randomise_norms(model.train(training))
@@ -45,7 +45,7 @@ def choose(
         distinct = {unit.shape: unit for at_size in units.values() for unit in at_size.values()}
         try:
             tried, timed = _try_all(list(distinct.values()), device, images, precision)
-        except KernelBuildError:  # even the plain layers' kernels: the audit finds that next, and falls back
+        except KernelBuildError:  # even the unfused layers failed to build; the audit will see that and fall back
             return None
     shapes = {size: {name: unit.shape for name, unit in at_size.items()} for size, at_size in units.items()}
     tiles = {size: pick(at_size, tried, always) for size, at_size in shapes.items()}
@@ -57,9 +57,9 @@ def choose(
 
 
 def pick(shapes: Mapping[str, Shape], tried: Mapping[Shape, Trial], always: bool = False) -> dict[str, Tiles]:
-    """The layers to fuse. The stem and each grouped convolution stand alone, and the rest of a block goes together.
+    """The layers to fuse. The stem and grouped convolutions are chosen one by one, the rest of each block together.
 
-    A folded block costs a pass more unless another follows it, so the blocks are chosen as a chain.
+    A folded block costs an extra pass unless the next is folded too, so blocks are chosen by dynamic programming.
     """
 
     def gain(name: str) -> float:
@@ -105,7 +105,7 @@ def _try_all(units: list[Unit], device: torch.device, images: int, precision: st
 
 
 def _setup_of(device: torch.device) -> list[Any]:
-    """All that a timing depends on, but for the work itself."""
+    """Everything that a timing depends on, apart from the workload."""
     import triton
 
     sources = sorted([*Path(ops.__file__).parent.rglob("*.py"), *Path(__file__).parent.glob("*.py")])
@@ -120,13 +120,13 @@ def _cache_path(*key: object) -> Path:
 
 
 def _read(path: Path) -> Trial | None:
-    with suppress(OSError, ValueError, TypeError):  # it is measured again
+    with suppress(OSError, ValueError, TypeError):  # a missing or damaged entry is timed again
         return Trial(**json.loads(path.read_bytes()))
     return None
 
 
 def _write(path: Path, trial: Trial) -> None:
-    with suppress(OSError, UserError):  # the next run says that it is timing again
+    with suppress(OSError, UserError):  # caching is optional: the next run times again, and says so
         path.parent.mkdir(parents=True, exist_ok=True)
         write_text(path, json.dumps(dataclasses.asdict(trial)))
 

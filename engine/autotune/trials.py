@@ -1,4 +1,4 @@
-"""Tries one unit on the device: each tile size is checked against fp64, then timed beside the layers."""
+"""Autotunes one unit: each tile size is checked against fp64, then timed against the unfused layers."""
 
 import itertools
 from dataclasses import dataclass, field
@@ -25,18 +25,18 @@ class Trial:
     """Times are in seconds."""
 
     by_layers: float
-    fused: float | None = None  # with the fastest tiles, if any were right
+    fused: float | None = None  # with the fastest tiles, if any gave correct results
     tiles: Tiles | None = None
-    gate: float = 0.0  # what conv3 costs on top when no folded block follows to apply its ReLU
-    dropped: dict[str, str] = field(default_factory=dict)  # tile sizes, and why
-    is_final: bool = True  # not if a kernel failed to build, which may be put right before the next run
+    gate: float = 0.0  # conv3's extra time when no folded block follows to run its ReLU's backward
+    dropped: dict[str, str] = field(default_factory=dict)  # rejected tile sizes, with the reasons
+    is_final: bool = True  # False, and so not cached, if a kernel failed to build: that may be fixed by the next run
 
     def __post_init__(self) -> None:
         self.tiles = Tiles(*self.tiles) if self.tiles else None  # a cache gives a list
 
 
 def build_kernels(units: list[Unit], device: torch.device, images: int, dtype: torch.dtype) -> None:
-    """On all cores at once. Left to each trial's first launch, compiling would take far longer than the trials."""
+    """Compiles on all cores at once. Compiling at each trial's first launch would take far longer than the trials."""
     if backend_of("conv", device) == "triton":
         build_ahead(launches_of(units, tiles_for(device), images, dtype), usable_cores())
 
@@ -54,10 +54,10 @@ def launches_of(units: list[Unit], candidates: list[Tiles], images: int, dtype: 
 
 
 def try_unit(unit: Unit, images: int, dtype: torch.dtype, recorder: Recorder) -> Trial:
-    """In the mode that its norm is in: training is timed forward and backward, evaluation forward."""
+    """Times forward and backward if the unit's norm is in training mode, and forward alone otherwise."""
     device, inputs = unit.conv.weight.device, unit.random_inputs(images, dtype)
     trial = Trial(clock(unit, None, inputs, recorder))
-    for tiles in tiles_for(device)[: 1 if unit.shape.kind == "stem" else None]:  # which has tiles of its own
+    for tiles in tiles_for(device)[: 1 if unit.shape.kind == "stem" else None]:  # the stem has fixed tiles
         try:
             if fault := _fault_of(unit, tiles, [each[:MAX_IMAGES] for each in inputs]):
                 trial.dropped[str(tiles)] = fault
@@ -84,6 +84,6 @@ def _fault_of(unit: Unit, tiles: Tiles, inputs: list[torch.Tensor]) -> str | Non
 
 
 def clock(unit: Unit, tiles: Tiles | None, inputs: list[torch.Tensor], recorder: Recorder, fork: bool = False) -> float:
-    """As a graph's replay, since that is how it will run: launched from Python, the host would be timed instead."""
+    """Times a graph replay, as the unit will really run. Eager launches would measure host overhead instead."""
     device, replay = inputs[0].device, recorder.warm_up_and_record(unit.work(tiles, inputs, fork), WARMUP_CALLS)
     return min(seconds_for(replay, REPLAYS, device) for _ in range(ROUNDS)) / REPLAYS

@@ -25,8 +25,8 @@ class DamagedCheckpoint(UserError):
 
 
 def write(checkpoint: Checkpoint, folder: Path, *, is_best: bool) -> None:
-    """Replaces last.pt, which becomes previous.pt. At every moment one of the two is whole."""
-    # Through memory, since torch.save reports a full disk as an error of its own that does not say so.
+    """Replaces last.pt, which becomes previous.pt. At every moment one of the two is intact."""
+    # Serialise in memory first, since torch.save reports a full disk with an error that does not name the cause.
     serialised = io.BytesIO()
     torch.save({"format": FORMAT, **checkpoint}, serialised)
     if is_best:  # first, so that last.pt never records a best that was not saved
@@ -47,7 +47,7 @@ def read(path: Path) -> Checkpoint:
         checkpoint = torch.load(content, map_location="cpu", weights_only=True)
     except DamagedCheckpoint:
         raise
-    except Exception as error:  # each layer of the format fails in a way of its own
+    except Exception as error:  # zipfile, pickle and torch each raise different exceptions
         raise DamagedCheckpoint(f"{path} is cut short, or holds more than tensors and plain values.") from error
     if not isinstance(checkpoint, dict) or not isinstance(checkpoint.get("format"), int):
         raise UserError(f"{path} is not a halfstep checkpoint.")
@@ -59,7 +59,7 @@ def read(path: Path) -> Checkpoint:
 
 
 def read_latest(folder: Path) -> Checkpoint | None:
-    """The newest whole checkpoint of a run, or None if it has saved none."""
+    """The newest intact checkpoint of a run, or None if it has saved none."""
     damaged: dict[Path, DamagedCheckpoint] = {}
     for path in (folder / "last.pt", folder / "previous.pt", folder / "best.pt"):
         if not path.exists():
@@ -69,7 +69,7 @@ def read_latest(folder: Path) -> Checkpoint | None:
         except DamagedCheckpoint as error:
             damaged[path] = error
             continue
-        for bad, fault in damaged.items():  # out of the way, or the next save would rotate it over a whole one
+        for bad, fault in damaged.items():  # set aside, or the next save would rotate it over an intact one
             kept = bad.replace(bad.with_suffix(".pt.damaged"))
             print(f"warning: {fault} It is kept as {kept.name}, and {path.name} is used.", file=sys.stderr)
         return checkpoint
@@ -90,7 +90,7 @@ class Saver:
         self._saved_at = time.monotonic()
 
     def is_due(self, step: int) -> bool:
-        """By this rank's clock. After a failed write too, so that the next `save` reports it at once."""
+        """Uses this rank's clock. Also true after a failed write, so that the next `save` reports it at once."""
         steps, minutes = self._config.every_steps, self._config.every_minutes
         failed = self._write is not None and self._write.done() and self._write.exception() is not None
         by_time = minutes is not None and time.monotonic() - self._saved_at >= 60 * minutes

@@ -15,7 +15,7 @@ from halfstep.engine.runtime.errors import UserError
 from halfstep.engine.runtime.meter import Score
 from halfstep.engine.train_step.step import TrainStep
 
-# These change how or where a run is computed, and not what.
+# Keys that may change on resume: they affect how or where a run is computed, not what it trains.
 MAY_CHANGE = (
     *("ops.", "device", "cuda_graph", "compile", "train.accumulate", "train.max_steps", "precision.max_skips"),
     *("data.root", "data.workers", "data.max_damaged", "log.", "audit.", "profile.", "checkpoint.", "run."),
@@ -26,7 +26,7 @@ _LENGTH = ("train.epochs", "optim.milestones", "optim.warmup_epochs")
 def check_resumable(config: Config, data: Dataset, saved: Checkpoint) -> None:
     """Refuses any change to what is being trained. Gives `config` the schedule that the run began with."""
     before = typed(saved["config"])
-    # Another epoch count stretches only a new run's schedule.
+    # A changed epoch count rescales the schedule only for a new run, not for a resumed one.
     first, stretched = (stretched_schedule(config, epochs) for epochs in (saved["first_epochs"], config.train.epochs))
     for (section, key), value in first.items():
         now, then = getattr(config, section), getattr(before, section)
@@ -74,7 +74,7 @@ class RunState:
     setups: list[dict[str, Any]] = field(default_factory=list)  # how the steps were computed, each `from_step` on
 
     def note_setup(self, train_step: TrainStep) -> None:
-        """A resume may change all of these, and config.yaml shows only the latest."""
+        """Records how steps are computed, since a resume may change that and config.yaml shows only the latest."""
         config, world = train_step.config, train_step.world
         setup = {
             "backends": train_step.ops.backends(),
@@ -107,7 +107,7 @@ def snapshot(state: RunState, train_step: TrainStep, loaders: DataLoaders, curve
 
 
 def restore(saved: Checkpoint, train_step: TrainStep, loaders: DataLoaders) -> RunState:
-    """There is no random state to restore: every draw follows from the seed and the step."""
+    """There is no RNG state to restore: all randomness is derived from the seed and the step."""
     world = train_step.world
     meter = {name: total * world.is_main for name, total in saved["meter"].items()}  # only the ranks' sum is ever read
     train_step.load_state_dict(saved | {"meter": meter})

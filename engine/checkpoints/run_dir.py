@@ -1,4 +1,4 @@
-"""The folder that a job writes to. One job at a time holds it, until its `held` closes."""
+"""The folder that a job writes to. It is locked by one job at a time, until that job's ExitStack `held` closes."""
 
 import errno
 import fcntl
@@ -30,7 +30,7 @@ def claim_for_training(run_dir: str | None, label: str, launch: bytes, held: Exi
 
 
 def claim_for_evaluation(run_dir: str | None, label: str, held: ExitStack) -> Path:
-    """It goes into a subfolder rather than replace files that are not an evaluation's."""
+    """Uses a subfolder if the folder has files that an evaluation would overwrite but did not write."""
     with file_errors("create", run_dir, "Choose another run.dir."):
         folder = _free_for_evaluation(Path(os.path.expanduser(run_dir))) if run_dir else _new_folder(label)
         folder.mkdir(parents=True, exist_ok=True)

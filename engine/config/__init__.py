@@ -21,7 +21,7 @@ class OpsConfig:
     optimizer: str = MISSING
     norm: str = MISSING
     input: str = MISSING
-    conv: str = "reference"  # what a run did whose stored config lacks the key, as for any op added later
+    conv: str = "reference"  # the default for stored configs that predate the key, as for any op added later
 
 
 @dataclass
@@ -60,7 +60,7 @@ class DataConfig:
 
 @dataclass
 class RecipeConfig:
-    """A recipe as it was published. `train` and `optim` follow it, rescaled, wherever they are unset."""
+    """A recipe as published. Unset `train` and `optim` values are derived from it, rescaled."""
 
     name: str = MISSING
     epochs: int = MISSING

@@ -1,4 +1,4 @@
-"""Between Hydra and the trainer: typed configs in, plain error messages out."""
+"""The Hydra integration: builds typed configs, and turns errors into plain messages."""
 
 import difflib
 import os
@@ -50,18 +50,18 @@ def job_config(settings: DictConfig) -> Config:
 
 @contextmanager
 def plain_errors() -> Iterator[None]:
-    """Ends the process with a message and no traceback when the user can put the cause right."""
+    """Exits with a message and no traceback when the error is one that the user can fix."""
     os.environ["HYDRA_FULL_ERROR"] = "1"  # so that Hydra raises, and does not print and exit
     print_any_name()
     try:
         try:
             yield
         finally:
-            sys.stdout.flush()  # here, where a closed pipe can still be told from a fault
+            sys.stdout.flush()  # flush here, where a closed pipe can still be told apart from a real error
     except BrokenPipeError:
         if not _reader_has_left():
             raise
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes once more on its way out
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes stdout again at exit
         sys.exit(128 + signal.SIGPIPE)
     except (UserError, DataError) as error:
         sys.exit(printable_lines(f"error: {error}"))
@@ -73,7 +73,7 @@ def plain_errors() -> Iterator[None]:
 
 
 def _reader_has_left() -> bool:
-    """As `head` does, once it has its lines."""
+    """Whether the process reading stdout has closed the pipe, as `head` does."""
     watch = select.poll()
     watch.register(sys.stdout, select.POLLERR)
     return bool(watch.poll(0))

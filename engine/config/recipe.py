@@ -6,7 +6,7 @@ from halfstep.engine.config import Config
 from halfstep.engine.config.registry import OPTIMIZERS
 
 MIN_IMAGE_SIZE = 24  # up to 16 px the last stage starts from one pixel, where oneDNN's bf16 gradient is uninitialised
-LARGE_BATCH_WARMUP = 5  # epochs of the recipe's length (Goyal et al., 2017)
+LARGE_BATCH_WARMUP = 5  # in epochs, at the recipe's own run length (Goyal et al., 2017)
 
 
 def follow_recipe(config: Config) -> None:
@@ -31,7 +31,7 @@ def scaled_lr(config: Config) -> float:
 
 
 def needs_warmup(config: Config) -> bool:
-    """Whether a larger batch has raised the rate of a recipe that starts at its full rate."""
+    """Whether a larger batch has raised the learning rate of a recipe that has no warm-up."""
     recipe, lr = config.recipe, config.optim.lr or 0
     return recipe.warmup_epochs == 0 and config.train.batch_size > recipe.batch_size and lr > recipe.lr
 

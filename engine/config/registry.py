@@ -13,7 +13,7 @@ from halfstep.engine.config import OptimConfig
 
 @dataclass
 class Op:
-    forms: dict[str, str]  # by the value of its `ops.` key. A value with no form here gets the reference
+    forms: dict[str, str]  # implementations, by `ops.` value. A value with no entry gets the reference
     kernels: tuple[str, ...] = ()  # its modules in ops/kernels. If one cannot be built, the op runs in portable form
     audit: str = ""  # hooks into a scratch step, and records the fused, stock and exact results
     benchmarks: tuple[str, ...] = ()  # its cases in `halfstep bench ops`
@@ -21,8 +21,8 @@ class Op:
 
 @dataclass(kw_only=True)
 class Optimizer(Op):
-    arguments: Callable[[OptimConfig], dict[str, Any]]  # beside the parameters, the rate and the weight decay
-    lr_factor: Callable[[float], float] = float  # for a batch that is so many times the recipe's
+    arguments: Callable[[OptimConfig], dict[str, Any]]  # other than the parameters, lr and weight decay
+    lr_factor: Callable[[float], float] = float  # maps the batch-size ratio to the recipe to a learning rate factor
 
 
 LOSSES = {
@@ -50,7 +50,7 @@ OPTIMIZERS = {
     "adamw": Optimizer(
         {"reference": "torch.optim:AdamW"},
         arguments=lambda optim: {"betas": (optim.momentum, 0.999), "fused": True},
-        lr_factor=math.sqrt,  # its steps are normalised
+        lr_factor=math.sqrt,  # Adam's updates are normalised
     ),
 }
 
@@ -62,7 +62,7 @@ OPS = {
         audit="halfstep.engine.audit.scores:tap_accuracy",
         benchmarks=("accuracy",),
     ),
-    "optimizer": OPTIMIZERS["sgd"],  # and the one that optim.name names
+    "optimizer": OPTIMIZERS["sgd"],  # a run takes the row that optim.name names
     "input": Op(
         {"fused": "halfstep.ops:normalize_images", "reference": "halfstep.ops.reference:normalize_images"},
         kernels=("images",),

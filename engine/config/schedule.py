@@ -1,4 +1,4 @@
-"""What varies over a run, as functions of the step alone, so that there is no state to save or to get out of step."""
+"""The learning rate, EMA and image size schedules: stateless functions of progress, with nothing to save or sync."""
 
 import math
 from dataclasses import dataclass
@@ -30,14 +30,14 @@ class Schedule:
             milestones=tuple(math.ceil(round(epoch * steps_per_epoch, 6)) for epoch in optim.milestones or ()),
             gamma=optim.gamma,
             ema_every=ema.every_steps,
-            # torchvision's adjustment, which keeps the average's memory the same share of any run.
+            # torchvision's adjustment, which keeps the EMA's window the same fraction of a run of any length.
             ema_rate_per_turn=0
             if ema.decay is None
             else min(1, (1 - ema.decay) * train.batch_size * ema.every_steps / train.epochs),
         )
 
     def lr(self, step: int) -> float:
-        """The rate for the update that follows `step` finished ones."""
+        """The learning rate after `step` completed updates."""
         if step < self.warmup_steps:
             factor = self.warmup_from + (1 - self.warmup_from) * step / self.warmup_steps
         elif self.kind == "cosine":
@@ -49,14 +49,14 @@ class Schedule:
         return self.peak_lr * factor
 
     def ema_rate(self, step: int) -> float:
-        """How far that update moves the average towards the weights. Until the warm-up is over, all the way."""
+        """The EMA's interpolation factor for that update. During warm-up it is 1, which copies the weights."""
         if step % self.ema_every:
             return 0.0
         return 1.0 if step < self.warmup_steps + self.ema_every else self.ema_rate_per_turn
 
 
 def image_size(data: DataConfig, epoch: int) -> int:
-    """Rises from `start_size` to `image_size` in whole epochs and multiples of 8, since each size is tuned anew."""
+    """Grows from `start_size` to `image_size` by whole epochs and multiples of 8, since each size needs autotuning."""
     assert data.start_size
     assert data.rise_epochs
     first, last = data.rise_epochs

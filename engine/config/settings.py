@@ -16,8 +16,8 @@ from halfstep.engine.runtime.errors import UserError
 Rule = tuple[Callable[[Any], bool], str]  # a test, and what it asks for
 
 CONFIGS = Path(__file__).parents[2] / "configs"
-# These change where a run writes, what it logs or how fast it loads, and never what it learns. The dataset is
-# recognised by its contents, wherever it lies.
+# These keys affect where a run writes, what it logs or how fast it loads, but never what it learns. The dataset is
+# identified by its contents, not by its path.
 _HARMLESS = ("run.", "log.", "audit.", "profile.", "checkpoint.", "data.workers", "data.root")
 
 
@@ -39,7 +39,7 @@ _EPOCH_LIST: Rule = (lambda values: all(0 < value < math.inf for value in values
 _EPOCH_RANGE: Rule = (lambda ends: len(ends) == 2 and 0 <= ends[0] <= ends[1] < math.inf), "two epochs, such as [23,27]"
 _BELOW_ONE: Rule = (lambda value: 0 <= value < 1), "0 or more, and less than 1"
 
-# Keys that share a rule stand together.
+# Keys that share a rule are joined by spaces.
 _RULES_OF_KEYS: dict[str, Rule] = {
     **{f"{group}.name": _one_of(*options_of(group)) for group in ("model", "precision", "data")},
     **{f"ops.{op}": _one_of(*options_of("ops")) for op in OPS},
@@ -86,7 +86,7 @@ def affects_result(key: str) -> bool:
 
 
 def settings_of(config: Config | dict[str, Any]) -> dict[str, Any]:
-    """What decides a run's result, but for its seed."""
+    """The settings that determine a run's result, except the seed."""
     return {key: value for key, value in flatten(config).items() if affects_result(key)}
 
 

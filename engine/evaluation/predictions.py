@@ -1,4 +1,4 @@
-"""One pass over a validation set, which keeps what the model said of each image."""
+"""One pass over a validation set that keeps the predictions for each image."""
 
 from contextlib import closing
 from dataclasses import dataclass
@@ -59,7 +59,7 @@ def predict_all(
     workers: int,
     cuda_graph: bool | None = None,
 ) -> Predictions:
-    """All ranks call this together, and each gets the whole."""
+    """All ranks call this together, and each gets the predictions for the whole set."""
     inference, outputs = Inference(model, ops, batch_size, cuda_graph), []
 
     def keep(logits: Tensor, labels: Tensor) -> None:

@@ -81,6 +81,6 @@ def _open_weights(config: Config, given: Collection[str]) -> Weights:
 
 
 def _noise(num_classes: int, size: int, device: torch.device) -> Batch:
-    """For the audit, since a validation set may be too small for it, or of one class."""
+    """A random batch for the audit, since a validation set may be too small for it, or have only one class."""
     noise = SyntheticImages(_AUDIT_IMAGES, num_classes, size)
     return Transfer(device)(noise.load(Request(list(range(_AUDIT_IMAGES)), [])).batch)

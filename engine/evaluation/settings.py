@@ -1,4 +1,4 @@
-"""An evaluation's settings: the command line wins, then what the weights bring, then the defaults."""
+"""An evaluation's settings: the command line wins, then the weights' metadata, then the defaults."""
 
 import dataclasses
 from collections.abc import Collection, Iterable
@@ -8,7 +8,7 @@ from halfstep.engine.config.settings import typed
 from halfstep.engine.runtime.errors import UserError
 from halfstep.engine.weights import Preprocessing, Weights
 
-DEFAULT_BATCH = 64  # a rank's, for weights that bring none. The recipes' batches are meant for whole nodes.
+DEFAULT_BATCH = 64  # per rank, for weights that record no batch size. The recipes' batches are meant for whole nodes.
 
 
 def given_keys(overrides: Iterable[str]) -> set[str]:
@@ -51,7 +51,7 @@ def _follow_preprocessing(
     assert data.eval_size
     assert data.eval_resize
     if theirs and "data.eval_size" not in given:
-        # Repeating the size that a run trained at must not lose the other size that it was evaluated at.
+        # Passing the run's own training size must not override its evaluation size, which may differ.
         is_resized = "data.image_size" in given and not (trained and trained.data.image_size == data.image_size)
         data.eval_size = data.image_size if is_resized else theirs.size
     if theirs and "data.eval_resize" not in given:

@@ -30,7 +30,7 @@ class Table:
         write_text(path, text.getvalue())
 
     def lines(self, limit: int) -> list[str]:
-        """The first rows, in columns, for people. An ImageNet synset gets its English name."""
+        """The first rows as aligned text columns. An ImageNet synset gets its English name."""
         rows = [self.header, *([_shown(cell) for cell in row] for row in self.rows[:limit])]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]

@@ -68,7 +68,7 @@ def _open(root: Path, holdout: float | None, classes: list[str] | None) -> Index
 
 
 def _holdout_of_run(weights: Weights, root: Path) -> float | None:
-    """Other data, such as a test set, is evaluated on its own validation split. A moved copy is not other data."""
+    """The run's holdout, if `root` is its dataset or a moved copy. Other data uses its own validation split."""
     if not weights.run or not (holdout := (trained := weights.run["config"]["data"]).get("holdout")):
         return None
     if trained["root"] and Path(os.path.expanduser(trained["root"])).resolve() == root.resolve():

@@ -25,7 +25,7 @@ MAX_WORKERS = 32
 
 @dataclass
 class Damage:
-    """One split's damaged files, each with its name and fault."""
+    """One split's damaged files, each with its name and error."""
 
     known: dict[int, str] = field(default_factory=dict)  # the same on every rank
     _found_here: dict[int, str] = field(default_factory=dict)
@@ -40,7 +40,7 @@ class Damage:
         return met
 
     def record(self, met: dict[int, str]) -> list[str]:
-        """Returns the faults that were not known before."""
+        """Records the damaged files, and returns the error messages of those not seen before."""
         new = [fault for sample, fault in sorted(met.items()) if sample not in self.known]
         self.known |= met
         return new
@@ -54,7 +54,7 @@ class Damage:
 
 
 class Transfer:
-    """On a GPU, copies from pinned memory on a side stream. The host is a step ahead, so the copy hides behind it."""
+    """On a GPU, copies from pinned memory on a side stream. The host is a step ahead, so the copy overlaps compute."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
@@ -89,7 +89,7 @@ class _Loader:
 
 
 class ValidationLoader(_Loader):
-    """This rank's share of a validation set. The workers stay between passes, and have the next batches ready."""
+    """This rank's share of a validation set. The workers persist between passes, and prefetch the next batches."""
 
     def __init__(self, source: BatchSource, batch_size: int, workers: int, world: DistributedContext) -> None:
         self.requests = eval_requests(len(source), batch_size, world.rank, world.size)
@@ -134,7 +134,7 @@ class DataLoaders:
         self.train_damage, self.val_damage = self._train.damage, self._val.damage
 
     def train(self, steps: range) -> Generator[list[Batch]]:
-        """For each step, the batches to accumulate over. One stream serves all epochs, so none starts with a wait."""
+        """Yields each step's micro-batches. One iterator spans all epochs, so that no epoch starts with a stall."""
         with closing(self._train.load(self.sampler.requests(steps))) as loaded:
             batches = self._train.on_device(loaded)
             for _ in steps:
@@ -165,13 +165,13 @@ def worker_count(config: DataConfig, world: DistributedContext) -> int:
         return 0
     if config.workers is not None:
         return config.workers
-    # Behind a GPU the cores are the loader's, less one for the step. On a CPU the model needs nearly all of them.
+    # With a GPU, the loader gets all cores but one, which runs the step. On a CPU the model needs nearly all of them.
     return min(max(1, world.cores - 1), MAX_WORKERS) if world.device.type == "cuda" else world.cores // 8
 
 
 def _check_shares(train: TrainConfig, ranks: int) -> None:
     shares = ranks * train.accumulate
-    # BatchNorm has no statistics for one image once it is down to one pixel.
+    # BatchNorm cannot compute statistics for a single image once the feature map is 1×1.
     if train.batch_size % shares or train.batch_size < 2 * shares:
         nearest = max(2, round(train.batch_size / shares)) * shares
         raise UserError(

@@ -26,7 +26,7 @@ def profiled(
         profiler.export_chrome_trace(str(folder / f"trace-rank{world.rank}.json"))
 
     first, last = config.steps  # counted from 1, as in the log
-    with warnings.catch_warnings(action="ignore"):  # that there is no warm-up, which a resumed run may have no room for
+    with warnings.catch_warnings(action="ignore"):  # torch warns of no warm-up; a resumed run may have no room for it
         plan = torch.profiler.schedule(skip_first=first, wait=0, warmup=0, active=last - first + 1, repeat=1)
     with torch.profiler.profile(schedule=plan, on_trace_ready=save, record_shapes=True, acc_events=True) as profiler:
         for step, item in steps:

@@ -15,7 +15,7 @@ _HPARAM_METRICS = ("val/top1", "val/top5", "perf/ips")
 
 class Records:
     def __init__(self, folder: Path, settings: dict[str, Any], lengths: dict[str, int]) -> None:
-        """`settings` are by dotted key. On a resume, the files are cut back to their `lengths` at the checkpoint."""
+        """`settings` has dotted keys. On a resume, the files are truncated to their `lengths` at the checkpoint."""
         self._folder, self._batch_size = folder, settings["train.batch_size"]
         for path in self._files():
             if path.name not in lengths:

@@ -111,7 +111,7 @@ class MainReporter(Reporter):
         )
 
     def audited(self, step: int, report: Report, *, is_first: bool = False) -> None:
-        if step == 0 or not is_first:  # the step that a run resumes at may have its point already
+        if step == 0 or not is_first:  # the step that a run resumes at may be logged already
             self._records.add_scalars(step, step / self._steps_per_epoch, report.scalars())
         if report.unproven:
             self.say(f"audit  inconclusive at step {step}: only zeros or overflows for {', '.join(report.unproven)}")

@@ -1,4 +1,4 @@
-"""What both kinds of job say of themselves, in their opening lines and in result.json."""
+"""The summary that training and evaluation give in their opening lines and in result.json."""
 
 import math
 from typing import Any
@@ -9,7 +9,7 @@ from halfstep.engine.config import TrainConfig
 from halfstep.engine.runtime.precision import is_emulated
 from halfstep.engine.train_step.opset import OpSet
 
-# For each multiprocessor: about one image. With far fewer, the late stages have too few tiles to go round.
+# Input pixels needed per multiprocessor: about one image. With far fewer, the late stages leave some of them idle.
 FILLING_PIXELS = 0.9 * 224 * 224
 
 
@@ -38,9 +38,9 @@ def what_ran(ops: OpSet, ranks: int, passed_audit: bool) -> dict[str, Any]:
 
 
 def batch_advice(train: TrainConfig, size: int, images: int, train_images: int, units: int) -> str | None:
-    """For a GPU of so many multiprocessors that gets `images` at a time. A rule of thumb, and no measurement."""
+    """Warns if `images` at a time are too few for a GPU of `units` multiprocessors. A heuristic, not a measurement."""
     times = 2 ** math.ceil(math.log2(FILLING_PIXELS * units / (images * size**2)))
-    if times <= 2 or train.batch_size * times > train_images // 100:  # a small dataset needs its steps more
+    if times <= 2 or train.batch_size * times > train_images // 100:  # a small dataset needs the update steps more
         return None
     if train.accumulate > 1:
         fix = "lower train.accumulate"

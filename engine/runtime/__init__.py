@@ -1,1 +1,1 @@
-"""What any job stands on: ranks, device, precision, signals, errors and files."""
+"""Infrastructure for every job: ranks, device, precision, signals, errors and files."""

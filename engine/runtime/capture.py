@@ -1,4 +1,4 @@
-"""Records work as a CUDA graph. This is all of the graphed step that only a GPU can reach."""
+"""Captures work as a CUDA graph. This is the only part of the graphed step that needs a GPU."""
 
 import gc
 import warnings
@@ -12,7 +12,7 @@ Work = Callable[[], object]
 
 
 class Recorder:
-    """For devices with no graphs, where to replay is to run again. It lets a CPU take the graphed step's route."""
+    """For devices without graphs: a replay just calls the work again. It lets a CPU run the graphed step's code."""
 
     @contextmanager
     def session(self) -> Iterator[None]:
@@ -21,14 +21,14 @@ class Recorder:
 
     @contextmanager
     def rehearsal(self) -> Iterator[None]:
-        """Inside, what would spoil a capture raises."""
+        """A dry run, in which operations that would break a capture raise."""
         yield
 
     def record(self, work: Work) -> Work:
         return work
 
     def warm_up_and_record(self, work: Work, warmups: int) -> Work:
-        """The last of the warm-up calls is the rehearsal."""
+        """The last warm-up call runs under `rehearsal`."""
         with self.session():
             for left in reversed(range(warmups)):
                 with nullcontext() if left else self.rehearsal():
@@ -56,9 +56,9 @@ class CudaRecorder(Recorder):
 
     @contextmanager
     def rehearsal(self) -> Iterator[None]:
-        # A capture that fails half way can leave the allocator in a bad state, so find the usual cause beforehand.
+        # A capture that fails half way can corrupt the allocator, so first check for the usual cause, a host sync.
         previous = torch.cuda.get_sync_debug_mode()
-        with warnings.catch_warnings(action="ignore"):  # that the mode is a prototype
+        with warnings.catch_warnings(action="ignore"):  # torch warns that the mode is a prototype
             torch.cuda.set_sync_debug_mode("error")
         try:
             yield
@@ -69,7 +69,7 @@ class CudaRecorder(Recorder):
         graph = torch.cuda.CUDAGraph()
         # The loader's pinning thread and NCCL's watchdog make calls of their own, which a global capture forbids.
         capturing = torch.cuda.graph(graph, self._pool, stream=self._stream, capture_error_mode="thread_local")
-        with garbage_collector_paused(), capturing:  # freeing an earlier graph would spoil this capture
+        with garbage_collector_paused(), capturing:  # freeing an earlier graph would invalidate this capture
             work()
         return graph.replay
 
@@ -90,5 +90,5 @@ def recorder_for(device: torch.device) -> Recorder:
 
 
 def first_cause(error: BaseException) -> str:
-    cause = error.__context__ or error  # ending a spoilt capture raises too, and says only that
+    cause = error.__context__ or error  # ending a failed capture raises too, and hides the original error
     return f"{type(cause).__name__}: {str(cause).strip().partition(chr(10))[0]}"

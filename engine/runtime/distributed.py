@@ -29,7 +29,7 @@ class DistributedContext:
     rank: int = 0
     size: int = 1
     local_size: int = 1  # the ranks on this node
-    hosts: Any = None  # a gloo group, over which the ranks' hosts can talk without waiting for their devices
+    hosts: Any = None  # a gloo group, for CPU-side communication that does not wait for the GPUs
 
     @property
     def is_main(self) -> bool:
@@ -68,7 +68,7 @@ class DistributedContext:
 
     @contextmanager
     def left_cleanly(self) -> Iterator[None]:
-        """After a failure the group is not torn down, since NCCL would wait for ranks that may never come."""
+        """Skips destroying the process group after a failure, since NCCL would wait for ranks that may be dead."""
         try:
             yield
         except (Exception, KeyboardInterrupt):
@@ -124,8 +124,8 @@ def connect(device: torch.device) -> Any:
 def fresh_store() -> tuple[dist.Store, int, int]:
     """A prefix of torchrun's store that no earlier attempt has used, this rank, and the number of ranks.
 
-    The store outlives a restart, so ranks would otherwise use the addresses that the dead ones left there. Nodes count
-    restarts separately, so they cannot go by that: rank 0 draws a name, and tells it to each rank that asks.
+    The store outlives a restart, so ranks would otherwise read the dead ranks' stale addresses. Restart counts differ
+    between nodes and cannot serve as the prefix, so rank 0 picks a random one and sends it to each rank that asks.
     """
     store, rank, size = next(dist.rendezvous("env://"))
     name = uuid.uuid4().hex
@@ -155,7 +155,7 @@ def _pick_device(setting: str, local_rank: int, to_use_cpu: str) -> torch.device
         raise UserError(f"torch {torch.__version__} cannot use a GPU here. {fix}, or {to_use_cpu}.")
     if local_rank >= (count := torch.cuda.device_count()):
         raise UserError(f"this node has more ranks than its {count} GPUs. Set --nproc-per-node={count}.")
-    if torch.version.hip:  # or MIOpen transposes around every channels-last convolution. It is read at the first one
+    if torch.version.hip:  # or MIOpen transposes around every channels-last convolution. Set it before the first
         os.environ.setdefault("PYTORCH_MIOPEN_SUGGEST_NHWC", "1")
     torch.cuda.set_device(local_rank)
     return torch.device("cuda", local_rank)

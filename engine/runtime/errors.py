@@ -3,7 +3,7 @@ from contextlib import contextmanager
 
 
 class UserError(Exception):
-    """Something that the user can put right. The message names the cause and the fix, and is shown on its own."""
+    """An error that the user can fix. The message names the cause and the fix, and is shown without a traceback."""
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""Writes that leave either the old file or the new one, never a part."""
+"""Atomic writes, which leave either the old file or the new one, never a partial file."""
 
 import json
 import math

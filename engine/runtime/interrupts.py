@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from halfstep.data.loader import STOP_SIGNALS
 
-TIME_LIMIT = 1000  # among the signals' numbers, as a reason to stop
+TIME_LIMIT = 1000  # a stop reason that cannot collide with a signal number
 ORPHAN_GRACE_SECONDS = 30
 
 
@@ -42,7 +42,7 @@ class Interrupts:
         self.received = number
 
     def _watch_launcher(self, finished: threading.Event) -> None:
-        """torchrun puts each rank in a session of its own, so if it is killed they would train on unseen."""
+        """Stops this rank if torchrun dies. Each rank has its own session, so it would otherwise keep training."""
         while os.getppid() == _LAUNCHER:
             if finished.wait(0.2):
                 return

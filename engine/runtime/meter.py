@@ -1,4 +1,4 @@
-"""Running loss and accuracy, kept on the device until someone asks."""
+"""Running loss and accuracy, accumulated on the device until they are collected."""
 
 import math
 from dataclasses import dataclass
@@ -25,7 +25,7 @@ class Score:
         return 100 * self.correct5 / self.images
 
     def fields(self) -> dict[str, float]:
-        """As result.json has them."""
+        """The score under the keys that result.json uses."""
         counts = {"correct1": self.correct1, "correct5": self.correct5, "val_images": self.images}
         return {"top1": self.top1, "top5": self.top5, "loss": self.loss, **counts}
 

@@ -62,7 +62,7 @@ class Stopwatch:
         return self._warm[0] > 0
 
     def images_per_second(self) -> float:
-        """Over the whole run after its warm-up, or over the warm-up if there is nothing else."""
+        """Over the whole run after its warm-up, or over the warm-up if the run got no further."""
         steps, seconds = self._warm if self.is_warm else self._cold
         return steps * self.batch_size / seconds
 
@@ -103,7 +103,7 @@ def peak_memory(device: torch.device) -> float:
 
 
 def keep_freed_memory() -> None:
-    """By default glibc hands each large tensor back to the kernel, so every step faults its activations in again."""
+    """Stops glibc from returning large freed tensors to the OS, which makes every step page-fault its activations."""
     if platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_MAX, 0)

@@ -1,4 +1,4 @@
-"""Class and file names come from other people's data. These keep them text wherever they are shown."""
+"""Class and file names are untrusted. These functions escape them for terminals, spreadsheets and Markdown."""
 
 import io
 import sys
@@ -10,7 +10,7 @@ _REORDERING = ("LRE", "RLE", "LRO", "RLO", "PDF", "LRI", "RLI", "FSI", "PDI")
 
 
 def printable(name: str) -> str:
-    """On one line and valid UTF-8: control codes and undecodable bytes are spelled out, as in \\x1b."""
+    """`name` on one line and as valid UTF-8: control codes and undecodable bytes are escaped, as in \\x1b."""
     return name if name.isprintable() else "".join(map(_spelled, name))
 
 
@@ -19,7 +19,7 @@ def printable_lines(text: str) -> str:
 
 
 def print_any_name() -> None:
-    """Where the output's encoding lacks a letter, it is spelled out and does not end the program."""
+    """Makes stdout escape characters that its encoding lacks, instead of raising."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
 

@@ -31,7 +31,7 @@ class Shape:
     size: int  # of the input, in pixels
     stride: int = 1  # for conv1, the shortcut's
     groups: int = 1
-    gated: bool = False  # whether conv1's backward applies the ReLU of the block before
+    gated: bool = False  # whether conv1's backward also runs the backward of the previous block's ReLU
 
     def __str__(self) -> str:
         extras = f", stride {self.stride}" * (self.stride > 1) + f", {self.groups} groups" * (self.groups > 1)
@@ -47,7 +47,7 @@ class Unit:
     norm: BatchNormAct
 
     def copy(self, norm: Callable[..., BatchNormAct] = FusedBatchNormAct) -> "Unit":
-        """With layers of its own, and a norm of this kind."""
+        """A copy with its own layers, whose norm is built by `norm`."""
         conv = copy.deepcopy(self.conv)
         twin = norm(self.shape.outputs, relu=self.norm.relu).to(conv.weight.device)
         twin.load_state_dict(self.norm.state_dict())
@@ -66,14 +66,14 @@ class Unit:
         return noise if shape.kind == "stem" else [each.relu_() for each in noise]
 
     def gates_of(self, x: Tensor) -> Tensor | None:
-        """As a folded block would have left them beside its output `x`."""
+        """The bit-packed ReLU mask that a folded block would return with its output `x`."""
         if not self.shape.gated:
             return None
         closed = (x <= 0).permute(0, 2, 3, 1).reshape(-1, x.shape[1] // 8, 8).to(torch.uint8)
         return (closed << torch.arange(8, dtype=torch.uint8, device=x.device)).sum(2, dtype=torch.uint8)
 
     def fused(self, tiles: Tiles, inputs: Sequence[Tensor], gates: Tensor | None, fork: bool) -> Sequence[Tensor]:
-        """The outputs. A shortcut is given only the pixels that it reads. conv3 hands off, unless it is to `fork`."""
+        """The fused outputs. A shortcut gets only the pixels it reads. Without `fork`, conv3 defers ReLU's backward."""
         x, kind = inputs[0], self.shape.kind
         if kind == "stem":
             return as_fork(stem(self.norm, FusedMaxPool(), x, fused=True))[: 1 + fork]
@@ -86,7 +86,7 @@ class Unit:
         return output.fork() if fork and kind == "conv3" else [output.values]
 
     def by_layers(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
-        """The same work as `ops.conv=reference` does it, where it is conv3's norm that adds the fork's gradients."""
+        """The same work unfused, as with `ops.conv=reference`, where conv3's norm sums the two branches' gradients."""
         if self.shape.kind == "stem":
             pool = FusedMaxPool() if isinstance(self.norm, FusedBatchNormAct) else MaxPool()
             return pool(self.norm(inputs[0]), fork=True)
@@ -94,7 +94,7 @@ class Unit:
         return outputs if self.shape.kind == "conv3" else outputs[:1]
 
     def work(self, tiles: Tiles | None, inputs: Sequence[Tensor], fork: bool = False) -> Callable[[], Any]:
-        """A pass forward and, in training, backward: fused with these tiles, or by layers with none."""
+        """A forward pass, plus backward in training: fused with these tiles, or unfused if `tiles` is None."""
         gates = self.gates_of(inputs[0]) if tiles else None
         if tiles and self.shape.kind == "shortcut":
             inputs = [every_nth_pixel(inputs[0], self.shape.stride)]
@@ -121,7 +121,7 @@ def forward_and_backward(
 
 
 def units_of(model: ResNet, image_size: int) -> dict[str, Unit]:
-    """Those that the kernels suit, in the network's order, under the names that `ResNet.use_kernels` takes."""
+    """The units that the kernels support, in network order, under the names that `ResNet.use_kernels` takes."""
     size, width = _shrunk(image_size, 2), model.bn1.num_features
     units = {"bn1": Unit(Shape("stem", width, width, size), model.conv1, model.bn1)}
     size, gated = _shrunk(size, 2), False
@@ -165,5 +165,5 @@ def conv_mode(ops: OpsConfig, precision: str, device: torch.device) -> str:
 
 
 def has_clock(device: torch.device) -> bool:
-    """Whether timing the kernels on this device says how fast they are."""
+    """Whether the kernels can be meaningfully timed on this device."""
     return device.type == "cuda" and backend_of("conv", device) == "triton"

@@ -1,4 +1,4 @@
-"""What lets the gradients be all-reduced between graphs, and beside the rest of backward."""
+"""Flat gradient buffers and a split backward, so that all-reduces run between graphs and overlap with backward."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -31,12 +31,12 @@ class FlatGradients:
         self._sent = torch.zeros_like(self._flat, dtype=torch.float16) if compress else self._flat
 
     def pack(self) -> None:
-        """Gathers this rank's share of the mean gradient."""
+        """Copies this rank's gradients into the buffer, divided by the number of ranks."""
         torch._foreach_copy_(self._views, [parameter.grad for parameter in self._parameters])  # type: ignore[misc]
         torch.div(self._flat, self._world.size, out=self._sent)
 
     def all_reduce(self, async_op: bool = False) -> Any:
-        """With `async_op` it runs beside what is queued next, until the result's `wait()` holds the stream for it."""
+        """With `async_op` it overlaps with later work, until the result's `wait()` makes the stream wait for it."""
         return dist.all_reduce(self._sent, async_op=async_op) if self._world.size > 1 else None
 
     def unpack(self) -> None:
@@ -47,11 +47,11 @@ class FlatGradients:
 
 
 class SplitBackward:
-    """Backward in two halves, so that the late layers are all-reduced while the early layers work."""
+    """Backward in two halves, so that the late layers' all-reduce overlaps with the early layers' backward."""
 
     def __init__(self, model: ResNet) -> None:
         self._model = model
-        self._cuts: list[tuple[Tensor, Tensor]] = []  # each tensor at the midpoint, and the leaf that stands in for it
+        self._cuts: list[tuple[Tensor, Tensor]] = []  # each midpoint tensor, and the detached leaf that replaces it
 
     def halves(self) -> tuple[list[nn.Parameter], list[nn.Parameter]]:
         """The weights whose gradients come first, and the rest."""
@@ -61,7 +61,7 @@ class SplitBackward:
 
     @contextmanager
     def stopping_at_the_midpoint(self) -> Iterator[None]:
-        """The backward of a forward pass that is made inside stops there, until `finish`."""
+        """For a forward pass run in this context, backward stops at the midpoint. `finish` runs the rest."""
         self._cuts, self._model.midpoint = [], self._cut
         try:
             yield

@@ -19,10 +19,10 @@ from halfstep.engine.train_step.gradients import FlatGradients, SplitBackward
 from halfstep.engine.train_step.step import TrainStep
 from halfstep.models import ResNet
 
-# cuDNN's atomics let two eager steps differ by a percent or so. A frozen input shows as tens of percent.
+# cuDNN's atomics let two eager steps differ by about 1%. An input baked into the graph gives tens of percent.
 REPLAY_TOLERANCE = 0.1
-# That holds only with the residual branches damped: a deep, fresh network amplifies a last bit past any tolerance.
-# At zero they would get no gradient, which hides a fault in them.
+# That holds only with the residual branches scaled down: a deep, untrained network amplifies a rounding difference past
+# any tolerance. At zero the branches would get no gradient, which would hide a bug in them.
 DAMPED_GAMMA = 0.1
 
 
@@ -39,7 +39,7 @@ class GraphedStep:
         self.train_step = train_step
         world, compress = train_step.world, train_step.config.train.compress_gradients
         self._recorder = capture.recorder_for(world.device)
-        # The compiler's graph cannot be cut, and a frozen backbone has no second half.
+        # A compiled graph cannot be split, and a frozen backbone has no second half of backward.
         splits = world.size > 1 and not train_step.config.compile and not train_step.config.model.freeze_backbone
         self._split = SplitBackward(train_step.model) if splits else None
         parts = self._split.halves() if self._split else [list(train_step.model.parameters())]
@@ -71,7 +71,7 @@ class GraphedStep:
         other_batches = [Batch(255 - batch.pixels, batch.labels.roll(1)) for batch in batches]
         trials = [_Trial(batches, 0.03, 1, 0.2, 2.0), _Trial(other_batches, 0.1, 2, 0.7, 8.0)]
         with self._recorder.session():
-            expected = [self._try(phases, start, trial) for trial in trials]  # which is the warm-up too
+            expected = [self._try(phases, start, trial) for trial in trials]  # this is also the warm-up
             with self._recorder.rehearsal():
                 for phase in phases:
                     phase()

@@ -12,12 +12,12 @@ from halfstep.engine.runtime.meter import Meter
 from halfstep.engine.runtime.precision import autocast
 from halfstep.engine.train_step.opset import OpSet
 
-# A replay runs the eager pass's own kernels, and a forward pass has no atomics to speak of.
+# A replay runs the same kernels as an eager pass, and a forward pass uses almost no atomics.
 REPLAY_TOLERANCE = 0.01
 
 
 class Inference:
-    """From pixels to logits. The graph reads the weights where they are, so it follows training and the EMA's swap."""
+    """From pixels to logits. The graph reads the weights in place, so it sees training updates and the EMA swap."""
 
     def __init__(self, model: nn.Module, ops: OpSet, batch_size: int, cuda_graph: bool | None) -> None:
         self._model, self._ops, self._batch_size = model, ops, batch_size

@@ -1,4 +1,4 @@
-"""Mixup and cutmix. The host draws how each batch is mixed, and the device does the mixing."""
+"""Mixup and cutmix. The host samples each batch's mixing parameters, and the device does the mixing."""
 
 import math
 
@@ -19,14 +19,14 @@ class Mixer:
         self.table = torch.zeros(accumulate, 6, device=world.device)
 
     def draw(self, step: int, size: int) -> None:
-        """The draws depend on a batch's place in the run alone, not on which rank it falls to."""
+        """The random parameters depend only on a batch's position in the run, not on which rank gets it."""
         augment, seed = self._augment, self._seed
         rngs = (np.random.default_rng([seed, step, self._first_batch + row, 1]) for row in range(len(self.table)))
         upload(self.table, [draw_mix(augment.mixup, augment.cutmix, size, rng) for rng in rngs])
 
 
 def draw_mix(mixup: float, cutmix: float, size: int, rng: np.random.Generator) -> list[float]:
-    """One row of the table, distributed as by torchvision's MixUp or CutMix: either, evenly, if both are on."""
+    """One table row, distributed as in torchvision's MixUp or CutMix. If both are on, each is picked half the time."""
     if not cutmix or (mixup and rng.random() < 0.5):
         share = rng.beta(mixup, mixup)
         return [share, share, 0, 0, 0, 0]
@@ -37,6 +37,6 @@ def draw_mix(mixup: float, cutmix: float, size: int, rng: np.random.Generator) -
 
 
 def soft_labels(labels: Tensor, share: Tensor, num_classes: int) -> Tensor:
-    """`share` of each image's own class, and the rest of the class of the image before it."""
+    """Weights each image's own class by `share`, and the previous image's class by the rest."""
     own = (labels[:, None] == torch.arange(num_classes, device=labels.device)).float()
     return own * share + own.roll(1, 0) * (1 - share)

@@ -17,7 +17,7 @@ class MovingAverage:
         self.moments = statistics.add_companion()
         self._rate = torch.zeros((), device=self.moments.device)  # how far this step moves the average
         self._rate_on_host = 0.0
-        self._fused = keep_averages = getattr(optimizer, "keep_averages", None)  # as any fused optimizer can
+        self._fused = keep_averages = getattr(optimizer, "keep_averages", None)  # any fused optimizer has this
         if keep_averages:
             keep_averages(self.weights, self._rate)
 
@@ -28,8 +28,8 @@ class MovingAverage:
 
     @torch.no_grad()
     def update(self, skipped: Tensor | bool) -> None:
-        """After the optimizer's step. The fused one has averaged the weights already, in its own pass."""
-        if not self._fused and self._rate_on_host == 0:  # a graph must run this at every step, and the rest need not
+        """Call after the optimizer step. A fused optimizer has already averaged the weights in its own pass."""
+        if not self._fused and self._rate_on_host == 0:  # only the fused path, which may be graphed, must always run
             return
         rate = self._rate * (~skipped if isinstance(skipped, Tensor) else not skipped)
         if self._fused:

@@ -1,4 +1,4 @@
-"""What the `ops=` group chooses. The step and the loop are the same on every path."""
+"""The op implementations that `ops=` selects. The step and the loop are the same for every choice."""
 
 from functools import partial
 from pkgutil import resolve_name
@@ -54,7 +54,7 @@ class OpSet:
                 raise UserError(str(error)) from error
 
     def backends(self) -> dict[str, str]:
-        """For each op, what really runs."""
+        """For each op, the backend that actually runs."""
         ran = {op: backend_of(op, self.device) if choice == "fused" else choice for op, choice in self.choices.items()}
         if self.choices["conv"] == "fused" and self.dtype == torch.float32:
             ran["conv"] = "portable"  # the kernels take 16-bit operands
@@ -93,10 +93,10 @@ class OpSet:
     def score_mixed(
         self, logits: Tensor, labels: Tensor, share: Tensor, label_smoothing: float
     ) -> tuple[Tensor, Tensor]:
-        """For images mixed with their predecessors, each keeping `share`. Hits are counted against the larger part."""
+        """For images mixed with the previous one, keeping `share`. Hits are counted against the dominant label."""
         loss_of = partial(self._forms["loss"], logits, label_smoothing=label_smoothing)
         others = labels.roll(1)
-        if self.choices["loss"] == "apex":  # which takes no soft labels
+        if self.choices["loss"] == "apex":  # apex's loss takes no soft labels
             loss = share * loss_of(labels) + (1 - share) * loss_of(others)
         else:
             loss = loss_of(soft_labels(labels, share, logits.shape[1]))

@@ -1,4 +1,4 @@
-"""BatchNorm's running statistics, handled as a whole."""
+"""BatchNorm's running statistics, for all layers at once."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -23,7 +23,7 @@ class RunningStatistics:
         _scatter(flat, self._moments)
 
     def add_companion(self) -> Tensor:
-        """A flat copy that is averaged over the ranks, and saved for each, along with the statistics."""
+        """A flat copy of the statistics, for the EMA. Like them, it is averaged over ranks and saved per rank."""
         self._per_rank.append(self.flat())
         return self._per_rank[-1]
 
@@ -32,7 +32,7 @@ class RunningStatistics:
             torch.cat(buffers, out=kept)
 
     def roll_back(self, where: Tensor | bool = True) -> None:
-        """To what they were at `keep`. Without this, one inf activation would leave validation NaN for good."""
+        """Restores the values saved by `keep`. Otherwise one inf activation would make validation NaN permanently."""
         if where is not False:
             for buffers, kept in zip((self._moments, self._counts), self._kept, strict=True):
                 _scatter(kept if where is True else torch.where(where, kept, torch.cat(buffers)), buffers)
@@ -46,9 +46,9 @@ class RunningStatistics:
 
     @contextmanager
     def averaged(self, world: DistributedContext) -> Iterator[Tensor]:
-        """Inside, all ranks have the mean of their statistics, and so evaluate the very model that is saved.
+        """In this context all ranks hold the mean of their statistics, so they evaluate exactly the saved model.
 
-        Each gets its own back afterwards, so that when a run happens to save has no effect on its result.
+        Each rank's own are restored afterwards, so that the timing of saves does not affect the result.
         """
         rows = self.of_each_rank(world)
         self.load(rows.double().mean(0).float())

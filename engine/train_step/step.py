@@ -1,4 +1,4 @@
-"""One training step and one evaluation pass. On the fused path neither reads from the device along the way."""
+"""One training step and one evaluation pass. On the fused path neither synchronises with the device."""
 
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -23,7 +23,7 @@ from halfstep.models import build_model
 
 
 class Objective(nn.Module):
-    """From a batch to its loss and hits. One module, so that DDP and torch.compile each take in all of it."""
+    """From a batch to its loss and hits. It is one module so that DDP and torch.compile each wrap all of it."""
 
     def __init__(self, model: nn.Module, ops: OpSet, label_smoothing: float) -> None:
         super().__init__()
@@ -38,7 +38,7 @@ class Objective(nn.Module):
 
 
 class TrainStep:
-    """A model with all that it takes to train it on this rank. Stepper joins the ranks."""
+    """A model and everything needed to train it on this rank. Stepper coordinates the ranks."""
 
     def __init__(
         self, config: Config, num_classes: int, world: DistributedContext, convs: ConvPlan | None = None
@@ -79,7 +79,7 @@ class TrainStep:
         self.update()
 
     def prepare(self, batches: Sequence[Batch], lr: float, number: int, ema_rate: float) -> None:
-        """Writes to the device all that varies from step to step. The rest of a step can then be replayed."""
+        """Writes all per-step values to the device, so that the rest of the step can be replayed from a graph."""
         self.updater.set_lr(lr)
         if self.mixer:
             self.mixer.draw(number, size=batches[0].pixels.shape[1])
@@ -90,7 +90,7 @@ class TrainStep:
         self, batches: Sequence[Batch], around_last: Callable[[], AbstractContextManager[Any]] = nullcontext
     ) -> None:
         self.statistics.keep()
-        hold_all_reduce = getattr(self.objective, "no_sync", nullcontext)  # DDP all-reduces once an update
+        hold_all_reduce = getattr(self.objective, "no_sync", nullcontext)  # DDP all-reduces once per update
         for position, batch in enumerate(batches, 1):
             with hold_all_reduce() if position < len(batches) else around_last():
                 with autocast(self.world.device, self.dtype):
@@ -107,7 +107,7 @@ class TrainStep:
 
     @torch.no_grad()
     def evaluate(self, batches: Iterable[Batch], *, ema: bool = False) -> Score:
-        # Not through DDP, since the ranks' batch counts differ, nor compiled, since the last batch's size does.
+        # Bypass DDP, since the ranks' batch counts differ, and torch.compile, since the last batch's size differs.
         self.model.eval()
         with self.statistics.averaged(self.world), self.average.swapped_in() if self.average and ema else nullcontext():
             meter = self._inference.evaluate(batches)
@@ -132,7 +132,7 @@ class TrainStep:
         self.load_state_dict(self.state_dict() | {"model": weights, "ema": weights})
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Copies into the tensors that are there, so a captured graph stays valid."""
+        """Copies into the existing tensors, so that a captured graph stays valid."""
         if self.average:
             with self.average.swapped_in():
                 self.model.load_state_dict(state["ema"])

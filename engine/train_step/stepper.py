@@ -26,7 +26,7 @@ class Stepper:
         wanted = suits_graph and world.device.type == "cuda" if config.cuda_graph is None else config.cuda_graph
         self._graph = GraphedStep(train_step) if wanted else None
         for parameter in train_step.model.parameters():
-            world.broadcast_(parameter.detach())  # one seed need not give two kinds of CPU the same weights
+            world.broadcast_(parameter.detach())  # the same seed may give different weights on different CPUs
 
     @property
     def replays_cuda_graph(self) -> bool:
@@ -76,8 +76,8 @@ def _join_with_ddp(train_step: TrainStep, batches: Sequence[Batch]) -> None:
     if train_step.config.train.compress_gradients:
         ddp.register_comm_hook(None, fp16_compress_hook)
     train_step.objective = ddp
-    # DDP rearranges its buckets after its first backward pass, which changes the order of its sums. With that pass out
-    # of the way, the first step after a resume rounds like any other.
+    # DDP rebuilds its buckets after the first backward pass, which changes the summation order. Running a throwaway
+    # pass first makes the first step after a resume round like any other.
     with _leaving_no_trace(train_step):
         train_step.compute_gradients(batches[:1])
 

@@ -22,7 +22,7 @@ class Updater(ABC):
 
     @abstractmethod
     def step(self) -> Tensor | bool:
-        """Updates the weights unless the gradients overflowed, then the loss scale. Returns whether they did."""
+        """Updates the weights unless the gradients overflowed, then the loss scale. Returns whether they overflowed."""
 
     @abstractmethod
     def scaler_state(self) -> dict[str, Any]:
@@ -32,10 +32,10 @@ class Updater(ABC):
     def load_scaler_state(self, state: dict[str, Any]) -> None: ...
 
     def load_optimizer_state(self, state: dict[str, Any]) -> None:
-        """Takes the momentum only. Each optimizer has settings of its own, and the config has the rest."""
+        """Loads only the per-parameter state. Group settings differ between optimizers, and come from the config."""
         own = self.optimizer.state_dict()["param_groups"]
         parameters = [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
-        # Copies, laid out as their weights are: torch would adopt the tensors, and then leave its fast path.
+        # Copy into each weight's memory layout: torch would keep the given tensors, and fall off its fast path.
         moments = {
             index: {name: _copy_like(parameters[index], value) for name, value in entry.items()}
             for index, entry in state["state"].items()
@@ -128,7 +128,7 @@ class StockUpdater(Updater):
         return self._skipped
 
     def _note_step(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
-        """GradScaler does not say when it skips. It does not call the optimizer, or hands a fused one a flag."""
+        """Detects skips, which GradScaler hides: it either omits this call, or gives a fused optimizer `found_inf`."""
         found_inf = getattr(optimizer, "found_inf", None)
         self._skipped = False if found_inf is None else found_inf > 0
 

@@ -30,7 +30,7 @@ class Monitor:
     _warned_of_loader: bool = False
 
     def log(self, train_step: TrainStep, step: int, lr: float) -> str | None:
-        """It waits for the device. Returns the symptom, if training has diverged."""
+        """Logs the metrics, which waits for the device. Returns the symptom if training has diverged."""
         score, scaler = train_step.meter.collect(train_step.world), train_step.updater.scaler_state()
         scalars = {
             **score.scalars("train"),
@@ -62,7 +62,7 @@ class Monitor:
 
 
 def first_non_finite(train_step: TrainStep, batch: Batch, *, backward: bool) -> str | None:
-    """Tries `batch` on every rank, changing nothing, and names the first tensor to hold an inf or a NaN."""
+    """Runs `batch` on every rank without changing any state, and names the first tensor with an inf or a NaN."""
     found = [f"the weights of {name}" for name, value in train_step.model.state_dict().items() if not _finite(value)]
 
     def watch(name: str, _layer: object, _inputs: object, output: Tensor | tuple[Tensor, ...]) -> None:

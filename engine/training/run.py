@@ -83,7 +83,7 @@ def run(config: Config) -> dict[str, Any] | None:
 def supervision(
     config: Config, loaders: DataLoaders, reporter: Reporter, folder: Path
 ) -> tuple[Monitor, Saver, Profiled]:
-    """What logs, saves and traces the steps."""
+    """Builds the monitor, the checkpoint saver and the profiler wrapper."""
     limits = config.log.every_steps, config.precision.max_skips, config.data.max_damaged
     monitor = Monitor(loaders, reporter, Stopwatch(config.train.batch_size), *limits)
     saver = Saver(folder / "checkpoints", config.checkpoint, loaders.world)
@@ -97,7 +97,7 @@ def _train_and_report(trainer: Trainer, last_step: int, folder: Path) -> dict[st
             f"To resume, repeat the command with run.dir={folder}"
         )
         if reason == TIME_LIMIT:
-            return None  # not a failure, which torchrun --max-restarts would answer by starting again
+            return None  # exit cleanly, or torchrun --max-restarts would restart the job
         raise SystemExit(128 + reason)
     result = result_of(trainer)
     trainer.world.on_main(lambda: write_text(folder / "result.json", to_json(result, indent=2)))
@@ -106,7 +106,7 @@ def _train_and_report(trainer: Trainer, last_step: int, folder: Path) -> dict[st
 
 
 def introduction(config: Config, trainer: Trainer, folder: Path, weights: str | None) -> str:
-    """`weights` says where a new run's came from."""
+    """The run's opening lines. `weights` says where a new run's initial weights came from."""
     train, size, world, data = config.train, config.data.image_size, trainer.world, trainer.loaders.data
     images, step, advice = trainer.loaders.sampler.micro_batch_size, trainer.state.step, None
     if config.recipe.name == "finetune" and not config.model.weights:

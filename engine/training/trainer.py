@@ -87,7 +87,7 @@ class Trainer:
         return self.state.step % self.loaders.sampler.steps_per_epoch == 0 or self.state.step >= last_step
 
     def _evaluate_and_save(self, last_step: int) -> int:
-        """An evaluation can outlast the time that a scheduler allows for stopping, so a request to stop drops it."""
+        """A stop request abandons the evaluation, which could outlast the job scheduler's grace period."""
 
         def evaluate(batches: Iterable[Batch], ema: bool = False) -> Score:
             until_stopped = itertools.takewhile(lambda _: not self.interrupts.reason(), batches)

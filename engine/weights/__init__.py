@@ -1,4 +1,4 @@
-"""Trained weights from wherever they are kept, with all that is known about them."""
+"""Loads trained weights and their metadata from a file, the Hugging Face hub or torchvision."""
 
 from halfstep.engine.weights.description import Description, Preprocessing
 from halfstep.engine.weights.sources import Weights, open_weights

@@ -1,4 +1,4 @@
-"""What is known about weights besides their values. It is stored as timm's config.json, which the hub also uses."""
+"""The weights' metadata. It is stored as timm's config.json, which the hub also uses."""
 
 import json
 import math
@@ -31,14 +31,14 @@ class Preprocessing:
         return f"{self.size} px cropped from {self.resize}, {self.interpolation}"
 
     def normalize(self, pixels: Tensor) -> Tensor:
-        """From (N, 3, H, W) grey levels."""
+        """Normalises (N, 3, H, W) pixel values in 0..255."""
         mean, std = (torch.tensor(values, device=pixels.device).view(3, 1, 1) for values in (self.mean, self.std))
         return (pixels / 255 - mean) / std
 
 
 @dataclass(frozen=True)
 class Description:
-    """None stands for what the source does not say."""
+    """A field is None if the source does not specify it."""
 
     architecture: str | None = None
     classes: list[str] | None = None

@@ -19,7 +19,7 @@ METADATA_KEY = "config"  # under which an export carries its own config.json
 
 
 def weights_in(folder: Path) -> Path:
-    """The file that a run's folder, an export or a copy of a hub repository stands for."""
+    """The weights file in a run's folder, an export or a copy of a hub repository."""
     names = ("checkpoints/best.pt", "best.pt", *HUB_NAMES)
     if found := next((folder / name for name in names if (folder / name).is_file()), None):
         return found
@@ -27,7 +27,7 @@ def weights_in(folder: Path) -> Path:
 
 
 def config_beside(path: Path) -> Path | None:
-    """A config.json speaks only for the files that the hub pairs it with."""
+    """The config.json beside `path`. It applies only to weights files with the hub's standard names."""
     config = path.with_name("config.json")
     return config if path.name in HUB_NAMES and config.is_file() else None
 
@@ -68,7 +68,7 @@ def _read_torch(path: Path) -> tuple[Any, Description]:
             else:
                 with path.open("rb") as file:
                     content = torch.load(file, map_location="cpu", weights_only=True)
-    except Exception as error:  # each layer of the format fails in a way of its own
+    except Exception as error:  # zipfile, pickle and torch each raise different exceptions
         if isinstance(error, pickle.UnpicklingError) and "GLOBAL" in str(error):
             raise UserError(
                 f"{path} holds pickled objects, and loading them could run any code. "

@@ -21,7 +21,7 @@ def load_for_training(model: ResNet, config: ModelConfig, classes: list[str]) ->
 
 
 def _classifier_rows(weights: Weights, classes: list[str]) -> tuple[list[int] | None, str]:
-    """For each of `classes` its row in the weights' classifier, or None if that is no use here. And why."""
+    """Each class's row in the pretrained classifier, or None if that cannot be reused, and a remark that says why."""
     if weights.num_classes != len(classes):
         had = f"{weights.num_classes:,}" if weights.num_classes else "none"
         return None, f"with a new classifier for {len(classes):,} classes (it had {had})"

@@ -1,4 +1,4 @@
-"""From what the user typed to weights that are known to fit one of our architectures."""
+"""Resolves the user's weights argument to weights that are checked to fit one of our architectures."""
 
 import os
 from dataclasses import dataclass
@@ -23,7 +23,7 @@ _TRAINING_STATE = ("model", "ema", "optimizer")
 
 @dataclass(frozen=True)
 class Weights:
-    source: str  # for people
+    source: str  # for display
     path: Path
     state: StateDict  # in fp32, without counters, and perhaps without a classifier
     architecture: str
@@ -56,7 +56,7 @@ class Weights:
 
 
 def open_weights(source: str, *, architecture: str | None = None, ema: bool = False, option: str = "model=") -> Weights:
-    """Without `architecture`, the weights choose it. `option` is how this command's user names one."""
+    """Without `architecture`, it is inferred from the weights. `option` is the flag that error messages suggest."""
     with file_errors("read", source):
         path, published = _locate(source, architecture or DEFAULT_ARCHITECTURE)
         content, description = read_file(path)
