@@ -22,7 +22,7 @@ from halfstep.engine.runtime.text import printable
 from halfstep.scripts.options import at_least
 
 _CHUNK = 128
-_split: Split  # each worker's, handed over once
+_split: Split  # set once in each worker process
 
 
 def main(argv: list[str]) -> int:

@@ -1,4 +1,4 @@
-"""`halfstep export CHECKPOINT`: writes safetensors or ONNX, once their real consumer has given the model's outputs."""
+"""`halfstep export CHECKPOINT`: writes safetensors or ONNX, after checking the logits in the target library."""
 
 import argparse
 import importlib.util
@@ -36,7 +36,7 @@ def main(argv: list[str]) -> int:
     config = to_timm_config(weights.architecture, weights.num_classes, weights.presumed_classes, preprocessing)
     config_text = to_json(config, indent=2)
     earlier_config = _earlier_config(config_path)
-    keeps_config = earlier_config == json.loads(config_text)  # the other format's
+    keeps_config = earlier_config == json.loads(config_text)  # written by an export in the other format
     _check_free([path] if keeps_config else [path, config_path], weights.path, force=options.force)
 
     model, metadata = weights.build_model(), {METADATA_KEY: json.dumps(config)}
@@ -81,7 +81,7 @@ def _model_path(output: Path, chosen_format: str | None) -> Path:
 
 
 def _earlier_config(path: Path) -> Any:
-    """Any other file of that name is refused: the user never named it, so --force does not speak for it."""
+    """An earlier export's config. Any other file there is refused even with --force, since the user never named it."""
     if not os.path.exists(path):
         return None
     with suppress(OSError, ValueError):

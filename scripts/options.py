@@ -1,4 +1,4 @@
-"""The arguments that the commands share, and the folders that those name."""
+"""The arguments that the commands share, and a helper that walks folder arguments."""
 
 import argparse
 from collections.abc import Callable, Iterator
@@ -26,7 +26,7 @@ def at_least(least: float, highest: float | None = None) -> Callable[[str], floa
 
 
 def json_file(text: str) -> Path:
-    """Checked up front, so that a typo does not cost the results."""
+    """An argparse type for an output path. It is checked up front, so that a typo does not lose the results."""
     path = Path(text)
     if path.is_dir() or not path.parent.is_dir():
         raise argparse.ArgumentTypeError(f"needs a file in a folder that exists, not {path}")
@@ -48,6 +48,6 @@ def bench_parser(name: str, description: str | None, *shared: str) -> argparse.A
 
 
 def walk(top: Path) -> Iterator[tuple[Path, list[str]]]:
-    """Each folder once, with the names of its files. Links are followed, except those that lead back up."""
+    """Each folder once, with the names of its files. Symlinks are followed, except those to an ancestor."""
     with file_errors("read", top):
         yield from survey.walk(top, once=True)

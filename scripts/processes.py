@@ -25,7 +25,7 @@ _LIBC = ctypes.CDLL(None)
 
 
 def python(*arguments: str, ranks: int = 1, always_torchrun: bool = False) -> list[str]:
-    """The command for a script, or for `-m MODULE`, on so many ranks of this machine."""
+    """The command that runs a script, or `-m MODULE`, with `ranks` processes on this machine."""
     torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"]
     return [sys.executable, *(torchrun if ranks > 1 or always_torchrun else []), *arguments]
 
@@ -47,14 +47,14 @@ class Process(subprocess.Popen):
         if self.poll() is None:
             kill_family(self.pid)
         with suppress(ProcessLookupError, PermissionError):
-            os.killpg(self.pid, signal.SIGKILL)  # those that have outlived it
+            os.killpg(self.pid, signal.SIGKILL)  # descendants that have outlived it
         self.wait()
 
 
 def _end_with(parent: int) -> None:
     if sys.platform == "linux":
         _LIBC.prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)
-    if os.getppid() != parent:  # it died just before that
+    if os.getppid() != parent:  # the parent died before prctl took effect
         os._exit(1)
 
 
@@ -66,9 +66,9 @@ def family_of(pid: int) -> list[psutil.Process]:
 
 
 def kill_family(pid: int) -> None:
-    """`pid` must not have been waited for, or it could be another process's by now."""
+    """Kills `pid` and its descendants. It must not have been reaped, or the id could belong to another process."""
     stopped: set[psutil.Process] = set()
-    while running := set(family_of(pid)) - stopped:  # or one could fork between being listed and being killed
+    while running := set(family_of(pid)) - stopped:  # suspend first, or one could fork before it is killed
         for process in running:
             with suppress(psutil.NoSuchProcess):
                 process.suspend()

@@ -17,7 +17,7 @@ run_dir=${1:?usage: sbatch slurm.sbatch RUN_DIR [KEY=VALUE...]}
 shift
 first_node=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
 
-# SLURM warns this script only. The ranks get SIGTERM, which every version of torchrun passes on.
+# SLURM sends USR1 to this script only. The ranks get SIGTERM, which every version of torchrun forwards.
 out_of_time=false
 trap 'trapped=true; out_of_time=true; scancel --signal=TERM "$SLURM_JOB_ID"' USR1
 trap 'trapped=true' TERM  # preemption: the ranks save, and SLURM requeues the job by itself

@@ -1,4 +1,4 @@
-"""apex as a rival. Its loss is called directly, so that it is not charged for our adapter's guards."""
+"""apex as a benchmark baseline. Its loss is called directly, so that its time excludes our adapter's checks."""
 
 import torch
 from torch import Tensor

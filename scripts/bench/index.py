@@ -37,7 +37,7 @@ class Result:
 
 
 def main(argv: list[str]) -> int:
-    # Here and not above, so that the processes that are measured start without torch.
+    # Imported here, so that the measured processes start without torch.
     import torch
 
     from halfstep.scripts.bench.report import describe_environment, print_environment, write_json
@@ -71,9 +71,9 @@ def measure(entries: int, repeats: int) -> Result:
 
 
 def _write_dataset(root: Path, entries: int) -> None:
-    """A list with ImageNet's names, into 1,000 real class folders, so that staleness costs what it does there.
+    """Writes an ImageNet-style list file and 1,000 real class folders, so that the staleness check costs the same.
 
-    Each folder holds only its first image. No layout looks at an image's file to open a cached index.
+    Each folder holds only its first image. No layout reads image files to open a cached index.
     """
     classes = min(IMAGENET_CLASSES, entries)
     root.mkdir()

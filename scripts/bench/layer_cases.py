@@ -56,7 +56,7 @@ def conv_cases(images: int, dtype: torch.dtype, device: torch.device) -> Iterato
     model = build_model("resnext50_32x4d", 1, norm=ops.FusedBatchNormAct)
     units = units_of(model, IMAGE_SIZE)
     names = ["layer1.1.conv3", "layer1.0.downsample.0"]
-    if has_kernels(torch.empty(0, dtype=dtype, device=device)):  # the rest have no portable form of their own
+    if has_kernels(torch.empty(0, dtype=dtype, device=device)):  # the others have no portable form
         names = ["bn1", "layer1.1.conv1", "layer1.1.conv2", *names]
     model.to(device)
     for name in names:
@@ -71,7 +71,7 @@ def _conv_case(unit: Unit, images: int, dtype: torch.dtype, device: torch.device
         forward = torch.compile(twin.by_layers, dynamic=False) if compiled else twin.by_layers
         return forward_and_backward(forward, inputs(), twin.weights)
 
-    # conv1 takes over the add and the ReLU of conv3's backward, so each is fair only beside the other.
+    # The fused conv1 runs the add and ReLU of conv3's backward, so only the two timings together compare fairly.
     moved = {"conv1": " (ours also gates)", "conv3": " (ours does not gate)"}
     return Case(
         "conv",

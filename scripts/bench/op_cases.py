@@ -32,8 +32,8 @@ class Case:
     op: str
     description: str
     contenders: dict[str, Contender]
-    h100_targets: dict[str, float] = field(default_factory=dict)  # the lead that we mean to have over a rival
-    bytes_moved: dict[str, int] = field(default_factory=dict)  # where given, leads compare bandwidth and not time
+    h100_targets: dict[str, float] = field(default_factory=dict)  # the target speedup over each rival
+    bytes_moved: dict[str, int] = field(default_factory=dict)  # if given, compare bandwidth instead of time
 
 
 def loss_case(classes: int, dtype: torch.dtype, device: torch.device) -> Case:
@@ -171,7 +171,7 @@ def weighted_sum_case(elements: int, device: torch.device) -> Case:
         f"Weighted sum of two tensors of {elements:,} floats",
         contenders,
         h100_targets={COPY: 0.9} if elements >= FULL_SUM_ELEMENTS else {},
-        bytes_moved={name: (2 if name == COPY else 3) * 4 * elements for name in contenders},  # the least it takes
+        bytes_moved={name: (2 if name == COPY else 3) * 4 * elements for name in contenders},  # the minimum traffic
     )
 
 
@@ -224,7 +224,7 @@ def optimizer_case(shapes: Sequence[Sequence[int]], device: torch.device) -> Cas
 
 def _compiled_sgd(params: list[Tensor], **settings: Any) -> Optimizer:
     optimizer = SGD(params, **settings)
-    for param in params:  # equal to having none, and spares compiling the first step as a case of its own
+    for param in params:  # same result as no buffer, and avoids a separate compilation for the first step
         optimizer.state[param]["momentum_buffer"] = torch.zeros_like(param)
     optimizer.step = torch.compile(optimizer.step)  # type: ignore[method-assign]
     return optimizer

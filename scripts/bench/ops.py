@@ -25,7 +25,7 @@ _ROWS = [*registry.OPS.values(), *registry.LOSSES.values(), *registry.OPTIMIZERS
 OPS = tuple(dict.fromkeys(name for row in _ROWS for name in row.benchmarks))
 CLASS_COUNTS = {"cuda": (10, 100, 1000, 21_841, 100_000), "cpu": (10, 1000, 21_841)}
 CPU_SUM_ELEMENTS = 32_000_000  # three tensors of it overflow the caches of all but the largest CPUs
-CPU_TARGETS = {STOCK: 1.0}  # no portable form is slower than stock
+CPU_TARGETS = {STOCK: 1.0}  # no portable form should be slower than stock
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class Row:
     outcome: Timing | Untimed
     bytes_per_second: float | None
     lead: float | None  # halfstep's speed over this contender's; for the plain copy, our share of its bandwidth
-    target: float | None  # the lead that we mean to have
+    target: float | None  # the target for `lead`
 
 
 @dataclass(frozen=True)
@@ -104,7 +104,7 @@ def _sum_elements(device: torch.device) -> int:
 def compare(
     outcomes: dict[Mode, dict[str, Timing | Untimed]], bytes_moved: dict[str, int], targets: dict[str, float]
 ) -> list[Row]:
-    """Sets each rival against halfstep in the same mode. One that cannot be graphed competes with its eager time."""
+    """Compares each rival with halfstep in the same mode. One that cannot be graphed uses its eager time."""
 
     def speed(name: str, outcome: Timing | Untimed) -> float | None:
         return bytes_moved.get(name, 1) / outcome.median if isinstance(outcome, Timing) else None
@@ -114,7 +114,7 @@ def compare(
         ours = speed(OURS, by_name[OURS])
         for name, outcome in by_name.items():
             theirs = speed(name, outcome)
-            ungraphable = isinstance(outcome, Untimed) and not outcome.failed  # a fault says nothing of its speed
+            ungraphable = isinstance(outcome, Untimed) and not outcome.failed  # a failure says nothing about speed
             rival = speed(name, outcomes["eager"][name]) if ungraphable else theirs
             lead = ours / rival if ours and rival and name != OURS else None
             rows.append(Row(name, mode, outcome, theirs if bytes_moved else None, lead, targets.get(name)))
@@ -160,7 +160,7 @@ def _cells(row: Row) -> list[str]:
 
 
 def main(argv: list[str]) -> int:
-    """Exits with 1 if one of halfstep's own ops failed to run. A missed target is a finding, not a failure."""
+    """Exits with 1 if one of halfstep's own ops failed to run. A missed target is reported, but is not a failure."""
     args = _parser().parse_args(argv)
     device = join_world(args.device).device
     settings = Settings(**{field.name: getattr(args, field.name) for field in dataclasses.fields(Settings)})

@@ -1,4 +1,4 @@
-"""Times jobs in turns, in heats of as many as fit in memory. The first job is in every heat, as the yardstick."""
+"""Times jobs in interleaved turns, in groups (heats) that fit in memory. The first job is every heat's baseline."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from halfstep.scripts.bench.step_worker import Job, Reading, Worker
 from halfstep.scripts.bench.timing import Stopped, Timing, Untimed, take_turns
 
-# Free memory for one more row, in multiples of the largest so far. cuDNN picks slower kernels when it is short.
+# Free memory needed to add a row, in multiples of the largest so far. Short of memory, cuDNN picks slower kernels.
 ROOM_TO_JOIN = 2.0
 
 
@@ -48,13 +48,13 @@ def run_heats(jobs: Sequence[Job], start: Callable[[Job], Worker], schedule: Sch
     def finish_heat() -> None:
         results = _run_heat(heat, jobs[0], schedule)
         for entrant in list(heat):
-            outcomes.setdefault(entrant.job, results[entrant.job])  # the yardstick keeps its first heat's figures
+            outcomes.setdefault(entrant.job, results[entrant.job])  # the baseline keeps its first heat's figures
             if entrant.job != jobs[0] or isinstance(results[entrant.job].timing, Untimed):
                 entrant.worker.close()
                 heat.remove(entrant)
 
     with ExitStack() as stack:
-        # They import side by side, and warm up one at a time so that nothing disturbs their autotuning.
+        # Workers import in parallel, but warm up one at a time so that nothing disturbs their autotuning.
         workers = {job: stack.enter_context(closing(start(job))) for job in jobs}
         for job, worker in workers.items():
             if len(heat) > 1 and heat[-1].reading.free < ROOM_TO_JOIN * max(each.reading.held for each in heat):
@@ -72,7 +72,7 @@ def run_heats(jobs: Sequence[Job], start: Callable[[Job], Worker], schedule: Sch
 
 
 def _time_to_warm_up(heat: list[_Entrant], schedule: Schedule) -> float | None:
-    """What is left after setting aside the rounds of this heat and of one more like its slowest."""
+    """The time left for a warm-up, after reserving the rounds of this heat plus one more row as slow as its slowest."""
     if schedule.deadline is None:
         return None
     turns = [(entrant.steps_per_turn + 1) * entrant.reading.seconds_per_step for entrant in heat]

@@ -27,7 +27,7 @@ from halfstep.scripts.bench.workload import CLASSES, LOSS_SCALE, LR, Workload
 
 
 class TrainingLoop(Protocol):
-    """Owns its process: building one changes process-wide settings."""
+    """Needs its own process, since building one changes process-wide settings."""
 
     @property
     def model(self) -> nn.Module: ...
@@ -53,7 +53,7 @@ class HalfstepLoop:
 
     def describe(self) -> str:
         train_step, graphed = self._stepper.train_step, self._stepper.replays_cuda_graph
-        if self._is_ablation:  # the cost of a lost graph would pass for the fusion's gain
+        if self._is_ablation:  # or the slowdown from a failed capture would be credited to the fusion
             expected = train_step.world.device.type == "cuda" and train_step.config.cuda_graph is not False
             return "without the CUDA graph too" if expected and not graphed else ""
         backends = ", ".join(f"{op}: {backend}" for op, backend in train_step.ops.backends().items())
@@ -62,7 +62,7 @@ class HalfstepLoop:
 
 
 class StockLoop:
-    """It is spared the accuracy that halfstep's step counts, and never reads its loss."""
+    """A stock PyTorch loop. Unlike halfstep's step it computes no accuracy, and it never reads its loss."""
 
     def __init__(
         self,

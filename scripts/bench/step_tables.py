@@ -18,7 +18,7 @@ from halfstep.scripts.bench.workload import Workload
 class Result:
     workload: Workload
     rows: dict[str, Outcome]
-    on_one_rank: dict[str, Outcome]  # under torchrun, where it is each row's yardstick
+    on_one_rank: dict[str, Outcome]  # under torchrun, each row's single-rank baseline
 
 
 def print_result(result: Result, world: DistributedContext, console: Console) -> None:

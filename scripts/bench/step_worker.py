@@ -1,4 +1,4 @@
-"""One row of `halfstep bench step`, alive in a process of its own, where it steps when it is told to."""
+"""Runs one row of `halfstep bench step` in its own process, which takes steps on request."""
 
 import contextlib
 import multiprocessing
@@ -19,7 +19,7 @@ from halfstep.scripts.bench.workload import Workload
 from halfstep.scripts.processes import ROOT, Process, python
 
 OUT_OF_TIME = Untimed("out of time", failed=False)
-PATIENCE_SECONDS = 1200.0  # beyond any compilation
+PATIENCE_SECONDS = 1200.0  # longer than any compilation
 CONFER_SECONDS = (
     1.0  # how often the ranks exchange replies, since one that fails leaves the rest waiting in a collective
 )
@@ -44,14 +44,14 @@ class Reading:
 
 
 class Worker:
-    """Every rank has one for each job, and all call it in step. Those beyond the job's ranks have no process."""
+    """Every rank has one per job, and all call it in lockstep. Ranks that the job does not use start no process."""
 
     def __init__(self, job: Job, device: torch.device, peers: DistributedContext) -> None:
         self._peers, self._ranks = peers, job.ranks
         self._process = None
         if peers.rank < job.ranks:
             self._pipe, theirs = multiprocessing.Pipe()
-            with theirs:  # closed here, or its death would not show as the end of the pipe
+            with theirs:  # close our copy, or the worker's death would not show as EOF on the pipe
                 code = f"from {__name__} import serve; serve({theirs.fileno()})"
                 self._process = Process(python("-c", code), cwd=ROOT, pass_fds=[theirs.fileno()])
             self._pipe.send((job, DistributedContext(device, peers.rank, job.ranks)))
@@ -60,7 +60,7 @@ class Worker:
         """Times `steps` steps, after building and warming up the first time. Raises Stopped on all ranks or none."""
         began, reply = time.monotonic(), None
         if self._process:
-            with contextlib.suppress(ConnectionError):  # its death shows in its reply
+            with contextlib.suppress(ConnectionError):  # _reply detects a dead worker
                 self._pipe.send(steps)
         while True:
             reply = reply or self._reply(time.monotonic() - began, within)
@@ -132,7 +132,7 @@ def _warmed_up(job: Job, world: DistributedContext) -> TrainingLoop:
 
 def _take_turn(loop: TrainingLoop, steps: int, device: torch.device) -> Reading:
     if device.type == "cuda":
-        loop.step()  # the device has been idle, or in another process's hands
+        loop.step()  # untimed, since the device was idle or used by another process
     seconds = seconds_for(loop.step, steps, device) / steps
     if not next(loop.model.parameters()).isfinite().all():
         raise FloatingPointError("the weights are no longer finite")

@@ -1,4 +1,4 @@
-"""Times rival forms of one piece of work fairly: in turns, after warm-up, on the device's own clock."""
+"""Times competing implementations fairly: interleaved, after warm-up, and with the device's own timers."""
 
 import statistics
 import traceback
@@ -16,11 +16,11 @@ Contender = Callable[[], Step]  # sets up state of its own, and returns the work
 Mode = Literal["eager", "graphed"]
 
 WARMUP_CALLS = 3
-CALLS_PER_GRAPH = 10  # an op is a small part of a training step's graph, so it should not pay for a whole launch
+CALLS_PER_GRAPH = 10  # amortises the graph launch, since an op is only a small part of a training step's graph
 
 
 class Unavailable(Exception):
-    """A contender cannot run here, through no fault. The message is the reason shown."""
+    """A contender cannot run on this machine, which is not a failure. The message is the reason shown."""
 
 
 class Stopped(Exception):
@@ -57,7 +57,7 @@ class Untimed:
 
     @classmethod
     def because_of(cls, error: Exception) -> "Untimed":
-        """A fault's traceback goes to stderr, since a table has room for one line."""
+        """A failure's traceback goes to stderr, since a table has room for only one line."""
         if isinstance(error, Stopped):
             return error.outcome
         message = str(error).strip().partition("\n")[0]
@@ -74,7 +74,7 @@ def modes_of(device: torch.device) -> tuple[Mode, ...]:
 def time_interleaved(
     contenders: Mapping[str, Contender], device: torch.device, mode: Mode, *, rounds: int, turn_seconds: float
 ) -> dict[str, Timing | Untimed]:
-    """Gives each contender one turn a round, so that a drifting clock speed or a busy neighbour hits all alike.
+    """Gives each contender one turn per round, so that clock drift or background load affects all equally.
 
     A turn repeats the work for about `turn_seconds`. A contender that raises drops out, and the rest continue.
     """
@@ -125,4 +125,4 @@ def _graphed(step: Step, device: torch.device) -> Step:
         if "synchronizing" in str(error):
             raise Unavailable("cannot be graphed: the host waits for the device") from error
         raise
-    return lambda: (replay(), step)  # which owns the tensors whose addresses the graph holds, and so must stay alive
+    return lambda: (replay(), step)  # keeps `step` alive, since it owns the tensors that the graph points to

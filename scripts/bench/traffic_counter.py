@@ -1,4 +1,4 @@
-"""Counts what a training step moves, from the torch ops and Triton launches that it makes on the `meta` device."""
+"""Counts a training step's memory traffic, from its torch ops and Triton launches on the `meta` device."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
@@ -56,7 +56,7 @@ class Traffic:
 
 
 def count_step(workload: Workload, *overrides: str, alter: Callable[[TrainStep], object] | None = None) -> Traffic:
-    """The traffic of a step past the first, which also allocates momentum. `alter` may change the step first."""
+    """The traffic of the second step, since the first also allocates momentum. `alter` may modify the step first."""
     with record_launches() as launches:
         with META:
             train_step = TrainStep(workload.config(*overrides), CLASSES, DistributedContext(META))
@@ -77,7 +77,7 @@ class _Counter(TorchDispatchMode):
         self._attribute(train_step.updater, "step", OPTIMIZER)
         for group in train_step.updater.optimizer.param_groups:
             if "foreach" in group:
-                group["foreach"] = True  # which torch's SGD chooses on a GPU
+                group["foreach"] = True  # torch's SGD defaults to this on a GPU
         for parameter in train_step.model.parameters():
             # Autograd would copy a gradient that a recorded launch still refers to.
             parameter.register_hook(lambda _: self._charge_launches())
@@ -107,7 +107,7 @@ class _Counter(TorchDispatchMode):
         return results
 
     def _attribute(self, owner: object, method: str, category: str) -> None:
-        """Charges all that `owner.method` does to `category`, whatever ops it uses."""
+        """Attributes all traffic in `owner.method` to `category`, whatever ops it uses."""
         original = getattr(owner, method)
 
         def attributed(*args: Any) -> Any:
@@ -176,6 +176,6 @@ def _bytes_behind_tables(launch: Launch, optimizer: torch.optim.Optimizer) -> in
 
 
 def _bytes_of(operands: Any) -> int:
-    """The memory under the device tensors among `operands`. One that is repeated or broadcast counts once."""
+    """The bytes of the device tensors among `operands`. One that is repeated or broadcast counts once."""
     tensors = {id(leaf): leaf for leaf in tree_leaves(operands) if isinstance(leaf, Tensor) and leaf.is_meta}
     return sum(min(tensor.nbytes, tensor.untyped_storage().nbytes()) for tensor in tensors.values())

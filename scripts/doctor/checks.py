@@ -38,7 +38,7 @@ from halfstep.scripts.processes import LOOPBACK, ROOT, SKIPPED_EXIT_CODE, Proces
 
 CPU = torch.device("cpu")
 STEPS = 4
-# A replay runs an eager step's own kernels, all deterministic here. A step that sums in another order gets more room.
+# A replay runs the same kernels as an eager step, all deterministic here. Other summation orders get a looser bound.
 SAME_KERNELS_TOLERANCE = 1e-3
 FUSED = "ops.conv=fused"  # `auto` would time the kernels, and might leave them out
 CALM = "model.zero_init_residual=true"  # kept for programs that import it
@@ -50,7 +50,7 @@ class CheckFailure(UserError):
 
 class _StrictStepper(Stepper):
     def drop_graph(self) -> None:
-        """A run would continue with eager steps, which pass every check that is meant for replays."""
+        """Fails instead of falling back to eager steps, which would pass every check that is meant for replays."""
         raise CheckFailure("the step could not be captured")
 
 
@@ -81,7 +81,7 @@ def check_graph(device: torch.device) -> str:
 
 
 def check_conv(device: torch.device) -> str:
-    """The audit takes each fused convolution alone. This is for how they are joined."""
+    """Checks the fused convolutions chained together, since the audit checks each one alone."""
     workload = _workload(device) if device.type == "cuda" else Workload("resnet50", "fp16", 8, 64)
     fused, layers = (
         _train(DistributedContext(device), f"ops.conv={choice}", "cuda_graph=false", damp=True, workload=workload)
@@ -97,7 +97,7 @@ def check_no_sync(device: torch.device) -> str:
     for graphed in (False, True):
         stepper = _stepper(DistributedContext(device), FUSED, f"cuda_graph={graphed}")
         stepper.step([transfer(batch)], 0.001)  # the first step builds kernels and captures
-        with recorder_for(device).rehearsal():  # in which waiting for a GPU raises
+        with recorder_for(device).rehearsal():  # in this context a GPU sync raises
             for lr in (0.002, 0.003):
                 stepper.step([transfer(batch)], lr)
     if device.type == "cuda":
@@ -111,7 +111,7 @@ def check_nccl(device: torch.device) -> str:
     if device.type != "cuda":
         raise Unavailable("needs a GPU")
     if dist.is_torchelastic_launched():
-        world = replace(join_world("cuda"), hosts=connect(device))  # which a run skips for one rank
+        world = replace(join_world("cuda"), hosts=connect(device))  # join_world skips this for one rank
         dist.barrier(world.hosts)
         _compare_routes(world)
         return f"rank {world.rank} agrees"
@@ -122,7 +122,7 @@ def check_nccl(device: torch.device) -> str:
 
 
 def check_two_ranks(device: torch.device) -> str:
-    """NCCL refuses two ranks on one GPU, so this is the only way for one card to take the route of several."""
+    """Runs the multi-rank code on one GPU over gloo, since NCCL refuses two ranks on one device."""
     os.environ.setdefault("GLOO_SOCKET_IFNAME", LOOPBACK)
     with tempfile.TemporaryDirectory() as folder:
         torch.multiprocessing.spawn(_one_of_two_ranks, (device, folder), nprocs=2)
@@ -130,14 +130,14 @@ def check_two_ranks(device: torch.device) -> str:
 
 
 def check_training(device: torch.device) -> str:
-    """The command itself under torchrun, for what surrounds the step: ranks, `auto`, audit, loader and checkpoint."""
+    """Runs the real command under torchrun, to cover ranks, `ops.conv=auto`, the audit, the loader and checkpoints."""
     workload, ranks = _workload(device), torch.cuda.device_count() if device.type == "cuda" else 2
     with tempfile.TemporaryDirectory() as folder:
         settings = [f"model={workload.model}", f"device={device.type}", f"data.image_size={workload.image_size}"]
         settings += [f"train.batch_size={ranks * workload.batch_size}", f"train.max_steps={2 * STEPS}"]
         settings += ["data=demo", "data.workers=2", "model.zero_init_residual=false", "audit.at_start=true"]
         settings += [f"precision.initial_scale={LOSS_SCALE}", f"run.dir='{folder}/run'"]
-        # Other checks share the GPU, so what `auto` times here must not outlast this one.
+        # Other checks share the GPU, so the timings that `auto` takes here must not stay in the user's cache.
         _torchrun(ranks, str(ROOT / "__main__.py"), *settings, HALFSTEP_CACHE=f"{folder}/cache")
         result = json.loads(Path(folder, "run", "result.json").read_text())
         checkpoint.read(Path(folder, "run", "checkpoints", "last.pt"))
@@ -182,9 +182,9 @@ def _stepper(world: DistributedContext, *overrides: str, workload: Workload | No
 
 
 def _train(world: DistributedContext, *overrides: str, damp: bool = False, workload: Workload | None = None) -> Tensor:
-    """How a few steps move the weights. Each has its own batch, rate and loss scale, and the third overflows.
+    """The weight change over a few steps. Each has its own batch, lr and loss scale, and the third overflows.
 
-    Steps that sum in different orders agree only on a damped network.
+    Steps that sum in different orders agree only with the residual branches scaled down (`damp`).
     """
     workload = workload or _workload(world.device)
     stepper = _stepper(world, *overrides, workload=workload)

@@ -86,7 +86,7 @@ def _side_by_side(world: DistributedContext) -> int:
 
 
 def _note_unfinished_rows(verdict: Verdict) -> Verdict:
-    """A benchmark ends well even if it had to leave rows out, and says so in its footnotes."""
+    """A benchmark exits with 0 even if it had to skip rows, and reports them in its footnotes."""
     if verdict.name in CHECKS or verdict.status != "passed":
         return verdict
     if rows := verdict.output.count(f": {OUT_OF_TIME.reason}") + verdict.output.count(": failed: "):

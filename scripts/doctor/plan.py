@@ -6,7 +6,7 @@ from pathlib import Path
 from halfstep.scripts.doctor.runner import Task
 from halfstep.scripts.processes import ROOT, python
 
-MINUTES = 7.75  # for which the budgets below are meant
+MINUTES = 7.75  # the total time that the budgets below assume
 CHECKS = (
     *("kernels-fp16", "graph", "conv", "no-sync", "nccl", "two-ranks", "training"),
     *("kernels-bf16", "kernels-fp32", "apex"),
@@ -15,7 +15,7 @@ CHECK_SECONDS = 300
 _GRACE_SECONDS = 12  # for a benchmark to start, and to print what it has
 
 _UNCOMPILED = "stock stock-graph apex"
-# A budget only has to stop a hang: a tight one would cost an important table to make time for a lesser one.
+# A budget only has to stop a hang: a tight one would cut off an important benchmark to make time for a lesser one.
 _ESSENTIAL = {
     "step-resnet50": (f"step --models resnet50 --rows {_UNCOMPILED}", 240),
     "step-resnext101": (f"step --models resnext101_32x4d --rows {_UNCOMPILED}", 300),
@@ -35,7 +35,7 @@ NAMES = (*CHECKS, "traffic", *_BENCHMARKS)
 
 
 def plan(device_type: str, folder: Path, minutes: float | None) -> list[Task]:
-    """Budgets stretch with `minutes`. They never shrink, since a check that overruns its own has failed.
+    """Budgets scale up with `minutes`. They never shrink, since a check that exceeds its budget fails.
 
     Unless the user has set a limit, the checks and the essential benchmarks run however long that takes.
     """

@@ -1,4 +1,4 @@
-"""Runs each task in a process of its own, so that a crash or a hang costs that task alone."""
+"""Runs each task in its own process, so that a crash or a hang affects only that task."""
 
 import re
 import signal

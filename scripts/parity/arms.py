@@ -1,4 +1,4 @@
-"""The two variants that are compared, and the settings that each comes to."""
+"""The two variants (arms) that are compared, and the settings that each resolves to."""
 
 import re
 import shlex
@@ -11,13 +11,13 @@ from hydra.core.override_parser.types import Quote, QuotedString
 
 from halfstep.engine.config import Config
 from halfstep.engine.config.cli import load_config
-from halfstep.engine.config.settings import affects_result, flatten, settings_of  # noqa: F401 (released here)
+from halfstep.engine.config.settings import affects_result, flatten, settings_of  # noqa: F401 (re-exported)
 from halfstep.engine.runtime.errors import UserError
 
 Settings = dict[str, Any]  # by dotted key
 
 _SHARED_BY_ARMS = ("seed", "run.dir", "data.name", "data.root", "data.holdout", "data.synthetic.")
-_UNSCORED = ("ops.accuracy", "ema.")  # these leave the plain weights alone, so arms would agree however broken they are
+_UNSCORED = ("ops.accuracy", "ema.")  # these do not affect the non-EMA weights, so even broken arms would agree
 
 
 @dataclass(frozen=True)

@@ -101,7 +101,7 @@ def conclude(question: Question, pairs: Sequence[Pair], mark: Callable[[Run], Ma
     one_image = 100 / first.dataset.val_images
 
     def gap_in(accuracy: Callable[[RunFindings], float]) -> Sample:
-        # Accuracy moves in whole images, so seeds that happen to agree do not show that the spread is less than one.
+        # Accuracy changes in whole images, so floor the spread at one image in case the seeds agree by chance.
         return Sample.of([accuracy(new) - accuracy(old) for old, new in both], least_spread=one_image)
 
     def gap_at(epoch: float) -> Sample:
@@ -160,7 +160,7 @@ def _arm_findings(arm: Arm, marked: Sequence[tuple[Run, Marks]], compared: list[
 def _flaw(baseline: ArmFindings, candidate: ArmFindings, margin: float, guessing: float, images: int) -> str | None:
     """Why agreement between these arms would prove nothing, however many seeds showed it."""
     only_ops = all(key.startswith("ops.") for key in baseline.compared)
-    if only_ops and set(differing(baseline.backends, candidate.backends)) <= {"accuracy"}:  # which trains nothing
+    if only_ops and set(differing(baseline.backends, candidate.backends)) <= {"accuracy"}:  # it does not train
         return "Both arms trained on the same backends, so nothing was compared."
     if diverged := sum(run.diverged for run in (*baseline.runs, *candidate.runs)):
         return f"{diverged} of the runs diverged: their validation loss is not finite."

@@ -20,7 +20,7 @@ class Pair(NamedTuple):
 
 def pair_by_settings(runs: Sequence[Run], arms: Sequence[Arm], shared: Sequence[str]) -> list[Pair]:
     """For runs trained elsewhere: each belongs to the arm whose settings it has."""
-    recorded = {key for run in runs for key in run.settings}  # keys that are newer than every run say nothing
+    recorded = {key for run in runs for key in run.settings}  # ignore keys that are newer than every run
     expected = {
         arm: {key: value for key, value in settings.items() if key in recorded}
         for arm, settings in _expected_beside(runs[0], arms, shared).items()
@@ -64,7 +64,7 @@ def departures(actual: Settings, expected: Settings) -> list[str]:
 
 
 def _left_to_the_device(key: str, value: Any, actual: Settings) -> bool:
-    """A run records what `device=auto` came to, and one that is older than `ops.conv` took a choice of `auto`'s."""
+    """Whether `auto` matches. A run records its resolved device, and one older than `ops.conv` made a valid choice."""
     return value == "auto" and (key == "device" or key not in actual)
 
 
@@ -73,7 +73,7 @@ def listed(differences: Sequence[str], most: int = 6) -> str:
 
 
 def _expected_beside(witness: Run, arms: Sequence[Arm], shared: Sequence[str]) -> dict[Arm, Settings]:
-    """Each arm's settings, where whatever the arms do not decide is as in `witness`.
+    """Each arm's settings, taking whatever the arms do not set from the run `witness`.
 
     The configs are composed as the trainer composes them, so derived keys follow the compared ones.
     """
@@ -100,13 +100,13 @@ def _expected_beside(witness: Run, arms: Sequence[Arm], shared: Sequence[str]) -
 
 
 def _before_it_existed(key: str) -> Any:
-    """What a run did that is older than `key`: it had no such fused op, and left any other feature alone."""
+    """The value implied for a run that predates `key`: `reference` for an op, and the default for anything else."""
     return "reference" if key.startswith(("ops.", "backends.")) else _DEFAULTS.get(key)
 
 
 def _same(first: Any, second: Any) -> bool:
     if isinstance(first, float) and isinstance(second, float):
-        return math.isclose(first, second, rel_tol=1e-12)  # a derived rate and the same one typed out
+        return math.isclose(first, second, rel_tol=1e-12)  # a derived lr may round differently from a typed one
     return first == second
 
 

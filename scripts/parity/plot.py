@@ -15,7 +15,7 @@ from halfstep.scripts.parity.arms import Arm
 from halfstep.scripts.parity.findings import ArmFindings, Findings
 from halfstep.scripts.parity.matching import Pair
 
-_COLOURS = {"baseline": "#0072b2", "candidate": "#d55e00"}  # distinct with any colour vision
+_COLOURS = {"baseline": "#0072b2", "candidate": "#d55e00"}  # colour-blind safe
 _MARGIN_COLOUR = "#009e73"
 _SUFFIX = ".parity"
 
@@ -29,7 +29,7 @@ def save_plot(findings: Findings, path: Path) -> None:
         axes.spines[["top", "right"]].set_visible(False)
         draw(axes, findings)
         for label in axes.legend(fontsize="small").get_texts():
-            label.set_parse_math(False)  # a $ in a variant is only a $
+            label.set_parse_math(False)  # do not read a $ in a variant as mathtext
     with atomic_write(path) as file:
         figure.savefig(file, format="png", dpi=120)
 
@@ -94,7 +94,7 @@ def _interval(findings: Findings) -> str:
 
 
 def gather_curves(folder: Path, arms: Sequence[Arm], pairs: Sequence[Pair]) -> None:
-    """For runs trained elsewhere, so that TensorBoard shows them as it shows a study's own."""
+    """Copies the curves of runs trained elsewhere, so that TensorBoard shows them like a study's own."""
     for stale in folder.glob(f"*/seed_*/*tfevents*{_SUFFIX}"):
         stale.unlink()
     for pair in pairs:

@@ -121,7 +121,7 @@ def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
 
 
 def _code(text: str) -> str:
-    """Text from the user or from a run's files, in a span that nothing inside it can end."""
+    """Wraps untrusted text in a Markdown code span that nothing inside it can close."""
     text, fence = printable(" ".join(text.split())), _fence(text, shortest=1)
     padding = " " * ("`" in text)
     return f"{fence}{padding}{text}{padding}{fence}" if text else "none"

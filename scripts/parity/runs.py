@@ -22,7 +22,7 @@ _RESULT_FIELDS = ("top1", "steps", "ips", "backends", "device", "ranks", "train_
 
 @dataclass(frozen=True)
 class Dataset:
-    """What recognises a dataset under any path."""
+    """Identifies a dataset independently of its path."""
 
     train_images: int
     val_images: int
@@ -78,12 +78,12 @@ def find_runs(paths: Iterable[Path]) -> list[Run]:
 
 
 def _is_run(folder: Path, files: list[str]) -> bool:
-    is_evaluation = "per_class.csv" in files  # which has a config.yaml and a result.json too
+    is_evaluation = "per_class.csv" in files  # an evaluation has a config.yaml and a result.json too
     return "config.yaml" in files and ((folder / "checkpoints").is_dir() or (is_finished(folder) and not is_evaluation))
 
 
 def settings_so_far(folder: Path) -> Settings | None:
-    """Those of an unfinished run, if it has got far enough to resume."""
+    """The settings of an unfinished run, if it has a checkpoint to resume from."""
     if not any(folder.glob("checkpoints/*.pt")):
         return None
     with _reading(folder):
@@ -92,7 +92,7 @@ def settings_so_far(folder: Path) -> Settings | None:
 
 def load_run(folder: Path) -> Run:
     if not is_finished(folder):
-        # Never skipped: runs that crash are not a random sample, and leaving them out would flatter their arm.
+        # Never skipped: runs that crash are not a random sample, and leaving them out would bias their arm upwards.
         raise UserError(f"{folder} has not finished: it has no result.json. Wait for it, or train it again.")
     with _reading(folder):
         config = yaml.safe_load((folder / "config.yaml").read_bytes())
@@ -105,7 +105,7 @@ def load_run(folder: Path) -> Run:
         run = Run(
             folder,
             config["seed"],
-            settings_of(config) | {"device": "cpu" if result["device"] == "cpu" else "cuda"},  # what `auto` came to
+            settings_of(config) | {"device": "cpu" if result["device"] == "cpu" else "cuda"},  # `auto`, resolved
             config["data"]["root"],
             Dataset(result["train_images"], result["val_images"], saved["classes"], saved["data_fingerprint"]),
             result,
@@ -116,7 +116,7 @@ def load_run(folder: Path) -> Run:
 
 
 def _require_own_checkpoint(folder: Path, saved: dict[str, Any], config: dict[str, Any], steps: int) -> None:
-    """A copy that was made while the run was training, or into another's folder, has other weights than were meant."""
+    """Refuses a checkpoint that is not the run's last, such as one copied during training or from another run."""
     found, expected = (
         settings_of(settings) | {"seed": settings["seed"], "step": step}
         for settings, step in ((saved["config"], saved["step"]), (config, steps))

@@ -36,7 +36,7 @@ class Marks:
     top1: float
     top5: float
     diverged: bool
-    guessing_top1: float  # what always naming the commonest class would score
+    guessing_top1: float  # the top-1 of always predicting the commonest class
 
 
 class Evaluator:

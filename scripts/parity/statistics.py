@@ -10,7 +10,7 @@ from scipy import stats
 
 ALPHA = 0.05
 POWER = 0.8
-FEWEST_SEEDS = 3  # for a pass: two differences lie close together by chance too often to vouch for the spread
+FEWEST_SEEDS = 3  # for a pass: two differences agree by chance too often to estimate the spread
 MOST_SEEDS = 10_000
 
 
@@ -42,7 +42,7 @@ class Sample:
 
 
 def alpha_at(look: int) -> float:
-    """Each time that seeds are added is another chance of a false pass. Halving keeps their sum under 2 × ALPHA."""
+    """Each addition of seeds (a look) is another chance of a false pass. Halving keeps the total under 2 × ALPHA."""
     return ALPHA / 2 ** (look - 1)
 
 
@@ -63,7 +63,7 @@ def decide(gap: Sample, margin: float, alpha: float = ALPHA) -> Verdict:
 
 
 def likely_gap(gap: Sample) -> float:
-    """The true gap to plan for: none, until the seeds say otherwise."""
+    """The true gap to assume when planning: 0, unless the confidence interval excludes it."""
     low, high = gap.interval(ALPHA)
     return 0.0 if low <= 0 <= high else gap.mean
 

@@ -34,7 +34,7 @@ _ERROR = re.compile(r"^error: (.+?)(?=error: |^\[?[IWE]\d{4} |^\[rank|^Traceback
 
 @dataclass(frozen=True)
 class Plan:
-    """What is fixed before the first run, so that the results cannot shape the question."""
+    """What is fixed before the first run, so that the test cannot be adjusted to suit the results."""
 
     terms: dict[str, str | float]  # by the option that sets each
     sizes: list[int]  # every --seeds that the study has had
@@ -42,7 +42,7 @@ class Plan:
 
     @property
     def looks(self) -> int:
-        """How many chances of a pass the study has had, with this one."""
+        """How many times the study has been tested with enough seeds to pass, including this time."""
         return max(1, sum(size >= FEWEST_SEEDS for size in self.sizes))
 
     @property
@@ -81,9 +81,9 @@ class Study:
         return plan, pair_by_seed(runs)
 
     def schedule(self) -> Iterator[tuple[Arm, int]]:
-        """Fused ops go first, so that a failed audit costs no training.
+        """Fused ops go first, so that a failed audit wastes no training.
 
-        Then the arms take turns to lead, so that a machine that warms up or gets busy slows both alike.
+        Then the arms alternate in going first, so that a machine that heats up or gets busy slows both equally.
         """
         baseline, candidate = self.configs
         arms = [candidate, baseline] if has_fused_ops(settings_of(self.configs[candidate])) else [baseline, candidate]
@@ -154,7 +154,7 @@ def _source_digest() -> str:
 
 
 def train(folder: Path, overrides: Sequence[str], ranks: int, lock: int) -> None:
-    """In a process of its own, so that no arm inherits the other's caches, tuning or memory.
+    """Trains one run in its own process, so that no arm inherits the other's caches, tuning or memory.
 
     The run holds the file descriptor `lock` too, so the study stays locked for as long as anything writes to it.
     """
