@@ -1,4 +1,4 @@
-"""A model in the formats that other programs load, and what those programs compute from it."""
+"""Exports a model to safetensors or ONNX, and runs the export in torchvision or onnxruntime."""
 
 import logging
 import warnings
@@ -22,7 +22,7 @@ def to_safetensors(model: ResNet, metadata: dict[str, str]) -> bytes:
 
 
 def torchvision_model(architecture: Architecture, num_classes: int) -> torch.nn.Module:
-    from torchvision.models import resnet  # its ResNet class also builds those that it has no function for
+    from torchvision.models import resnet  # its ResNet class also builds variants that have no factory function
 
     block = resnet.Bottleneck if architecture.bottleneck else resnet.BasicBlock
     widths = {"groups": architecture.groups, "width_per_group": architecture.group_width}

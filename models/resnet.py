@@ -21,7 +21,7 @@ class Architecture:
     depths: tuple[int, int, int, int]
     bottleneck: bool = True
     groups: int = 1
-    group_width: int = 64  # channels a group in the first stage
+    group_width: int = 64  # channels per group in the first stage
     stem_width: int = 64
 
 
@@ -93,7 +93,7 @@ class Bottleneck(nn.Module):
 
 
 class GlobalAvgPool(nn.AdaptiveAvgPool2d):
-    """Its gradient is channels-last. That of torch's own is not, which costs the last block a transpose."""
+    """Average pooling with a channels-last gradient. torch's is not, which costs the last block a transpose."""
 
     def forward(self, x: Tensor) -> Tensor:
         return x.permute(0, 2, 3, 1).mean((1, 2))[:, :, None, None] if x.requires_grad else super().forward(x)
@@ -101,7 +101,7 @@ class GlobalAvgPool(nn.AdaptiveAvgPool2d):
 
 class ResNet(nn.Module):
     tiles: Mapping[str, Tiles] = {}
-    midpoint: Callable[[Any], Any] | None = None  # given what leaves layer2, it returns what enters layer3
+    midpoint: Callable[[Any], Any] | None = None  # a hook that maps layer2's output to layer3's input
 
     def __init__(
         self,
@@ -135,7 +135,7 @@ class ResNet(nn.Module):
         return self.fc(self.avgpool(as_fork(x)[0]).flatten(1))
 
     def _run(self, stage: nn.Module, x: Fork | Handoff) -> Fork | Handoff:
-        """Fused blocks hand their outputs straight on. A module with a hook is called, and sees ordinary tensors."""
+        """Passes a Handoff directly between fused blocks. A module with a hook is called normally, on plain tensors."""
         if not self.tiles or type(stage) is not nn.Sequential or is_hooked(stage):
             return stage(as_fork(x))
         for block in stage:
@@ -154,7 +154,7 @@ class ResNet(nn.Module):
                 block.tiles = {name.removeprefix(f"{prefix}."): tiles[name] for name in own}
 
     def last_norms(self) -> dict[str, BatchNormAct]:
-        """Those that end a residual branch, by name."""
+        """The norm layers that end a residual branch, by name."""
         return {
             f"{name}.{last}": getattr(block, last)
             for name, block in self.named_modules()

@@ -45,7 +45,7 @@ def count_classes(state: StateDict) -> int:
 
 
 def mismatches(state: StateDict, architecture: str) -> dict[str, list[str]]:
-    """The keys that keep `state` from fitting, by kind of fault. Any number of classes fits, and so does none."""
+    """The keys that keep `state` from fitting, by kind of mismatch. The classifier may have any size, or be absent."""
     shapes = _shapes(ARCHITECTURES[architecture], count_classes(state))
     faults = {
         "missing": [key for key in shapes if key not in state],
