@@ -1,4 +1,4 @@
-"""Keeps the module paths and names of earlier releases working. They lead to the real code, and never to a copy."""
+"""Keeps the module paths and names of earlier releases working. They resolve to the real modules, not to copies."""
 
 import functools
 import importlib.util
@@ -15,7 +15,7 @@ from halfstep.compat.table import MOVED, RENAMED
 def alias(name: str) -> None:
     """Makes `name`, such as `ops` or `ops.sgd`, another name for that module of halfstep."""
     importlib.import_module(f"halfstep.{name}")
-    # And what it has loaded, or importing `ops.accuracy` would put that module in place of the function.
+    # Alias its loaded submodules too, or importing `ops.accuracy` would replace the function with that module.
     for loaded in [each for each in sys.modules if f"{each}.".startswith(f"halfstep.{name}.")]:
         sys.modules[loaded.removeprefix("halfstep.")] = sys.modules[loaded]
 
@@ -52,7 +52,7 @@ class _Importer:
 
 @functools.cache
 def _add_old_names(owner: Any) -> None:
-    """To a module or a class, and only once a program has imported by an old path."""
+    """Adds the old names to a module or a class. Runs only once a program has imported an old module path."""
     module = getattr(owner, "__module__", owner.__name__)
     for name, member in list(vars(owner).items()):
         if inspect.isclass(member) and member.__module__ == module:

@@ -1,4 +1,4 @@
-"""The released signatures of the engine's parts, which took the whole config. The parts now take their sections."""
+"""Adapters from the released signatures, which take the whole config, to the current ones, which take sections."""
 
 from collections import namedtuple
 from collections.abc import Callable, Sequence

@@ -1,6 +1,6 @@
 """What has moved or been renamed since a release."""
 
-# Where the engine's old modules went under their own names.
+# For each engine subpackage, the old top-level modules that moved into it under the same name.
 _LAYERS = {
     "runtime": "capture errors files interrupts meter pace precision text",
     "config": "cli recipe settings",
@@ -11,7 +11,7 @@ _LAYERS = {
 }
 _ONLY_ADAPTED = "auditor evaluation.report opset pretrained records"
 
-# An old module, and the modules of halfstep that hold its names now. The first to have a name gives it.
+# Maps an old module to the modules that now hold its names. If several define a name, the first wins.
 MOVED = {
     **{f"engine.{name}": f"engine.{layer}.{name}" for layer, names in _LAYERS.items() for name in names.split()},
     **{f"engine.{name}": "compat.adapters" for name in _ONLY_ADAPTED.split()},
