@@ -1,4 +1,4 @@
-# Later entries win: the demo shrinks the recipe, and the command line overrides everything.
+# Later entries win: data=demo overrides the recipe, and the command line overrides everything.
 defaults:
   - schema
   - _self_

@@ -1,5 +1,5 @@
 # @package _global_
-# Generated pictures, and a run that is short enough for a laptop. No other data set changes the recipe.
+# Generated images, and a run that is short enough for a laptop. No other dataset changes the recipe.
 data:
   name: demo
   image_size: 32

@@ -1,2 +1,2 @@
-# One random batch over and over, for timing the step with no loader behind it.
+# Repeats one random batch, to time the step without data loading.
 name: synthetic

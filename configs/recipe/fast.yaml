@@ -1,5 +1,5 @@
 # @package _global_
-# Modelled on libffcv/ffcv-imagenet's 32 epochs, whose rate of 1.7 is for a batch of 4096.
+# Modelled on libffcv/ffcv-imagenet's 32-epoch recipe, whose learning rate of 1.7 is for a batch of 4096.
 recipe:
   name: fast
   epochs: 32
