@@ -32,12 +32,12 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"))
         elif (sample := item.get_closest_marker("sample")) and not re.search(sample.args[0], item.callspec.id):
             item.add_marker(pytest.mark.sweep)
-    gc.freeze()  # so that the collections of each audit do not walk through all of torch
+    gc.freeze()  # so that each audit's gc.collect() does not scan all of torch
 
 
 @pytest.fixture(params=["portable", "interpreter", pytest.param("gpu", marks=pytest.mark.gpu)])
 def device(request):
-    """Runs a test once for each form of the ops, and gives the device to put its tensors on."""
+    """Runs a test once for each backend of the ops, and returns the device to put its tensors on."""
     if request.param == "interpreter":
         request.getfixturevalue("interpreted")
     return torch.device("cuda" if request.param == "gpu" else "cpu")
@@ -72,7 +72,7 @@ def photos(tmp_path_factory):
 
 @pytest.fixture
 def small_resnet(monkeypatch):
-    """Makes `model=resnet18` a network of the same kind that the interpreter gets through quickly."""
+    """Replaces `model=resnet18` with a tiny ResNet that runs quickly in Triton's interpreter."""
     monkeypatch.setitem(ARCHITECTURES, "resnet18", Architecture((1, 1, 1, 1), bottleneck=False, stem_width=8))
 
 

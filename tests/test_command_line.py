@@ -111,7 +111,7 @@ print(len(files), len({*files}))
 """
 
 
-def test_every_module_of_the_wheel_imports_once_and_the_demo_trains_beside_the_users_own(tmp_path):
+def test_every_wheel_module_imports_once_and_the_demo_trains_beside_same_named_user_modules(tmp_path):
     leftovers = shutil.ignore_patterns(".*", "build", "runs", "*.egg-info", "__pycache__")
     source = shutil.copytree(ROOT, tmp_path / "source", ignore=leftovers)
     finish(start("-m", "build", "--wheel", "--no-isolation", "--outdir", tmp_path, source))

@@ -5,7 +5,7 @@ import re
 
 from tests.support.runs import ROOT
 
-# Each may import only those before it. The two jobs share a place, and so may not import each other.
+# Each may import only those before it. The two jobs are on the same layer, and so may not import each other.
 ENGINE = [
     "runtime",
     "config",

@@ -1,4 +1,4 @@
-"""What a release stored still opens, and what it offered still works. Each release is taken from git."""
+"""Files written by earlier releases still load, and their APIs still work. Each release is taken from git."""
 
 import io
 import subprocess
@@ -14,7 +14,7 @@ from tests.support.runs import ROOT, checkpoint_of, finish, result_of, start, ti
 RELEASES = ["9e5a3db"]
 
 
-# The release's own two jobs are programs written against it. Here they drive today's parts through their old names.
+# The release's own training and evaluation code serve as client programs, and call the current code by its old names.
 OLD_PROGRAM = """
 import runpy, sys, torch
 import ops.accuracy, ops, data.errors, halfstep.ops, halfstep.data.errors

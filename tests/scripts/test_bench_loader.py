@@ -9,7 +9,7 @@ from halfstep.scripts.bench import main
 
 
 def test_each_route_is_credited_with_the_images_that_it_really_decoded(photos, tmp_path, capsys, monkeypatch):
-    """The clock moves only for work: by 4 ms for an image of torchvision's, 2 for one of our files, 1 from a shard."""
+    """A fake clock advances by 4 ms per image for torchvision, 2 for halfstep on files, and 1 on shards."""
     from torchvision.datasets import ImageFolder
 
     class Clock:
@@ -32,7 +32,7 @@ def test_each_route_is_credited_with_the_images_that_it_really_decoded(photos, t
     monkeypatch.setitem(sys.modules, "nvidia.dali", None)
     charge(ImageFolder, "__getitem__", lambda *_: 0.004)
     charge(TrainImages, "load", our_seconds)
-    sizes = ["--image-size=16", "--batch-size=10", "--max-short-side=24", "--rounds=2"]  # which leaves 8 images over
+    sizes = ["--image-size=16", "--batch-size=10", "--max-short-side=24", "--rounds=2"]  # 8 images are left over
     assert main(["loader", str(photos / "train"), *sizes, f"--json={tmp_path / 'report.json'}"]) == 0
     stock, dali, *ours = json.loads((tmp_path / "report.json").read_text())["results"]
     assert [row["route"] for row in ours] == ["halfstep, original files", "halfstep, shards at 24 px"]

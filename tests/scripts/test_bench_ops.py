@@ -32,7 +32,7 @@ def device(request, monkeypatch):
 
 
 class Clock:
-    """Time passes only when a contender says that it does."""
+    """A fake clock that advances only when a contender's step runs."""
 
     def __init__(self):
         self.now, self.calls = 0.0, []
@@ -84,7 +84,7 @@ def test_a_contender_that_cannot_run_gives_its_reason_and_the_rest_continue(cloc
     assert traces.count("Traceback") == traces.count("RuntimeError: it broke\nat length") == 2
 
 
-def test_a_graph_is_timed_by_the_call_and_a_host_wait_is_found_before_the_capture(clock, monkeypatch):
+def test_a_graph_is_timed_per_call_and_a_host_sync_is_found_before_the_capture(clock, monkeypatch):
     forbidden = []
 
     @contextlib.contextmanager
@@ -149,7 +149,7 @@ def test_a_gpu_table_shows_targets_and_sets_an_ungraphed_rival_against_its_eager
     assert "0.50× 1.00× missed" in graphed
 
 
-def test_no_lead_is_claimed_over_a_rival_whose_graph_broke():
+def test_no_speedup_is_claimed_over_a_rival_whose_capture_failed():
     outcomes = {
         "eager": {OURS: took(2), STOCK: took(3)},
         "graphed": {OURS: took(1), STOCK: Untimed("failed: planted", failed=True)},
@@ -197,7 +197,7 @@ def test_the_weighted_sums_agree(device):
     steps = steps_of(op_cases.weighted_sum_case(1000, device), device)
     copy, expected = steps.pop(COPY), steps[STOCK]().clone()
     for step in steps.values():
-        assert not copy().allclose(expected)  # spoils the output that they share
+        assert not copy().allclose(expected)  # overwrites the shared output
         torch.testing.assert_close(step(), expected)
 
 
@@ -215,7 +215,7 @@ def test_the_optimizers_agree_and_their_gradients_never_drift(device):
 def test_the_layers_agree(device, make_case):
     ours, stock = (make_case(2, torch.float32, device).contenders[name]()() for name in (OURS, STOCK))
     for first, second in zip(ours, stock, strict=True):
-        assert (first - second).norm() < 0.01 * second.norm()  # a ReLU at 1e-8 may open in only one
+        assert (first - second).norm() < 0.01 * second.norm()  # a ReLU input near 1e-8 may differ in sign
 
 
 def test_the_optimizer_is_timed_on_resnet50():

@@ -34,7 +34,7 @@ BROKEN = Untimed("failed: planted", failed=True)
 
 
 class FakeMachine:
-    """Its workers hold 10 GiB each and take the given seconds a step. They fail when they run out of those."""
+    """Its workers hold 10 GiB each. A step takes the row's next time in `seconds`, and fails once there are no more."""
 
     def __init__(self, gib, **seconds):
         self.gib, self.seconds = gib, {row: iter(each) for row, each in seconds.items()}
@@ -77,7 +77,7 @@ def test_rows_that_fit_take_turns():
     assert machine.resident == set()
 
 
-def test_rows_that_do_not_fit_are_each_set_against_the_first_in_their_own_heat():
+def test_rows_that_do_not_fit_are_compared_with_the_first_in_separate_groups():
     machine = FakeMachine(35, a=[1, 1, 1, 3, 3], b=[2, 2, 2], c=[6, 6, 6])  # it slows down for the second heat
     outcomes = machine.run()
     assert "".join(machine.calls) == "ab" + "abba" + "c" + "acca"
@@ -94,7 +94,7 @@ def test_a_row_that_fails_does_not_stop_the_rest(broken, lasts_for):
     ] * 2
 
 
-def test_a_time_limit_keeps_room_for_the_rounds_of_the_rows_that_are_warm():
+def test_a_time_limit_reserves_time_for_the_rows_already_warmed_up():
     outcomes = FakeMachine(80, a=[1000] * 3, b=[1] * 3).run(deadline=time.monotonic() + 3000)
     assert isinstance(outcomes["a"].timing, Timing)
     assert outcomes["b"].timing == OUT_OF_TIME
@@ -118,7 +118,7 @@ def test_a_rank_stops_waiting_for_its_worker_when_another_ranks_fails(monkeypatc
             worker.run(1)
 
 
-def test_what_a_process_started_ends_with_it():
+def test_killing_a_process_kills_its_descendants():
     code = "import os, time\nif os.fork() == 0: print('began', flush=True)\ntime.sleep(60); print('alive')"
     with subprocess.Popen([sys.executable, "-S", "-c", code], stdout=subprocess.PIPE, text=True) as process:
         assert process.stdout.readline() == "began\n"
@@ -127,7 +127,7 @@ def test_what_a_process_started_ends_with_it():
 
 
 @pytest.mark.usefixtures("small_resnet")
-def test_a_row_that_lost_its_graph_says_so(monkeypatch):
+def test_a_row_whose_capture_failed_says_so(monkeypatch):
     monkeypatch.setattr(step_rows, "tune_process", lambda *_: None)
     ablations = [ROWS[row].build(SMALL, CPU) for row in ("no-norm", "no-graph")]
     assert [loop.describe() for loop in ablations] == ["", ""]
@@ -165,7 +165,7 @@ def test_every_stock_loop_takes_the_same_steps(monkeypatch):
         assert (change - changes["stock"]).norm() < 0.01 * changes["stock"].norm()
 
 
-def test_the_stock_loop_makes_no_broadcast_that_halfstep_is_spared(monkeypatch):
+def test_the_stock_loop_skips_buffer_broadcasts_as_halfstep_does(monkeypatch):
     monkeypatch.setattr(step_rows, "torchvision_model", lambda *_: torch.nn.BatchNorm2d(3))
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     try:
@@ -179,7 +179,7 @@ def test_the_stock_loop_makes_no_broadcast_that_halfstep_is_spared(monkeypatch):
         dist.destroy_process_group()
 
 
-def test_the_stock_resnext_is_ours():
+def test_the_stock_resnext_has_the_same_shapes_as_ours():
     from halfstep.models import ARCHITECTURES, build_model
 
     with torch.device("meta"):

@@ -79,9 +79,9 @@ class TestPlantedFaults:
         assert planted.total().bytes - plain.bytes == 2 * (4 * 8 * 16 * 16) * 2  # read and written, in fp16
         assert planted.total().launches - plain.launches == 1
 
-    def test_the_optimizer_is_charged_for_what_its_tables_point_at(self):
+    def test_the_optimizer_traffic_includes_the_tensors_in_its_pointer_tables(self):
         train_steps = []
         cost = count_step(SMALL, alter=train_steps.append).costs[OPTIMIZER]
         weights = sum(parameter.nbytes for parameter in train_steps[0].model.parameters())
         assert cost.launches == 3 + 1  # the step, and the count of skips in a row
-        assert cost.bytes == pytest.approx(6 * weights, rel=0.01)  # gradients twice; weights and momentum both ways
+        assert cost.bytes == pytest.approx(6 * weights, rel=0.01)  # gradients read twice; the rest read and written

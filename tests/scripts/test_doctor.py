@@ -167,7 +167,7 @@ class TestChecks:
         monkeypatch.setattr(checks, "tune_process", lambda *_: None)
 
     @pytest.mark.parametrize("name", ["graph", "no-sync", "apex"])
-    def test_a_sound_build_passes(self, name, monkeypatch):
+    def test_a_correct_build_passes(self, name, monkeypatch):
         monkeypatch.setattr(apex_rival, "DEVICE_TYPE", "cpu")
         with apex_from():
             assert checks.main(name, "cpu") == 0

@@ -27,7 +27,7 @@ def checkpoint_in(folder):
 
 @pytest.fixture(scope="module")
 def checkpoint(tmp_path_factory):
-    """At full width, which is all that torchvision and timm build."""
+    """A full-width checkpoint, since torchvision and timm build no narrower model."""
     return checkpoint_in(tmp_path_factory.mktemp("run"))
 
 
@@ -73,7 +73,7 @@ def test_a_wrong_export_is_not_written(small_resnet, tmp_path, monkeypatch, faul
     assert not (tmp_path / "out").exists()
 
 
-def test_it_replaces_an_export_only_by_force_and_its_input_never(checkpoint, tmp_path, capsys):
+def test_it_overwrites_an_export_only_with_force_and_never_its_input(checkpoint, tmp_path, capsys):
     for content in ("another program's", '{"architecture": "x86"}'):
         (tmp_path / "config.json").write_text(content)
         with pytest.raises(UserError, match=r"config\.json exists, and is not an export's"):

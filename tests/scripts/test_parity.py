@@ -1,4 +1,4 @@
-"""One real study, of a loss whose gradient points uphill, and what can be done with its runs."""
+"""Runs one real study with a loss whose gradient has the wrong sign, and tests the analysis of its runs."""
 
 import dataclasses
 import json
@@ -46,7 +46,7 @@ if sys.orig_argv[1].endswith("train.py"):
 class Study:
     folder: Path
     overrides: list[str]
-    broken: dict[str, str]  # the environment that plants the fault
+    broken: dict[str, str]  # the environment that injects the bug
     code: int = -1
     first_result_written: int = 0
 
@@ -61,7 +61,7 @@ class Study:
 
 @pytest.fixture(scope="module")
 def study(photos, tmp_path_factory):
-    """Killed outright as its second run starts, and then finished by the same command."""
+    """A study that gets SIGKILL as its second run starts, and is then resumed by the same command."""
     home = tmp_path_factory.mktemp("parity")
     (home / "sitecustomize.py").write_text(BROKEN_LOSS)
     folder = home / "a study, [b] `c`"
@@ -73,7 +73,7 @@ def study(photos, tmp_path_factory):
             time.sleep(0.05)
         process.send_signal(signal.SIGKILL)
     study.first_result_written = (folder / CANDIDATE / "seed_7" / "result.json").stat().st_mtime_ns
-    # What a run leaves when it is killed later, without the time that it takes to get there.
+    # Create the files of a run that was killed later on, without waiting for it to get that far.
     train(*study.overrides, "ops=reference", "seed=7", f"run.dir='{second_run}'", "run.time_limit_minutes=1e-9")
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PYTHONPATH", str(home))
@@ -132,7 +132,7 @@ def test_the_report_has_the_verdict_a_plot_and_the_skipped_audit(study):
     assert Image.open(study.folder / "parity.png").format == "PNG"
 
 
-def test_the_arms_take_turns_to_lead_and_fused_ops_go_first(study):
+def test_the_arms_alternate_in_going_first_and_fused_ops_start(study):
     results = sorted(study.folder.glob("*/seed_*/result.json"), key=os.path.getmtime)
     assert [path.parts[-3] for path in results] == [CANDIDATE, BASELINE, BASELINE, CANDIDATE]
 
@@ -202,7 +202,7 @@ def test_the_users_own_files_are_not_replaced(name, tmp_path):
         main(["data=synthetic", f"--dir={tmp_path}"])
 
 
-def test_adding_seeds_is_another_look_unless_there_were_too_few_to_pass():
+def test_adding_seeds_counts_as_another_test_unless_there_were_too_few_to_pass():
     assert [Plan({}, sizes, "").looks for sizes in ([1], [5], [2, 5], [3, 5, 8])] == [1, 1, 1, 3]
 
 
@@ -216,7 +216,7 @@ def test_the_audit_stops_a_study_before_anything_is_trained(study, tmp_path, mon
 
 def test_runs_from_elsewhere_get_the_same_findings_and_their_curves(study, elsewhere, photos, tmp_path):
     verdict, first = tmp_path / "verdict", elsewhere / "0" / "config.yaml"
-    first.write_text(first.read_text().replace("/scratch/0", str(photos)))  # the others' copies are not to be read
+    first.write_text(first.read_text().replace("/scratch/0", str(photos)))  # the other runs' roots must not be read
     assert main(["--margin=5", f"--dir={verdict}", "--runs", str(elsewhere), "device=cpu"]) == 3
     findings = json.loads((verdict / "parity.json").read_text())
     for figure in ("top1_gap", "top5_gap", "top1_gap_by_epoch", "throughput_ratio"):
@@ -241,7 +241,7 @@ def test_runs_are_found_through_links_and_among_evaluations(elsewhere, tmp_path)
         ("train.accumulate=2", r"train\.accumulate=2 after training with train\.accumulate=1"),
     ],
 )
-def test_a_run_that_switched_on_resuming_is_neither_arm(small_resnet, tiny, tmp_path, change, expected):
+def test_a_run_that_changed_its_setup_on_resuming_is_refused(small_resnet, tiny, tmp_path, change, expected):
     train(*tiny, "ops=reference", "train.max_steps=1")
     train(*tiny, "ops=reference", "train.max_steps=2")
     assert len(find_runs([tmp_path])) == 1
@@ -348,7 +348,7 @@ def test_derived_keys_follow_the_compared_ones(study, runs):
         ([76, 77, 75], [76, 77, 75], {"diverged": True}, "inconclusive", "diverged"),
     ],
 )
-def test_only_real_evidence_is_a_pass(runs, baseline, candidate, circumstances, verdict, reason):
+def test_the_verdict_is_equivalent_only_with_enough_evidence(runs, baseline, candidate, circumstances, verdict, reason):
     findings = findings_if(runs, baseline, candidate, **circumstances)
     assert findings.verdict == verdict
     assert reason in findings.reason
@@ -371,7 +371,7 @@ def test_one_seed_is_reported_as_too_few(runs):
     assert "nan" not in report.markdown(findings, "plot.png") + report.summary(findings)
 
 
-def test_the_users_text_stays_text(runs):
+def test_the_users_text_is_escaped(runs):
     text = "a|b `c` <img> it's ${d} \\"
     arms = [ARMS[0], Arm("candidate", text)]
     page = report.markdown(findings_if(runs, [76, 77, 75], [76, 77, 75], arms=arms), "plot.png")

@@ -33,14 +33,14 @@ def test_it_agrees_with_an_evaluation(small_resnet, tiny, photos, tmp_path, caps
         assert best[file]["probability"] == pytest.approx(float(row["probability_1"]), abs=1e-4)
 
 
-def test_a_reader_that_leaves_early_is_no_error(photos, tmp_path):
+def test_a_closed_output_pipe_exits_quietly(photos, tmp_path):
     weights = timm_folder(tmp_path / "weights", random_state(), label_names=["a", "b", "c"])
     job = start(ROOT / "__main__.py", "predict", weights, photos / "val/red", "--size=24", "--device=cpu")
     job.stdout.close()
     assert (job.stderr.read(), job.wait()) == ("", 128 + signal.SIGPIPE)
 
 
-def test_a_bad_file_costs_only_its_own_answer(small_resnet, photos, tmp_path, capsys):
+def test_a_bad_file_does_not_affect_the_other_predictions(small_resnet, photos, tmp_path, capsys):
     weights = timm_folder(tmp_path / "weights", random_state(), label_names=["\x1b[2Ja", "b", "c"])
     (tmp_path / "notes.jpg").write_text("no image")
     files = [tmp_path / "notes.jpg", photos / "val/red/red0.jpg", "~$gone.jpg", "x" * 300]
@@ -53,7 +53,7 @@ def test_a_bad_file_costs_only_its_own_answer(small_resnet, photos, tmp_path, ca
     assert r"%  \x1b[2Ja" in capsys.readouterr().out
 
 
-def test_links_to_folders_are_followed_but_not_back_up(small_resnet, photos, tmp_path, capsys):
+def test_links_to_folders_are_followed_except_to_an_ancestor(small_resnet, photos, tmp_path, capsys):
     (links := tmp_path / "links").mkdir()
     (links / "red").symlink_to(photos / "val/red")
     (links / "up").symlink_to(tmp_path)
@@ -62,7 +62,7 @@ def test_links_to_folders_are_followed_but_not_back_up(small_resnet, photos, tmp
     assert [answer["file"] for answer in found] == [str(links / "red" / f"red{number}.jpg") for number in range(4)]
 
 
-def test_a_nan_is_no_answer(small_resnet, photos, tmp_path, capsys):
+def test_a_nan_output_is_reported_as_an_error(small_resnet, photos, tmp_path, capsys):
     state = random_state()
     state["bn1.running_var"] *= -1
     (answer,) = answers(capsys, timm_folder(tmp_path, state), photos / "val/red/red0.jpg", "--size=24", code=1)
@@ -75,7 +75,7 @@ def test_without_a_gpu_the_advice_is_this_commands_option(monkeypatch):
         predict.main(["weights.pt", "photo.jpg", "--device=cuda"])
 
 
-def test_a_name_that_the_terminal_cannot_encode_is_spelled_out(small_resnet, photos, tmp_path, monkeypatch):
+def test_a_name_that_the_terminal_cannot_encode_is_escaped(small_resnet, photos, tmp_path, monkeypatch):
     weights = timm_folder(tmp_path, random_state(), label_names=["blau", "grün", "rot"])
     monkeypatch.setattr("sys.stdout", terminal := io.TextIOWrapper(io.BytesIO(), "ascii"))
     with plain_errors():

@@ -174,7 +174,7 @@ FAULTS = [
 
 @pytest.mark.parametrize(("plant", "op"), FAULTS)
 @pytest.mark.sample("portable")
-def test_a_planted_fault_is_caught_and_named(device, monkeypatch, plant, op):
+def test_an_injected_bug_is_caught_and_its_op_is_named(device, monkeypatch, plant, op):
     plant(monkeypatch)
     with pytest.raises(AuditFailure) as failure:
         run_audit(device=device)
@@ -184,7 +184,7 @@ def test_a_planted_fault_is_caught_and_named(device, monkeypatch, plant, op):
 
 @pytest.mark.parametrize(("plant", "op"), FAULTS)
 @pytest.mark.sample("biased|too_large|top5|one_group")
-def test_the_override_that_it_names_works(monkeypatch, plant, op):
+def test_the_override_that_the_error_suggests_works(monkeypatch, plant, op):
     plant(monkeypatch)
     assert set(run_audit(f"ops.{op}=reference").worst()) == set(OPS) - {op, "conv"}
 
@@ -210,7 +210,7 @@ def test_bottlenecks_pass_where_a_norm_has_two_or_three_values(small_resnext, pr
 @pytest.mark.parametrize("precision", ["fp16", "bf16"])
 @pytest.mark.sample("portable")
 def test_a_dropped_variance_term_is_caught(device, monkeypatch, precision):
-    """`a K` is the input gradient's path through the variance. Without it a network still trains, a little worse."""
+    """The term `a K` is the input gradient's path through the variance. Without it training works, a little worse."""
     monkeypatch.setitem(ARCHITECTURES, "resnet18", Architecture((1, 0, 0, 0), group_width=16, stem_width=16))
     form = conv_norm._form_for(torch.empty(0, dtype=torch.float16, device=device))
 
@@ -254,12 +254,12 @@ def test_a_fused_op_that_always_overflows_fails(monkeypatch):
 
 
 @pytest.mark.parametrize("value", [0.0, 1e6, torch.nan])
-def test_zeros_and_overflows_prove_nothing(value):
+def test_zeros_and_overflows_are_inconclusive(value):
     exact = torch.full((8,), value, dtype=torch.float64)
     assert compare("loss", "portable", Results("gradient", exact.half(), exact.half(), exact)) is None
 
 
-def test_a_run_whose_audit_proves_nothing_does_not_train(tiny):
+def test_a_run_whose_audit_is_inconclusive_does_not_train(tiny):
     one_class = ["data=synthetic", "data.root=null", "data.synthetic.num_classes=1"]
     with pytest.raises(AuditFailure, match="only zeros or overflows for: loss gradient"):
         train(*tiny, *one_class, "audit.at_start=true", "train.max_steps=1")

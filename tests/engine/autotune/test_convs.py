@@ -1,4 +1,4 @@
-"""ops.conv: what it comes to, and how `auto` chooses when it is given a clock."""
+"""ops.conv: what it resolves to, and how `auto` chooses when the kernels can be timed."""
 
 import json
 import os
@@ -35,7 +35,7 @@ LAYERS = ["bn1", *(f"layer1.0.{name}" for name in ("conv2", "conv1", "conv3", "d
 
 
 def stand_in(patch, seconds, checked=False):
-    """Gives the interpreter a clock, which reads `seconds(kind, tiles)`, and two tile sizes. Returns what it timed."""
+    """Fakes each timing as `seconds(kind, tiles)`, with two tile sizes. Returns the list of what gets timed."""
     timed = []
 
     def clock(unit, chosen, _inputs, _recorder, fork=False):
@@ -47,7 +47,7 @@ def stand_in(patch, seconds, checked=False):
         patch.setattr(module, "has_clock", lambda _: True)
     patch.setattr(trials, "clock", clock)
     patch.setattr(trials, "tiles_for", lambda _: [LARGE, SMALL])
-    if not checked:  # which is what takes the time
+    if not checked:  # the fp64 check is the slow part
         patch.setattr(trials, "_fault_of", lambda *_: None)
     return timed
 
@@ -84,7 +84,7 @@ def layers_win(_kind, tiles):
         ("ops=reference", "reference", "reference"),
     ],
 )
-def test_with_no_clock(overrides, portable, in_the_interpreter, small_resnext, request):
+def test_the_backend_when_kernels_cannot_be_timed(overrides, portable, in_the_interpreter, small_resnext, request):
     for expected in (portable, in_the_interpreter):
         train_step = make_train_step(*overrides.split())
         assert train_step.ops.backends()["conv"] == expected
@@ -103,7 +103,7 @@ def test_the_fastest_tiles_are_kept(with_clock):
     assert chosen().tiles == {24: dict.fromkeys(LAYERS, SMALL) | {"bn1": LARGE}}
 
 
-def test_the_layers_are_kept_where_they_are_faster(with_clock):
+def test_unfused_layers_are_kept_where_they_are_faster(with_clock):
     with_clock(lambda kind, tiles: (fused_wins if kind == "conv2" else layers_win)(kind, tiles))
     result = chosen()
     assert result.tiles == {24: {"layer1.0.conv2": SMALL}}
@@ -112,7 +112,7 @@ def test_the_layers_are_kept_where_they_are_faster(with_clock):
     assert list(chosen("ops.conv=fused").tiles[24]) == LAYERS
 
 
-def test_a_folded_block_must_pay_for_its_gate_unless_another_follows():
+def test_a_folded_block_costs_an_extra_relu_pass_unless_another_follows():
     def folded(gains, gate):
         shapes = {f"layer1.{block}.conv3": Shape("conv3", 16, 16, block) for block in range(len(gains))}
         tried = {shape: Trial(9.0, 9.0 - gain, SMALL, gate) for shape, gain in zip(shapes.values(), gains, strict=True)}
@@ -201,7 +201,7 @@ def test_a_deterministic_run_times_nothing_and_ignores_the_cache(with_clock):
     assert timed == []
 
 
-def test_the_real_clock_runs_each_form(with_clock, monkeypatch):
+def test_real_timing_runs_each_form(with_clock, monkeypatch):
     real = trials.clock
     with_clock(fused_wins)
     monkeypatch.setattr(trials, "clock", real)
@@ -223,7 +223,7 @@ def choose_on_one_rank(rank, folder):
     dist.destroy_process_group()
 
 
-def test_ranks_agree_although_their_clocks_do_not(interpreted, tmp_path):
+def test_ranks_agree_although_their_timings_differ(interpreted, tmp_path):
     torch.multiprocessing.spawn(choose_on_one_rank, args=(tmp_path,), nprocs=2)
 
 
@@ -242,7 +242,7 @@ def test_a_run_prints_records_and_follows_the_choice(with_clock, tiny, tmp_path,
     assert {launch.options["COLUMNS"] for launch in folds} == ({64} if fused else set())
 
 
-def test_each_size_of_a_rising_run_has_its_own_choice(with_clock, monkeypatch):
+def test_each_image_size_in_progressive_resizing_has_its_own_choice(with_clock, monkeypatch):
     from halfstep.engine.train_step.step import TrainStep
     from halfstep.engine.train_step.stepper import Stepper
     from tests.support.runs import random_batch

@@ -45,7 +45,7 @@ def assert_same_state(first, second, **tolerance):
 
 
 @pytest.mark.parametrize("ops", ["fused", "reference"])
-def test_an_interrupted_run_ends_bit_for_bit_like_a_whole_one(tiny, tmp_path, folder, ops, monkeypatch):
+def test_an_interrupted_run_ends_bit_for_bit_like_an_uninterrupted_one(tiny, tmp_path, folder, ops, monkeypatch):
     settings = [*tiny, f"ops={ops}", "train.epochs=3", "precision.initial_scale=65536", "precision.growth_interval=3"]
     assert train(*settings, f"run.dir='{tmp_path / 'whole'}'")["skipped_steps"] > 0
     interrupted(*settings, after=2)
@@ -62,7 +62,7 @@ def test_an_interrupted_run_ends_bit_for_bit_like_a_whole_one(tiny, tmp_path, fo
 
 
 @pytest.mark.parametrize("recipe", ["v2", "fast", "finetune"])
-def test_all_that_the_recipes_add_resumes_bit_for_bit(tiny, tmp_path, folder, recipe):
+def test_every_recipe_feature_resumes_bit_for_bit(tiny, tmp_path, folder, recipe):
     settings = [
         *tiny,
         f"recipe={recipe}",
@@ -99,7 +99,7 @@ def test_a_finished_run_says_so_and_changes_nothing(tiny, folder, capsys):
     assert train(*tiny) == result
 
 
-def test_a_checkpoint_moves_between_paths(tiny, tmp_path, folder):
+def test_a_checkpoint_resumes_with_other_ops(tiny, tmp_path, folder):
     settings = [*tiny, "precision=fp32"]
     train(*settings, f"run.dir='{tmp_path / 'whole'}'")
     for step, path in enumerate(["ops=reference", "ops=fused", "cuda_graph=true", "ops=reference"], 1):
@@ -119,7 +119,7 @@ def test_a_checkpoint_moves_between_paths(tiny, tmp_path, folder):
         ("precision=fp32", "precision.name was fp16 and is now fp32"),
     ],
 )
-def test_another_setting_is_refused_and_never_passed_off_as_finished(tiny, folder, change, expected):
+def test_a_changed_setting_is_refused_and_not_reported_as_finished(tiny, folder, change, expected):
     train(*tiny)
     before = (folder / "config.yaml").read_text(), result_of(folder)
     with pytest.raises(UserError, match=expected):
@@ -146,7 +146,7 @@ def test_more_epochs_keep_the_milestones_that_the_run_began_with(tiny, folder):
     assert rates == pytest.approx([1e-2, 1e-3, 1e-4, 1e-4, 1e-4])
 
 
-def test_more_epochs_keep_the_rise_in_resolution_where_it_was(tiny, monkeypatch):
+def test_more_epochs_keep_the_original_resolution_schedule(tiny, monkeypatch):
     settings = [*tiny, "optim.schedule=step", "recipe.rise_epochs=[45,45]", "data.image_size=32", "data.start_size=24"]
     train(*settings, "train.epochs=2", "train.max_steps=4")
     sizes, step = [], TrainStep.step
@@ -156,7 +156,7 @@ def test_more_epochs_keep_the_rise_in_resolution_where_it_was(tiny, monkeypatch)
 
 
 @pytest.mark.parametrize("damage", [lambda data: data[: len(data) // 2], lambda data: data[:9000] + b"?" + data[9001:]])
-def test_a_damaged_checkpoint_gives_way_to_the_one_before_and_no_curve_doubles_back(tiny, folder, damage, capsys):
+def test_a_damaged_checkpoint_falls_back_to_the_previous_and_no_step_is_logged_twice(tiny, folder, damage, capsys):
     settings = [*tiny, "log.every_steps=1"]
     train(*settings)
     whole, last = checkpoint_of(folder), folder / "checkpoints" / "last.pt"
@@ -169,7 +169,7 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before_and_no_curve_doubles_b
     assert [point.step for point in events_of(folder).Scalars("val/top1")] == [48, 96]
 
 
-def test_a_run_with_no_whole_checkpoint_is_not_started_over(tiny, folder):
+def test_a_run_with_no_intact_checkpoint_is_not_started_over(tiny, folder):
     train(*tiny, "train.max_steps=1")
     for path in (folder / "checkpoints").iterdir():
         path.write_bytes(b"")
@@ -214,7 +214,7 @@ def test_saves_come_by_steps_by_time_and_after_each_epoch(tiny, monkeypatch, set
     assert steps == list(expected)
 
 
-def test_a_live_job_keeps_others_out_and_a_dead_one_does_not(tiny, folder):
+def test_a_live_job_locks_its_folder_and_a_dead_one_does_not(tiny, folder):
     claim = (
         "import contextlib, sys; from halfstep.engine.checkpoints.run_dir import claim_for_training; "
         "claim_for_training(sys.argv[1], '', b'', contextlib.ExitStack()); input('!')"

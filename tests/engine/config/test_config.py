@@ -24,13 +24,13 @@ def test_the_defaults_are_the_classic_imagenet_recipe():
 
 
 @pytest.mark.parametrize(("name", "model"), [("resnet50", "resnet50"), ("resnext101", "resnext101_32x4d")])
-def test_an_experiment_has_nothing_of_the_demo(name, model):
+def test_an_experiment_inherits_no_demo_settings(name, model):
     config = load_config([f"experiment={name}_fp16", "data.root=/imagenet"])
     assert (config.model.name, config.data.name, config.data.image_size) == (model, "imagenet", 224)
     assert (config.train.epochs, config.optim.milestones, config.precision.initial_scale) == (120, [30, 60, 90], 128)
 
 
-def test_the_command_line_beats_the_demo():
+def test_the_command_line_overrides_the_demo():
     config = load_config(["train.epochs=7", "data.image_size=64"])
     assert (config.train.epochs, config.data.eval_size, config.data.eval_resize) == (7, 64, 73)
 

@@ -21,7 +21,7 @@ IMAGENET = ["data=imagenet", "data.root=/imagenet"]
 
 
 @pytest.mark.parametrize(("model", "decay"), [("resnet50", 1 / 32768), ("resnext101_32x4d", 1 / 16384)])
-def test_nvidias_weight_decay_follows_the_model_and_spares_the_norms(model, decay):
+def test_nvidias_weight_decay_depends_on_the_model_and_excludes_the_norms(model, decay):
     optim = load_config([*IMAGENET, "recipe=nvidia", f"model={model}"]).optim
     assert (optim.weight_decay, optim.norm_weight_decay, optim.momentum, optim.lr) == (decay, 0, 0.875, 0.256)
 
@@ -79,7 +79,7 @@ def test_the_ema_rate_is_torchvisions():
 
 
 @pytest.mark.parametrize("ops_choice", ["fused", "reference"])
-def test_the_ema_is_torchs_and_sits_out_an_overflow(device, small_resnet, ops_choice):
+def test_the_ema_matches_torch_and_skips_an_overflow(device, small_resnet, ops_choice):
     train_step = make_train_step("ops=reference", f"ops.optimizer={ops_choice}", "ema.decay=0.5", device=device)
     expected = AveragedModel(train_step.model, multi_avg_fn=get_ema_multi_avg_fn(0.75), use_buffers=True)
     for step, rate in enumerate([1, 0, 0.25, 0.25, 0.25]):
@@ -115,7 +115,7 @@ def test_mixed_images_and_labels_are_torchvisions(device, kind, size):
 
 
 @pytest.mark.parametrize(("kind", "alphas"), [(v2.MixUp, (0.2, 0)), (v2.CutMix, (0, 1.0))])
-def test_the_draws_are_distributed_as_torchvisions(kind, alphas):
+def test_mixing_parameters_are_distributed_as_in_torchvision(kind, alphas):
     from scipy.stats import ks_2samp
 
     torch.manual_seed(0)
@@ -140,7 +140,7 @@ def test_every_loss_gives_the_soft_label_loss(small_resnet, loss):
     assert hits[0] == (logits.argmax(1) == labels.roll(1)).sum()
 
 
-def test_adamw_skips_an_overflow_and_reads_nothing_back(small_resnet):
+def test_adamw_skips_an_overflow_without_a_host_read(small_resnet):
     class NoHostReads(TorchDispatchMode):
         def __torch_dispatch__(self, op, types, args=(), kwargs=None):
             assert op is not torch.ops.aten._local_scalar_dense.default

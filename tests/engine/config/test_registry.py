@@ -41,7 +41,7 @@ def constant_loss(logits, _labels, label_smoothing):
     return 0 * logits.sum() + 7
 
 
-def test_a_row_is_all_that_an_optimizer_and_a_loss_need(small_resnet, monkeypatch):
+def test_a_new_optimizer_or_loss_needs_only_a_registry_row(small_resnet, monkeypatch):
     row = Optimizer({"reference": "torch.optim:RMSprop"}, arguments=lambda optim: {"alpha": optim.momentum})
     monkeypatch.setitem(OPTIMIZERS, "rmsprop", row)
     monkeypatch.setitem(LOSSES, "seven", Op({"reference": f"{__name__}:constant_loss"}))
@@ -54,7 +54,7 @@ def test_a_row_is_all_that_an_optimizer_and_a_loss_need(small_resnet, monkeypatc
 
 
 @pytest.mark.parametrize(("key", "argument"), [("optim.name", "optimizer"), ("train.loss", "loss")])
-def test_an_unknown_name_is_never_taken_for_another(key, argument):
+def test_an_unknown_optimizer_or_loss_is_refused(key, argument):
     with pytest.raises(UserError, match=f"{key}=lion is not allowed: it must be one of"):
         load_config([f"{key}=lion"])
     with pytest.raises(KeyError, match="lion"):

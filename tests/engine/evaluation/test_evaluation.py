@@ -79,7 +79,7 @@ def test_ema_and_a_resize_can_be_chosen(small_resnet, tiny, photos, tmp_path):
         evaluate(weights, folder, "data.eval_resize=16")
 
 
-def test_a_holdout_follows_its_data_and_no_other(small_resnet, tiny, photos, tmp_path):
+def test_a_holdout_applies_only_to_the_dataset_it_was_taken_from(small_resnet, tiny, photos, tmp_path):
     trained = train(*tiny, "data.holdout=0.25", "train.epochs=1")
     moved = shutil.copytree(photos, tmp_path / "moved")
     assert evaluate(tmp_path / "run", tmp_path / "eval", *on(moved))["loss"] == trained["loss"]
@@ -122,7 +122,7 @@ def test_some_synsets_map_to_imagenets_indices(small_resnet, tmp_path):
         evaluate(weights, tmp_path, *on(val_folders(tmp_path / "pets", {"cat": 1, "dog": 1})))
 
 
-def test_a_name_that_two_classes_share_is_not_guessed_at(small_resnet, tmp_path):
+def test_an_ambiguous_class_name_is_refused(small_resnet, tmp_path):
     weights = timm_folder(tmp_path / "weights", with_fixed_logits([0, 1, 0]), label_names=["crane", "cat", "crane"])
     root = val_folders(tmp_path / "data", {"cat": 1})
     assert evaluate(weights, tmp_path, *on(root), "data.image_size=24")["top1"] == 100
@@ -137,7 +137,7 @@ def test_the_users_own_predictions_are_not_replaced(small_resnet, photos, tmp_pa
     assert len(rows_of(tmp_path / "eval" / "predictions.csv")) == 13
 
 
-def test_names_stay_text(small_resnet, tmp_path, capsys):
+def test_untrusted_names_are_escaped(small_resnet, tmp_path, capsys):
     classes = ["=1+1", "<img src=x>```\n# [a](b)", "\x1b[31mred"]
     root = val_folders(tmp_path / "data", dict.fromkeys(classes, 1))
     shutil.copy(root / "val/=1+1/0.png", root / "val/=1+1" / os.fsdecode(b"caf\xe9.png"))
@@ -153,10 +153,10 @@ def test_names_stay_text(small_resnet, tmp_path, capsys):
         (event,) = events_of(tmp_path).Tensors(f"val/{table}/text_summary")
         html = markdown_to_safe_html(event.tensor_proto.string_val[0])
         assert "&lt;img src=x&gt;" in html
-        assert html.count("<") == 4  # <pre><code> and their ends
+        assert html.count("<") == 4  # <pre><code> and their closing tags
 
 
-def test_printable_keeps_every_script():
+def test_printable_keeps_non_latin_text():
     assert printable("ひまわり\u3000café") == "ひまわり\u3000café"
     assert printable("a\u202eb\x9b") == r"a\u202eb\x9b"
 

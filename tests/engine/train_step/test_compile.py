@@ -14,7 +14,7 @@ from tests.support.steps import make_train_step
 def test_the_model_and_the_loss_are_one_graph_with_eager_results(device, ops, small_resnet, monkeypatch, request):
     if ops == "reference" and "interpreter" in request.node.name:
         pytest.skip("the reference has no kernels")
-    # On a CPU, Inductor's C++ would take minutes to build. What this project can break comes before it.
+    # On a CPU, Inductor's C++ would take minutes to build. This project can break only the tracing that precedes it.
     backend = CompileCounterWithBackend("inductor" if device.type == "cuda" else "aot_eager")
     monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend=backend, fullgraph=True))
     torch.compiler.reset()

@@ -32,7 +32,7 @@ def make_stepper(world, *overrides):
     return Stepper(make_train_step("precision.initial_scale=64", *overrides, world=world))
 
 
-def test_replays_are_eager_steps_through_an_overflow_and_a_new_shape(device, capsys):
+def test_replays_match_eager_steps_through_an_overflow_and_a_new_shape(device, capsys):
     # The norm kernels have tests of their own, and would take most of the interpreter's time here.
     settings = [
         "recipe=v2",
@@ -54,7 +54,7 @@ def test_replays_are_eager_steps_through_an_overflow_and_a_new_shape(device, cap
 
 
 @pytest.mark.sample("gpu")
-def test_replays_of_fused_convolutions_are_eager_steps_and_an_overflow_leaves_no_trace(device, monkeypatch, capsys):
+def test_replays_of_fused_convolutions_match_eager_steps_and_an_overflow_is_skipped(device, monkeypatch, capsys):
     monkeypatch.setitem(ARCHITECTURES, "resnet18", Architecture((1, 0, 0, 0), groups=4, group_width=4, stem_width=16))
     settings = ["ops.conv=fused", "ops.input=reference"]
     graphed, eager = (
@@ -105,7 +105,7 @@ def test_a_graph_that_freezes_the_learning_rate_is_dropped(device, capsys):
     assert train_step.meter.collect(train_step.world).images == 4
 
 
-def test_a_failed_capture_lets_go_of_its_activations(capsys):
+def test_a_failed_capture_frees_its_activations(capsys):
     stepper, kept = make_stepper(DistributedContext(torch.device("cpu")), "cuda_graph=true"), []
 
     def run_out_of_memory_once(_layer, inputs):

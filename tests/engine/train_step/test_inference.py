@@ -52,7 +52,7 @@ def test_a_graph_that_freezes_its_input_is_dropped(device, capsys):
     assert capsys.readouterr().err.count("warning: evaluating without a CUDA graph") == 1
 
 
-def test_validation_workers_are_kept_and_a_dropped_pass_starts_afresh(tiny):
+def test_validation_workers_persist_and_an_abandoned_pass_restarts(tiny):
     def labels_and_workers(batches_to_take=None):
         seen = []
 

@@ -23,7 +23,7 @@ def test_a_fused_step_makes_no_host_read(launches, setting):
         train_step.step([random_batch("meta")] * 2, lr, ema_rate=lr)
     if launches is None:
         assert set(train_step.ops.backends().values()) == {"portable", "reference"}
-    else:  # an op that had quietly left its kernels would prove nothing about them
+    else:  # an op that silently fell back would leave its kernels untested
         launched = {launch.kernel.fn.__module__.rpartition(".")[2] for launch in launches}
         assert launched >= {"images", "batch_norm", "max_pool", "cross_entropy", "sgd"}
     assert all(train_step.updater.optimizer.state.get(weight) for weight in train_step.model.parameters())
@@ -38,7 +38,7 @@ def test_fused_convolutions_make_no_host_read(launches, precision, small_resnext
 
 @pytest.mark.parametrize("read", ["item", "tolist", "cpu"])
 @pytest.mark.parametrize("hook", ["register_forward_hook", "register_full_backward_hook"])
-def test_that_check_catches_a_planted_read(launches, read, hook):
+def test_the_host_read_check_catches_an_injected_read(launches, read, hook):
     train_step = make_train_step(device="meta")
     getattr(train_step.model.fc, hook)(lambda _module, _inputs, outputs: getattr(outputs[0].sum(), read)())
     with pytest.raises((RuntimeError, NotImplementedError), match=HOST_READ):

@@ -19,7 +19,7 @@ LONG = ["train.epochs=50", "log.every_steps=1"]
 
 @pytest.fixture(autouse=True)
 def _small_everywhere(small_resnet, monkeypatch, tmp_path):
-    """Gives the processes the small network too, once they import the model."""
+    """Makes subprocesses use the small network too."""
     (tmp_path / "site").mkdir()
     (tmp_path / "site" / "sitecustomize.py").write_text(
         "import sys\n"
@@ -46,7 +46,7 @@ def test_sigterm_under_torchrun_saves_and_one_rank_resumes_from_two(tiny, tmp_pa
     step = checkpoint_of(folder)["step"]
     assert f"stopped by SIGTERM at step {step}, and saved" in log
 
-    # Two ranks compute what one does that accumulates over two, so a sample skipped or repeated would show.
+    # Two ranks compute the same as one rank with train.accumulate=2, so a skipped or repeated sample would show.
     alone = [*settings, "train.accumulate=2", f"train.max_steps={step + 2}"]
     assert [(each["from_step"], each["ranks"]) for each in train(*alone)["setups"]] == [(0, 2), (step, 1)]
     train(*alone, f"run.dir='{tmp_path / 'whole'}'")
@@ -77,7 +77,7 @@ def test_torchrun_restarts_a_job_whose_rank_was_killed_and_it_resumes(tiny, tmp_
     (folder,) = (tmp_path / "runs").iterdir()
     assert [line["step"] for line in metrics_of(folder) if "train/loss" in line] == list(range(1, 49))
 
-    # The ranks' statistics differ, and what they evaluated together is what they saved.
+    # The ranks' BatchNorm statistics differ, but the model that they evaluated is the one that they saved.
     saved = checkpoint_of(folder)
     assert not torch.equal(*saved["rank_statistics"])
     torch.save(saved | {"val": None}, folder / "checkpoints" / "last.pt")
@@ -96,7 +96,7 @@ def test_when_a_nodes_launcher_dies_every_rank_saves_and_exits(tiny, tmp_path):
     )
     wait_for_step(first, 2)
     second.kill()
-    finish(second, code=-signal.SIGKILL)  # which returns only when its rank has closed the log too
+    finish(second, code=-signal.SIGKILL)  # this returns only once its rank has closed the log too
     log = finish(first, code=1).stdout
     assert f"stopped by the launcher's death at step {checkpoint_of(tmp_path / 'run')['step']}" in log
 
@@ -109,7 +109,7 @@ def test_a_killed_worker_ends_the_job_with_the_cause(tiny):
     assert "Traceback" not in stderr
 
 
-def test_a_failed_write_ends_the_job_and_leaves_the_checkpoint_whole(tiny, tmp_path):
+def test_a_failed_write_ends_the_job_and_leaves_the_checkpoint_intact(tiny, tmp_path):
     train(*tiny, "train.max_steps=2")
     last = tmp_path / "run" / "checkpoints" / "last.pt"
     before = last.read_bytes()
@@ -128,7 +128,7 @@ def test_a_failed_write_ends_the_job_and_leaves_the_checkpoint_whole(tiny, tmp_p
 
 @pytest.mark.parametrize(("ranks", "kills"), [(1, 1), (1, 3), (3, 1)])
 @pytest.mark.sample("1-1")
-def test_a_run_killed_at_random_ends_bit_for_bit(tiny, capsys, monkeypatch, ranks, kills):
+def test_a_run_killed_at_random_ends_bit_for_bit_the_same(tiny, capsys, monkeypatch, ranks, kills):
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     settings = [each for each in tiny if not each.startswith("run.dir")]
     assert bench(["kill", f"--kills={kills}", f"--ranks={ranks}", "--seed=1", *settings, "train.epochs=20"]) == 0
@@ -149,7 +149,7 @@ def test_the_soak_shows_a_leak_of_memory_and_of_files(tiny, tmp_path, capsys):
     assert bench(["soak", "--steps=40", *settings, "train.epochs=10"]) == 0
     rows = [line.replace(",", "").split() for line in capsys.readouterr().out.splitlines() if "–" in line]
     assert [row[0] for row in rows] == ["1–8", "9–16", "17–24", "25–32", "33–40"]
-    # A step leaks 16 MiB and one file. The sampler may lag, and so the middles of two parts are about 24 steps apart.
+    # A step leaks 16 MiB and one file. The medians of rows 0 and 3 are about 24 steps apart, but sampling may lag.
     memory, files = (int(rows[3][column]) - int(rows[0][column]) for column in (1, 2))
     assert memory > 16 * 12
     assert files >= 12

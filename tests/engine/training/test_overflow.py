@@ -45,7 +45,7 @@ def test_the_scale_has_a_floor_and_a_ceiling(ops):
     assert scales == [32, 32, 16, 8, 8, 8]
 
 
-def test_the_diagnosis_names_the_first_layer_and_leaves_no_trace():
+def test_the_diagnosis_names_the_first_layer_and_changes_no_state():
     train_step, batch = make_train_step(), random_batch("cpu")
     before = train_step.state_dict()
     assert first_non_finite(train_step, batch, backward=True) is None
@@ -68,4 +68,4 @@ def test_a_rate_that_diverges_stops_with_a_diagnosis_and_keeps_a_good_checkpoint
     assert re.match(
         rf"training has diverged by step \d: {symptom}.* The first inf or NaN is in the .*\nTry", str(stop.value)
     )
-    assert checkpoint_of(tmp_path / "run")["step"] == 1  # whose learning rate was 0
+    assert checkpoint_of(tmp_path / "run")["step"] == 1  # that step's learning rate was 0

@@ -36,7 +36,7 @@ def runs(photos, tmp_path_factory):
 @pytest.mark.parametrize(("ops", "backend"), [("fused", "portable"), ("reference", "reference")])
 def test_each_path_learns_and_says_what_ran(runs, ops, backend):
     result = result_of(runs[ops])
-    assert result["backends"].pop("conv") == "reference"  # which is what `auto` is on a CPU
+    assert result["backends"].pop("conv") == "reference"  # `auto` resolves to this on a CPU
     assert set(result["backends"].values()) == {backend}
     assert [result[key] for key in ("train_images", "val_images", "num_classes", "steps")] == [48, 13, 3, 16]
     assert (result["correct1"], result["top1"], result["correct5"]) == (13, 100, 13)
@@ -96,7 +96,7 @@ def test_bf16_trains_with_no_loss_scale(tiny, tmp_path):
     assert metrics_of(tmp_path / "run")[0]["optim/loss_scale"] == 1
 
 
-def test_the_apex_path_trains_against_the_stand_in(tiny):
+def test_the_apex_path_trains_against_a_fake_apex(tiny):
     with apex_from():
         backends = train(*tiny, "ops=apex", "train.max_steps=2")["backends"]
     assert [backends[op] for op in ("loss", "accuracy", "optimizer")] == ["apex", "reference", "apex"]
@@ -166,7 +166,7 @@ def test_the_profiler_traces_the_steps_asked_for(tiny, tmp_path, small_resnet):
 
 
 @pytest.mark.parametrize(("waited", "warnings"), [(0.6, 1), (0.05, 0)])
-def test_a_starved_step_is_pointed_out_once(tiny, small_resnet, monkeypatch, capsys, waited, warnings):
+def test_a_slow_loader_is_reported_once(tiny, small_resnet, monkeypatch, capsys, waited, warnings):
     lap = Stopwatch.lap
     monkeypatch.setattr(Stopwatch, "lap", lambda self: lap(self) | {"perf/batch_cost": 1, "perf/reader_cost": waited})
     monkeypatch.setattr(world.DistributedContext, "cores", 8)

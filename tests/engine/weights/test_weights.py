@@ -70,7 +70,7 @@ def test_finds_the_state_dict(state, tmp_path, wrap):
     assert same_values(weights.state, state)
 
 
-def test_goes_by_content_and_widens_fp16(state, tmp_path):
+def test_detects_the_format_by_content_and_converts_fp16_to_fp32(state, tmp_path):
     halves = {key: value.half() for key, value in state.items()}
     save_file(halves, tmp_path / "really_safetensors.pt")
     torch.save(halves, tmp_path / "really_torch.safetensors")
