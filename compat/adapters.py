@@ -1,4 +1,4 @@
-"""The released signatures of the engine's parts, which took the whole config. The parts now take their sections."""
+"""Adapters from the released signatures, which take the whole config, to the current ones, which take sections."""
 
 from collections import namedtuple
 from collections.abc import Callable, Sequence
@@ -83,7 +83,7 @@ class Loop(trainer.Trainer):
         folder: Any,
         state: Any,
     ) -> None:
-        monitor, saver, profiled = run.supervision(learner.config, feed, reporter, folder)
+        monitor, saver, profiled = run.make_observers(learner.config, feed, reporter, folder)
         super().__init__(feed, learner, schedule, auditor, monitor, saver, interrupts, profiled, state)
         self.config, self.folder = learner.config, folder
 

@@ -26,7 +26,7 @@ class Stepper:
         wanted = suits_graph and world.device.type == "cuda" if config.cuda_graph is None else config.cuda_graph
         self._graph = GraphedStep(train_step) if wanted else None
         for parameter in train_step.model.parameters():
-            world.broadcast_(parameter.detach())  # one seed need not give two kinds of CPU the same weights
+            world.broadcast_(parameter.detach())  # the same seed may give different weights on different CPUs
 
     @property
     def replays_cuda_graph(self) -> bool:
@@ -54,7 +54,7 @@ class Stepper:
 
     def _capture(self, graph: GraphedStep, batches: Sequence[Batch]) -> None:
         world, failure = self.train_step.world, None
-        with _leaving_no_trace(self.train_step) as start:
+        with _restoring_state(self.train_step) as start:
             try:
                 graph.capture(batches, start)  # with no collective in it, so one rank's failure cannot hang the others
             except Exception as error:
@@ -76,14 +76,14 @@ def _join_with_ddp(train_step: TrainStep, batches: Sequence[Batch]) -> None:
     if train_step.config.train.compress_gradients:
         ddp.register_comm_hook(None, fp16_compress_hook)
     train_step.objective = ddp
-    # DDP rearranges its buckets after its first backward pass, which changes the order of its sums. With that pass out
-    # of the way, the first step after a resume rounds like any other.
-    with _leaving_no_trace(train_step):
+    # DDP rebuilds its buckets after the first backward pass, which changes the summation order. Running a throwaway
+    # pass first makes the first step after a resume round like any other.
+    with _restoring_state(train_step):
         train_step.compute_gradients(batches[:1])
 
 
 @contextmanager
-def _leaving_no_trace(train_step: TrainStep) -> Iterator[dict[str, Any]]:
+def _restoring_state(train_step: TrainStep) -> Iterator[dict[str, Any]]:
     start = train_step.state_dict()
     yield start
     train_step.updater.optimizer.zero_grad()
