@@ -1,4 +1,4 @@
-"""Makes a checkout the `halfstep` package, whatever its folder is called. An installed halfstep does not use this."""
+"""Makes this folder the `halfstep` package, whatever it is called, when the folder itself is on sys.path."""
 
 import os
 

@@ -5,7 +5,6 @@ import importlib.util
 import inspect
 import sys
 from importlib.machinery import ModuleSpec
-from operator import attrgetter
 from types import ModuleType
 from typing import Any
 
@@ -61,10 +60,14 @@ def _add_old_names(owner: Any) -> None:
             if renamed := {old: new for old, new in RENAMED.items() if new in parameters}:
                 setattr(owner, name, _with_keywords(member, renamed))
             for old, new in renamed.items() if name == "__init__" else ():
-                setattr(owner, old, property(attrgetter(new)))
+                setattr(owner, old, _attribute(new))
     for old, new in RENAMED.items():
         if callable(vars(owner).get(new)):
             setattr(owner, old, getattr(owner, new))
+
+
+def _attribute(new: str) -> property:
+    return property(lambda self: getattr(self, new), lambda self, value: setattr(self, new, value))
 
 
 def _with_keywords(function: Any, renamed: dict[str, str]) -> Any:

@@ -50,7 +50,6 @@ RENAMED = {
     "Learner": "TrainStep",
     "World": "DistributedContext",
     "claim_folder": "claim_eval_folder",
-    "whole_number": "at_least",
     "data_set": "dataset",
     "feed": "loaders",
     "learner": "train_step",

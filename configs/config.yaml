@@ -30,7 +30,7 @@ hydra:
         halfstep --multirun KEY=A,B...      one run for each combination, each in its own folder
         torchrun --nproc-per-node=8 -m halfstep KEY=VALUE...
         halfstep mode=eval KEY=VALUE...     score model.weights on a validation split
-        halfstep predict CHECKPOINT IMAGE   name what is in images
+        halfstep predict CHECKPOINT IMAGE   classify images
         halfstep export CHECKPOINT          write safetensors or ONNX
         halfstep parity KEY=VALUE...        test whether the fused and reference paths reach the same top-1
         halfstep check-data ROOT            decode a dataset, and report its classes and bad files

@@ -24,7 +24,7 @@ from halfstep.engine.runtime.distributed import DistributedContext, join_world
 from halfstep.engine.runtime.errors import UserError
 from halfstep.engine.runtime.files import write_text
 from halfstep.engine.runtime.pace import keep_freed_memory
-from halfstep.engine.train_step.convs import ConvPlan, conv_mode, can_be_timed
+from halfstep.engine.train_step.convs import ConvPlan, can_be_timed, conv_mode
 
 
 @contextmanager

@@ -6,6 +6,7 @@ import re
 import signal
 import subprocess
 import sys
+import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
@@ -34,11 +35,14 @@ class Process(subprocess.Popen):
     """By default it has a session of its own. It gets SIGTERM if its parent dies."""
 
     def __init__(self, command: Sequence[str], env: Mapping[str, str] = {}, **options: Any) -> None:
+        # Or gloo looks up the host's name. Under torchrun there may be other nodes to reach.
+        local = {} if "TORCHELASTIC_RUN_ID" in os.environ else {"GLOO_SOCKET_IFNAME": LOOPBACK}
+        is_main_thread = threading.current_thread() is threading.main_thread()  # the signal follows the thread's end
         super().__init__(
             command,
-            env={"GLOO_SOCKET_IFNAME": LOOPBACK, **os.environ, **env},  # or gloo looks up the host's name
+            env={**local, **os.environ, **env},
             stdin=subprocess.DEVNULL,
-            preexec_fn=partial(_end_with, os.getpid()),
+            preexec_fn=partial(_end_with, os.getpid()) if is_main_thread else None,
             **{"start_new_session": True, **options},
         )
 

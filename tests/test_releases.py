@@ -38,7 +38,10 @@ overrides = ["mode=eval", weights, f"run.dir={folder}/eval"]
 evaluation["evaluate"](load_config(overrides), overrides)
 
 learner = Learner(load_config(settings), 3, World(torch.device("cpu")))
-assert Stepper(learner=learner).learner is learner
+stepper = Stepper(learner=learner)
+assert stepper.learner is learner
+stepper.learner = None
+assert stepper.train_step is None
 """
 
 

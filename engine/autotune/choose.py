@@ -14,7 +14,7 @@ import torch
 
 from halfstep import ops
 from halfstep.data.progress import progress_bar
-from halfstep.engine.audit.run import restoring_rng_and_memory, randomise_norms
+from halfstep.engine.audit.run import randomise_norms, restoring_rng_and_memory
 from halfstep.engine.autotune import trials
 from halfstep.engine.autotune.trials import Trial
 from halfstep.engine.loading.datasets import cache_folder

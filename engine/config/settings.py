@@ -113,9 +113,7 @@ def _check_sizes(config: Config) -> None:
     assert data.eval_resize
     assert data.eval_size
     if (data.start_size or 0) > data.image_size:
-        raise UserError(
-            f"data.start_size={data.start_size} is what the crops rise from. Make it {data.image_size} or less."
-        )
+        raise UserError(f"data.start_size={data.start_size} is the first crop size. Make it {data.image_size} or less.")
     if data.eval_resize < data.eval_size and config.mode == "train":  # an evaluation's crop comes with its weights
         raise UserError(
             f"data.eval_resize={data.eval_resize} is smaller than the crop taken from it. "

@@ -33,7 +33,8 @@ class Recorder:
             for left in reversed(range(warmups)):
                 with nullcontext() if left else self.rehearsal():
                     work()
-            return self.record(work)
+            replay = self.record(work)
+        return lambda: (replay(), work)  # keeps `work` alive, since it owns tensors that the graph points to
 
 
 class CudaRecorder(Recorder):

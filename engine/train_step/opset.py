@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from halfstep import ops
 from halfstep.data.augment import MEAN, STD
 from halfstep.engine.config import OpsConfig, OptimConfig, PrecisionConfig, TrainConfig
-from halfstep.engine.config.registry import LOSSES, OPS, OPTIMIZERS
+from halfstep.engine.config.registry import LOSSES, OPS, OPTIMIZERS, Op
 from halfstep.engine.runtime.distributed import DistributedContext
 from halfstep.engine.runtime.errors import UserError
 from halfstep.engine.runtime.precision import DTYPES
@@ -33,14 +33,13 @@ class OpSet:
         convs: ConvPlan | None = None,
     ) -> None:
         """Without `convs`, nothing has been timed, and ops.conv=auto takes the choice that needs no timing."""
-        self._precision, self._optim, self.convs = precision, optim, convs
+        self._precision, self._loss, self._optim, self.convs = precision, train.loss, optim, convs
         self.device, self.dtype = world.device, DTYPES[precision.name]
         self.mean, self.std = (255 * torch.tensor(values, device=world.device) for values in (MEAN, STD))
         self._sync_norm = train.sync_batch_norm and world.size > 1
         mode = conv_mode(chosen, precision.name, world.device)
         fuses_any = any(convs.tiles.values()) if convs and mode != "reference" else mode == "fused"
         asked = vars(chosen) | {"conv": "fused" if fuses_any else "reference"}
-        self.rows = OPS | {"loss": LOSSES[train.loss], "optimizer": OPTIMIZERS[optim.name]}
         self.choices = {op: choice if choice in self.rows[op].forms else "reference" for op, choice in asked.items()}
         # Resolved here, since torch.compile cannot trace an import.
         self._forms = {op: resolve_name(self.rows[op].forms[choice]) for op, choice in self.choices.items()}
@@ -52,6 +51,10 @@ class OpSet:
                 apex.require_apex()
             except ImportError as error:
                 raise UserError(str(error)) from error
+
+    @property
+    def rows(self) -> dict[str, Op]:  # not stored, since rows hold lambdas and a step must pickle
+        return OPS | {"loss": LOSSES[self._loss], "optimizer": OPTIMIZERS[self._optim.name]}
 
     def backends(self) -> dict[str, str]:
         """For each op, the backend that actually runs."""

@@ -21,7 +21,7 @@ def main(argv: list[str]) -> int:
     parser = argparse.ArgumentParser(prog="halfstep bench kill", description=__doc__)
     parser.add_argument("--kills", type=at_least(1), default=30)
     parser.add_argument("--ranks", type=at_least(1), default=1)
-    parser.add_argument("--seed", type=int, default=0, help="of the moments")
+    parser.add_argument("--seed", type=int, default=0, help="for the times of the kills")
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="for the run, which is small by default")
     options = parser.parse_intermixed_args(argv)
     settings = [*SMALL_RUN, *options.overrides, "deterministic=true", "log.every_steps=1"]

@@ -72,10 +72,10 @@ def _conv_case(unit: Unit, images: int, dtype: torch.dtype, device: torch.device
         return forward_and_backward(forward, inputs(), twin.weights)
 
     # The fused conv1 runs the add and ReLU of conv3's backward, so only the two timings together compare fairly.
-    moved = {"conv1": " (ours also gates)", "conv3": " (ours does not gate)"}
+    moved = {"conv1": " (ours with a ReLU's backward)", "conv3": " (ours without the ReLU's backward)"}
     return Case(
         "conv",
-        f"{unit.shape} and norm, both ways, {images} images{moved.get(unit.shape.kind, '')}",
+        f"{unit.shape} and norm, forward and backward, {images} images{moved.get(unit.shape.kind, '')}",
         {
             OURS: lambda: unit.work(tiles_for(device)[0], inputs()),
             UNFOLDED: lambda: unit.work(None, inputs()),

@@ -137,7 +137,7 @@ def print_result(result: Result, device: torch.device, console: Console) -> None
                 footnotes.append(f"{row.contender}: {row.outcome.reason}")
         table.add_section()
 
-    console.print(Text(f"\n{result.description} ({result.backend})", style="bold"))
+    console.print(Text(f"\n{result.description} ({result.backend})", style="bold"), soft_wrap=True)
     console.print(table)
     for footnote in dict.fromkeys(footnotes):
         console.print(Text(footnote, style="dim"))

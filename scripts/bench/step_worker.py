@@ -3,6 +3,7 @@
 import contextlib
 import multiprocessing
 import os
+import sys
 import time
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
@@ -16,7 +17,7 @@ from halfstep.engine.runtime.pace import peak_memory, seconds_for
 from halfstep.scripts.bench.step_rows import ROWS, TrainingLoop
 from halfstep.scripts.bench.timing import WARMUP_CALLS, Stopped, Untimed
 from halfstep.scripts.bench.workload import Workload
-from halfstep.scripts.processes import ROOT, Process, python
+from halfstep.scripts.processes import Process, python
 
 OUT_OF_TIME = Untimed("out of time", failed=False)
 PATIENCE_SECONDS = 1200.0  # longer than any compilation
@@ -52,8 +53,8 @@ class Worker:
         if peers.rank < job.ranks:
             self._pipe, theirs = multiprocessing.Pipe()
             with theirs:  # close our copy, or the worker's death would not show as EOF on the pipe
-                code = f"from {__name__} import serve; serve({theirs.fileno()})"
-                self._process = Process(python("-c", code), cwd=ROOT, pass_fds=[theirs.fileno()])
+                code = f"import sys; sys.path[:] = {sys.path!r}; from {__name__} import serve; serve({theirs.fileno()})"
+                self._process = Process(python("-c", code), pass_fds=[theirs.fileno()])
             self._pipe.send((job, DistributedContext(device, peers.rank, job.ranks)))
 
     def run(self, steps: int, within: float | None = None) -> Reading:

@@ -120,9 +120,8 @@ def _graphed(step: Step, device: torch.device) -> Step:
             step()
 
     try:
-        replay = recorder_for(device).warm_up_and_record(calls, warmups=2)
+        return recorder_for(device).warm_up_and_record(calls, warmups=2)
     except RuntimeError as error:
         if "synchronizing" in str(error):
             raise Unavailable("cannot be graphed: the host waits for the device") from error
         raise
-    return lambda: (replay(), step)  # keeps `step` alive, since it owns the tensors that the graph points to

@@ -88,7 +88,7 @@ def check_conv(device: torch.device) -> str:
         for choice in ("fused", "reference")
     )
     difference = _require_close(fused, layers, REPLAY_TOLERANCE, "fused and reference convolutions")
-    return f"{STEPS} steps with {FUSED} differ from the layers' by {difference:.1e}"
+    return f"{STEPS} steps with {FUSED} differ from unfused steps by {difference:.1e}"
 
 
 def check_no_sync(device: torch.device) -> str:
@@ -117,7 +117,7 @@ def check_nccl(device: torch.device) -> str:
         return f"rank {world.rank} agrees"
     _torchrun(ranks := torch.cuda.device_count(), "-m", "halfstep.scripts.doctor.checks", "nccl", "cuda")
     if ranks == 1:
-        return "NCCL starts beside gloo, all-reduces and lives beside a capture, but one GPU is only one rank"
+        return "NCCL starts beside gloo, all-reduces and works with graph capture, on one rank only"
     return f"{ranks} ranks over NCCL stay identical, and the graphed route gives DDP's results"
 
 

@@ -41,6 +41,9 @@ class Dataset:
         return f"the class {odd[0]!r} is in only one of them" if odd else "the classes are in another order"
 
 
+DataSet = Dataset  # its released name
+
+
 @dataclass(frozen=True)
 class Run:
     folder: Path

@@ -206,3 +206,13 @@ def test_two_ranks(two_ranks, subtests):
         alone.step([type(halves[0])(*map(torch.cat, zip(*halves, strict=True)))], 0.05)
         expected = alone.train_step.state_dict()["model"]
         torch.testing.assert_close(two_ranks[0]["synced"]["model"], expected, rtol=1e-4, atol=1e-5)
+
+
+def test_a_replay_keeps_alive_the_tensors_that_its_graph_points_to(monkeypatch):
+    monkeypatch.setattr(capture.Recorder, "record", lambda *_: lambda: None)  # like a graph, it holds only addresses
+    owned = torch.ones(1)
+    alive, replay = weakref.ref(owned), capture.Recorder().warm_up_and_record(owned.neg_, warmups=2)
+    del owned
+    assert alive() is not None
+    del replay
+    assert alive() is None

@@ -1,4 +1,5 @@
 import contextlib
+import pickle
 
 import pytest
 import torch
@@ -79,3 +80,8 @@ def test_both_paths_take_the_same_steps():
     assert (fused.correct1, fused.correct5, fused.images) == (reference.correct1, reference.correct5, 48)
     assert fused.loss == pytest.approx(reference.loss, rel=1e-5)
     torch.testing.assert_close(*(train_step.model.state_dict() for train_step in train_steps), rtol=1e-4, atol=1e-5)
+
+
+def test_the_objective_can_be_pickled(small_resnet):
+    objective, batch = make_train_step("precision=fp32").objective, random_batch("cpu")
+    torch.testing.assert_close(pickle.loads(pickle.dumps(objective))(*batch), objective(*batch), rtol=0, atol=0)
