@@ -1,3 +1,4 @@
+import functools
 import gc
 import os
 import re
@@ -8,10 +9,11 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from halfstep.engine.config import cli
 from halfstep.models.resnet import ARCHITECTURES
 from tests.support import interpreter
 from tests.support.bottlenecks import SMALL_RESNEXT
-from tests.support.runs import SMALL_RESNET, tiny_run, write_class_folders
+from tests.support.runs import SMALL_RESNET, small_resnet_site, tiny_run, write_class_folders
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=20, suppress_health_check=list(HealthCheck)
@@ -33,6 +35,7 @@ def pytest_collection_modifyitems(items):
         elif (sample := item.get_closest_marker("sample")) and not re.search(sample.args[0], item.callspec.id):
             item.add_marker(pytest.mark.sweep)
     gc.freeze()  # so that each audit's gc.collect() does not scan all of torch
+    gc.set_threshold(50_000)  # Hydra and Triton's interpreter make many short-lived objects
 
 
 @pytest.fixture(params=["portable", "interpreter", pytest.param("gpu", marks=pytest.mark.gpu)])
@@ -64,6 +67,15 @@ def _private_environment(tmp_path_factory):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _compose_each_config_once():
+    """Hydra takes longer to compose a config than most tests take to use it. Each caller still gets its own copy."""
+    compose = functools.cache(cli.compose)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(cli, "compose", lambda name, overrides: compose(name, tuple(overrides)))
+        yield
+
+
 @pytest.fixture(scope="session")
 def photos(tmp_path_factory):
     """A tiny dataset of class folders: 48 training and 13 validation images in 3 classes."""
@@ -77,8 +89,14 @@ def small_resnet(monkeypatch):
 
 
 @pytest.fixture
+def small_resnet_everywhere(small_resnet, monkeypatch, tmp_path_factory):
+    """The same in the processes that a test starts."""
+    monkeypatch.setenv("PYTHONPATH", small_resnet_site(tmp_path_factory.mktemp("site")))
+
+
+@pytest.fixture
 def small_resnext(monkeypatch):
-    """The same with bottlenecks and groups, still under the name `resnet18`."""
+    """A tiny network with bottlenecks and groups, still under the name `resnet18`."""
     monkeypatch.setitem(ARCHITECTURES, "resnet18", SMALL_RESNEXT)
 
 

@@ -40,15 +40,16 @@ def test_a_mistake_ends_in_one_line(arguments, expected, tmp_path):
     assert expected in line
 
 
-def test_a_sweep_gives_each_job_a_folder(tiny, tmp_path):
-    log = halfstep("--multirun", *tiny, "ops=fused,reference", "train.max_steps=1", cwd=tmp_path).stdout
+def test_a_sweep_gives_each_job_a_folder(tiny, tmp_path, small_resnet_everywhere):
+    sweep = ["--multirun", *tiny, "ops=fused,reference", "train.max_steps=1"]
+    log = finish(start(ROOT / "train.py", *sweep, cwd=tmp_path)).stdout
     assert [result_of(tmp_path / "run" / job)["backends"]["loss"] for job in "01"] == ["portable", "reference"]
     assert [path.name for path in tmp_path.iterdir()] == ["run"]
     assert "step 1/1" in log
     assert "\x1b" not in log
 
 
-def test_a_terminal_gets_a_bar_with_the_time_left(tiny):
+def test_a_terminal_gets_a_bar_with_the_time_left(tiny, small_resnet_everywhere):
     ours, theirs = pty.openpty()
     command = [sys.executable, ROOT / "train.py", *tiny, "train.max_steps=2"]
     with subprocess.Popen(command, stdout=theirs, env=os.environ | {"TERM": "xterm", "COLUMNS": "140"}) as process:

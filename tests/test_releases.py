@@ -84,6 +84,7 @@ def test_every_released_name_and_signature_is_still_there(release):
     assert int(count.split()[1]) > 150
 
 
+@pytest.mark.sweep
 def test_a_program_written_against_the_release_runs(release, photos, tmp_path):
     finish(start("-c", OLD_PROGRAM, release, tmp_path, *tiny_run(photos, "")[:-1], cwd=ROOT))
     first, second, scored = (result_of(tmp_path / name) for name in ("first", "second", "eval"))

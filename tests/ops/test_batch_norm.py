@@ -155,5 +155,6 @@ def one_rank_of_a_synced_norm(rank, rendezvous):
     dist.destroy_process_group()
 
 
+@pytest.mark.sweep
 def test_synced_ranks_with_uneven_shares_match_one_large_batch(tmp_path):
     torch.multiprocessing.spawn(one_rank_of_a_synced_norm, args=(tmp_path / "rendezvous",), nprocs=2)

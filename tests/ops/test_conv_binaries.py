@@ -70,6 +70,7 @@ def check(binaries, tiles, target):
 
 
 @pytest.mark.parametrize("target", QUICK_TARGETS)
+@pytest.mark.sample("sm_90")
 def test_each_kind_of_layer_compiles_to_tensor_cores(target):
     tiles = tiles_within(SHARED_BYTES[target])[0]
     check(compile_launches(one_layer_of_each_kind, tuple(tiles), target=target), tiles, target)

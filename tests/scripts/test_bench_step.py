@@ -209,6 +209,7 @@ def test_a_gpus_tables_show_both_kinds_of_memory_and_the_reasons():
     assert "NCCL" in why_unavailable("stock-graph", "cuda", ranks=2)
 
 
+@pytest.mark.sweep
 def test_the_command_times_real_processes(tmp_path, capsys):
     path = tmp_path / "step.json"
     assert bench.main(["step", *TINY_RUN, "--rows", "stock-malloc", "stock-graph", "--json", str(path)]) == 0

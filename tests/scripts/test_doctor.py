@@ -154,6 +154,7 @@ def test_a_gpu_that_torch_cannot_use_is_a_failure(tmp_path, monkeypatch):
     assert "cannot use a GPU" in report["tasks"][0]["summary"]
 
 
+@pytest.mark.sweep
 def test_the_command_runs_a_check_into_its_report(tmp_path):
     code, report = run_doctor(tmp_path, "--device=cpu", "--minutes=1000", "--only", "kernels-fp16")
     assert (code, [each["status"] for each in report["tasks"]]) == (0, ["passed"])

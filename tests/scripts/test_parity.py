@@ -14,6 +14,7 @@ from PIL import Image
 
 from halfstep.engine.config.cli import load_config
 from halfstep.engine.runtime.errors import UserError
+from halfstep.models.resnet import ARCHITECTURES
 from halfstep.scripts.parity import main, report
 from halfstep.scripts.parity.arms import Arm, as_override, settings_of
 from halfstep.scripts.parity.findings import Question, conclude
@@ -21,25 +22,23 @@ from halfstep.scripts.parity.matching import Pair, pair_by_settings
 from halfstep.scripts.parity.runs import Dataset, find_runs
 from halfstep.scripts.parity.scoring import Marks
 from halfstep.scripts.parity.study import LOCK_FILE, PLAN_FILE, Plan
-from tests.support.runs import ROOT, events_of, result_of, start, tiny_run, train
+from tests.support.runs import ROOT, SMALL_RESNET, events_of, result_of, small_resnet_site, start, tiny_run, train
 
 BASELINE, CANDIDATE = "baseline_ops_reference", "candidate_ops_fused"
 ARMS = [Arm("baseline", "ops=reference"), Arm("candidate", "ops=fused")]
 SEEDS = [7, 8]
 
-BROKEN_LOSS = f"""
-import sys
+BROKEN_LOSS = """
+from halfstep import ops
 
-if sys.orig_argv[1].endswith("train.py"):
-    sys.path.insert(0, {str(ROOT)!r})
-    from halfstep import ops
+def uphill(*args, sound=ops.cross_entropy_with_hits, **kwargs):
+    loss, hits = sound(*args, **kwargs)
+    return 2 * loss.detach() - loss, hits
 
-    def uphill(*args, sound=ops.cross_entropy_with_hits, **kwargs):
-        loss, hits = sound(*args, **kwargs)
-        return 2 * loss.detach() - loss, hits
-
-    ops.cross_entropy_with_hits = uphill
+ops.cross_entropy_with_hits = uphill
 """
+
+pytestmark = pytest.mark.usefixtures("small_resnet")
 
 
 @dataclasses.dataclass
@@ -63,9 +62,10 @@ class Study:
 def study(photos, tmp_path_factory):
     """A study that gets SIGKILL as its second run starts, and is then resumed by the same command."""
     home = tmp_path_factory.mktemp("parity")
-    (home / "sitecustomize.py").write_text(BROKEN_LOSS)
     folder = home / "a study, [b] `c`"
-    study = Study(folder, tiny_run(photos, folder), {"PYTHONPATH": str(home)})
+    study = Study(
+        folder, [*tiny_run(photos, folder), "train.epochs=8"], {"PYTHONPATH": small_resnet_site(home, BROKEN_LOSS)}
+    )
     second_run = folder / BASELINE / "seed_7"
     with start(ROOT / "__main__.py", "parity", *study.arguments, env=study.broken) as process:
         while not (second_run / "stderr.log").exists():
@@ -73,9 +73,10 @@ def study(photos, tmp_path_factory):
             time.sleep(0.05)
         process.send_signal(signal.SIGKILL)
     study.first_result_written = (folder / CANDIDATE / "seed_7" / "result.json").stat().st_mtime_ns
-    # Create the files of a run that was killed later on, without waiting for it to get that far.
-    train(*study.overrides, "ops=reference", "seed=7", f"run.dir='{second_run}'", "run.time_limit_minutes=1e-9")
     with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(ARCHITECTURES, "resnet18", SMALL_RESNET)
+        # Create the files of a run that was killed later on, without waiting for it to get that far.
+        train(*study.overrides, "ops=reference", "seed=7", f"run.dir='{second_run}'", "run.time_limit_minutes=1e-9")
         patch.setenv("PYTHONPATH", str(home))
         study.code = main(study.arguments)
     return study
@@ -118,7 +119,7 @@ def test_a_badly_broken_fused_op_ends_in_different(study):
     findings = study.findings
     assert (study.code, findings["verdict"], findings["seeds"]) == (3, "different", SEEDS)
     assert findings["top1_gap"]["high"] < -5
-    assert list(findings["top1_gap_by_epoch"]) == ["1.0", "2.0"]
+    assert list(findings["top1_gap_by_epoch"]) == [f"{epoch}.0" for epoch in range(1, 9)]
     assert findings["candidate"]["backends"]["loss"] == "portable"
     own = [result_of(study.folder / BASELINE / f"seed_{seed}") for seed in SEEDS]
     assert [(run["top1"], run["ips"]) for run in findings["baseline"]["runs"]] == [(r["top1"], r["ips"]) for r in own]
@@ -241,7 +242,7 @@ def test_runs_are_found_through_links_and_among_evaluations(elsewhere, tmp_path)
         ("train.accumulate=2", r"train\.accumulate=2 after training with train\.accumulate=1"),
     ],
 )
-def test_a_run_that_changed_its_setup_on_resuming_is_refused(small_resnet, tiny, tmp_path, change, expected):
+def test_a_run_that_changed_its_setup_on_resuming_is_refused(tiny, tmp_path, change, expected):
     train(*tiny, "ops=reference", "train.max_steps=1")
     train(*tiny, "ops=reference", "train.max_steps=2")
     assert len(find_runs([tmp_path])) == 1
@@ -252,7 +253,7 @@ def test_a_run_that_changed_its_setup_on_resuming_is_refused(small_resnet, tiny,
 
 @pytest.mark.parametrize(
     ("checkpoint", "expected"),
-    [("0/checkpoints/last.pt", "=reference, not fused"), ("2/checkpoints/previous.pt", "step=4")],
+    [("0/checkpoints/last.pt", "=reference, not fused"), ("2/checkpoints/previous.pt", "step=28, not 32")],
 )
 def test_another_checkpoint_is_not_scored_as_a_runs_last(elsewhere, checkpoint, expected):
     wrong, folder = (elsewhere / checkpoint).resolve(), elsewhere / "2" / "checkpoints"

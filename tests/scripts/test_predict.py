@@ -33,6 +33,7 @@ def test_it_agrees_with_an_evaluation(small_resnet, tiny, photos, tmp_path, caps
         assert best[file]["probability"] == pytest.approx(float(row["probability_1"]), abs=1e-4)
 
 
+@pytest.mark.sweep
 def test_a_closed_output_pipe_exits_quietly(photos, tmp_path):
     weights = timm_folder(tmp_path / "weights", random_state(), label_names=["a", "b", "c"])
     job = start(ROOT / "__main__.py", "predict", weights, photos / "val/red", "--size=24", "--device=cpu")

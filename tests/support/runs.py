@@ -32,6 +32,22 @@ def write_class_folders(root, train=(16, 16, 16), val=(5, 4, 4)):
     return root
 
 
+def small_resnet_site(folder, patch=""):
+    """A folder for PYTHONPATH. It gives every `train.py` the small ResNet, and runs `patch` there first."""
+    lines = [
+        "atexit.register(gc.freeze)",  # collecting all of torch at exit takes a second
+        "sys.path.insert(0, os.path.dirname(script))",
+        "from halfstep.models.resnet import ARCHITECTURES, Architecture",
+        f"ARCHITECTURES['resnet18'] = {SMALL_RESNET}",
+        *patch.splitlines(),
+    ]
+    folder.mkdir(exist_ok=True)
+    (folder / "sitecustomize.py").write_text(
+        "import atexit, gc, os, sys\nif (script := sys.argv[0]).endswith('train.py'):\n    " + "\n    ".join(lines)
+    )
+    return str(folder)
+
+
 def random_batch(device, images=4, seed=0):
     generator = torch.Generator().manual_seed(seed)
     pixels = torch.randint(256, (images, 32, 32, 3), dtype=torch.uint8, generator=generator)

@@ -223,6 +223,7 @@ def choose_on_one_rank(rank, folder):
     dist.destroy_process_group()
 
 
+@pytest.mark.sweep
 def test_ranks_agree_although_their_timings_differ(interpreted, tmp_path):
     torch.multiprocessing.spawn(choose_on_one_rank, args=(tmp_path,), nprocs=2)
 

@@ -10,7 +10,7 @@ from tests.support.steps import make_train_step
 
 
 @pytest.mark.parametrize("ops", ["fused", "folded", "reference"])
-@pytest.mark.sample("portable")
+@pytest.mark.sample("portable-f")
 def test_the_model_and_the_loss_are_one_graph_with_eager_results(device, ops, small_resnet, monkeypatch, request):
     if ops == "reference" and "interpreter" in request.node.name:
         pytest.skip("the reference has no kernels")

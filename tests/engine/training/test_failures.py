@@ -12,23 +12,21 @@ import pytest
 import torch
 
 from halfstep.scripts.bench import main as bench
-from tests.support.runs import ROOT, SMALL_RESNET, checkpoint_of, finish, free_port, metrics_of, result_of, start, train
+from tests.support.runs import (
+    ROOT,
+    checkpoint_of,
+    finish,
+    free_port,
+    metrics_of,
+    result_of,
+    small_resnet_site,
+    start,
+    train,
+)
 
 LONG = ["train.epochs=50", "log.every_steps=1"]
 
-
-@pytest.fixture(autouse=True)
-def _small_everywhere(small_resnet, monkeypatch, tmp_path):
-    """Makes subprocesses use the small network too."""
-    (tmp_path / "site").mkdir()
-    (tmp_path / "site" / "sitecustomize.py").write_text(
-        "import sys\n"
-        "if any(word.endswith('train.py') for word in sys.orig_argv[1:3]):\n"
-        f"    sys.path.insert(0, {str(ROOT)!r})\n"
-        "    from halfstep.models.resnet import ARCHITECTURES, Architecture\n"
-        f"    ARCHITECTURES['resnet18'] = {SMALL_RESNET}\n"
-    )
-    monkeypatch.setenv("PYTHONPATH", str(tmp_path / "site"))
+pytestmark = pytest.mark.usefixtures("small_resnet_everywhere")
 
 
 def wait_for_step(process, step):
@@ -137,15 +135,14 @@ def test_a_run_killed_at_random_ends_bit_for_bit_the_same(tiny, capsys, monkeypa
 
 
 LEAK = """
-    from halfstep.engine.train_step.step import TrainStep
-    leaked, update = [], TrainStep.update
-    TrainStep.update = lambda self: (leaked.extend([b"x" * 2**24, open(sys.executable, "rb")]), update(self))
+from halfstep.engine.train_step.step import TrainStep
+leaked, update = [], TrainStep.update
+TrainStep.update = lambda self: (leaked.extend([b"x" * 2**24, open(sys.executable, "rb")]), update(self))
 """
 
 
-def test_the_soak_shows_a_leak_of_memory_and_of_files(tiny, tmp_path, capsys):
-    with (tmp_path / "site" / "sitecustomize.py").open("a") as file:
-        file.write(LEAK)
+def test_the_soak_shows_a_leak_of_memory_and_of_files(tiny, tmp_path, capsys, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", small_resnet_site(tmp_path / "site", LEAK))
     settings = [each for each in tiny if not each.startswith("run.dir")]
     assert bench(["soak", "--steps=40", *settings, "train.epochs=10"]) == 0
     rows = [line.replace(",", "").split() for line in capsys.readouterr().out.splitlines() if "–" in line]

@@ -91,12 +91,12 @@ def test_max_steps_stops_early_on_the_full_schedule(runs, tiny, tmp_path):
     assert checkpoint_of(tmp_path / "run")["step"] == 3
 
 
-def test_bf16_trains_with_no_loss_scale(tiny, tmp_path):
+def test_bf16_trains_with_no_loss_scale(tiny, tmp_path, small_resnet):
     assert train(*tiny, "precision=bf16", "data=synthetic", "data.root=null", "train.max_steps=1")["val_images"] == 256
     assert metrics_of(tmp_path / "run")[0]["optim/loss_scale"] == 1
 
 
-def test_the_apex_path_trains_against_a_fake_apex(tiny):
+def test_the_apex_path_trains_against_a_fake_apex(tiny, small_resnet):
     with apex_from():
         backends = train(*tiny, "ops=apex", "train.max_steps=2")["backends"]
     assert [backends[op] for op in ("loss", "accuracy", "optimizer")] == ["apex", "reference", "apex"]

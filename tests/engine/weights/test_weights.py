@@ -247,6 +247,7 @@ def test_synsets_and_names_are_imagenets(test_data):
     assert english_name("daisy") is None
 
 
+@pytest.mark.sweep
 @torch.no_grad()
 def test_public_weights_give_timms_answers(test_data):
     """On every twentieth photo. docs/benchmarks.md has the figures for all of them."""
