@@ -29,7 +29,7 @@ class Auditor:
         if report.unproven and for_training:
             raise AuditFailure(
                 f"the audit saw only zeros or overflows for: {', '.join(report.unproven)}. That proves nothing. "
-                "Check that the data has two classes or more, or skip the audit with audit.at_start=false."
+                "Use data with two classes or more, a larger batch or image size, or skip it with audit.at_start=false."
             )
         self.passed = not report.unproven
         return report
