@@ -9,7 +9,8 @@ import numpy as np
 from PIL import ExifTags, Image, ImageFile, ImageOps, UnidentifiedImageError
 
 from halfstep.data import ppm
-from halfstep.data.deep import DeepImage, ValueRange, is_deep, mend_byte_order
+from halfstep.data.deep import DeepImage, ValueRange, is_deep_grey, mend_byte_order
+from halfstep.data.deep_colour import choose_low_bytes, is_deep_colour, mend_planes
 from halfstep.data.jpeg import Box, Jpeg
 from halfstep.data.metadata import without_metadata
 
@@ -32,7 +33,7 @@ class Picture:
     ) -> None:
         """With `orient`, the picture is turned as its EXIF data says. If `shared`, its crops share one decode.
 
-        `value_range` is for a deep grey image, in place of the range that it states.
+        `value_range` is for a deep image, in place of the range that it states.
         """
         self._decoded: dict[int, np.ndarray] | None = {} if shared else None
         jpeg = Jpeg.recognise(encoded)
@@ -64,7 +65,8 @@ def decode(encoded: bytes, *, orient: bool = False, value_range: ValueRange | No
 def open_deep(encoded: bytes) -> DeepImage | None:
     """None for any other image, of which only the header is read. Raises BadImage."""
     with _explained(encoded):
-        return DeepImage.of(_load(encoded), encoded) if is_deep(_open(without_metadata(encoded))) else None
+        header = _open(without_metadata(encoded))
+        return _as_deep(_load(encoded), encoded) if is_deep_grey(header) or is_deep_colour(header, encoded) else None
 
 
 def orientation(encoded: bytes) -> int | None:
@@ -89,9 +91,10 @@ def _decode_with_pillow(encoded: bytes, orient: bool, value_range: ValueRange | 
     with _explained(encoded):
         image = _load(encoded)
         turn = _orientation_of(image, encoded) if orient else None
-        if is_deep(image):  # Pillow's own conversion clips these at 255
-            image = Image.fromarray(DeepImage.of(image, encoded).to_8_bits(value_range))
-        elif image.has_transparency_data:  # on white, as a viewer shows it: the colours under the alpha are arbitrary
+        # Pillow's own conversion clips deep grey at 255. Of deep colour it takes the top 8 bits.
+        if is_deep_grey(image) or (value_range and is_deep_colour(image, encoded)):
+            image = _as_deep(image, encoded).to_image(value_range)
+        if image.has_transparency_data:  # on white, as a viewer shows it: the colours under the alpha are arbitrary
             image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
         image = image.convert("RGB")
         if turn:
@@ -117,17 +120,27 @@ def _explained(encoded: bytes) -> Iterator[None]:
         raise BadImage(str(error) or type(error).__name__) from error
 
 
-def _load(encoded: bytes) -> Image.Image:
+def _as_deep(image: Image.Image, encoded: bytes) -> DeepImage:
+    if is_deep_grey(image):
+        return DeepImage.of_grey(image, encoded)
+    return DeepImage.of_colour(image, encoded, lambda: _load(encoded, low_bytes=True))
+
+
+def _load(encoded: bytes, *, low_bytes: bool = False) -> Image.Image:
     try:
         image = _open(encoded)
         _check_size(*image.size)
         if image.format == "TIFF":
             mend_byte_order(image)
+            if is_deep_colour(image, encoded):
+                mend_planes(image, encoded)
+        if low_bytes:
+            choose_low_bytes(image)
         image.load()
     except (OSError, SyntaxError, ValueError, RuntimeError):
         if (bare := without_metadata(encoded)) == encoded:
             raise
-        return _load(bare)
+        return _load(bare, low_bytes=low_bytes)
     return image
 
 

@@ -1,19 +1,20 @@
-"""Deep grey images, which are not unsigned bytes: which values are black and white, and the 8 bits between."""
+"""Deep images, which are not unsigned bytes: which values are black and white, and the 8 bits between."""
 
-import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
 from PIL import ExifTags, Image, ImageFile, TiffImagePlugin
 
+from halfstep.data.deep_colour import NETPBM_HEADER, has_low_bytes, join_bytes, ppm_values
+
 ValueRange = tuple[float, float]  # black, white
 
 _TAG = ExifTags.Base
 _SIGNED, _WHITE_IS_ZERO = 2, 0  # values of TIFF's SampleFormat and PhotometricInterpretation
 _16_BITS = (0, 65535)
-_PGM_MAXVAL = re.compile(rb"P[25](?:(?:\s|#[^\r\n]*)+(\d+)){3}")
+_OPAQUE = (255, 1023, 4095, 16383)  # an alpha of 8 to 14 bits in 16
 _NATIVE = {"I;16BS": "I;16NS", "I;32B": "I;32N", "I;32BS": "I;32NS", "F;32BF": "F;32NF", "F;64BF": "F;64NF"}
 
 # Pillow can unpack these, and only lacks them in its table of TIFFs. 64-bit floats are NumPy's default.
@@ -33,7 +34,7 @@ def as_range(ends: Sequence[float] | None) -> ValueRange | None:
     return float(ends[0]), float(ends[1])
 
 
-def is_deep(image: Image.Image) -> bool:
+def is_deep_grey(image: Image.Image) -> bool:
     is_signed = getattr(image, "tag_v2", {}).get(_TAG.SampleFormat) == (_SIGNED,)  # Pillow takes 8 bits for unsigned
     return image.mode.startswith("I") or image.mode == "F" or (image.mode == "L" and is_signed)
 
@@ -47,27 +48,51 @@ def mend_byte_order(image: ImageFile.ImageFile) -> None:
 
 @dataclass(frozen=True)
 class DeepImage:
-    values: np.ndarray  # (H, W), as the file stores them
+    values: np.ndarray  # (H, W) or (H, W, channels), as the file stores them
     usual: ValueRange  # for their type
     stated: ValueRange | None = None  # by the file
     is_negative: bool = False
     transparent: int | None = None
+    alpha: np.ndarray | None = None
+    lacks_low_bytes: bool = False
 
     @classmethod
-    def of(cls, image: Image.Image, encoded: bytes) -> Self:
+    def of_grey(cls, image: Image.Image, encoded: bytes) -> Self:
         values = np.asarray(image)
         usual = (0, 1) if image.mode == "F" else _16_BITS  # 32-bit integers hardly ever fill their type
         if image.format == "TIFF":
             return cls(*_from_tiff(values, usual, image.tag_v2))  # type: ignore[attr-defined]
         if image.format == "PNG":
             return cls(values, usual, _png_range(values, encoded), transparent=image.info.get("transparency"))
-        if (header := _PGM_MAXVAL.match(encoded)) and (maxval := int(header[1])) < 65535:
+        if (header := NETPBM_HEADER.match(encoded)) and (maxval := int(header[1])) < 65535:
             return cls(np.rint(values * (maxval / 65535)).astype(np.uint16), usual, (0, maxval))  # Pillow scales them
         return cls(values, usual)
 
-    def to_8_bits(self, value_range: ValueRange | None = None) -> np.ndarray:
+    @classmethod
+    def of_colour(cls, image: Image.Image, encoded: bytes, load_low_bytes: Callable[[], Image.Image]) -> Self:
+        if image.format == "PPM":
+            values, maxval = ppm_values(image, encoded)
+            return cls(values, _16_BITS, (0, maxval) if maxval < 65535 else None)
+        is_whole = has_low_bytes(image)
+        values = join_bytes(image, load_low_bytes() if is_whole else image, encoded)
+        if image.mode == "RGBA":
+            return cls(values[..., :3], _16_BITS, alpha=values[..., 3], lacks_low_bytes=not is_whole)
+        return cls(values, _16_BITS, lacks_low_bytes=not is_whole)
+
+    def to_image(self, value_range: ValueRange | None = None) -> Image.Image:
+        pixels = self._to_8_bits(value_range)
+        mode = "L" if pixels.ndim == 2 else {3: "RGB", 4: "CMYK"}[pixels.shape[2]]
+        image = Image.frombytes(mode, (pixels.shape[1], pixels.shape[0]), pixels.tobytes())
+        if self.alpha is not None:
+            opaque = int(self.alpha.max()) if self.alpha.max() in _OPAQUE else 65535
+            image.putalpha(Image.fromarray((self.alpha.astype(np.uint32) * 256 // (opaque + 1)).astype(np.uint8)))
+        return image
+
+    def _to_8_bits(self, value_range: ValueRange | None) -> np.ndarray:
         """Values outside the range are clipped, and NaN is black."""
         black, white = value_range or self.stated or self.usual
+        if self.lacks_low_bytes and (black, white) != _16_BITS:
+            raise ValueError("Pillow reads only the top 8 bits of a compressed planar TIFF. Save it interleaved")
         if self.values.dtype.kind == "f":
             grey = np.nan_to_num((self.values - black) * (255 / (white - black)) + 0.5)
         elif (black, white) == _16_BITS:

@@ -14,9 +14,10 @@ from halfstep.data.strings import Strings
 
 # Where a sample's bytes are: a byte range of an archive, or, with archive -1, the whole file with the sample's name.
 PLACE = np.dtype([("archive", "<i4"), ("offset", "<i8"), ("length", "<i8")])
+# A pack adds the size and digest of the file that each image was made from.
+SOURCE_FIELDS = {"source_size": "<i8", "source_digest": "<i8"}
 # In raw shards the range ends with the image's pixels, unless its width is 0. An orientation of 0 is upright.
-RAW_FIELDS = ("width", "height", "orientation")
-RAW_PLACE = np.dtype(PLACE.descr + [(name, "<i4") for name in RAW_FIELDS])
+RAW_FIELDS = {"width": "<i4", "height": "<i4", "orientation": "<i4"}
 OWN_FILE = (-1, 0, 0)
 MAX_OPEN_ARCHIVES = 128
 
@@ -48,7 +49,11 @@ class Split:
 
     @property
     def raw(self) -> bool:
-        return self.places.dtype.names == RAW_PLACE.names
+        return "width" in (self.places.dtype.names or ())
+
+    @property
+    def has_sources(self) -> bool:
+        return "source_digest" in (self.places.dtype.names or ())
 
     def read(self, sample: int) -> bytes:
         """The encoded image. Raises OSError."""

@@ -2,7 +2,7 @@
 
 import argparse
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
 from pathlib import Path
 
@@ -18,9 +18,11 @@ from halfstep.data.decode import BadImage, decode
 from halfstep.data.deep import ValueRange
 from halfstep.data.errors import DataError
 from halfstep.data.index import Index, Split
+from halfstep.data.indexing.contents import Contents
+from halfstep.data.indexing.copies import originals_of
 from halfstep.data.layouts import open_index
 from halfstep.data.progress import progress_bar
-from halfstep.data.value_range import OPTION, SETTING, Extent, extent_of, range_warnings, sample_warnings
+from halfstep.data.value_range import OPTION, check_pack, describe_range, find_range
 from halfstep.data.waiting import Patience, watched
 from halfstep.engine.loading.datasets import cache_folder
 from halfstep.engine.runtime.text import printable
@@ -29,7 +31,7 @@ from halfstep.scripts.options import at_least
 
 _CHUNK = 128
 _FLAT_LEVELS, _OUTLIERS = 16, 0.005  # 12 bits that are read as 16 give so many levels; the share left out at each end
-_Finding = tuple[str, str] | Extent  # "bad" or "flat" with the file and why, or a deep image's values
+_Finding = tuple[str, str]  # "bad", "flat" or "copied", with the file and why
 _split: Split  # set once in each worker process, like these two
 _value_range: ValueRange | None
 _patience: Patience
@@ -38,13 +40,14 @@ _patience: Patience
 def main(argv: list[str]) -> int:
     parser = argparse.ArgumentParser(
         prog="halfstep check-data",
-        description="Decodes every image, and names those of almost one value. Exits with 3 if any is damaged.",
+        description="Decodes every image. Names the damaged ones, those of almost one value, and validation images "
+        "that are copies of training images. Exits with 3 if any is damaged.",
     )
     parser.add_argument("root", type=Path, help="the dataset, in any layout that data.root takes")
     parser.add_argument(
         "--workers", type=at_least(1), default=usable_cores(), help="processes (default: one for each core)"
     )
-    add_range_option(parser, "Default: what each file states")
+    add_range_option(parser, "Default: the dataset's own, as a run finds it")
     add_timeout_option(parser)
     options = parser.parse_args(argv)
     with options.patience.applied():
@@ -57,18 +60,27 @@ def _check(options: argparse.Namespace) -> int:
     console = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
     console.print(f"layout: {index.layout}")
     console.print(_class_table(index, splits))
-    counts, extents, ends = Counter[str](), list[Extent](), options.value_range
+    counts = Counter[str]()
+
+    def report(findings: Iterable[_Finding]) -> None:
+        for kind, finding in findings:
+            console.print(printable(f"{kind}: {finding}"))
+            counts[kind] += 1
+
+    value_range = options.value_range
+    try:
+        if index.train:
+            check_pack(index.train, index.val, value_range, cache_folder())
+        value_range = value_range or find_range(index.train, index.val, cache_folder(), how=OPTION)
+    except DataError as error:  # a run would stop here, and the flat images below show why
+        report([("bad", str(error).replace("\n", " "))])
+    if value_range:
+        console.print(f"values: {describe_range(value_range)}")
     for name, split in splits.items():
-        for finding in _findings(name, split, options.workers, ends, options.patience):
-            if isinstance(finding, Extent):
-                extents.append(finding)
-            else:
-                console.print(printable(": ".join(finding)))
-                counts[finding[0]] += 1
-    how = f"{OPTION} here and {SETTING} in a run"
-    for warning in sample_warnings(splits.values(), ends) if ends else range_warnings(extents, how):
-        console.print(f"warning: {printable(warning)}")
-    found = f"{counts['flat']:,} flat, " * bool(counts["flat"]) + f"{counts['bad']:,} bad"
+        report(_findings(name, split, options.workers, value_range, options.patience))
+    if index.train and index.val:
+        report(_copies(index.train, index.val))
+    found = ", ".join(f"{counts[kind]:,} {kind}" for kind in ("copied", "flat", "bad") if counts[kind] or kind == "bad")
     console.print(f"{sum(map(len, splits.values())):,} images in {len(index.classes):,} classes, {found}")
     return 3 if counts["bad"] else 0
 
@@ -82,6 +94,12 @@ def _class_table(index: Index, splits: dict[str, Split]) -> Table:
         table.add_row(Text(printable(name)), *(f"{count:,}" for count in row))
     table.add_row("all", *(f"{len(split):,}" for split in splits.values()), style="bold")
     return table
+
+
+def _copies(train: Split, val: Split) -> Iterator[_Finding]:
+    originals = originals_of(Contents(val, cache_folder()), Contents(train, cache_folder()))
+    for sample in np.flatnonzero(originals >= 0).tolist():
+        yield "copied", f"{val.name(sample)}: it has the bytes of the training image {train.name(originals[sample])}"
 
 
 def _findings(
@@ -115,14 +133,12 @@ def _check_images(samples: range) -> list[_Finding]:
     findings = list[_Finding]()
     for sample in samples:
         try:
-            pixels = decode(encoded := _split.read(sample), value_range=_value_range)
+            pixels = decode(_split.read(sample), value_range=_value_range)
         except (BadImage, OSError) as error:
             findings.append(("bad", describe_fault(_split, sample, error)))
             continue
         if levels := _few_levels(pixels):
             findings.append(("flat", f"{_split.name(sample)}: it decodes to almost one value, {levels} of 255"))
-        if not _value_range and (extent := extent_of(_split.name(sample), encoded)):
-            findings.append(extent)
     return findings
 
 

@@ -1,19 +1,16 @@
 """A run's data settings, as options of `check-data`, `pack` and `predict`."""
 
 import argparse
-import sys
-from collections.abc import Iterable
 from typing import Any
 
 from halfstep.data.deep import as_range
 from halfstep.data.waiting import Patience
 from halfstep.engine.config import DataConfig
-from halfstep.engine.runtime.text import printable
 from halfstep.scripts.options import at_least
 
 
 def add_range_option(parser: argparse.ArgumentParser, remark: str) -> None:
-    text = f"the values of black and white in deep grey images, as data.value_range. {remark}"
+    text = f"the values of black and white in deep images, as data.value_range. {remark}"
     parser.add_argument("--value-range", type=float, nargs=2, action=_Range, metavar=("BLACK", "WHITE"), help=text)
 
 
@@ -25,11 +22,6 @@ def add_timeout_option(parser: argparse.ArgumentParser) -> None:
 
     text = f"the longest wait for one file (default: {default:g})"
     parser.add_argument(option, type=number, default=str(default), dest="patience", metavar="S", help=text)
-
-
-def warn(warnings: Iterable[str]) -> None:
-    for warning in warnings:
-        print(f"warning: {printable(warning)}", file=sys.stderr)
 
 
 class _Range(argparse.Action):

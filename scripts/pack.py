@@ -9,10 +9,10 @@ from halfstep.data.cores import usable_cores
 from halfstep.data.layouts import open_index
 from halfstep.data.packing.pack import pack
 from halfstep.data.progress import progress_bar
-from halfstep.data.value_range import OPTION, sample_warnings
+from halfstep.data.value_range import OPTION, check_pack, describe_range, find_range
 from halfstep.engine.loading.datasets import cache_folder
 from halfstep.engine.runtime.text import printable
-from halfstep.scripts.data_options import add_range_option, add_timeout_option, warn
+from halfstep.scripts.data_options import add_range_option, add_timeout_option
 from halfstep.scripts.options import at_least
 
 
@@ -27,7 +27,13 @@ def _pack(options: argparse.Namespace) -> int:
     index = open_index(source, cache=cache_folder(), need=(), allow_parquet=True)
     counts = f"{len(index.train or ()):,} training and {len(index.val or ()):,} validation images"
     print(f"{index.layout}: {counts} in {len(index.classes):,} classes", flush=True)
-    warn(sample_warnings(filter(None, (index.train, index.val)), options.value_range, OPTION))
+    value_range = options.value_range
+    if index.train:
+        check_pack(index.train, index.val, value_range, cache_folder())
+    if not value_range and (options.raw or options.max_short_side):  # which store 8 bits
+        value_range = find_range(index.train, index.val, cache_folder(), how=OPTION)
+    if value_range:
+        print(describe_range(value_range), flush=True)
 
     with progress_bar() as progress:
         task = progress.add_task("Packing", total=None)
@@ -36,7 +42,7 @@ def _pack(options: argparse.Namespace) -> int:
             destination,
             max_short_side=options.max_short_side,
             raw=options.raw,
-            value_range=options.value_range,
+            value_range=value_range,
             shard_images=options.shard_images,
             workers=options.workers,
             patience=options.patience,
@@ -73,7 +79,7 @@ def _parse(argv: list[str]) -> argparse.Namespace:
         action="store_true",
         help="store training images uncompressed: the quickest to load, and large. Use it with --max-short-side 256",
     )
-    add_range_option(parser, "They are then stored with 8 bits")
+    add_range_option(parser, "They are then stored with 8 bits. Default with --raw or shrinking: the dataset's own")
     add("--shard-images", type=at_least(1), metavar="N", help="images a shard at most (default: 1,000 to 10,240)")
     add(
         "--workers",

@@ -3,7 +3,8 @@
 import hashlib
 import json
 import zipfile
-from contextlib import ExitStack, suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
@@ -25,14 +26,10 @@ def load_listing(source: Source, root: Path, cache: Path) -> Listing:
     """From the cache if nothing that the scan looked at has changed. A cache that cannot be written only costs time."""
     if not source.worth_caching:
         return watched(source.scan)(Survey(root, Progress(disable=True)))
-    key = hashlib.sha256(repr((_VERSION, root, source)).encode()).hexdigest()[:24]
-    path = cache / "index" / f"{key}.npz"
+    path = cache_file(cache, root, source)
     if listing := _read(path):
         return listing
-    with ExitStack() as stack:
-        with suppress(OSError, NotImplementedError):  # read-only, or a file system without locks
-            path.parent.mkdir(parents=True, exist_ok=True)
-            stack.enter_context(FileLock(path.with_suffix(".lock")))
+    with taking_turns(path):
         if listing := _read(path):  # another process made it while this one waited
             return listing
         with progress_bar() as progress:
@@ -42,6 +39,21 @@ def load_listing(source: Source, root: Path, cache: Path) -> Listing:
             with suppress(OSError):
                 _write(path, listing, survey.stamps)
         return listing
+
+
+def cache_file(cache: Path, *subject: object) -> Path:
+    key = hashlib.sha256(repr((_VERSION, *subject)).encode()).hexdigest()[:24]
+    return cache / "index" / f"{key}.npz"
+
+
+@contextmanager
+def taking_turns(path: Path) -> Iterator[None]:
+    """Of the processes that need a cache file, one makes it while the others wait."""
+    with ExitStack() as stack:
+        with suppress(OSError, NotImplementedError):  # read-only, or a file system without locks
+            path.parent.mkdir(parents=True, exist_ok=True)
+            stack.enter_context(FileLock(path.with_suffix(".lock")))
+        yield
 
 
 @watched

@@ -1,81 +1,90 @@
 """What a checkpoint keeps of its images, to recognise them in a copy that has other names or another layout."""
 
-import hashlib
-import os
-from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Self
 
 import numpy as np
 
 from halfstep.data.index import Split
+from halfstep.data.indexing.contents import Contents
 from halfstep.data.indexing.holdout import name_hashes
-from halfstep.data.waiting import watched
 
-PROBES = 256  # training images that are read. A copy's validation set would have to miss them all to go unnoticed
+PROBES = 256
+# A larger training set is known only by its probes, since recording it would mean reading all of it before step 1.
+MOST_IMAGES, MOST_BYTES = 100_000, 2**30
+
+
+def _no_records() -> np.ndarray:
+    return np.empty((0, 2), np.int64)
 
 
 @dataclass(frozen=True, eq=False)
 class Trace:
-    """Arrays of int64. The first three have a value for each probe."""
+    """Arrays of int64. The first three have a value for each probe: a training image, at even steps through them."""
 
     keys: np.ndarray
     sizes: np.ndarray
     digests: np.ndarray
     held_out: np.ndarray  # the keys of the images that a holdout kept from training
     counts: np.ndarray  # each class's images before the holdout
+    # These two have a row of size and digest for each image.
+    known: np.ndarray = field(default_factory=_no_records)  # trained on, by this run or by one that it started from
+    earlier_probes: np.ndarray = field(default_factory=_no_records)  # of the runs that it started from
 
     @classmethod
-    def of(cls, train: Split, held_out: Split | None) -> Self:
+    def of(cls, train: Split, held_out: Split | None, cache: Path) -> Self:
         probes = train.take(np.linspace(0, len(train) - 1, min(PROBES, len(train))).round().astype(np.int64))
-        sizes = _sizes(probes)
-        digests = _digests(probes, np.flatnonzero(sizes))
-        read = list(digests)
+        sizes, digests = Contents(probes, cache).records(np.arange(len(probes))).T
+        known = _no_records()
+        if len(train) <= MOST_IMAGES and sizes.mean() * len(train) <= MOST_BYTES:
+            known = Contents(train, cache).records(np.arange(len(train)))
         held, labels = np.empty(0, np.int64), train.labels
         if held_out:  # a name that a class has on both sides, in two subfolders, does not identify an image
             held, labels = np.setdiff1d(keys_of(held_out), keys_of(train)), np.append(labels, held_out.labels)
-        return cls(
-            keys_of(probes)[read], sizes[read], np.fromiter(digests.values(), np.int64), held, np.bincount(labels)
-        )
+        read = (sizes > 0) & (digests != 0)
+        return cls(keys_of(probes)[read], sizes[read], digests[read], held, np.bincount(labels), known)
 
-    def trained_on(self, split: Split) -> list[int]:
-        """The samples that are byte for byte one of the probes. Only those of a probe's size are read."""
-        known = set(self.digests.tolist())
-        digests = _digests(split, np.flatnonzero(np.isin(_sizes(split), self.sizes)))
-        return [sample for sample, digest in digests.items() if digest in known]
+    @property
+    def probes(self) -> np.ndarray:
+        return np.stack([self.sizes, self.digests], axis=1)
 
-    def is_copy(self, split: Split) -> bool:
-        """Whether it has most of the probes, each under its old name. Names such as 1.jpg prove nothing alone."""
-        named = np.flatnonzero(np.isin(keys := keys_of(split), self.keys))
-        known = set(zip(self.keys.tolist(), self.digests.tolist(), strict=True))
-        digests = _digests(split, named[np.isin(_sizes(split.take(named)), self.sizes)])
-        return 2 * len(known & {(keys.item(sample), digest) for sample, digest in digests.items()}) > len(known)
+    @property
+    def is_whole(self) -> bool:
+        """Whether `known` has every training image of its own run."""
+        return bool(np.isin(self.digests, self.known[:, 1]).all())
 
-    def resembles(self, split: Split) -> bool:
-        """Whether it may be a copy with other bytes: it has as many images in each class, or most of the names."""
-        has_names = 2 * np.isin(self.keys, keys_of(split)).sum() > len(self.keys)
-        return bool(has_names) or np.array_equal(np.bincount(split.labels), self.counts)
+    @property
+    def exact(self) -> np.ndarray:
+        """The images that can simply be left out of a score."""
+        are_all_probes = len(self.digests) >= self.counts.sum() - len(self.held_out)
+        return np.concatenate([self.known, self.probes]) if are_all_probes else self.known
+
+    @property
+    def sampled(self) -> np.ndarray:
+        """The images that stand for others, which were trained on too and may not be recorded."""
+        return np.concatenate([self.probes, self.earlier_probes])
+
+    def knowing(self, records: np.ndarray) -> Self:
+        return replace(self, known=np.unique(np.concatenate([self.known, records]), axis=0))
+
+    def after(self, earlier: "Trace") -> Self:
+        """For a run that goes on from weights with that trace."""
+        probes = np.unique(np.concatenate([self.earlier_probes, earlier.sampled]), axis=0)
+        return replace(self.knowing(earlier.exact), earlier_probes=probes)
+
+    def is_copy(self, images: Contents) -> bool:
+        """Whether they have most of the probes under their old names, or are a re-encoded copy under those names."""
+        keys = keys_of(images.split)
+        named = np.flatnonzero(np.isin(keys, self.keys))
+        probes = replace(images, split=images.split.take(named)).positions_in(self.probes)
+        if (probes < 0).all():  # names such as 1.jpg prove little, so every class must have its old size too
+            has_names = np.isin(self.keys, keys).all()
+            return bool(has_names) and np.array_equal(np.bincount(images.split.labels), self.counts)
+        is_same = (probes >= 0) & (self.keys[probes] == keys[named])
+        return 2 * len(np.unique(probes[is_same])) > len(np.unique(self.digests))
 
 
 def keys_of(split: Split) -> np.ndarray:
     """A number for each image's label and name, without its folders or suffix."""
     return name_hashes(split).view(np.int64) ^ split.labels
-
-
-@watched
-def _sizes(split: Split) -> np.ndarray:
-    """0 for a missing file, and for a pipe, which a read would wait for."""
-    sizes = split.places["length"].copy()
-    for sample in np.flatnonzero(split.places["archive"] < 0).tolist():
-        with suppress(OSError):
-            sizes[sample] = os.path.getsize(split.path(sample))
-    return sizes
-
-
-@watched
-def _digests(split: Split, samples: np.ndarray) -> dict[int, int]:
-    digests = {}
-    for sample in samples.tolist():
-        with suppress(OSError):  # the loader reports it as damaged
-            digests[sample] = int.from_bytes(hashlib.sha256(split.read(sample)).digest()[:8], signed=True)
-    return digests

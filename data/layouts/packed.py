@@ -15,7 +15,7 @@ import numpy as np
 
 from halfstep.data.deep import ValueRange, as_range
 from halfstep.data.errors import DataError
-from halfstep.data.index import PLACE, RAW_FIELDS, RAW_PLACE, Split
+from halfstep.data.index import PLACE, RAW_FIELDS, SOURCE_FIELDS, Split
 from halfstep.data.indexing.listing import Listing, Source
 from halfstep.data.indexing.names import canonical
 from halfstep.data.indexing.survey import Survey
@@ -54,10 +54,11 @@ class Packed(Source):
         try:
             with self.index.open("rb") as file, np.load(file, allow_pickle=False) as arrays:
                 names, labels = Strings(arrays["names"], arrays["name_bounds"]), arrays["labels"]
-                places = np.empty(len(labels), RAW_PLACE if self.raw else PLACE)
+                fields = (SOURCE_FIELDS if "source_digests" in arrays else {}) | (RAW_FIELDS if self.raw else {})
+                places = np.empty(len(labels), [*PLACE.descr, *fields.items()])
                 places["archive"], places["offset"] = arrays["shards"], arrays["offsets"]
                 places["length"] = arrays["lengths"]
-                for name in RAW_FIELDS if self.raw else ():
+                for name in fields:
                     places[name] = arrays[f"{name}s"]
             used = np.bincount(labels) > 0
             classes = [canonical(self.classes[label]) for label in np.flatnonzero(used)]
@@ -91,6 +92,14 @@ def read_manifest(root: Path) -> dict[str, Any] | None:
 def converted_range(split: Split) -> ValueRange | None:
     """The range with which `pack` made this split's deep images 8-bit, if it did."""
     return as_range((read_manifest(split.path(0).parent) or {}).get("packed_with", {}).get("value_range"))
+
+
+@watched
+def conversion_of(train: Split) -> dict[str, Any] | None:
+    """`raw` and `max_short_side`, if `pack` has decoded these training images and stored them anew."""
+    entry = (read_manifest(train.path(0).parent) or {}).get("splits", {}).get("train", {})
+    conversion = {key: entry.get(key) for key in ("raw", "max_short_side")}
+    return conversion if any(conversion.values()) else None
 
 
 def follow_range(split: Split, wanted: Sequence[float] | None) -> list[float] | None:

@@ -12,7 +12,7 @@ import numpy as np
 
 from halfstep.data.deep import as_range
 from halfstep.data.errors import DataError
-from halfstep.data.index import RAW_FIELDS, Index, Split
+from halfstep.data.index import RAW_FIELDS, SOURCE_FIELDS, Index, Split
 from halfstep.data.layouts import packed
 from halfstep.data.layouts.packed import FORMAT, MANIFEST, UNFINISHED, read_manifest
 from halfstep.data.layouts.parquet import in_parquet
@@ -51,7 +51,7 @@ def pack(
     """Resumes where an earlier call stopped. None if the same pack is there already.
 
     With `raw`, training images are stored uncompressed. The disk space is checked first, and told to `announce`.
-    With `value_range`, the deep grey images of both splits are stored with 8 bits.
+    With `value_range`, the deep images of both splits are stored with 8 bits.
     """
     splits = {name: split for name, split in (("train", index.train), ("val", index.val)) if split}
     raw = index.train is not None and (raw or (index.train.raw and not max_short_side))  # a copy of raw shards is raw
@@ -129,11 +129,14 @@ def _write_index(destination: Path, name: str, split: Split, receipts: dict[Shar
     """Returns the split's entry in the manifest."""
     shards, offsets, lengths = (np.empty(len(split), dtype) for dtype in ("<i4", "<i8", "<i8"))
     first, headers = next(iter(receipts)), np.empty((len(split), len(RAW_FIELDS)), "<i4")
+    sources = np.empty((len(split), len(SOURCE_FIELDS)), "<i8")
     for number, (shard, receipt) in enumerate(receipts.items()):
+        sources[shard.samples] = receipt.sources
         shards[shard.samples], offsets[shard.samples], lengths[shard.samples] = number, receipt.offsets, receipt.lengths
         if shard.raw:
             headers[shard.samples] = receipt.headers
     columns: dict[str, Any] = {f"{field}s": headers[:, at] for at, field in enumerate(RAW_FIELDS) if first.raw}
+    columns |= {f"{field}s": sources[:, at] for at, field in enumerate(SOURCE_FIELDS)}
     path = destination / f"{name}-index.npz"
     claim(path)
     with replacing(path, destination / UNFINISHED) as file:

@@ -19,6 +19,7 @@ from halfstep.data.deep import ValueRange
 from halfstep.data.errors import DataError
 from halfstep.data.files import atomic_write
 from halfstep.data.index import Split
+from halfstep.data.indexing.contents import digest_of
 from halfstep.data.layouts.packed import UNFINISHED
 from halfstep.data.layouts.parquet import in_parquet, read_images
 from halfstep.data.packing.destination import claim
@@ -38,6 +39,7 @@ class Receipt:
     lengths: list[int] = field(default_factory=list)
     damaged: list[str] = field(default_factory=list)
     headers: list[tuple[int, int, int]] = field(default_factory=list)  # in a raw shard, each image's RAW_FIELDS
+    sources: list[tuple[int, int]] = field(default_factory=list)  # each image's SOURCE_FIELDS
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,7 +56,7 @@ class Shard:
         """None unless the shard is whole, and its images have not been replaced since."""
         try:
             receipt = Receipt(**json.loads(self._receipt_path.read_bytes()))
-            whole = self.path.stat().st_size == receipt.size
+            whole = self.path.stat().st_size == receipt.size and len(receipt.sources) == len(self.samples)
         except FileNotFoundError:
             return None
         return receipt if whole and receipt.source_size == stored_size(split.take(self.samples)) else None
@@ -66,6 +68,7 @@ class Shard:
         with replacing(self.path, self._receipt_path.parent) as file, tarfile.open(fileobj=file, mode="w") as tar:
             for sample, encoded in enumerate(read_all(content, self.missing)):
                 header = (0, 0, 0)
+                receipt.sources.append(_source_of(content, sample, encoded))
                 try:
                     if not encoded:
                         raise BadImage("the file is missing or empty")
@@ -130,6 +133,13 @@ def _read_files(content: Split, missing: Container[str]) -> Iterator[bytes]:
             raise DataError(
                 f"cannot read {content.name(sample)}: {cause}. Put that right, and run the same command again."
             ) from error
+
+
+def _source_of(content: Split, sample: int, encoded: bytes) -> tuple[int, int]:
+    """Shrinking changes a training image's bytes, and would hide its copies among the validation images."""
+    if content.has_sources:
+        return content.places["source_size"].item(sample), content.places["source_digest"].item(sample)
+    return len(encoded), digest_of(encoded)
 
 
 def _add(tar: tarfile.TarFile, name: str, content: bytes) -> int:

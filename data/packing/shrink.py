@@ -30,10 +30,11 @@ def shrink(encoded: bytes, max_short_side: int) -> bytes:
 
 
 def to_8_bits(encoded: bytes, value_range: ValueRange) -> bytes:
-    """A deep grey image as a PNG of the pixels that a run would see, and any other as it is. Raises BadImage."""
-    if not open_deep(encoded):
+    """A deep image as a PNG of the pixels that a run would see, and any other as it is. Raises BadImage."""
+    if not (deep := open_deep(encoded)):
         return encoded
-    return _saved(Image.fromarray(decode(encoded, value_range=value_range)[..., 0]), encoded, "PNG")
+    pixels = decode(encoded, value_range=value_range)
+    return _saved(Image.fromarray(pixels[..., 0] if deep.values.ndim == 2 else pixels), encoded, "PNG")
 
 
 def uncompress(encoded: bytes, max_short_side: int | None) -> bytes:

@@ -1,4 +1,4 @@
-"""Keeps a run's training images out of its evaluation, and says when that fails or cannot be shown."""
+"""Keeps the images that weights were trained on out of their evaluation."""
 
 import os
 from contextlib import suppress
@@ -8,58 +8,70 @@ import numpy as np
 
 from halfstep.data.errors import DataError
 from halfstep.data.index import Split
+from halfstep.data.indexing.contents import Contents
+from halfstep.data.indexing.copies import originals_of
 from halfstep.data.indexing.holdout import hold_out
 from halfstep.data.indexing.trace import keys_of
+from halfstep.data.layouts import open_index
 from halfstep.data.waiting import watched
+from halfstep.engine.config import DataConfig
 from halfstep.engine.evaluation.labels import open_labelled
+from halfstep.engine.loading.datasets import cache_folder, has_protocol, leave_out
 from halfstep.engine.runtime.errors import UserError
 from halfstep.engine.weights import Weights
-from halfstep.engine.weights.seen import seen_warning, trace_of
+from halfstep.engine.weights.seen import trace_of, trained_on, training_images
 
 
 def holdout_of_run(weights: Weights, root: Path) -> float | None:
     """The run's holdout, if `root` is its dataset or a copy that keeps the names. Other data has its own split."""
-    if not weights.run or not (share := _share_of(weights)):
+    if not (share := _share_of(weights)):
         return None
-    trained_at = weights.run["config"]["data"]["root"]
-    if trained_at and watched(Path(os.path.expanduser(trained_at)).resolve)() == watched(root.resolve)():
+    if is_root_of_run(weights, root):
         return share
     with suppress(DataError, UserError):
-        images, trace = open_labelled(root, "train", weights).split, trace_of(weights)
-        if _trained_on_exactly(weights, hold_out(images, share)[0]) or (trace and trace.is_copy(images)):
+        images, trace = open_labelled(root, "train", weights).split, trace_of(weights.run)
+        is_copy = trace and trace.is_copy(Contents(images, cache_folder()))
+        if is_copy or _trained_on_exactly(weights, hold_out(images, share)[0]):
             return share
     return None
 
 
-def held_out(images: Split, share: float, weights: Weights) -> tuple[Split, str, str | None]:
-    """The part of a training split to evaluate, a description of it, and any warning."""
+def held_out(images: Split, share: float, weights: Weights) -> tuple[Split, str]:
+    """The part of a training split to evaluate, and a description of it."""
     train, val = hold_out(images, share)
-    which, is_unseen = f"{share * 100:g}% of the training images held out", _trained_on_exactly(weights, train)
-    if not is_unseen and (trace := trace_of(weights)):
+    which, trace = f"{share * 100:g}% of the training images held out", trace_of(weights.run)
+    if _trained_on_exactly(weights, train):
+        return val, which
+    if trace:
         # Each file that is added or removed can move another across the split, so the run's own list decides.
         listed = np.flatnonzero(np.isin(keys_of(images), trace.held_out))
         if share == _share_of(weights) and 2 * len(listed) > len(trace.held_out):
-            val, which = images.take(listed), f"{len(listed):,} images that the run held out, found by name"
-        is_unseen = bool(np.isin(keys_of(val), trace.held_out).all())
-    doubt = (
-        f"nothing shows that {weights.source} was not trained on the images that data.holdout={share:g} picks here. "
-        "If it was trained on this data under other names, with other files or with another holdout, the score is "
-        "too high."
-    )
-    return val, which, seen_warning(weights, val) or (None if is_unseen else doubt)
-
-
-def overlap_warning(val: Split, weights: Weights) -> str | None:
-    """For a split that is evaluated whole."""
-    if warning := seen_warning(weights, val):
-        return warning
-    if (share := _share_of(weights)) and ((trace := trace_of(weights)) is None or trace.resembles(val)):
-        return (
-            f"{weights.source} was trained with data.holdout={share:g}. If this is a copy of its data, the score "
-            "includes training images and is too high: evaluate on the original, or add that setting if the files "
-            "have kept their names."
+            return images.take(listed), f"{len(listed):,} images that the run held out, found by name"
+    elif is_root_of_run(weights, images.root) and not training_images(weights, images.root):
+        raise UserError(
+            f"the images in {images.root} have changed since {weights.source} was trained there, and it does not "
+            "record which it was trained on.\nPut them back as they were, or validate on new images."
         )
-    return None
+    return val, which
+
+
+def unseen(val: Split, weights: Weights, data: DataConfig) -> Split:
+    """Weights that record nothing of their training are taken to have been trained on this dataset's training split."""
+    if has_protocol(data) and not _share_of(weights):
+        return val
+    contents = Contents(val, cache_folder())
+    seen = trained_on(weights, contents)
+    if not trace_of(weights.run):
+        with suppress(DataError):  # there may be no such split
+            train = open_index(val.root, cache=cache_folder(), holdout=data.holdout).train
+            assert train
+            seen |= originals_of(contents, Contents(train, cache_folder())) >= 0
+    return leave_out(val, seen)
+
+
+def is_root_of_run(weights: Weights, root: Path) -> bool:
+    trained_at = weights.run and weights.run["config"]["data"]["root"]
+    return bool(trained_at) and watched(Path(os.path.expanduser(str(trained_at))).resolve)() == watched(root.resolve)()
 
 
 def _share_of(weights: Weights) -> float | None:

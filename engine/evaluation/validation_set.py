@@ -1,15 +1,17 @@
 """The images to evaluate, labelled with the classifier's own indices."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from halfstep.data.augment import mean_colour
 from halfstep.data.batches import BatchSource, EvalImages, SyntheticImages
+from halfstep.data.value_range import check_range, sample_extents
 from halfstep.engine.config import DataConfig
 from halfstep.engine.evaluation.labels import open_labelled, relabel
-from halfstep.engine.evaluation.unseen import held_out, holdout_of_run, overlap_warning
-from halfstep.engine.loading.datasets import root_of
+from halfstep.engine.evaluation.unseen import held_out, holdout_of_run, is_root_of_run, unseen
+from halfstep.engine.loading.datasets import cache_folder, root_of
 from halfstep.engine.runtime.errors import UserError
 from halfstep.engine.weights import Preprocessing, Weights
 from halfstep.models.weights import CLASSIFIER
@@ -23,6 +25,7 @@ class ValidationSet:
     names: list[str]
     labels: np.ndarray | None  # None for synthetic data, whose labels come with its batches
     warnings: tuple[str, ...] = ()  # why the score may not mean what it seems to
+    left_out: int = 0  # images that the weights were trained on
     outputs: list[int] | None = None  # if the classifier was cut down, each class's index in the whole one
 
     @property
@@ -37,7 +40,7 @@ class ValidationSet:
 
 
 def open_validation_set(
-    data: DataConfig, weights: Weights, preprocessing: Preprocessing, *, holdout_is_given: bool
+    data: DataConfig, weights: Weights, preprocessing: Preprocessing, given: Collection[str]
 ) -> ValidationSet:
     """Sets `data.holdout` if the weights' run held out part of this very data."""
     if data.name == "synthetic":
@@ -45,13 +48,14 @@ def open_validation_set(
         noise = SyntheticImages(count, weights.num_classes, preprocessing.size)
         return ValidationSet("synthetic (generated)", weights.class_names(), noise, list(map(str, range(count))), None)
     root = root_of(data)
-    if not holdout_is_given:
+    if "data.holdout" not in given:
         data.holdout = holdout_of_run(weights, root)
     labelled = open_labelled(root, "train" if data.holdout else "val", weights)
-    if data.holdout:
-        val, part, overlap = held_out(labelled.split, data.holdout, weights)
-    else:
-        val, part, overlap = labelled.split, "", overlap_warning(labelled.split, weights)
+    whole, part = held_out(labelled.split, data.holdout, weights) if data.holdout else (labelled.split, "")
+    val = unseen(whole, weights, data)
+    is_range_given = "data.value_range" in given and data.value_range
+    if not (is_range_given or is_root_of_run(weights, root)):  # a run is scored as it was trained
+        check_range(sample_extents(val, cache_folder()), preprocessing.value_range)
     images = EvalImages(
         val,
         preprocessing.size,
@@ -64,8 +68,9 @@ def open_validation_set(
         value_range=preprocessing.value_range,
     )
     description = f"{data.root or data.name} ({'; '.join(filter(None, (labelled.layout, part, labelled.remark)))})"
-    warnings = tuple(filter(None, (labelled.warning, overlap)))
-    return ValidationSet(description, labelled.classes, images, list(val.names), val.labels, warnings)
+    warnings = tuple(filter(None, (labelled.warning,)))
+    left_out = len(whole) - len(val)
+    return ValidationSet(description, labelled.classes, images, list(val.names), val.labels, warnings, left_out)
 
 
 def only_present(data: ValidationSet, weights: Weights) -> tuple[ValidationSet, Weights]:

@@ -5,7 +5,7 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,15 +16,22 @@ from halfstep.data.augment import MEAN, mean_colour
 from halfstep.data.batches import BatchSource, EvalImages, SyntheticImages, TrainImages
 from halfstep.data.deep import as_range
 from halfstep.data.demo import demo_folder
+from halfstep.data.errors import DataError
 from halfstep.data.imagenette import imagenette_folder
+from halfstep.data.index import Split
+from halfstep.data.indexing.contents import Contents
+from halfstep.data.indexing.copies import originals_of
 from halfstep.data.indexing.trace import Trace
 from halfstep.data.layouts import open_index
 from halfstep.data.layouts.packed import follow_range
 from halfstep.data.policies import Policy
+from halfstep.data.value_range import check_pack, find_range
 from halfstep.engine.config import AugmentConfig, DataConfig
 from halfstep.engine.config.schedule import rising_sizes
 from halfstep.engine.runtime.errors import UserError
 from halfstep.ops.autotune.choose import default_cache
+
+_BENCHMARKS = ("imagenet", "imagenette")
 
 _scratch: ContextVar[Path | None] = ContextVar("scratch", default=None)
 
@@ -39,6 +46,7 @@ class Dataset:
     val_fingerprint: str = "synthetic"
     labels: np.ndarray | None = None  # of the training samples, if they are known beforehand
     trace: dict[str, torch.Tensor] | None = None  # a Trace, as a checkpoint holds it
+    left_out: int = 0  # validation images that are trained on, and so are not in `val`
 
     def facts(self) -> dict[str, object]:
         """For the ranks to compare, the most telling first."""
@@ -95,16 +103,76 @@ def open_dataset(data: DataConfig, augment: AugmentConfig, *, pinned: bool) -> D
     assert index.train
     data.value_range = follow_range(index.train, data.value_range)  # so that the weights carry a pack's range
     assert index.val
-    trace = Trace.of(index.train, index.val if data.holdout else None)
-    return Dataset(
+    trace = Trace.of(index.train, index.val if data.holdout else None, cache_folder())
+    if not has_protocol(data):
+        val = Contents(index.val, cache_folder())
+        copies = np.flatnonzero(originals_of(val, Contents(index.train, cache_folder())) >= 0)
+        trace = trace.knowing(val.records(copies))
+    dataset = Dataset(
         "demo (generated)" if data.name == "demo" else f"{data.root or data.name} ({index.layout})",
         index.classes,
         *images_of(index.train, index.val, data, augment),
         index.train.fingerprint,
         index.val.fingerprint,
         index.train.labels,
-        {name: torch.from_numpy(values) for name, values in vars(trace).items()},
     )
+    return without_known(dataset, trace, data)
+
+
+def with_value_range(dataset: Dataset, data: DataConfig, *, is_given: bool) -> Dataset:
+    """Finds a new run's `data.value_range`. One that initial weights have brought stays, if it shows the images."""
+    train, val = dataset.train, dataset.val
+    if not (isinstance(train, TrainImages) and isinstance(val, EvalImages)):
+        return dataset
+    ends = as_range(data.value_range)
+    check_pack(train.split, val.split, ends if is_given else None, cache_folder())
+    if not is_given:
+        ends = find_range(train.split, val.split, cache_folder(), preferred=ends)
+        data.value_range = list(ends) if ends else None
+    return replace(dataset, train=replace(train, value_range=ends), val=replace(val, value_range=ends))
+
+
+def has_protocol(data: DataConfig) -> bool:
+    """A published benchmark is scored on all of its validation images, or no figure could be compared with it."""
+    return data.name in _BENCHMARKS and not data.holdout
+
+
+def without_known(dataset: Dataset, trace: Trace, data: DataConfig) -> Dataset:
+    """Gives the dataset that trace, and leaves out the validation images that are in it."""
+    assert isinstance(dataset.val, EvalImages)
+    val = dataset.val.split
+    if not has_protocol(data):
+        val = leave_out(val, Contents(val, cache_folder()).positions_in(trace.exact) >= 0)
+    return replace(
+        dataset,
+        val=replace(dataset.val, split=val),
+        val_fingerprint=val.fingerprint,
+        trace={name: torch.from_numpy(values) for name, values in vars(trace).items()},
+        left_out=dataset.left_out + len(dataset.val) - len(val),
+    )
+
+
+def leave_out(val: Split, seen: np.ndarray) -> Split:
+    return val.take(unseen_samples(seen, val.name(0))) if seen.any() else val
+
+
+def unseen_samples(seen: np.ndarray, first: str) -> np.ndarray:
+    if seen.all():
+        raise DataError(
+            f"all {len(seen):,} validation images, such as {first}, are copies of training images, so none is left to "
+            "score.\nValidate on other images, or on a part that is held out of training, as with data.holdout=0.1."
+        )
+    return np.flatnonzero(~seen)
+
+
+def describe_left_out(count: int) -> str | None:
+    if count == 1:
+        return "1 validation image is a copy of a training image, and is left out"
+    return f"{count:,} validation images are copies of training images, and are left out" if count else None
+
+
+def trace_from(saved: dict[str, torch.Tensor]) -> Trace:
+    return Trace(**{name: values.numpy() for name, values in saved.items()})
 
 
 def images_of(train: Any, val: Any, data: DataConfig, augment: AugmentConfig) -> tuple[TrainImages, EvalImages]:

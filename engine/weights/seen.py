@@ -1,26 +1,74 @@
-"""Notices validation images that a checkpoint was trained on."""
+"""Finds the validation images that weights were trained on."""
 
+import os
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+
+from halfstep.data.batches import EvalImages
+from halfstep.data.errors import DataError
 from halfstep.data.index import Split
+from halfstep.data.indexing.contents import Contents
+from halfstep.data.indexing.copies import originals_of
 from halfstep.data.indexing.trace import Trace
+from halfstep.data.layouts import open_index
+from halfstep.engine.checkpoints.checkpoint import Checkpoint
+from halfstep.engine.config import DataConfig
+from halfstep.engine.loading.datasets import Dataset, cache_folder, has_protocol, trace_from, without_known
+from halfstep.engine.runtime.distributed import DistributedContext
+from halfstep.engine.runtime.errors import UserError
 from halfstep.engine.runtime.text import printable
 from halfstep.engine.weights.sources import Weights
 
 
-def trace_of(weights: Weights) -> Trace | None:
+def trace_of(run: Checkpoint | None) -> Trace | None:
     """None for weights that are not a checkpoint's, and for the first release's."""
-    saved = weights.run and weights.run.get("data_trace")
-    return Trace(**{name: values.numpy() for name, values in saved.items()}) if saved else None
+    return trace_from(run["data_trace"]) if run and run.get("data_trace") else None
 
 
-def seen_warning(weights: Weights, val: Split) -> str | None:
-    if not weights.run or not (trace := trace_of(weights)):
+def trained_on(weights: Weights, val: Contents) -> np.ndarray:
+    """Whether each image's bytes were trained on. Raises if the checkpoint shows that some were, but not which."""
+    trace = trace_of(weights.run)
+    seen = val.positions_in(trace.exact) >= 0 if trace else np.zeros(len(val.split), bool)
+    if not (trace and trace.is_whole) and (train := training_images(weights, val.split.root)):
+        seen |= originals_of(val, Contents(train, val.cache)) >= 0
+    if trace and (unexplained := np.flatnonzero((val.positions_in(trace.sampled) >= 0) & ~seen)).size:
+        raise UserError(
+            f"{weights.source} was trained on some of the validation images, such as "
+            f"{printable(val.split.name(unexplained[0]))}, and records too few of its images to tell which others.\n"
+            "Validate on the run's own data or on new images, or put its training data back at its data.root."
+        )
+    return seen
+
+
+def training_images(weights: Weights, other_root: Path) -> Split | None:
+    """The very images that a checkpoint was trained on, if they are still where they were, or under `other_root`."""
+    if not weights.run:
         return None
-    if not len(trace.held_out) and val.fingerprint == weights.run.get("val_fingerprint"):
-        return None  # the run's own validation split, which is not worth a stat for each image
-    if not (seen := trace.trained_on(val)):
-        return None
-    return (
-        f"{weights.source} was trained on some of the validation images, so the score is too high. Comparing them "
-        f"with {len(trace.digests):,} of its training images found {len(seen):,}, such as "
-        f"{printable(val.name(seen[0]))}. Validate on the run's own data, or on new images."
-    )
+    data = weights.run["config"]["data"]
+    for root in filter(None, (data["root"], other_root)):
+        with suppress(DataError):
+            path, holdout = Path(os.path.expanduser(root)), data.get("holdout")
+            train = open_index(path, cache=cache_folder(), holdout=holdout, need=("train",)).train
+            if train and train.fingerprint == weights.run.get("data_fingerprint"):
+                return train
+    return None
+
+
+def without_seen(
+    data: Dataset, config: DataConfig, weights: Weights | None, saved: Checkpoint | None, world: DistributedContext
+) -> Dataset:
+    """Leaves out the validation images that a run's initial weights were trained on. All ranks call this together.
+
+    They join the run's trace, so a resume needs neither those weights nor their data.
+    """
+    if not (data.trace and isinstance(data.val, EvalImages)):
+        return data
+    trace = trace_from(data.trace)
+    if earlier := trace_of(weights.run if weights else saved):
+        trace = trace.after(earlier)
+    if weights and weights.run and not has_protocol(config):
+        val = Contents(data.val.split, cache_folder())
+        trace = trace.knowing(world.on_main(lambda: val.records(np.flatnonzero(trained_on(weights, val)))))
+    return world.on_all(lambda: without_known(data, trace, config))

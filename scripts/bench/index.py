@@ -88,12 +88,12 @@ def _write_dataset(root: Path, entries: int) -> None:
 
 def _open(root: Path, cache: Path) -> tuple[float, int]:
     """Seconds, and the rise in this process's peak memory."""
-    before, start = _peak_memory(), time.perf_counter()
+    before, start = peak_memory(), time.perf_counter()
     open_index(root, cache=cache, need=("train",))
-    return time.perf_counter() - start, _peak_memory() - before
+    return time.perf_counter() - start, peak_memory() - before
 
 
-def _peak_memory() -> int:
+def peak_memory() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 

@@ -1,4 +1,4 @@
-"""Deep grey images, written byte by byte: Pillow cannot write most of them."""
+"""Deep images, written byte by byte: Pillow cannot write most of them."""
 
 import struct
 import zlib
@@ -29,9 +29,28 @@ def tiff(values, dtype, tags=None, *, deflate=False, data=None):
     return head + doubles + data + struct.pack(f"{order}H", len(entries)) + fields + bytes(4)
 
 
+def colour_tiff(values, order, *, planar=False, deflate=False):
+    """RGB of 16 bits, in one strip or in one for each channel."""
+    planes = np.moveaxis(values, 2, 0) if planar else [values]
+    strips = [plane.astype(f"{order}u2").tobytes() for plane in planes]
+    strips = [zlib.compress(strip) for strip in strips] if deflate else strips
+    lengths = [len(strip) for strip in strips]
+    offsets = np.cumsum([32, *lengths[:-1]]).tolist()
+    entries = {256: values.shape[1], 257: len(values), BITS: 16, 259: 8 if deflate else 1, PHOTOMETRIC: 2}
+    entries |= {273: 8 if planar else 32, 277: 3, 278: len(values), 279: 20 if planar else lengths[0], 284: 1 + planar}
+    fields = b"".join(
+        struct.pack(f"{order}HHII", tag, 4, len(strips) if tag in (273, 279) else 1, value)
+        for tag, value in entries.items()
+    )
+    data = struct.pack(f"{order}6I", *(offsets * 3)[:3], *(lengths * 3)[:3]) + b"".join(strips)
+    head = (b"II" if order == "<" else b"MM") + struct.pack(f"{order}HI", 42, 8 + len(data))
+    return head + data + struct.pack(f"{order}H", len(entries)) + fields + bytes(4)
+
+
 def png(values, significant_bits=None):
+    height, width, channels = np.atleast_3d(values).shape
     chunks = {
-        b"IHDR": struct.pack(">IIB4x", *values.shape[::-1], 16),
+        b"IHDR": struct.pack(">IIBB3x", width, height, 16, {1: 0, 2: 4, 3: 2, 4: 6}[channels]),
         **({b"sBIT": bytes([significant_bits])} if significant_bits else {}),
         b"IDAT": zlib.compress(b"".join(b"\0" + row.astype(">u2").tobytes() for row in values)),
         b"IEND": b"",

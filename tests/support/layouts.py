@@ -52,6 +52,15 @@ def tar(files, mode="w"):
     return packed.getvalue()
 
 
+def without_sources(root):
+    """As the releases wrote a pack."""
+    for path in root.glob("*-index.npz"):
+        with np.load(path) as arrays:
+            kept = {name: arrays[name] for name in arrays if not name.startswith("source_")}
+        np.savez(path, **kept)
+    return root
+
+
 def contents(index, split):
     """What a split holds, whatever its order: (class, bytes) pairs."""
     samples = getattr(index, split)

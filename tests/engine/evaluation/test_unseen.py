@@ -1,4 +1,4 @@
-"""A checkpoint is not scored on its own training images, or says that it is."""
+"""A checkpoint is not scored on its own training images."""
 
 import shutil
 from pathlib import Path
@@ -6,6 +6,9 @@ from pathlib import Path
 import pytest
 from PIL import Image
 
+from halfstep.data.errors import DataError
+from halfstep.data.indexing import trace
+from halfstep.engine import UserError
 from halfstep.models.resnet import ARCHITECTURES
 from halfstep.scripts import pack
 from tests.support.evaluations import evaluate, on, rows_of
@@ -13,8 +16,6 @@ from tests.support.runs import SMALL_RESNET, checkpoint_of, tiny_run, train, wri
 from tests.support.weights import saved
 
 pytestmark = pytest.mark.usefixtures("small_resnet")
-
-CERTAIN, POSSIBLE, UNPROVEN = "was trained on some of the validation", "If this is a copy", "nothing shows"
 
 
 @pytest.fixture(scope="module")
@@ -93,42 +94,47 @@ def resplit(photos, root):
 
 
 def converted(photos, root):
-    return copy_of(photos, root, lambda number, path: f"{path.parent.name}/{number}.png", reencode)
+    return copy_of(photos, root, lambda number, path: f"{path.parent.name}/{path.stem}.png", reencode)
 
 
-@pytest.mark.parametrize("copy", [moved, nested, listed, packed, shrunk, grown])
+@pytest.mark.parametrize("copy", [moved, nested, listed, packed, shrunk, grown, converted])
 def test_a_copy_that_keeps_the_names_gives_the_runs_own_images(run, photos, tmp_path, copy):
     root = copy(photos, tmp_path / "copy")
     for given in ([], ["data.holdout=0.25"]):
-        assert evaluate(run, tmp_path, *on(root), *given)["warnings"] == []
+        assert evaluate(run, tmp_path, *on(root), *given)["copied_val_images"] == 0
         assert stems_in(tmp_path) == stems_in(run.with_name("eval"))
 
 
-@pytest.mark.parametrize(
-    ("copy", "holdout", "warning"),
-    [
-        (renamed, None, CERTAIN),
-        (renamed, 0.25, CERTAIN),
-        (shuffled, None, CERTAIN),
-        (resplit, None, CERTAIN),
-        (moved, 0.5, CERTAIN),
-        (moved, "null", CERTAIN),
-        (converted, None, POSSIBLE),
-        (converted, 0.25, UNPROVEN),
-    ],
-)
-def test_training_images_in_the_score_are_reported(run, photos, tmp_path, capsys, copy, holdout, warning):
-    given = [f"data.holdout={holdout}"] * bool(holdout)
-    (said,) = evaluate(run, tmp_path, *on(copy(photos, tmp_path / "copy")), *given)["warnings"]
-    assert warning in said
-    assert f"warning: {said}" in capsys.readouterr().out
+def scored_bytes(folder, root):
+    return sorted((root / row["file"]).read_bytes() for row in rows_of(folder / "predictions.csv"))
 
 
-def test_a_smaller_holdout_and_other_data_get_no_warning(run, photos, tmp_path):
+def held_out_bytes(run, photos):
+    held = stems_in(run.with_name("eval"))
+    return sorted(path.read_bytes() for path in (photos / "train").glob("*/*") if path.stem in held)
+
+
+@pytest.mark.parametrize(("copy", "holdout"), [(renamed, None), (shuffled, None), (moved, 0.5), (moved, "null")])
+@pytest.mark.sample("renamed")
+def test_any_other_copy_is_scored_on_the_images_that_were_not_trained_on(run, photos, tmp_path, capsys, copy, holdout):
+    root = copy(photos, tmp_path / "copy")
+    result = evaluate(run, tmp_path, *on(root), *[f"data.holdout={holdout}"] * bool(holdout))
+    assert scored_bytes(tmp_path, root) == held_out_bytes(run, photos)
+    assert f"{result['copied_val_images']} validation images are copies of training" in capsys.readouterr().out
+
+
+def test_a_copy_that_is_split_anew_keeps_only_unseen_images(run, photos, tmp_path):
+    root = resplit(photos, tmp_path / "copy")
+    evaluate(run, tmp_path, *on(root))
+    unseen = {path.read_bytes() for path in (root / "val").glob("*/*")} & {*held_out_bytes(run, photos)}
+    assert scored_bytes(tmp_path, root) == sorted(unseen)
+
+
+def test_a_smaller_holdout_and_other_data_are_scored_whole(run, photos, tmp_path):
     result = evaluate(run, tmp_path, *on(moved(photos, tmp_path / "copy")), "data.holdout=0.125")
-    assert (result["val_images"], result["warnings"]) == (6, [])
+    assert (result["val_images"], result["copied_val_images"]) == (6, 0)
     result = evaluate(run, tmp_path, *on(photos / "val"))
-    assert (result["val_images"], result["warnings"]) == (13, [])
+    assert (result["val_images"], result["copied_val_images"]) == (13, 0)
 
 
 def test_other_images_under_the_same_names_are_scored_whole(run, tmp_path):
@@ -138,25 +144,49 @@ def test_other_images_under_the_same_names_are_scored_whole(run, tmp_path):
     assert evaluate(run, tmp_path, *on(root))["val_images"] == 60
 
 
-def test_a_released_checkpoint_keeps_its_split_and_warns_of_any_other(run, photos, tmp_path):
+@pytest.mark.sweep
+def test_a_checkpoint_without_a_record_is_compared_with_its_training_data(run, photos, tmp_path):
     released = {key: value for key, value in checkpoint_of(run).items() if key not in ("data_trace", "val_fingerprint")}
+    original = released["config"]["data"]["root"] = str(moved(photos, tmp_path / "original"))
     weights = saved(released, tmp_path / "released.pt")
-    assert evaluate(weights, tmp_path, *on(moved(photos, tmp_path / "moved")))["warnings"] == []
-    assert stems_in(tmp_path) == stems_in(run.with_name("eval"))
-    root = renamed(photos, tmp_path / "renamed")
-    assert POSSIBLE in evaluate(weights, tmp_path, *on(root))["warnings"][0]
-    assert UNPROVEN in evaluate(weights, tmp_path, *on(root), "data.holdout=0.25")["warnings"][0]
+    for copy in (moved, renamed):
+        root = copy(photos, tmp_path / copy.__name__)
+        evaluate(weights, tmp_path, *on(root))
+        assert scored_bytes(tmp_path, root) == held_out_bytes(run, photos)
+    grown(photos, Path(original))
+    with pytest.raises(UserError, match="does not record which it was trained on"):
+        evaluate(weights, tmp_path)
 
 
-def test_a_run_without_a_holdout_knows_its_training_images_too(tiny, photos, tmp_path):
+@pytest.mark.sweep
+def test_a_checkpoint_with_a_sample_needs_its_training_data_or_stops(run, photos, tmp_path, monkeypatch):
+    monkeypatch.setattr(trace, "MOST_IMAGES", 0)
+    monkeypatch.setattr(trace, "PROBES", 4)
+    original, root = moved(photos, tmp_path / "original"), renamed(photos, tmp_path / "renamed")
+    train(*tiny_run(original, tmp_path / "large"), "data.holdout=0.25", "train.max_steps=1")
+    evaluate(tmp_path / "large", tmp_path / "eval", *on(root))
+    assert scored_bytes(tmp_path / "eval", root) == held_out_bytes(run, photos)
+    shutil.rmtree(original)
+    with pytest.raises(UserError, match="records too few of its images to tell which others"):
+        evaluate(tmp_path / "large", tmp_path / "eval", *on(root))
+    assert evaluate(tmp_path / "large", tmp_path / "eval", *on(photos / "val"))["val_images"] == 13
+
+
+def test_a_run_without_a_holdout_is_not_scored_on_its_training_split(tiny, photos, tmp_path):
     train(*tiny, "train.max_steps=1")
-    assert evaluate(tmp_path / "run", tmp_path / "eval")["warnings"] == []
     for data in (["data.holdout=0.25"], on(photos / "train")):
-        assert CERTAIN in evaluate(tmp_path / "run", tmp_path / "eval", *data)["warnings"][0]
+        with pytest.raises(DataError, match="none is left"):
+            evaluate(tmp_path / "run", tmp_path / "eval", *data)
 
 
-@pytest.mark.parametrize(("copy", "is_warned"), [(moved, False), (renamed, True)])
-def test_fine_tuning_warns_of_validation_images_that_the_weights_saw(run, photos, tmp_path, capsys, copy, is_warned):
-    settings = tiny_run(copy(photos, tmp_path / "copy"), tmp_path / "run")
-    train(*settings, f"model.weights='{run}'", "data.holdout=0.25", "train.max_steps=1")
-    assert (CERTAIN in capsys.readouterr().err) == is_warned
+@pytest.mark.sweep
+def test_fine_tuning_leaves_out_what_the_weights_saw_and_remembers_it(run, photos, tmp_path):
+    root, weights = tmp_path / "swapped", shutil.copy(run / "checkpoints" / "best.pt", tmp_path / "weights.pt")
+    shutil.copytree(photos / "val", root / "train")
+    renamed(photos, root / "val")
+    settings = [*tiny_run(root, tmp_path / "tuned"), f"model.weights='{weights}'"]
+    first = train(*settings, "train.max_steps=1")
+    weights.unlink()
+    for result in (first, train(*settings), evaluate(tmp_path / "tuned", tmp_path / "eval")):
+        assert (result["val_images"], result["copied_val_images"]) == (12, 36)
+    assert not list((tmp_path / "tuned" / "checkpoints").glob("best-until-*"))
