@@ -74,13 +74,12 @@ class Trace:
         return replace(self.knowing(earlier.exact), earlier_probes=probes)
 
     def is_copy(self, images: Contents) -> bool:
-        """Whether they have most of the probes under their old names, or are a re-encoded copy under those names."""
+        """Whether they have the probes' names and the same class sizes, or most of the probes under their names."""
         keys = keys_of(images.split)
-        named = np.flatnonzero(np.isin(keys, self.keys))
+        if np.isin(self.keys, keys).all() and np.array_equal(np.bincount(images.split.labels), self.counts):
+            return True
+        named = np.flatnonzero(np.isin(keys, self.keys))  # with other class sizes, names such as 1.jpg prove nothing
         probes = replace(images, split=images.split.take(named)).positions_in(self.probes)
-        if (probes < 0).all():  # names such as 1.jpg prove little, so every class must have its old size too
-            has_names = np.isin(self.keys, keys).all()
-            return bool(has_names) and np.array_equal(np.bincount(images.split.labels), self.counts)
         is_same = (probes >= 0) & (self.keys[probes] == keys[named])
         return 2 * len(np.unique(probes[is_same])) > len(np.unique(self.digests))
 

@@ -47,7 +47,7 @@ def held_out(images: Split, share: float, weights: Weights) -> tuple[Split, str]
         listed = np.flatnonzero(np.isin(keys_of(images), trace.held_out))
         if share == _share_of(weights) and 2 * len(listed) > len(trace.held_out):
             return images.take(listed), f"{len(listed):,} images that the run held out, found by name"
-    elif is_root_of_run(weights, images.root) and not training_images(weights, images.root):
+    elif _has_changed(images.root, weights):
         raise UserError(
             f"the images in {images.root} have changed since {weights.source} was trained there, and it does not "
             "record which it was trained on.\nPut them back as they were, or validate on new images."
@@ -57,9 +57,9 @@ def held_out(images: Split, share: float, weights: Weights) -> tuple[Split, str]
 
 def unseen(val: Split, weights: Weights, data: DataConfig) -> Split:
     """Weights that record nothing of their training are taken to have been trained on this dataset's training split."""
-    if has_protocol(data) and not _share_of(weights):
-        return val
     contents = Contents(val, cache_folder())
+    if has_protocol(data) and not _share_of(weights) and not _is_training_set(contents, weights):
+        return val
     seen = trained_on(weights, contents)
     if not trace_of(weights.run):
         with suppress(DataError):  # there may be no such split
@@ -72,6 +72,20 @@ def unseen(val: Split, weights: Weights, data: DataConfig) -> Split:
 def is_root_of_run(weights: Weights, root: Path) -> bool:
     trained_at = weights.run and weights.run["config"]["data"]["root"]
     return bool(trained_at) and watched(Path(os.path.expanduser(str(trained_at))).resolve)() == watched(root.resolve)()
+
+
+def _has_changed(root: Path, weights: Weights) -> bool:
+    can_tell = weights.run is not None and "data_fingerprint" in weights.run  # a slimmed checkpoint may lack it
+    return can_tell and is_root_of_run(weights, root) and not training_images(weights, root)
+
+
+def _is_training_set(images: Contents, weights: Weights) -> bool:
+    """A benchmark's protocol is for its validation images, and `data.root` may point at a copy of the others."""
+    trace = trace_of(weights.run)
+    if not (weights.run and trace) or images.split.fingerprint == weights.run.get("val_fingerprint"):
+        return False
+    found = images.positions_in(trace.probes)
+    return 2 * len(np.unique(found[found >= 0])) > len(trace.digests)
 
 
 def _share_of(weights: Weights) -> float | None:

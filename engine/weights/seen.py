@@ -43,15 +43,17 @@ def trained_on(weights: Weights, val: Contents) -> np.ndarray:
 
 
 def training_images(weights: Weights, other_root: Path) -> Split | None:
-    """The very images that a checkpoint was trained on, if they are still where they were, or under `other_root`."""
+    """A checkpoint's training split, if it is still where it was or under `other_root`. Files may have been added."""
     if not weights.run:
         return None
-    data = weights.run["config"]["data"]
+    data, trace = weights.run["config"]["data"], trace_of(weights.run)
     for root in filter(None, (data["root"], other_root)):
         with suppress(DataError):
             path, holdout = Path(os.path.expanduser(root)), data.get("holdout")
             train = open_index(path, cache=cache_folder(), holdout=holdout, need=("train",)).train
-            if train and train.fingerprint == weights.run.get("data_fingerprint"):
+            assert train
+            is_same = train.fingerprint == weights.run.get("data_fingerprint")
+            if is_same or (trace and trace.is_copy(Contents(train, cache_folder()))):
                 return train
     return None
 

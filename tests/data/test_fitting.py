@@ -129,7 +129,12 @@ def test_a_seed_gives_the_pixels_of_torchvisions_colour_jitter(change, hue):
 
 
 def test_each_key_reaches_the_batches(tmp_path):
-    files = {f"{split}/{name}/0.png": encode(PIXELS, "PNG") for split in ("train", "val") for name in "ab"}
+    levels = {"train": 0, "val": 9}  # the same pixels in other bytes, so that they are not copies
+    files = {
+        f"{split}/{name}/0.png": encode(PIXELS, "PNG", compress_level=levels[split])
+        for split in levels
+        for name in "ab"
+    }
     whole = ["data=folder", f"data.root='{write(tmp_path, files)}'", "data.image_size=32", "augment.min_area=1"]
     config = load_config([*whole, "data.fit=pad", "augment.hflip=0"])
 

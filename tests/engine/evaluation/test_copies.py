@@ -133,6 +133,8 @@ def test_a_run_stops_if_none_is_left(root, tmp_path):
 def test_imagenet_keeps_its_protocol(overlap, tmp_path):
     assert counts(one_step(overlap, tmp_path / "run", "data=imagenet")) == (16, 0)
     assert counts(evaluate(tmp_path / "run", tmp_path / "eval")) == (16, 0)
+    with pytest.raises(DataError, match="none is left"):
+        evaluate(tmp_path / "run", tmp_path / "eval", f"data.root='{overlap}/train'")
 
 
 @pytest.mark.sweep

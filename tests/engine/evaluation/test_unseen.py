@@ -114,7 +114,7 @@ def held_out_bytes(run, photos):
     return sorted(path.read_bytes() for path in (photos / "train").glob("*/*") if path.stem in held)
 
 
-@pytest.mark.parametrize(("copy", "holdout"), [(renamed, None), (shuffled, None), (moved, 0.5), (moved, "null")])
+@pytest.mark.parametrize(("copy", "holdout"), [(renamed, None), (moved, 0.5), (moved, "null")])
 @pytest.mark.sample("renamed")
 def test_any_other_copy_is_scored_on_the_images_that_were_not_trained_on(run, photos, tmp_path, capsys, copy, holdout):
     root = copy(photos, tmp_path / "copy")
@@ -123,11 +123,13 @@ def test_any_other_copy_is_scored_on_the_images_that_were_not_trained_on(run, ph
     assert f"{result['copied_val_images']} validation images are copies of training" in capsys.readouterr().out
 
 
-def test_a_copy_that_is_split_anew_keeps_only_unseen_images(run, photos, tmp_path):
-    root = resplit(photos, tmp_path / "copy")
-    evaluate(run, tmp_path, *on(root))
-    unseen = {path.read_bytes() for path in (root / "val").glob("*/*")} & {*held_out_bytes(run, photos)}
-    assert scored_bytes(tmp_path, root) == sorted(unseen)
+@pytest.mark.parametrize("copy", [resplit, shuffled])
+@pytest.mark.sample("resplit")
+def test_a_copy_that_is_split_anew_keeps_only_unseen_images(run, photos, tmp_path, copy):
+    root = copy(photos, tmp_path / "copy")
+    result = evaluate(run, tmp_path, *on(root))
+    assert {*scored_bytes(tmp_path, root)} <= {*held_out_bytes(run, photos)}
+    assert result["val_images"] + result["copied_val_images"] == 12
 
 
 def test_a_smaller_holdout_and_other_data_are_scored_whole(run, photos, tmp_path):
@@ -164,6 +166,7 @@ def test_a_checkpoint_with_a_sample_needs_its_training_data_or_stops(run, photos
     monkeypatch.setattr(trace, "PROBES", 4)
     original, root = moved(photos, tmp_path / "original"), renamed(photos, tmp_path / "renamed")
     train(*tiny_run(original, tmp_path / "large"), "data.holdout=0.25", "train.max_steps=1")
+    shutil.copy(photos / "val/red/red0.jpg", original / "red" / "added.jpg")
     evaluate(tmp_path / "large", tmp_path / "eval", *on(root))
     assert scored_bytes(tmp_path / "eval", root) == held_out_bytes(run, photos)
     shutil.rmtree(original)
