@@ -68,9 +68,9 @@ def main(argv: list[str]) -> int:
             _write_files(Path(scratch, "data"), range(written, images))
             results.append(Result(images, *_measure(Path(scratch, "data"), Path(scratch, f"cache-{halvings}"))))
             written = images
-    console.print(_table(results))
-    if options.json:
-        write_json(options.json, environment, settings, results)
+        console.print(_table(results))  # before the files are removed, which can take minutes
+        if options.json:
+            write_json(options.json, environment, settings, results)
     return 0
 
 
