@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from halfstep.data.decode import BadImage, Picture
 from halfstep.data.indexing.names import is_image, is_junk
-from halfstep.data.value_range import OPTION, Extent, extent_of, range_warnings
+from halfstep.data.value_range import OPTION, check_files
 from halfstep.data.waiting import watched
 from halfstep.engine.runtime.distributed import join_world
 from halfstep.engine.runtime.errors import UserError
@@ -22,7 +22,7 @@ from halfstep.engine.runtime.files import to_json
 from halfstep.engine.runtime.text import printable
 from halfstep.engine.weights import Preprocessing
 from halfstep.models.imagenet import english_name
-from halfstep.scripts.data_options import add_range_option, add_timeout_option, warn
+from halfstep.scripts.data_options import add_range_option, add_timeout_option
 from halfstep.scripts.options import at_least, walk
 from halfstep.scripts.weights_options import add_weights_options, open_chosen_weights
 
@@ -41,6 +41,8 @@ def _predict(options: argparse.Namespace) -> int:
     paths = [image for path in options.images for image in _images_in(Path(os.path.expanduser(path)))]
     device = join_world(options.device, to_use_cpu="add --device cpu").device
     weights, preprocessing = open_chosen_weights(options)
+    if not options.value_range:
+        check_files(paths, preprocessing.value_range, OPTION)
     preprocessing = dataclasses.replace(preprocessing, value_range=options.value_range or preprocessing.value_range)
     torch.backends.cudnn.allow_tf32 = False  # so that a GPU gives the answers of a CPU, and of an export
     model, answers = weights.build_model().to(device), []
@@ -81,7 +83,7 @@ def _answers(
     paths: list[Path],
     top: int,
 ) -> Iterator[Answer]:
-    extents, value_range = list[Extent](), preprocessing.value_range
+    value_range = preprocessing.value_range
     for start in range(0, len(paths), BATCH_SIZE):
         answers: list[Answer] = []
         crops = []
@@ -90,8 +92,6 @@ def _answers(
             try:
                 encoded = watched(path.read_bytes)()
                 crops.append(preprocessing.crop(Picture(encoded, orient=True, value_range=value_range)))
-                if not value_range and (extent := extent_of(str(path), encoded)):
-                    extents.append(extent)
             except (BadImage, OSError) as error:
                 answers[-1]["error"] = printable(getattr(error, "strerror", None) or str(error))
         if crops:
@@ -102,7 +102,6 @@ def _answers(
                 else:
                     answer["error"] = "the model's outputs hold an inf or a NaN"
         yield from answers
-    warn(range_warnings(extents, OPTION))
 
 
 def _likeliest(probabilities: Tensor, classes: list[str], top: int) -> list[dict[str, Any]]:

@@ -77,6 +77,7 @@ def set_best_aside(folder: Path, step: int) -> str:
 def check_resumable(config: Config, data: Dataset, saved: Checkpoint) -> None:
     """Refuses any change to what is being trained. Gives `config` the schedule that the run began with."""
     before = typed(saved["config"])
+    config.data.value_range = config.data.value_range or before.data.value_range  # a run finds it once
     # A changed epoch count rescales the schedule only for a new run, not for a resumed one.
     first, stretched = (stretched_schedule(config, epochs) for epochs in (saved["first_epochs"], config.train.epochs))
     for (section, key), value in first.items():

@@ -10,7 +10,6 @@ import torch
 
 from halfstep.data.batches import Batch, SyntheticImages
 from halfstep.data.sampler import Request
-from halfstep.data.value_range import header_warning
 from halfstep.data.waiting import Patience
 from halfstep.engine.config import Config
 from halfstep.engine.evaluation.output import refuse_foreign_files, report, subset_remark
@@ -18,6 +17,7 @@ from halfstep.engine.evaluation.predictions import predict_all
 from halfstep.engine.evaluation.settings import follow_weights, given_keys
 from halfstep.engine.evaluation.validation_set import only_present, open_validation_set
 from halfstep.engine.job import SAME_COPY, begin_run, claim_eval_folder, set_up_ops, start_job
+from halfstep.engine.loading.datasets import describe_left_out
 from halfstep.engine.loading.loaders import Transfer, worker_count
 from halfstep.engine.reporting.summary import header, what_ran
 from halfstep.engine.runtime.errors import UserError
@@ -34,8 +34,7 @@ def evaluate(config: Config, overrides: Sequence[str]) -> dict[str, Any]:
     with start_job(config) as (world, held):
         weights = world.on_main(lambda: _open_weights(config, given))  # so only one rank downloads, or needs the file
         preprocessing = follow_weights(config, weights, given, world.size)
-        is_given = "data.holdout" in given
-        data = world.on_all(lambda: open_validation_set(config.data, weights, preprocessing, holdout_is_given=is_given))
+        data = world.on_all(lambda: open_validation_set(config.data, weights, preprocessing, given))
         world.check_same("datasets", data.facts(), SAME_COPY)
         num_classes = weights.num_classes
         if config.eval.classes == "present":
@@ -54,9 +53,9 @@ def evaluate(config: Config, overrides: Sequence[str]) -> dict[str, Any]:
             origin = f"{weights.origin}, {num_classes:,} classes"
             lines: dict[str, str | None] = {
                 "data": f"{printable(data.description)}: {len(data.images):,} validation images",
+                "copies": describe_left_out(data.left_out),
                 "score": subset_remark(data, num_classes),
                 "input": "; ".join([str(preprocessing), *weights.caveats]),
-                "values": printable(header_warning(data.images)),
             }
             with suppress(OSError):  # a closed output must not cost the results. The last lines fail again
                 print(header(weights.architecture, config.precision.name, ops, {"from": origin}, lines), flush=True)
@@ -71,6 +70,7 @@ def evaluate(config: Config, overrides: Sequence[str]) -> dict[str, Any]:
         result = {
             **predictions.score.fields(),
             "damaged_val_images": len(predictions.damaged),
+            "copied_val_images": data.left_out,
             "non_finite_val_images": predictions.non_finite,
             "num_classes": num_classes,
             "present_classes": len(data.present),

@@ -5,11 +5,13 @@ from typing import Any
 import numpy as np
 import torch
 from torch import nn
+from torch.utils.data import Subset
 
 from halfstep.data.sampler import Request
 from halfstep.data.user_dataset import UserImages, fingerprint_of, is_ready, item_of, stated_classes, stated_labels
+from halfstep.data.user_files import copies_among, refuse_blank_files
 from halfstep.engine.config import AugmentConfig, DataConfig, ModelConfig, OpsConfig
-from halfstep.engine.loading.datasets import Dataset, images_of
+from halfstep.engine.loading.datasets import Dataset, cache_folder, images_of, unseen_samples
 from halfstep.engine.runtime.errors import UserError
 from halfstep.engine.train_step.step import TrainStep
 
@@ -49,11 +51,16 @@ def dataset_of(train_set: Any, val_set: Any, data: DataConfig, augment: AugmentC
     if known is not None and known.min() < 0:
         raise UserError(f"train_set has the label {known.min()}. Labels count from 0.")
     classes = classes or [str(label) for label in range(int(np.max(known)) + 1)]  # type: ignore[arg-type]
+    refuse_blank_files(train_set, cache_folder())
+    seen = copies_among(val_set, train_set, cache_folder())
+    if seen.any():
+        val_set = Subset(val_set, unseen_samples(seen, "item 0 of val_set").tolist())
     augmented, cropped = images_of(None, None, data, augment)
     train, val = UserImages(train_set, augmented, len(classes)), UserImages(val_set, cropped, len(classes))
     kind = "used as they are" if is_ready(image) else "augmented by halfstep"
     train_print, val_print = fingerprint_of(train_set), fingerprint_of(val_set)
-    return Dataset(f"your {type(train_set).__name__}, {kind}", classes, train, val, train_print, val_print, known)
+    description = f"your {type(train_set).__name__}, {kind}"
+    return Dataset(description, classes, train, val, train_print, val_print, known, left_out=int(seen.sum()))
 
 
 @torch.no_grad()

@@ -21,6 +21,7 @@ def result_of(trainer: Trainer) -> dict[str, Any]:
         "train_images": len(loaders.data.train),
         "damaged_train_images": len(loaders.train_damage.known),
         "damaged_val_images": len(loaders.val_damage.known),
+        "copied_val_images": loaders.data.left_out,
         "num_classes": len(loaders.data.classes),
         "steps": state.step,
         "skipped_steps": trainer.train_step.updater.scaler_state().get("skipped_steps", 0),

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from halfstep.data.user_dataset import is_ready, item_of
-from halfstep.data.value_range import header_warning
+from halfstep.data.value_range import describe_range
 from halfstep.engine.checkpoints import checkpoint
 from halfstep.engine.checkpoints.checkpoint import Saver
 from halfstep.engine.checkpoints.resume import (
@@ -29,7 +29,7 @@ from halfstep.engine.config.schedule import Schedule, image_size, rising_sizes
 from halfstep.engine.config.settings import flatten
 from halfstep.engine.job import SAME_COPY, begin_run, claim_run_folder, open_loaders, set_up_ops, start_job
 from halfstep.engine.loading.balance import imbalance_warning
-from halfstep.engine.loading.datasets import Dataset, scratch_cache
+from halfstep.engine.loading.datasets import Dataset, describe_left_out, scratch_cache, with_value_range
 from halfstep.engine.loading.loaders import DataLoaders
 from halfstep.engine.reporting.callbacks import Callback, Run
 from halfstep.engine.reporting.profiler import profiled
@@ -49,7 +49,9 @@ from halfstep.engine.training.own_parts import CUSTOM, SPLIT_ADVICE, check_outpu
 from halfstep.engine.training.result import last_line, result_of
 from halfstep.engine.training.stopping import Stopping
 from halfstep.engine.training.trainer import Profiled, Trainer
+from halfstep.engine.weights import Weights, open_weights
 from halfstep.engine.weights.pretrained import follow_normalisation, load_for_training
+from halfstep.engine.weights.seen import without_seen
 from halfstep.ops.tiles import multiprocessors
 
 
@@ -81,11 +83,13 @@ def run(
             torch.compiler.reset()
         open_data = partial(_open_data, config, world, train_set, val_set)
         loaders = open_data()
+        has_range = bool(config.data.value_range)  # the user's or a pack's, before any weights bring theirs
         folder = world.on_main(lambda: claim_run_folder(config, held))
         config.run.dir = str(folder)
         saved, result = world.on_main(lambda: earlier_work(folder))  # so the other nodes need not see rank 0's disk
         if _follow_earlier_work(config, loaders, saved):
             loaders = open_data()
+        loaders = _settle_data(config, loaders, _initial_weights(config, saved, world), saved, has_range=has_range)
         classes, sampler = loaders.data.classes, loaders.sampler
         schedule = Schedule.of(config.train, config.optim, config.ema, sampler.steps_per_epoch)
         last_step = min(schedule.total_steps, config.train.max_steps or schedule.total_steps)
@@ -152,6 +156,29 @@ def _open_data(config: Config, world: DistributedContext, train_set: Any = None,
     return loaders
 
 
+def _settle_data(
+    config: Config,
+    loaders: DataLoaders,
+    weights: Weights | None,
+    saved: checkpoint.Checkpoint | None,
+    *,
+    has_range: bool,
+) -> DataLoaders:
+    """Finds a new run's value range, and leaves out the validation images that its initial weights were trained on."""
+    data, world = loaders.data, loaders.world
+    if not saved:
+        data = world.on_all(partial(with_value_range, data, config.data, is_given=has_range))
+    return open_loaders(config, world, without_seen(data, config.data, weights, saved, world))
+
+
+def _initial_weights(config: Config, saved: checkpoint.Checkpoint | None, world: DistributedContext) -> Weights | None:
+    model = config.model
+    if saved or not model.weights:
+        return None
+    read = partial(open_weights, model.weights, architecture=model.name, ema=model.use_ema, prefix=model.weights_prefix)
+    return world.on_main(read)
+
+
 def _follow_earlier_work(config: Config, loaders: DataLoaders, saved: checkpoint.Checkpoint | None) -> bool:
     """Whether that changed `config.data`: to the weights' mean, or the sizes that a lengthened run began with."""
     before = dataclasses.replace(config.data)
@@ -165,7 +192,7 @@ def _load_initial_weights(train_step: TrainStep, model: ModelConfig, data: Datas
     """Says where they came from. Rank 0 alone reads or downloads them."""
     if not model.weights:
         return None
-    origin = train_step.world.on_main(lambda: load_for_training(train_step.model, model, data.classes, data.val))
+    origin = train_step.world.on_main(lambda: load_for_training(train_step.model, model, data.classes))
     train_step.start_from(train_step.world.on_main(lambda: train_step.state_dict()["model"]))
     return origin
 
@@ -258,7 +285,8 @@ def describe_run(config: Config, loaders: DataLoaders, ops: OpSet, folder: str, 
         f"{images} images, {loaders.sampler.steps_per_epoch:,} steps an epoch",
         "note": advice,
         "labels": imbalance_warning(data.labels, data.classes) if is_unbalanced else None,
-        "values": header_warning(data.train, data.val) if world.is_main else None,
+        "copies": describe_left_out(data.left_out),
+        "values": describe_range(config.data.value_range),
         "lr": describe_rate(config),
         "folder": folder + f", resuming from step {step}" * (step > 0),
     }
@@ -269,11 +297,13 @@ def dry_run(config: Config) -> None:
     """Prints the header that `run` would, after the same checks of the data and of a resume. It writes nothing."""
     with start_job(config) as (world, _), scratch_cache():
         loaders, step = _open_data(config, world), 0
+        saved, has_range = None, bool(config.data.value_range)
         last = Path(config.run.dir or "", "checkpoints", "last.pt").expanduser()
         if config.run.dir and last.exists():
             check_complete(saved := checkpoint.read(last), last.parents[1])
             _follow_earlier_work(config, loaders, saved)
             step = saved["step"]
+        loaders = _settle_data(config, loaders, None, saved, has_range=has_range)
         ops = OpSet(config.ops, config.precision, config.train, config.optim, world)
         folder, weights = config.run.dir or "a new one under runs/", None if step else config.model.weights
         if world.is_main:

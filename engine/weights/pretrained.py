@@ -4,13 +4,11 @@ import sys
 from functools import partial
 
 from halfstep.data.augment import MEAN, STD
-from halfstep.data.batches import BatchSource, EvalImages
 from halfstep.engine.checkpoints.checkpoint import Checkpoint
 from halfstep.engine.config import DataConfig, ModelConfig
 from halfstep.engine.runtime.distributed import DistributedContext
 from halfstep.engine.weights import Preprocessing, Weights, open_weights
 from halfstep.engine.weights.classes import UnclearClasses, match_classes
-from halfstep.engine.weights.seen import seen_warning
 from halfstep.models import ResNet
 from halfstep.models.weights import CLASSIFIER, load_into
 
@@ -34,12 +32,10 @@ def follow_normalisation(
     data.mean, data.std, data.value_range = data.mean or mean, data.std or std, data.value_range or ends
 
 
-def load_for_training(model: ResNet, config: ModelConfig, classes: list[str], val: BatchSource | None = None) -> str:
+def load_for_training(model: ResNet, config: ModelConfig, classes: list[str]) -> str:
     """Loads the weights into a freshly built model, and returns a line for the run's header."""
     assert config.weights
     weights = open_weights(config.weights, architecture=config.name, ema=config.use_ema, prefix=config.weights_prefix)
-    if isinstance(val, EvalImages) and (warning := seen_warning(weights, val.split)):
-        print(f"warning: {warning}", file=sys.stderr)
     rows, remark = _classifier_rows(weights, classes)
     backbone = {key: value for key, value in weights.state.items() if key not in CLASSIFIER}
     load_into(model, backbone | ({key: weights.state[key][rows] for key in CLASSIFIER} if rows else {}))

@@ -6,6 +6,7 @@ import importlib
 # Each is a module of this package with a `main(argv)`, imported only when it is asked for.
 BENCHMARKS = {
     "conv": "what ops.conv=auto chooses on this GPU, with both timings of every layer shape",
+    "copies": "the time and memory to find copies of training images, up to ImageNet's size",
     "index": "the time and memory to open a cached index, at ImageNet's size and ten times that",
     "kill": "kills a run at random moments, and compares its end with an uninterrupted one's",
     "soak": "memory and open files over 5,000 steps",

@@ -66,7 +66,9 @@ def departures(actual: Settings, expected: Settings) -> list[str]:
 
 def _left_to_the_run(key: str, value: Any, actual: Settings) -> bool:
     """A run records its resolved device and its weights' mean, and one older than `ops.conv` made a valid choice."""
-    if key in ("data.mean", "data.std", "data.value_range"):
+    if key == "data.value_range":
+        return value is None
+    if key in ("data.mean", "data.std"):
         return value is None and bool(actual.get("model.weights"))
     return value == "auto" and (key == "device" or key not in actual)
 
