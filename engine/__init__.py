@@ -4,7 +4,7 @@ import shlex
 from collections.abc import Sequence
 from typing import Any
 
-from halfstep.compat import alias  # this import enables the engine's old module paths
+from halfstep.compat import alias
 from halfstep.engine.reporting.callbacks import Callback, Run, checked_callbacks
 from halfstep.engine.runtime.errors import Interrupted, UserError
 

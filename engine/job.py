@@ -28,6 +28,7 @@ from halfstep.engine.runtime.errors import UserError
 from halfstep.engine.runtime.files import write_text
 from halfstep.engine.runtime.pace import keep_freed_memory
 from halfstep.engine.train_step.convs import ConvPlan, can_be_timed, conv_mode
+from halfstep.ops.backend import EVERY_OP, fall_back, uses_kernels
 
 SAME_COPY = "Give every node the same copy of the data."
 _MAY_DIFFER_BY_NODE = (
@@ -102,6 +103,9 @@ def set_up_ops(
 ) -> tuple[ConvPlan | None, Auditor]:
     """Tunes the process, chooses the convolutions, and prepares their audit with that of the other fused ops."""
     tune_process(config, world.device)
+    is_fused = "fused" in vars(config.ops).values()
+    if is_fused and len(set(world.gather(uses_kernels(EVERY_OP, world.device)))) > 1:  # one node lacks a compiler
+        fall_back(EVERY_OP)
     convs = choose_convs(config, world, images, sizes)
     return convs, make_auditor(config, world, num_classes, convs)
 
@@ -121,7 +125,7 @@ def explained_failures(config: Config, world: DistributedContext) -> Iterator[No
     except RuntimeError as error:
         message = str(error)
         if isinstance(error, torch.OutOfMemoryError) or "can't allocate memory" in message:
-            raise UserError(_out_of_memory(config, world)) from error
+            raise UserError(out_of_memory(config, world)) from error
         if re.search(r"Connection (closed|reset) by peer|Broken pipe", message):
             raise UserError(
                 f"rank {world.rank} lost contact with another rank, whose own log says why.\n{resume}"
@@ -142,7 +146,7 @@ def _is_in_run_dir(path: object, run_dir: str | None) -> bool:
     return bool(run_dir) and isinstance(path, str | bytes) and os.fsdecode(path).startswith(str(run_dir))
 
 
-def _out_of_memory(config: Config, world: DistributedContext) -> str:
+def out_of_memory(config: Config, world: DistributedContext) -> str:
     share, now = config.train.batch_size // world.size, config.train.accumulate
     more = next((parts for parts in range(now + 1, share // 2 + 1) if share % parts == 0), None)
     fix = f"train.accumulate={more} keeps the global batch of {config.train.batch_size} in less memory."

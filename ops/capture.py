@@ -1,4 +1,4 @@
-"""Captures work as a CUDA graph, and times it. This is the only part of the graphed step that needs a GPU."""
+"""Captures work as a CUDA graph, and times it."""
 
 import gc
 import time
@@ -21,18 +21,18 @@ class Recorder:
         yield
 
     @contextmanager
-    def rehearsal(self) -> Iterator[None]:
-        """A dry run, in which operations that would break a capture raise."""
+    def syncs_forbidden(self) -> Iterator[None]:
+        """Inside, an operation that waits for the device raises, as it would break a capture."""
         yield
 
     def record(self, work: Work) -> Work:
         return work
 
     def warm_up_and_record(self, work: Work, warmups: int) -> Work:
-        """The last warm-up call runs under `rehearsal`."""
+        """The last warm-up call runs under `syncs_forbidden`."""
         with self.session():
             for left in reversed(range(warmups)):
-                with nullcontext() if left else self.rehearsal():
+                with nullcontext() if left else self.syncs_forbidden():
                     work()
             replay = self.record(work)
         return lambda: (replay(), work)  # keeps `work` alive, since it owns tensors that the graph points to
@@ -57,7 +57,7 @@ class CudaRecorder(Recorder):
             torch.cuda.synchronize()
 
     @contextmanager
-    def rehearsal(self) -> Iterator[None]:
+    def syncs_forbidden(self) -> Iterator[None]:
         # A capture that fails half way can corrupt the allocator, so first check for the usual cause, a host sync.
         previous = torch.cuda.get_sync_debug_mode()
         with warnings.catch_warnings(action="ignore"):  # torch warns that the mode is a prototype

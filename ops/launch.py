@@ -1,6 +1,5 @@
 """Every kernel is launched through here, so that launches can be recorded and counted."""
 
-import re
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -20,15 +19,13 @@ class Launch:
 
 
 class KernelBuildError(RuntimeError):
-    """Triton could not build or load a kernel on this machine."""
+    """Triton works on this machine, but cannot build or load this kernel for its card."""
 
     def __init__(self, kernel: Any, cause: Exception) -> None:
         self.module = kernel.fn.__module__.rpartition(".")[2]
         reason = str(cause).strip().rpartition("\n")[2] or type(cause).__name__
         super().__init__(f"Triton cannot build {kernel.fn.__name__}: {reason}")
 
-
-_DEVICE_FAULT = re.compile("illegal|misaligned|device-side assert|launch failure|out of memory")
 
 _recordings: list[list[Launch]] = []
 _dry = ContextVar("dry", default=False)
@@ -76,12 +73,24 @@ def launch(kernel: Any, grid: tuple[int, ...], device: torch.device, *args: Any,
     if device.type == "meta" or 0 in grid:
         return
     try:
-        if device.type == "cuda" and device.index != torch.cuda.current_device():
-            with torch.cuda.device(device):  # Triton launches on the current device, not on its arguments'
-                kernel[grid](*args, **options)
-        else:
+        run_on(device, kernel, grid, *args, **options)
+    except Exception as error:
+        if _is_refused_for_this_card(error):
+            raise KernelBuildError(kernel, error) from error
+        raise
+
+
+def run_on(device: torch.device, kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
+    if device.type == "cuda" and device.index != torch.cuda.current_device():
+        with torch.cuda.device(device):  # Triton launches on the current device, not on its arguments'
             kernel[grid](*args, **options)
-    except Exception as error:  # a missing C compiler, ptxas and the driver each fail with a type of their own
-        if _DEVICE_FAULT.search(str(error)):  # an earlier kernel's, which surfaces at whatever call comes next
-            raise
-        raise KernelBuildError(kernel, error) from error
+    else:
+        kernel[grid](*args, **options)
+
+
+def _is_refused_for_this_card(error: Exception) -> bool:
+    """Any other error is a fault of ours or of the device, which a fallback would hide."""
+    from triton.runtime.errors import OutOfResources, PTXASError
+
+    is_failed_pass = isinstance(error, RuntimeError) and "PassManager::run failed" in str(error)
+    return is_failed_pass or isinstance(error, OutOfResources | PTXASError)

@@ -12,7 +12,7 @@ from hypothesis import HealthCheck, settings
 
 from halfstep.engine.config import cli
 from halfstep.models.resnet import ARCHITECTURES
-from tests.support import interpreter
+from tests.support import interpreter, simulated_gpu
 from tests.support.bottlenecks import SMALL_RESNEXT
 from tests.support.runs import SMALL_RESNET, small_resnet_site, tiny_run, write_class_folders
 
@@ -33,6 +33,8 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("gpu"):
             item.add_marker(pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"))
+            if real := item.get_closest_marker("real_gpu"):
+                item.add_marker(pytest.mark.skipif(simulated_gpu.IS_ACTIVE, reason=f"needs {real.args[0]}"))
         elif (sample := item.get_closest_marker("sample")) and not re.search(sample.args[0], item.callspec.id):
             item.add_marker(pytest.mark.sweep)
     gc.freeze()  # so that each audit's gc.collect() does not scan all of torch

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 from torch import Tensor
 
@@ -39,7 +40,7 @@ class Auditor:
 
     def audit(self, batch: Batch, weights: dict[str, Tensor] | None = None) -> Report:
         assert self.check
-        report = self.check(batch, weights)
+        report = self.world.on_all(partial(self.check, batch, weights))
         # If one rank must fall back, all do, so that result.json describes every rank.
         fallbacks = {op: why for theirs in self.world.gather(report.fallbacks) for op, why in theirs.items()}
         for op in fallbacks:

@@ -12,7 +12,7 @@ from halfstep.engine.loading.datasets import cache_folder
 from halfstep.engine.runtime.precision import DTYPES
 from halfstep.engine.train_step.convs import ConvPlan, units_of
 from halfstep.models import build_model
-from halfstep.ops.autotune.choose import Tuner, pick
+from halfstep.ops.autotune.choose import Tuner, pick, worth_timing
 from halfstep.ops.autotune.trials import Trial, restoring_rng_and_memory
 from halfstep.ops.autotune.units import Shape
 from halfstep.ops.launch import KernelBuildError
@@ -32,14 +32,15 @@ def choose(
     with restoring_rng_and_memory(device):
         model = build_model(model_name, 1)
         shapes = {size: {name: unit.shape for name, unit in units_of(model, size).items()} for size in sizes}
-        wanted = [shape for at_size in shapes.values() for shape in at_size.values()]
+        timed = shapes if always else {size: worth_timing(at_size, device) for size, at_size in shapes.items()}
+        wanted = [shape for at_size in timed.values() for shape in at_size.values()]
         tuner = Tuner(wanted, device, images, DTYPES[precision], training, cache_folder())
         try:
             _time_missing(tuner)
         except KernelBuildError:  # even the unfused layers failed to build; the audit will see that and fall back
             return None
-    tiles = {size: pick(at_size, tuner.tried, always) for size, at_size in shapes.items()}
-    table = [row for size in sizes for row in _rows(shapes[size], tiles[size], tuner.tried)]
+    tiles = {size: pick(at_size, tuner.tried, always) for size, at_size in timed.items()}
+    table = [row for size in sizes for row in _rows(timed[size], tiles[size], tuner.tried)]
     if faults := tuner.faults():
         more = f" result.json lists {len(faults) - 1} more." * (len(faults) > 1)
         print(f"warning: dropped a kernel for {faults[0]}.{more}", file=sys.stderr)

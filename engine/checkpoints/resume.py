@@ -156,7 +156,7 @@ class RunState:
 def snapshot(state: RunState, train_step: TrainStep, loaders: DataLoaders, curves: dict[str, int]) -> Checkpoint:
     """All ranks call this together."""
     with train_step.statistics.averaged(train_step.world) as rank_statistics:
-        weights = train_step.state_dict()
+        weights = train_step.world.on_all(train_step.state_dict)
     meters = train_step.world.gather(weights["meter"])
     return {
         **weights,

@@ -1,6 +1,7 @@
 """The schema of the configuration. docs/configuration.md explains each key."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 from omegaconf import II, MISSING
 
@@ -89,7 +90,7 @@ class RecipeConfig:
 class TrainConfig:
     epochs: int = II("recipe.epochs")
     batch_size: int = II("recipe.batch_size")
-    accumulate: int = 1
+    accumulate: Any = 1  # an int, or "auto" until a run has found one
     max_steps: int | None = None
     label_smoothing: float = 0.0
     sync_batch_norm: bool = False

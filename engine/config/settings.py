@@ -104,7 +104,8 @@ _RULES_OF_KEYS: dict[str, Rule] = {
     "augment.mixup augment.cutmix optim.bias_weight_decay": _at_least(0),
     "data.max_damaged train.label_smoothing optim.gamma optim.warmup_from optim.decay_to augment.erasing": _FRACTION,
     "recipe.image_size recipe.start_size recipe.eval_size recipe.eval_resize": _at_least(1, MAX_PIXELS),
-    "recipe.batch_size train.batch_size train.accumulate train.max_steps": _at_least(1),
+    "recipe.batch_size train.batch_size train.max_steps": _at_least(1),
+    "train.accumulate": ((lambda value: value == "auto" or (type(value) is int and value >= 1)), "1 or more, or auto"),
     "recipe.milestones optim.milestones": _EPOCH_LIST,
     "recipe.warmup_epochs optim.warmup_epochs optim.lr optim.weight_decay optim.norm_weight_decay": _at_least(0),
     "optim.momentum ema.decay model.drop_path train.bce_threshold": _BELOW_ONE,
@@ -134,6 +135,8 @@ def types_of_keys(section: type = Config, prefix: str = "") -> dict[str, Any]:
     for key, kind in typing.get_type_hints(section).items():
         if dataclasses.is_dataclass(kind):
             types |= types_of_keys(typing.cast(type, kind), f"{prefix}{key}.")
+        elif kind is Any:
+            types[prefix + key] = type(getattr(section, key))
         else:
             types[prefix + key] = typing.get_args(kind)[0] if type(None) in typing.get_args(kind) else kind
     return types
@@ -182,6 +185,10 @@ def settle(config: Config) -> Config:
         parse_policy(config.augment.policy)
     except ValueError as error:
         raise UserError(f"augment.policy={config.augment.policy} is not allowed: {error}") from error
+    if config.train.accumulate is None:
+        raise UserError("train.accumulate=null is not allowed: it must be 1 or more, or auto.")
+    if config.train.accumulate == "auto" and config.mode == "eval":
+        config.train.accumulate = 1
     chosen_size = max(config.data.image_size, config.data.eval_size or 0, config.data.eval_resize or 0)
     follow_recipe(config)
     _check_sizes(config, chosen_size)

@@ -198,6 +198,13 @@ class DataLoaders:
         loaded = load_batches(self.data.train, requests, self.sampler.micro_batch_size, patience=self.patience)
         return self._train.transfer(self.world.on_all(lambda: next(loaded)).batch)
 
+    def blank_validation_batches(self) -> list[Batch]:
+        """Zeros, shaped like this rank's first and last batches."""
+        loaded = load_batches(self.data.val, [Request([0], [])], 1, patience=self.patience)
+        pixels, labels = (tensor.to(self.world.device) for tensor in next(loaded).batch)
+        sizes = [len(request.samples) for request in self._val.requests[:1] + self._val.requests[1:][-1:]]
+        return [Batch(pixels.new_zeros(size, *pixels.shape[1:]), labels.new_zeros(size)) for size in sizes]
+
     def validate(self, evaluate: Callable[[Iterable[Batch]], Score]) -> tuple[Score, list[str]]:
         return self._val.validate(evaluate)
 

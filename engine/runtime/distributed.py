@@ -3,6 +3,7 @@
 import atexit
 import functools
 import os
+import re
 import time
 import uuid
 from collections.abc import Callable, Iterator
@@ -21,6 +22,8 @@ from halfstep.engine.runtime.errors import Interrupted, UserError
 T = TypeVar("T")
 
 _DEVICE_FILES = Path("/dev")
+_SHARED_ERRORS = (UserError, DataError, torch.OutOfMemoryError)  # that one rank may have, and all must act on
+_FIRST_DRIVERS = {"12": 525, "13": 580}  # for each major version of CUDA
 
 
 @dataclass(frozen=True)
@@ -85,7 +88,7 @@ class DistributedContext:
         if self.is_main:
             try:
                 outcome[0] = action()
-            except (UserError, DataError) as error:
+            except _SHARED_ERRORS as error:
                 outcome[0] = error
         dist.broadcast_object_list(outcome, group=self.hosts)
         if isinstance(outcome[0], Exception):
@@ -96,7 +99,7 @@ class DistributedContext:
         """Runs `action` on every rank. Each gets its own result, or all get the error of the first that has one."""
         try:
             result = action()
-        except (UserError, DataError) as error:
+        except _SHARED_ERRORS as error:
             self.raise_any(error)
             raise
         self.raise_any(None)
@@ -176,15 +179,38 @@ def _pick_device(setting: str, local_rank: int, to_use_cpu: str) -> torch.device
     if not torch.cuda.is_available():
         if setting == "auto" and not _machine_has_gpu():
             return torch.device("cpu")
-        built_for_gpu = torch.version.cuda or torch.version.hip
-        fix = "Check the driver (nvidia-smi, rocm-smi)" if built_for_gpu else "Install a CUDA or ROCm build of torch"
-        raise UserError(f"torch {torch.__version__} cannot use a GPU here. {fix}, or {to_use_cpu}.")
+        raise UserError(f"torch {torch.__version__} cannot use a GPU here. {_what_torch_needs()}, or {to_use_cpu}.")
     if local_rank >= (count := torch.cuda.device_count()):
         raise UserError(f"this node has more ranks than its {count} GPUs. Set --nproc-per-node={count}.")
     if torch.version.hip:  # or MIOpen transposes around every channels-last convolution. Set it before the first
         os.environ.setdefault("PYTORCH_MIOPEN_SUGGEST_NHWC", "1")
+    else:
+        _check_architecture(local_rank)
     torch.cuda.set_device(local_rank)
     return torch.device("cuda", local_rank)
+
+
+def _what_torch_needs() -> str:
+    if torch.version.hip:
+        return "Check the driver with rocm-smi"
+    if not torch.version.cuda:
+        return "Install a CUDA or ROCm build of torch"
+    driver = _FIRST_DRIVERS.get(torch.version.cuda.partition(".")[0], "of its time")
+    return (
+        f"It is built for CUDA {torch.version.cuda}, which needs NVIDIA's driver {driver} or later, however healthy "
+        "an older one looks in nvidia-smi. Update the driver, install a torch that is built for an older CUDA"
+    )
+
+
+def _check_architecture(index: int) -> None:
+    """On a card that is too old, torch finds a GPU and then fails in its first kernel."""
+    major, minor = torch.cuda.get_device_capability(index)
+    oldest = min((int(re.sub(r"\D", "", name)) for name in torch.cuda.get_arch_list()), default=0)
+    if 10 * major + minor < oldest:
+        raise UserError(
+            f"{torch.cuda.get_device_name(index)} is an sm_{major}{minor} card, and torch {torch.__version__} is built "
+            f"for sm_{oldest} and later. Install a torch that is built for an older CUDA."
+        )
 
 
 def _machine_has_gpu() -> bool:

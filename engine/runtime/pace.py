@@ -88,9 +88,9 @@ def paced(items: Iterable[T], device: torch.device, in_flight: int = 2) -> Itera
 
 
 def peak_memory(device: torch.device) -> float:
-    """In GiB: what tensors took on a GPU, or the process's resident memory on a CPU."""
+    """In GiB: what torch reserved on a GPU, graphs' pools included, or the process's resident memory on a CPU."""
     if device.type == "cuda":
-        return torch.cuda.max_memory_allocated(device) / 2**30
+        return torch.cuda.max_memory_reserved(device) / 2**30
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**30 if sys.platform == "darwin" else 2**20)
 
 

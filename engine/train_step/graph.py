@@ -13,11 +13,11 @@ import torch
 from torch import Tensor
 
 from halfstep.data.batches import Batch
-from halfstep.engine.runtime import capture
-from halfstep.engine.runtime.capture import Work
 from halfstep.engine.train_step.gradients import FlatGradients, SplitBackward
 from halfstep.engine.train_step.step import TrainStep
 from halfstep.models import ResNet
+from halfstep.ops import capture
+from halfstep.ops.capture import Work
 
 # cuDNN's atomics let two eager steps differ by about 1%. An input baked into the graph gives tens of percent.
 REPLAY_TOLERANCE = 0.1
@@ -75,7 +75,7 @@ class GraphedStep:
         trials = [_Trial(batches, 0.03, 1, 0.2, 2.0 * scale, 0.3), _Trial(other_batches, 0.1, 2, 0.7, 8.0 * scale, 0.6)]
         with self._recorder.session():
             expected = [self._try(phases, start, trial) for trial in trials]  # this is also the warm-up
-            with self._recorder.rehearsal():
+            with self._recorder.syncs_forbidden():
                 for phase in phases:
                     phase()
             self._replays = [self._recorder.record(phase) for phase in phases]

@@ -1,16 +1,16 @@
 """The evaluation pass of training and of `mode=eval`. Batches of the usual size are replayed from a graph."""
 
-import sys
 from collections.abc import Callable, Iterable
 
 import torch
 from torch import Tensor, nn
 
 from halfstep.data.batches import Batch
-from halfstep.engine.runtime import capture
 from halfstep.engine.runtime.meter import Meter
 from halfstep.engine.runtime.precision import autocast
+from halfstep.engine.train_step.fallback import Warn, failure_of, print_warning
 from halfstep.engine.train_step.opset import OpSet
+from halfstep.ops import capture
 
 # A replay runs the same kernels as an eager pass, and a forward pass uses almost no atomics.
 REPLAY_TOLERANCE = 0.01
@@ -19,8 +19,10 @@ REPLAY_TOLERANCE = 0.01
 class Inference:
     """From pixels to logits. The graph reads the weights in place, so it sees training updates and the EMA swap."""
 
-    def __init__(self, model: nn.Module, ops: OpSet, batch_size: int, cuda_graph: bool | None) -> None:
-        self._model, self._ops, self._batch_size = model, ops, batch_size
+    def __init__(
+        self, model: nn.Module, ops: OpSet, batch_size: int, cuda_graph: bool | None, warn: Warn = print_warning
+    ) -> None:
+        self._model, self._ops, self._batch_size, self._warn = model, ops, batch_size, warn
         self._wants_graph = ops.device.type == "cuda" if cuda_graph is None else cuda_graph
         self._replay: capture.Work | None = None
         self._pixels = self._logits = torch.empty(0)
@@ -37,13 +39,16 @@ class Inference:
                 watch(logits, labels)
         return meter
 
+    def drop_graph(self) -> None:
+        self._wants_graph, self._replay = False, None
+        self._pixels = self._logits = torch.empty(0)
+
     def _logits_of(self, pixels: Tensor) -> Tensor:
-        if self._wants_graph and self._replay is None and len(pixels) == self._batch_size:
-            try:
-                self._replay = self._capture(pixels)
-            except Exception as error:
-                self._wants_graph = False
-                print(f"warning: evaluating without a CUDA graph: {capture.first_cause(error)}", file=sys.stderr)
+        is_due = self._wants_graph and self._replay is None and len(pixels) == self._batch_size
+        if is_due and (failure := failure_of(lambda: self._capture(pixels))):
+            self.drop_graph()
+            failure.raise_if_out_of_memory()
+            self._warn(f"evaluating without a CUDA graph: {failure.cause}")
         if self._replay is None or pixels.shape != self._pixels.shape:
             return self._forward(pixels)
         self._pixels.copy_(pixels)
@@ -54,7 +59,7 @@ class Inference:
         with autocast(self._ops.device, self._ops.dtype):
             return self._model(self._ops.normalize(pixels))
 
-    def _capture(self, pixels: Tensor) -> capture.Work:
+    def _capture(self, pixels: Tensor) -> None:
         def work() -> None:
             self._logits = self._forward(self._pixels)
 
@@ -65,4 +70,4 @@ class Inference:
         error, size = (self._logits - expected).norm(), expected.norm()
         if size.isfinite() and not error <= REPLAY_TOLERANCE * size:
             raise RuntimeError(f"a replay's logits are {error / size:.0%} off an eager pass's")
-        return replay
+        self._replay = replay

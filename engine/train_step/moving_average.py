@@ -40,19 +40,20 @@ class MovingAverage:
 
     @contextmanager
     def swapped_in(self) -> Iterator[None]:
-        """Inside, the model holds the average, and this object the model's own values."""
-        self._swap()
+        """Inside, the model holds the average. Only entering allocates, so running out of memory mixes up nothing."""
+        averages = [self.moments, *self.weights.values()]
+        own = [self._statistics.flat(), *(parameter.detach().clone() for parameter in self.weights)]
+        self._load(averages)
         try:
             yield
         finally:
-            self._swap()
+            with torch.no_grad():  # a checkpoint's average is loaded through the model
+                self._statistics.flat(out=self.moments)
+                torch._foreach_copy_(list(self.weights.values()), list(self.weights))
+            self._load(own)
 
     @torch.no_grad()
-    def _swap(self) -> None:
-        for parameter, average in self.weights.items():
-            own = parameter.clone()
-            parameter.copy_(average)
-            average.copy_(own)
-        own = self._statistics.flat()
-        self._statistics.load_flat(self.moments)
-        self.moments.copy_(own)
+    def _load(self, values: list[Tensor]) -> None:
+        moments, *weights = values
+        self._statistics.load_flat(moments)
+        torch._foreach_copy_(list(self.weights), weights)

@@ -23,8 +23,8 @@ class RunningStatistics:
         self._per_rank = list(self._moments)
         self._kept = [torch.cat(buffers) for buffers in (self._moments, self._counts)]  # at fixed addresses, for graphs
 
-    def flat(self) -> Tensor:
-        return torch.cat(self._moments)
+    def flat(self, out: Tensor | None = None) -> Tensor:
+        return torch.cat(self._moments, out=out)
 
     def load_flat(self, flat: Tensor) -> None:
         _scatter(flat, self._moments)

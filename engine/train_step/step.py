@@ -20,6 +20,7 @@ from halfstep.engine.runtime.meter import Meter, Score
 from halfstep.engine.runtime.precision import autocast
 from halfstep.engine.train_step.convs import ConvPlan
 from halfstep.engine.train_step.drop_path import DropPath
+from halfstep.engine.train_step.fallback import Warn, print_warning
 from halfstep.engine.train_step.inference import Inference
 from halfstep.engine.train_step.mixing import Mixer
 from halfstep.engine.train_step.moving_average import MovingAverage
@@ -54,9 +55,10 @@ class TrainStep:
         world: DistributedContext,
         convs: ConvPlan | None = None,
         model: nn.Module | None = None,
+        warn: Warn = print_warning,
     ) -> None:
-        """`model` is the user's, in place of the one that the config names."""
-        self.config, self.world = config, world
+        """`model` is the user's, in place of the one that the config names. `warn` hears why a graph is given up."""
+        self.config, self.world, self.warn = config, world, warn
         self.ops = OpSet(config.ops, config.precision, config.train, config.optim, world, convs)
         statistics = config.data.mean or MEAN, config.data.std or STD
         self.ops.mean, self.ops.std = (255 * torch.tensor(values, device=world.device) for values in statistics)
@@ -80,7 +82,7 @@ class TrainStep:
         images = config.train.batch_size // (world.size * config.train.accumulate)
         rate, accumulate = config.model.drop_path, config.train.accumulate
         self.drop_path = DropPath(self.model, rate, config.seed, accumulate, images, world) if rate else None
-        self._inference = Inference(self.model, self.ops, images, config.cuda_graph)
+        self.inference = Inference(self.model, self.ops, images, config.cuda_graph, warn)
         self.objective: nn.Module = Objective(self.model, self.ops, config.train.label_smoothing)
         if config.compile:
             self.objective.compile(dynamic=False)
@@ -149,9 +151,12 @@ class TrainStep:
         self, batches: Iterable[Batch], *, ema: bool = False, watch: Callable[[Tensor, Tensor], None] | None = None
     ) -> Score:
         # Bypass DDP, since the ranks' batch counts differ, and torch.compile, since the last batch's size differs.
-        weights = self.average.swapped_in() if self.average and ema else nullcontext()
-        with self.in_evaluation_mode(), self.statistics.averaged(self.world), weights:
-            meter = self._inference.evaluate(batches, watch)
+        def on_this_rank() -> Meter:
+            with self.average.swapped_in() if self.average and ema else nullcontext():
+                return self.inference.evaluate(batches, watch)
+
+        with self.in_evaluation_mode(), self.statistics.averaged(self.world):
+            meter = self.world.on_all(on_this_rank)
         return meter.collect(self.world)
 
     @contextmanager

@@ -2,9 +2,9 @@
 
 import gc
 import inspect
-import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,7 +12,8 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compr
 from torch.nn.parallel import DistributedDataParallel
 
 from halfstep.data.batches import Batch
-from halfstep.engine.runtime.capture import first_cause
+from halfstep.engine.runtime.errors import UserError
+from halfstep.engine.train_step.fallback import Failure, failure_of
 from halfstep.engine.train_step.graph import GraphedStep
 from halfstep.engine.train_step.step import TrainStep
 
@@ -32,11 +33,15 @@ class Stepper:
     def replays_cuda_graph(self) -> bool:
         return self._graph is not None and self.train_step.world.device.type == "cuda"
 
-    def step(self, batches: Sequence[Batch], lr: float, number: int = 0, ema_rate: float = 0.0) -> None:
+    def fit_to(self, batches: Sequence[Batch]) -> None:
+        """Chooses the kernels and captures the graph for batches of a new shape. It changes no state."""
         if (size := batches[0].pixels.shape[1]) != self.train_step.image_size:
             self.train_step.fit_kernels(size)
         if self._graph and not self._graph.fits(batches):
             self._capture(self._graph, batches)
+
+    def step(self, batches: Sequence[Batch], lr: float, number: int = 0, ema_rate: float = 0.0) -> None:
+        self.fit_to(batches)
         if self._graph:
             self._graph.step(batches, lr, number, ema_rate)
             return
@@ -44,8 +49,12 @@ class Stepper:
             _join_with_ddp(self.train_step, batches)
         self.train_step.step(batches, lr, number, ema_rate)
 
-    def drop_graph(self) -> None:
-        """Frees a whole step's activations, which a graph holds even between replays."""
+    def drop_graphs(self) -> None:
+        """Frees the activations of a step and of an evaluation, which their graphs hold even between replays."""
+        self.train_step.inference.drop_graph()
+        self._drop_step_graph()
+
+    def _drop_step_graph(self) -> None:
         if self._graph:
             self._graph.release()
         self._graph = None
@@ -53,15 +62,23 @@ class Stepper:
         torch.cuda.empty_cache()
 
     def _capture(self, graph: GraphedStep, batches: Sequence[Batch]) -> None:
-        world, failure = self.train_step.world, None
-        with _restoring_state(self.train_step) as start:
-            try:
-                graph.capture(batches, start)  # with no collective in it, so one rank's failure cannot hang the others
-            except Exception as error:
-                failure = f"rank {world.rank}: {first_cause(error)}"
-        if failures := [each for each in world.gather(failure) if each]:
-            print(f"warning: continuing without a CUDA graph, which failed on {'; '.join(failures)}", file=sys.stderr)
-            self.drop_graph()
+        def capture() -> Failure | None:  # with no collective in it, so one rank's failure cannot hang the others
+            with _restoring_state(self.train_step) as start:
+                if failure := failure_of(partial(graph.capture, batches, start)):
+                    graph.release()
+                    gc.collect()  # so that there is room to restore the state
+            return failure
+
+        world = self.train_step.world
+        outcomes = world.gather(world.on_all(capture))
+        failures = {rank: failure for rank, failure in enumerate(outcomes) if failure}
+        if not failures:
+            return
+        self._drop_step_graph()
+        for failure in failures.values():
+            failure.raise_if_out_of_memory()
+        causes = "; ".join(f"rank {rank}: {failure.cause}" for rank, failure in failures.items())
+        self.train_step.warn(f"continuing without a CUDA graph, which failed on {causes}")
 
 
 def under_ddp(module: torch.nn.Module, **options: Any) -> DistributedDataParallel:
@@ -87,4 +104,7 @@ def _restoring_state(train_step: TrainStep) -> Iterator[dict[str, Any]]:
     start = train_step.state_dict()
     yield start
     train_step.updater.optimizer.zero_grad()
-    train_step.load_state_dict(start)
+    try:
+        train_step.load_state_dict(start)
+    except torch.OutOfMemoryError as error:  # the model holds a trial's weights, so the run may neither go on nor save
+        raise UserError("out of memory. The same command and run.dir resume from the last checkpoint.") from error

@@ -16,8 +16,10 @@ from halfstep.engine.runtime.errors import Diverged, UserError
 from halfstep.engine.runtime.pace import Stopwatch, peak_memory
 from halfstep.engine.runtime.precision import autocast
 from halfstep.engine.train_step.step import Objective, TrainStep
+from halfstep.ops.autotune.trials import without_autotuning
 
 STARVED = 0.25  # the share of a step that the host may wait for the loader without a warning
+CHECKED_IMAGES = 8  # before a save. They run unfused, beside the graphs' pools
 
 
 @dataclass
@@ -63,11 +65,25 @@ class Monitor:
                 self.reporter.say(f"warning: {waited:.0%} of a step is spent waiting for images. {advice}")
 
 
-def first_non_finite(train_step: TrainStep, batch: Batch, *, backward: bool) -> str | None:
-    """Runs `batch` on every rank without changing any state, and names the first tensor with an inf or a NaN."""
+def fault_before_saving(train_step: TrainStep, batch: Batch) -> str | None:
+    """Finite weights may still overflow, so a few images are run through them."""
+    with without_autotuning():
+        return first_non_finite(train_step, Batch(*(part[:CHECKED_IMAGES] for part in batch)), backward=False)
+
+
+def first_non_finite(train_step: TrainStep, batch: Batch | None, *, backward: bool = False) -> str | None:
+    """Names the first tensor with an inf or a NaN on any rank: in the weights, or on running `batch`."""
+    found = train_step.world.on_all(partial(_non_finite_here, train_step, batch, backward))
+    return next((theirs[0] for theirs in train_step.world.gather(found[:1]) if theirs), None)
+
+
+def _non_finite_here(train_step: TrainStep, batch: Batch | None, backward: bool) -> list[str]:
+    """It changes no state."""
     model = train_step.model
     statistics = [(name, buffer) for name, buffer in model.named_buffers() if "running_" in name]  # a mask may hold inf
     found = [f"the weights of {name}" for name, value in (*model.named_parameters(), *statistics) if not _finite(value)]
+    if batch is None:
+        return found
 
     def watch(name: str, _layer: object, _inputs: object, output: Tensor | tuple[Tensor, ...]) -> None:
         if not found and not all(map(_finite, tree_leaves(output)[:1])):
@@ -86,11 +102,15 @@ def first_non_finite(train_step: TrainStep, batch: Batch, *, backward: bool) -> 
             scaled = train_step.updater.scale(loss)
             grads = dict(zip(trained, torch.autograd.grad(scaled, [*trained.values()], allow_unused=True), strict=True))
             found += [f"the gradient of {name}" for name in reversed(grads) if not _finite(grads[name])]
-    return next((theirs[0] for theirs in train_step.world.gather(found[:1]) if theirs), None)
+    return found
 
 
 def diverged(train_step: TrainStep, batch: Batch, step: int, symptom: str) -> UserError:
-    config, where = train_step.config, first_non_finite(train_step, batch, backward=True)
+    config = train_step.config
+    try:
+        where = first_non_finite(train_step, batch, backward=True)
+    except torch.OutOfMemoryError:  # unfused, a step takes more memory than the run's own
+        where = first_non_finite(train_step, None)
     wider = ", or precision=bf16" if config.precision.name == "fp16" else ""
     return Diverged(
         f"training has diverged by step {step}: {symptom}. "

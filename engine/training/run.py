@@ -11,6 +11,8 @@ import torch
 
 from halfstep.data.user_dataset import is_ready, item_of
 from halfstep.data.value_range import header_warning
+from halfstep.engine.audit import Report
+from halfstep.engine.audit.auditor import Auditor
 from halfstep.engine.checkpoints import checkpoint
 from halfstep.engine.checkpoints.checkpoint import Saver
 from halfstep.engine.checkpoints.resume import (
@@ -23,7 +25,7 @@ from halfstep.engine.checkpoints.resume import (
     run_state_of,
     set_best_aside,
 )
-from halfstep.engine.config import Config, ModelConfig
+from halfstep.engine.config import Config, ModelConfig, TrainConfig
 from halfstep.engine.config.recipe import describe_rate
 from halfstep.engine.config.schedule import Schedule, image_size, rising_sizes
 from halfstep.engine.config.settings import flatten
@@ -42,10 +44,12 @@ from halfstep.engine.runtime.files import to_json, write_text
 from halfstep.engine.runtime.interrupts import TIME_LIMIT, Interrupts, describe
 from halfstep.engine.runtime.pace import Stopwatch
 from halfstep.engine.runtime.text import printable_lines
+from halfstep.engine.train_step.convs import ConvPlan
 from halfstep.engine.train_step.opset import OpSet
 from halfstep.engine.train_step.step import TrainStep, load_weights
 from halfstep.engine.training.monitor import Monitor
 from halfstep.engine.training.own_parts import CUSTOM, SPLIT_ADVICE, check_outputs, dataset_of, follow_model
+from halfstep.engine.training.rehearsal import fit_in_memory, rehearse
 from halfstep.engine.training.result import last_line, result_of
 from halfstep.engine.training.stopping import Stopping
 from halfstep.engine.training.trainer import Profiled, Trainer
@@ -74,11 +78,7 @@ def run(
     limit = config.run.time_limit_minutes
     interrupts = Interrupts(deadline=None if limit is None else time.monotonic() + 60 * limit)
     with start_job(config) as (world, held):
-        # A sweep's jobs may share a process, and with it a peak and Dynamo's limit on recompiling.
-        if world.device.type == "cuda":
-            torch.cuda.reset_peak_memory_stats(world.device)
-        if config.compile:
-            torch.compiler.reset()
+        is_auto = _begin_accumulate(config.train)
         open_data = partial(_open_data, config, world, train_set, val_set)
         loaders = open_data()
         folder = world.on_main(lambda: claim_run_folder(config, held))
@@ -99,9 +99,15 @@ def run(
                 print(f"The run in {folder} {ending}{stale * has_other_validation_set(saved, loaders.data)}")
             return result
 
-        sizes = sorted({*rising_sizes(config.data), config.data.image_size})
-        convs, auditor = set_up_ops(config, world, len(classes), sampler.micro_batch_size, sizes)
-        first_audit = auditor.at_start(partial(loaders.batch_at, steps.start), for_training=True)
+        def check_start() -> tuple[DataLoaders, ConvPlan | None, Auditor, Report | None]:
+            fitted = loaders if loaders.sampler.accumulate == config.train.accumulate else open_data()
+            return fitted, *_check_start(config, fitted, model, steps.start, schedule.total_steps)
+
+        if is_auto and saved:
+            config.train.accumulate = _recorded_accumulate(saved, world.size)
+        loaders, convs, auditor, first_audit = fit_in_memory(config.train, world, check_start, is_auto=is_auto)
+        if world.device.type == "cuda":
+            torch.cuda.reset_peak_memory_stats(world.device)
         train_step = TrainStep(config, len(classes), world, convs, model)
         train_step.ops.class_weights = loaders.class_weights
         if model is not None:
@@ -131,6 +137,34 @@ def run(
         if first_audit:
             reporter.audited(state.step, first_audit, is_first=True)
         return _train_with_callbacks(trainer, last_step, folder, stop)
+
+
+def _begin_accumulate(train: TrainConfig) -> bool:
+    """Whether it is `auto`, whose search begins at 1."""
+    is_auto = train.accumulate == "auto"
+    if is_auto:
+        train.accumulate = 1
+    return is_auto
+
+
+def _recorded_accumulate(saved: checkpoint.Checkpoint, ranks: int) -> int:
+    """What gives BatchNorm the batches that it has had, where these ranks can."""
+    parts = saved["config"]["train"]["accumulate"] * len(saved["rank_statistics"])
+    return parts // ranks if parts % ranks == 0 else 1
+
+
+def _check_start(
+    config: Config, loaders: DataLoaders, model: torch.nn.Module | None, first_step: int, total_steps: int
+) -> tuple[ConvPlan | None, Auditor, Report | None]:
+    """Chooses the kernels, audits them and rehearses the run, each on a scratch model."""
+    if config.compile:
+        torch.compiler.reset()  # earlier attempts and a sweep's earlier jobs count towards its limit on recompiling
+    world, sizes = loaders.world, sorted({*rising_sizes(config.data), config.data.image_size})
+    convs, auditor = set_up_ops(config, world, len(loaders.data.classes), loaders.sampler.micro_batch_size, sizes)
+    first_audit = auditor.at_start(partial(loaders.batch_at, first_step), for_training=True)
+    if world.device.type == "cuda":
+        rehearse(config, loaders, convs, model, total_steps - 1)
+    return convs, auditor, first_audit
 
 
 def _open_data(config: Config, world: DistributedContext, train_set: Any = None, val_set: Any = None) -> DataLoaders:
@@ -268,6 +302,7 @@ def describe_run(config: Config, loaders: DataLoaders, ops: OpSet, folder: str, 
 def dry_run(config: Config) -> None:
     """Prints the header that `run` would, after the same checks of the data and of a resume. It writes nothing."""
     with start_job(config) as (world, _), scratch_cache():
+        is_auto = _begin_accumulate(config.train)
         loaders, step = _open_data(config, world), 0
         last = Path(config.run.dir or "", "checkpoints", "last.pt").expanduser()
         if config.run.dir and last.exists():
@@ -278,4 +313,6 @@ def dry_run(config: Config) -> None:
         folder, weights = config.run.dir or "a new one under runs/", None if step else config.model.weights
         if world.is_main:
             print(printable_lines(describe_run(config, loaders, ops, folder, step, weights)))
+            if is_auto:
+                print("train.accumulate=auto is settled by a rehearsal on the card, when the run starts.")
             print("Nothing was trained or written.")

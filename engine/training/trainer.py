@@ -4,9 +4,12 @@ import itertools
 import operator
 import time
 from collections.abc import Callable, Iterable
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import TypeVar
+
+import torch
 
 from halfstep.data.batches import Batch
 from halfstep.data.errors import DataError
@@ -14,6 +17,7 @@ from halfstep.engine.audit.auditor import Auditor
 from halfstep.engine.checkpoints.checkpoint import Saver
 from halfstep.engine.checkpoints.resume import RunState, snapshot
 from halfstep.engine.config.schedule import Schedule
+from halfstep.engine.job import out_of_memory
 from halfstep.engine.loading.loaders import DataLoaders
 from halfstep.engine.reporting.pictures import as_seen
 from halfstep.engine.runtime.errors import Diverged, UserError
@@ -22,10 +26,15 @@ from halfstep.engine.runtime.meter import Confusion, Score
 from halfstep.engine.runtime.pace import WARMUP_STEPS, paced
 from halfstep.engine.train_step.step import TrainStep
 from halfstep.engine.train_step.stepper import Stepper
-from halfstep.engine.training.monitor import Monitor, diverged, first_non_finite
+from halfstep.engine.training.monitor import Monitor, diverged, fault_before_saving, first_non_finite
 from halfstep.engine.training.stopping import Stopping
 
+T = TypeVar("T")
 Profiled = Callable[[Iterable[tuple[int, list[Batch]]]], Iterable[tuple[int, list[Batch]]]]
+
+
+class NoRoom(UserError):
+    """Out of memory even without the graphs. Every rank gets it, between two steps."""
 
 
 @dataclass
@@ -54,7 +63,7 @@ class Trainer:
         with closing(self.saver), closing(self.loaders), self.interrupts.caught():
             try:
                 reason = self._run(last_step)
-            except DataError as fault:  # every rank gets it, between two steps
+            except (DataError, NoRoom) as fault:  # every rank gets it, between two steps
                 reason = self._save_after(fault)
             self.saver.wait()
         return reason
@@ -72,7 +81,7 @@ class Trainer:
             self._check_outcome()
         return reason
 
-    def _save_after(self, fault: DataError) -> int:
+    def _save_after(self, fault: Exception) -> int:
         """Returns the signal, if the wait for data was cut short by one."""
         self._note_time()
         (reason,) = self.world.highest(self.interrupts.reason())
@@ -115,6 +124,7 @@ class Trainer:
                 ends_epoch = done % self.loaders.sampler.steps_per_epoch == 0 or done >= steps.stop
                 is_logged = ends_epoch or done % self.monitor.every_steps == 0 or done == steps.start + WARMUP_STEPS
                 self.train_step.updater.measures_norm = is_logged
+                self._with_room(partial(self.stepper.fit_to, batches))
                 self.stepper.step(batches, lr, step, self.schedule.ema_rate(step))
                 state.step, state.val, state.val_ema, self._batch = done, None, None, batches[0]
                 if step == 0 and self.world.is_main:
@@ -131,7 +141,8 @@ class Trainer:
                     self._hear_callbacks()
                 if self.auditor.is_due(state.step) and not reason:
                     with stopwatch.paused(self.world.device):
-                        report = self.auditor.audit(self._batch, self.train_step.model.state_dict())
+                        weights = self.train_step.model.state_dict()
+                        report = self._with_room(partial(self.auditor.audit, self._batch, weights))
                         self.reporter.audited(state.step, report)
                 if self._evaluates(steps.stop) and not reason:
                     reason = self._evaluate_and_save(steps.stop)
@@ -162,17 +173,20 @@ class Trainer:
 
     def _evaluate_and_save(self, last_step: int) -> int:
         """A stop request abandons the evaluation, which could outlast the job scheduler's grace period."""
-        classes, confusions = self.loaders.data.classes, list[Confusion]()
+        classes, confusions = self.loaders.data.classes, dict[bool, Confusion]()
 
-        def evaluate(batches: Iterable[Batch], ema: bool = False) -> Score:
-            confusions.append(confusion := Confusion(len(classes), self.world.device))
+        def evaluate(batches: Iterable[Batch], ema: bool) -> Score:
+            confusions[ema] = confusion = self.world.on_all(partial(Confusion, len(classes), self.world.device))
             until_stopped = itertools.takewhile(lambda _: not self.interrupts.reason(), batches)
             score = self.train_step.evaluate(until_stopped, ema=ema, watch=confusion.add)
             return replace(score, balanced_top1=confusion.balanced_top1(self.world))
 
-        state, (score, damaged) = self.state, self.loaders.validate(evaluate)
+        def validate(ema: bool) -> tuple[Score, list[str]]:
+            return self._with_room(partial(self.loaders.validate, partial(evaluate, ema=ema)))
+
+        state, (score, damaged) = self.state, validate(ema=False)
         self.reporter.damaged(damaged, "counted as wrong")
-        ema_score = self.loaders.validate(partial(evaluate, ema=True))[0] if self.train_step.average else None
+        ema_score = validate(ema=True)[0] if self.train_step.average else None
         self._note_time()
         (reason,) = self.world.highest(self.interrupts.reason())
         if not reason:
@@ -184,8 +198,8 @@ class Trainer:
                 self.reporter.say("warning: the model overflows on the validation images, so this is no best.pt")
             elif ema_score and not ema_score.is_finite:
                 self.reporter.say("warning: the moving average overflows on the validation images, so it has no score")
-            if confusions[0].is_whole:
-                self.reporter.confused(state.step, confusions[0].counts, classes)
+            if confusions[False].is_whole:
+                self.reporter.confused(state.step, confusions[False].counts, classes)
             self._hear_callbacks()
         merit = operator.attrgetter(self.saver.best_by)
         is_better = state.best is None or (merit(score) > (merit(state.best) or 0) and not score.has_exploded)
@@ -194,7 +208,11 @@ class Trainer:
         return reason
 
     def _save(self, *, is_final: bool, is_best: bool = False) -> None:
-        if where := first_non_finite(self.train_step, self._batch, backward=False):
+        try:
+            where = self._with_room(partial(fault_before_saving, self.train_step, self._batch))
+        except NoRoom:
+            where = first_non_finite(self.train_step, None)
+        if where:
             if is_final:
                 raise self._diverged("the model no longer gives finite outputs")
             self.reporter.say(f"warning: step {self.state.step} is not saved: there is an inf or a NaN in {where}")
@@ -203,13 +221,25 @@ class Trainer:
         self.monitor.count_damage()
         if is_best:
             self.state.best = self.state.val
-        saved = snapshot(self.state, self.train_step, self.loaders, self.reporter.curve_lengths())
+        curves = self.reporter.curve_lengths()
+        saved = self._with_room(partial(snapshot, self.state, self.train_step, self.loaders, curves))
         self.saver.save(saved, is_best=is_best)
         if self.has_callbacks:  # which may want to copy the file
             self.saver.wait()
             self.reporter.saved(self.state.step)
             self._hear_callbacks()
 
+    def _with_room(self, action: Callable[[], T]) -> T:
+        """If `action` runs out of memory, as when another process has taken some, it is tried without the graphs."""
+        with suppress(torch.OutOfMemoryError):  # leaving the handler frees the tensors that its traceback holds
+            return action()
+        self.reporter.say(f"warning: out of memory at step {self.state.step}. Going on without CUDA graphs.")
+        self.stepper.drop_graphs()
+        with suppress(torch.OutOfMemoryError):
+            return action()
+        self.stepper.drop_graphs()  # to free what it left, for the save
+        raise NoRoom(out_of_memory(self.train_step.config, self.world))
+
     def _diverged(self, symptom: str) -> UserError:
-        self.stepper.drop_graph()  # the diagnosis needs the memory for a step of its own
+        self.stepper.drop_graphs()  # the diagnosis needs the memory for a step of its own
         return diverged(self.train_step, self._batch, self.state.step, symptom)

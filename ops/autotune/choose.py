@@ -59,6 +59,13 @@ class Tuner:
         return [f"{shape}: {why}" for shape, trial in self.tried.items() for why in trial.dropped.values()]
 
 
+def worth_timing(shapes: Mapping[str, Shape], device: torch.device) -> dict[str, Shape]:
+    """Below sm_80 Triton's matrix products get no tensor cores, and cannot beat cuDNN. Only the stem has none."""
+    if device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0):
+        return {name: shape for name, shape in shapes.items() if shape.kind == "stem"}
+    return dict(shapes)
+
+
 def pick(shapes: Mapping[str, Shape], tried: Mapping[Shape, Trial], always: bool = False) -> dict[str, Tiles]:
     """The layers to fuse. The stem and grouped convolutions are chosen one by one, the rest of each block together.
 

@@ -16,7 +16,7 @@ from halfstep.ops.fusion import plans
 from halfstep.ops.fusion.plans import Plan
 from halfstep.ops.fusion.recognise import Block, can_fold, has_hooked_layer, must_be_called, read_block, stem_fault
 from halfstep.ops.max_pool import FusedMaxPool, norm_and_pool
-from halfstep.ops.memory_layout import channels_last, rows_of
+from halfstep.ops.memory_layout import channels_last
 from halfstep.ops.plain_norm import is_plain_call, norm_act, with_static_shape
 from halfstep.ops.tiles import Tiles
 
@@ -55,7 +55,7 @@ class Fused(nn.Module):
         if shapes and plans.needs_timing(self.fused_conv, x):
             setting = (x.device, x.dtype, training, tuple(shapes))
             for plan in self.fused_plans:
-                if plan.serves(setting, rows_of(x)):
+                if plan.serves(setting, x):
                     return plan.tiles
             if plans.may_time_now(x):
                 _plan([self, *later], x, training)
@@ -198,7 +198,7 @@ def _plan(modules: list[Any], x: Tensor, training: bool) -> None:
             if block is None or not can_fold(block) or block.pairs["conv1"][1].training != training:
                 break
             shapes, stride = shapes_of(block.pairs, size, gated), block.pairs["conv2"][0].stride[0]
-        steps.append((module, len(x) * height * width, shapes))
+        steps.append((module, height * width, shapes))
         height, width, gated = shrunk(height, stride), shrunk(width, stride), "conv3" in shapes
     wanted = {
         f"{place}.{name}": shape
@@ -207,6 +207,6 @@ def _plan(modules: list[Any], x: Tensor, training: bool) -> None:
         for name, shape in shapes.items()
     }
     tiles = plans.timed(modules[0].fused_conv, wanted, x, training)
-    for place, (module, pixels, shapes) in enumerate(steps):
+    for place, (module, area, shapes) in enumerate(steps):
         own = {name: tiles[f"{place}.{name}"] for name in shapes if f"{place}.{name}" in tiles}
-        module.fused_plans += (Plan((x.device, x.dtype, training, tuple(shapes)), pixels, own),)
+        module.fused_plans += (Plan((x.device, x.dtype, training, tuple(shapes)), len(x), area, own),)

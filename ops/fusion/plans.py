@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from halfstep.ops.autotune import trials
-from halfstep.ops.autotune.choose import Tuner, default_cache, pick
+from halfstep.ops.autotune.choose import Tuner, default_cache, pick, worth_timing
 from halfstep.ops.autotune.units import Shape
 from halfstep.ops.backend import fall_back
 from halfstep.ops.conv_norm import has_kernels
@@ -24,12 +24,14 @@ _MOST_THREADS = 16  # for compiling: every rank has a pool of its own
 
 class Plan(NamedTuple):
     setting: tuple[torch.device, torch.dtype, bool, tuple[str, ...]]  # with training, and the units on offer
-    pixels: int  # in the input's whole batch
+    images: int
+    area: int  # of each image, in pixels
     tiles: dict[str, Tiles]
 
-    def serves(self, setting: object, pixels: int) -> bool:
-        """Within a factor of two, so that inputs of ever-changing sizes are not timed without end."""
-        return self.setting == setting and self.pixels < 2 * pixels and pixels < 2 * self.pixels
+    def serves(self, setting: object, x: Tensor) -> bool:
+        """Within a factor of two, so that ever-changing sizes are not timed without end, and for any shorter batch."""
+        area = x.shape[2] * x.shape[3]
+        return self.setting == setting and len(x) < 2 * self.images and self.area / 2 < area < 2 * self.area
 
 
 def needs_timing(conv: str, x: Tensor) -> bool:
@@ -52,6 +54,8 @@ def untimed(conv: str, shapes: Mapping[str, Shape], x: Tensor) -> dict[str, Tile
 
 def timed(conv: str, shapes: Mapping[str, Shape], x: Tensor, training: bool) -> dict[str, Tiles]:
     """Each rank chooses alone: a collective would hang unless all ranks met each new input together."""
+    if conv == "auto":
+        shapes = worth_timing(shapes, x.device)
     try:
         # Autocast, no_grad and a checkpoint's hooks belong to the caller's thread, and must not reach the trials.
         with ThreadPoolExecutor(1) as thread:

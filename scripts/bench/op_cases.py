@@ -226,9 +226,10 @@ def optimizer_case(shapes: Sequence[Sequence[int]], device: torch.device, name: 
         apex_rival.require(device)
         return contender(resolve_name(row.forms["apex"]))
 
+    for_graphs = {"capturable": True} if name == "adamw" and device.type == "cuda" else {}
     contenders: dict[str, Contender] = {
         OURS: partial(contender, resolve_name(row.forms["fused"]), max_grad_norm=None),
-        STOCK: partial(contender, resolve_name(row.forms["reference"])),
+        STOCK: partial(contender, resolve_name(row.forms["reference"]), **for_graphs),
     }
     if name == "sgd":
         contenders[FOREACH_SGD] = partial(contender, SGD, foreach=True)

@@ -91,11 +91,13 @@ def print_projection(projection: Projection, console: Console) -> None:
 
 def _fitting_batch(overrides: list[str], given: set[str], world: DistributedContext) -> list[str]:
     """The recipes' batches are meant for a node of eight cards."""
-    if given & {"train.batch_size", "train.accumulate"}:
+    config = load_config(overrides)
+    if given & {"train.batch_size", "train.accumulate"} and config.train.accumulate != "auto":
         return []
     if world.device.type != "cuda":
-        return [f"train.batch_size={BATCH_SIZES['cpu'] * world.size}"]
-    config, free = load_config(overrides), min(world.gather(torch.cuda.mem_get_info(world.device)[0]))
+        batch = [] if "train.batch_size" in given else [f"train.batch_size={BATCH_SIZES['cpu'] * world.size}"]
+        return [*batch, "train.accumulate=1"] if "train.accumulate" in given else batch
+    free = min(world.gather(torch.cuda.mem_get_info(world.device)[0]))
     share = config.train.batch_size // world.size
     fitting = batch_size_within(free, config.model.name, config.precision.name, config.data.image_size, most=share)
     return [f"train.accumulate={next(n for n in range(1, share + 1) if share % n == 0 and share // n <= fitting)}"]

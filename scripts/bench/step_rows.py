@@ -12,7 +12,6 @@ from torch import Tensor, nn
 from halfstep.data.augment import MEAN, STD
 from halfstep.engine.config import OpsConfig
 from halfstep.engine.job import choose_convs, tune_process
-from halfstep.engine.runtime.capture import recorder_for
 from halfstep.engine.runtime.distributed import DistributedContext
 from halfstep.engine.runtime.pace import keep_freed_memory
 from halfstep.engine.runtime.precision import DTYPES, autocast
@@ -21,6 +20,7 @@ from halfstep.engine.train_step.stepper import Stepper, under_ddp
 from halfstep.models import ARCHITECTURES
 from halfstep.models.export import torchvision_model
 from halfstep.ops import apex
+from halfstep.ops.capture import recorder_for
 from halfstep.scripts.bench import apex_rival
 from halfstep.scripts.bench.timing import WARMUP_CALLS
 from halfstep.scripts.bench.workload import CLASSES, LOSS_SCALE, LR, Workload

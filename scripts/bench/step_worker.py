@@ -139,5 +139,5 @@ def _take_turn(loop: TrainingLoop, steps: int, device: torch.device) -> Reading:
         raise FloatingPointError("the weights are no longer finite")
     if device.type != "cuda":
         return Reading(seconds, peak_memory(device), None, psutil.virtual_memory().available / 2**30, loop.describe())
-    held, free = torch.cuda.max_memory_reserved(device), torch.cuda.mem_get_info(device)[0]
-    return Reading(seconds, held / 2**30, peak_memory(device), free / 2**30, loop.describe())
+    in_tensors, free = torch.cuda.max_memory_allocated(device), torch.cuda.mem_get_info(device)[0]
+    return Reading(seconds, peak_memory(device), in_tensors / 2**30, free / 2**30, loop.describe())

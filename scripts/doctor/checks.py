@@ -22,13 +22,13 @@ from halfstep.engine.audit import Report, audit
 from halfstep.engine.checkpoints import checkpoint
 from halfstep.engine.job import tune_process
 from halfstep.engine.loading.loaders import Transfer
-from halfstep.engine.runtime.capture import recorder_for
 from halfstep.engine.runtime.distributed import DistributedContext, connect, join_world
 from halfstep.engine.runtime.errors import UserError
 from halfstep.engine.train_step.graph import REPLAY_TOLERANCE, damped
 from halfstep.engine.train_step.step import TrainStep
 from halfstep.engine.train_step.stepper import Stepper
 from halfstep.ops.backend import backend_of
+from halfstep.ops.capture import recorder_for
 from halfstep.scripts.bench import apex_rival
 from halfstep.scripts.bench.timing import Unavailable
 from halfstep.scripts.bench.traffic_counter import count_step
@@ -38,26 +38,25 @@ from halfstep.scripts.processes import LOOPBACK, ROOT, SKIPPED_EXIT_CODE, Proces
 
 CPU = torch.device("cpu")
 STEPS = 4
+NEEDS = "They need Triton, a C compiler and Python.h, and TRITON_INTERPRET unset."
 # A replay runs the same kernels as an eager step, all deterministic here. Other summation orders get a looser bound.
 SAME_KERNELS_TOLERANCE = 1e-3
 FUSED = "ops.conv=fused"  # `auto` would time the kernels, and might leave them out
 RECIPES = ("mlperf", "sprint", "a1", "finetune")
-CALM = "model.zero_init_residual=true"  # kept for programs that import it
 
 
 class CheckFailure(UserError):
     pass
 
 
-class _StrictStepper(Stepper):
-    def drop_graph(self) -> None:
-        """Fails instead of falling back to eager steps, which would pass every check that is meant for replays."""
-        raise CheckFailure("the step could not be captured")
+def _refuse_fallback(warning: str) -> None:
+    """Eager steps would pass every check that is meant for replays."""
+    raise CheckFailure(f"the step could not be captured: {warning}")
 
 
 def check_kernels(precision: str, device: torch.device) -> str:
     if device.type == "cuda" and (backend := backend_of("norm", device)) != "triton":
-        raise CheckFailure(f"the ops run in {backend} form here. Install Triton, and leave TRITON_INTERPRET unset.")
+        raise CheckFailure(f"the ops run in {backend} form here. {NEEDS}")
     shares = []
     for model in MODELS if device.type == "cuda" else [_workload(device).model]:
         workload = replace(_workload(device), model=model, precision=precision)
@@ -75,7 +74,7 @@ def check_recipes(device: torch.device) -> str:
         shares += _audit(recipe, partial(audit, stepper.train_step.config), workload, device)
         batch = workload.batch(device)
         stepper.step([batch], 0.001)  # the capture checks its own replays
-        with recorder_for(device).rehearsal():
+        with recorder_for(device).syncs_forbidden():
             stepper.step([batch], 0.002, 1)
     return f"{', '.join(RECIPES)} replay as graphs; the audit's worst result uses {max(shares):.0%} of its allowance"
 
@@ -116,7 +115,7 @@ def check_no_sync(device: torch.device) -> str:
     for graphed in (False, True):
         stepper = _stepper(DistributedContext(device), FUSED, f"cuda_graph={graphed}")
         stepper.step([transfer(batch)], 0.001)  # the first step builds kernels and captures
-        with recorder_for(device).rehearsal():  # in this context a GPU sync raises
+        with recorder_for(device).syncs_forbidden():
             for lr in (0.002, 0.003):
                 stepper.step([transfer(batch)], lr)
     if device.type == "cuda":
@@ -198,7 +197,7 @@ def _workload(device: torch.device) -> Workload:
 def _stepper(world: DistributedContext, *overrides: str, workload: Workload | None = None) -> Stepper:
     config = (workload or _workload(world.device)).config("deterministic=true", *overrides)
     tune_process(config, world.device)
-    return _StrictStepper(TrainStep(config, CLASSES, world))
+    return Stepper(TrainStep(config, CLASSES, world, warn=_refuse_fallback))
 
 
 def _train(world: DistributedContext, *overrides: str, damp: bool = False, workload: Workload | None = None) -> Tensor:

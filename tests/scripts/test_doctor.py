@@ -7,11 +7,11 @@ import pytest
 import torch
 
 from halfstep.engine.audit import Report
-from halfstep.engine.runtime import capture
 from halfstep.engine.runtime import distributed as world
 from halfstep.engine.runtime.errors import UserError
 from halfstep.engine.train_step.graph import GraphedStep
 from halfstep.engine.train_step.step import TrainStep
+from halfstep.ops import capture
 from halfstep.scripts import doctor
 from halfstep.scripts.bench import apex_rival, conv, ops, recipe, step, traffic
 from halfstep.scripts.bench.step_worker import OUT_OF_TIME

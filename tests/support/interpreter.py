@@ -23,11 +23,11 @@ def load_kernels():
         for module in pkgutil.iter_modules(kernels.__path__):
             importlib.import_module(f"halfstep.ops.kernels.{module.name}")
         _patch_once_per_launch()
-        _skip_overflow_checks()
+        skip_overflow_checks()
     os.environ.pop("TRITON_INTERPRET", None)
 
 
-def _skip_overflow_checks():
+def skip_overflow_checks():
     """The interpreter repeats each integer op in 64 bits, for an assertion that only its debug mode makes."""
     from triton.runtime.interpreter import interpreter_builder as builder
 

@@ -6,10 +6,10 @@ import torch
 import torch.distributed as dist
 import torch.multiprocessing
 
-from halfstep.engine.runtime import capture
 from halfstep.engine.runtime.distributed import DistributedContext
 from halfstep.engine.train_step.stepper import Stepper
 from halfstep.models.resnet import ARCHITECTURES, Architecture
+from halfstep.ops import capture
 from tests.support.bottlenecks import SMALL_RESNEXT
 from tests.support.graphs import TapeRecorder
 from tests.support.runs import SMALL_RESNET, random_batch

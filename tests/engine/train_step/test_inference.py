@@ -9,9 +9,9 @@ import torch
 
 from halfstep.engine.config.cli import load_config
 from halfstep.engine.job import open_loaders
-from halfstep.engine.runtime import capture
 from halfstep.engine.runtime.distributed import DistributedContext
 from halfstep.engine.runtime.meter import Score
+from halfstep.ops import capture
 from tests.support.graphs import TapeRecorder
 from tests.support.runs import random_batch
 from tests.support.steps import make_train_step

@@ -1,0 +1,115 @@
+"""Finds out before step 1 whether a run fits its card, and with which `train.accumulate`."""
+
+import gc
+from collections.abc import Callable
+from dataclasses import replace
+from typing import TypeVar
+
+import torch
+from torch import nn
+
+from halfstep.data.batches import Batch
+from halfstep.engine.config import Config, TrainConfig
+from halfstep.engine.loading.loaders import DataLoaders
+from halfstep.engine.runtime.distributed import DistributedContext
+from halfstep.engine.runtime.errors import UserError
+from halfstep.engine.train_step.convs import ConvPlan
+from halfstep.engine.train_step.step import TrainStep, load_weights
+from halfstep.engine.train_step.stepper import Stepper
+from halfstep.engine.training.monitor import fault_before_saving
+from halfstep.engine.training.own_parts import check_outputs
+
+T = TypeVar("T")
+
+# Left free for what comes later: cuDNN's workspaces at other sizes, kernels that load on first use, NCCL's buffers.
+HEADROOM_BYTES = 2**30
+MOST_HEADROOM = 0.1  # of a small card
+STEPS_OF_BATCHES = 3  # two steps are in flight while the next one's batches arrive
+
+
+def fit_in_memory(train: TrainConfig, world: DistributedContext, start: Callable[[], T], *, is_auto: bool) -> T:
+    """Calls `start` with ever higher `train.accumulate`, until it no longer runs out of memory on any rank.
+
+    Unless `is_auto`, a run that needs more than it asked for stops, since BatchNorm would see other batches.
+    """
+    asked, share = train.accumulate, train.batch_size // world.size
+    for accumulate in (parts for parts in range(asked, share // 2 + 1) if share % parts == 0):
+        train.accumulate = accumulate
+        try:
+            started = start()
+        except torch.OutOfMemoryError:
+            if world.is_main:
+                print(f"Batches of {share // accumulate} images do not fit in the card's memory.", flush=True)
+        else:
+            if is_auto or accumulate == asked:
+                return started
+            raise UserError(
+                f"out of memory with {share // asked} images at a time, in a rehearsal before the first step.\n"
+                f"train.accumulate={accumulate} fits, and keeps the global batch of {train.batch_size}. "
+                "train.accumulate=auto finds that by itself."
+            )
+        finally:
+            gc.collect()
+            torch.cuda.empty_cache()
+    raise UserError(
+        "out of memory with any train.accumulate, in a rehearsal before the first step.\n"
+        "Lower data.image_size, choose a smaller model, or end the card's other processes."
+    )
+
+
+def rehearse(
+    config: Config, loaders: DataLoaders, convs: ConvPlan | None, model: nn.Module | None, last_step: int
+) -> None:
+    """Does all that will take the run's memory, on a scratch copy. Every rank raises if one runs out of it.
+
+    `model` is the user's, which is put back as it was. `last_step` has the run's largest images.
+    """
+    world = loaders.world
+    largest = world.on_all(lambda: loaders.batch_at(last_step))
+    # Each rank rehearses alone, so that none waits in a collective for one that has run out.
+    alone = replace(config.train, batch_size=config.train.batch_size // world.size, sync_batch_norm=False)
+    config = replace(config, train=alone)
+
+    def on_this_rank() -> None:
+        classes = len(loaders.data.classes)
+        # If a capture fails, the run itself will say why.
+        scratch = TrainStep(config, classes, DistributedContext(world.device), convs, model, warn=lambda _: None)
+        scratch.ops.class_weights = loaders.class_weights
+        if model is None:
+            _run_everything(scratch, loaders, largest)
+            return
+        check_outputs(scratch, loaders.data)
+        weights = scratch.state_dict()["model"]
+        try:
+            _run_everything(scratch, loaders, largest)
+        finally:
+            model.zero_grad()
+            load_weights(model, weights)
+
+    world.on_all(on_this_rank)
+
+
+def _run_everything(scratch: TrainStep, loaders: DataLoaders, largest: Batch) -> None:
+    """In an order that has each part run while the graphs of the others are alive."""
+    accumulate = scratch.config.train.accumulate
+    spare_bytes = _spare_bytes(scratch, loaders.world, largest.pixels.nbytes * accumulate)
+    spare = torch.empty(spare_bytes, dtype=torch.uint8, device=scratch.world.device)
+    validation = loaders.blank_validation_batches()
+    stepper = Stepper(scratch)
+
+    scratch.evaluate(validation[:1])
+    stepper.step([largest] * accumulate, lr=0.0)
+    if not stepper.replays_cuda_graph:  # a stock optimizer's state exists only from the second step on
+        stepper.step([largest] * accumulate, lr=0.0)
+    scratch.evaluate(validation, ema=True)
+    fault_before_saving(scratch, largest)
+    del spare
+
+
+def _spare_bytes(scratch: TrainStep, world: DistributedContext, step_bytes: int) -> int:
+    """What the run will hold and the rehearsal does not."""
+    card_bytes = torch.cuda.get_device_properties(world.device).total_memory
+    spare = min(HEADROOM_BYTES, int(MOST_HEADROOM * card_bytes)) + STEPS_OF_BATCHES * step_bytes
+    if world.size > 1:  # the gradients are copied to be all-reduced
+        spare += sum(weight.nbytes for weight in scratch.model.parameters())
+    return spare
