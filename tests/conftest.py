@@ -15,6 +15,7 @@ from halfstep.models.resnet import ARCHITECTURES
 from tests.support import interpreter, simulated_gpu
 from tests.support.bottlenecks import SMALL_RESNEXT
 from tests.support.runs import SMALL_RESNET, small_resnet_site, tiny_run, write_class_folders
+from tests.support.simulated_gpu import shortcuts
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=20, suppress_health_check=list(HealthCheck)
@@ -47,6 +48,15 @@ def device(request):
     if request.param == "interpreter":
         request.getfixturevalue("interpreted")
     return torch.device("cuda" if request.param == "gpu" else "cpu")
+
+
+@pytest.fixture(autouse=True)
+def _quick_networks_on_the_simulated_card(request, monkeypatch):
+    path = request.node.path
+    is_of_one_op = path.parent.name == "ops" and path.stem not in ("test_bottleneck", "test_fusion")
+    if simulated_gpu.IS_ACTIVE and not is_of_one_op:
+        shortcuts.use_coarse_tiles(monkeypatch.setattr)
+        shortcuts.time_once(monkeypatch.setattr)
 
 
 @pytest.fixture

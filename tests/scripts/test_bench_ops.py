@@ -13,6 +13,7 @@ from halfstep.scripts.bench import apex_rival, layer_cases, op_cases, timing
 from halfstep.scripts.bench.op_cases import APEX, COMPILED, COPY, FOREACH_SGD, FUSED_SGD, LIGER, OURS, STOCK
 from halfstep.scripts.bench.ops import OPS, Result, compare, print_result
 from halfstep.scripts.bench.timing import Timing, Unavailable, Untimed, time_interleaved
+from tests.support import simulated_gpu
 from tests.support.apex import apex_from
 
 CPU = torch.device("cpu")
@@ -88,7 +89,7 @@ def test_a_graph_is_timed_per_call_and_a_host_sync_is_found_before_the_capture(c
     forbidden = []
 
     @contextlib.contextmanager
-    def rehearsal(_recorder):
+    def syncs_forbidden(_recorder):
         forbidden.append(True)
         try:
             yield
@@ -99,7 +100,7 @@ def test_a_graph_is_timed_per_call_and_a_host_sync_is_found_before_the_capture(c
         if forbidden:
             raise RuntimeError("called a synchronizing CUDA operation")
 
-    monkeypatch.setattr(capture.Recorder, "rehearsal", rehearsal)
+    monkeypatch.setattr(capture.Recorder, "syncs_forbidden", syncs_forbidden)
     contenders = {"waits": lambda: waits, "queues": clock.contender("queues", 2)}
     assert time_interleaved(contenders, CPU, "graphed", rounds=2, turn_seconds=0) == {
         "waits": Untimed("cannot be graphed: the host waits for the device", failed=False),
@@ -163,10 +164,10 @@ def test_an_installed_apex_is_not_tried_on_a_cpu():
 
 
 def steps_of(case, device):
-    """The contenders that can run here. On a CPU compiling is left out, for its cost."""
+    """The contenders that can run here. Compiling is left out on a CPU, for its cost, and on the simulated card."""
     steps = {}
     for name, contender in case.contenders.items():
-        if name != COMPILED or device.type == "cuda":
+        if name != COMPILED or (device.type == "cuda" and not simulated_gpu.IS_ACTIVE):
             with contextlib.suppress(Unavailable):
                 steps[name] = contender()
     return steps
@@ -222,6 +223,7 @@ def test_the_optimizer_is_timed_on_resnet50():
     assert "25,557,032 weights in 161 tensors" in op_cases.optimizer_case(op_cases.resnet50_shapes(), CPU).description
 
 
+@pytest.mark.real_gpu("speed: the convolutions have their real widths")
 def test_the_command_reports_every_op_as_a_table_and_as_json(device, tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(op_cases, "resnet50_shapes", lambda: SHAPES)
     monkeypatch.setitem(sys.modules, "liger_kernel.transformers", None)

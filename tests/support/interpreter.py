@@ -23,15 +23,27 @@ def load_kernels():
         for module in pkgutil.iter_modules(kernels.__path__):
             importlib.import_module(f"halfstep.ops.kernels.{module.name}")
         _patch_once_per_launch()
-        skip_overflow_checks()
+        skip_repeated_work()
     os.environ.pop("TRITON_INTERPRET", None)
 
 
-def skip_overflow_checks():
-    """The interpreter repeats each integer op in 64 bits, for an assertion that only its debug mode makes."""
-    from triton.runtime.interpreter import interpreter_builder as builder
+def skip_repeated_work():
+    from triton.runtime import interpreter
 
+    # It repeats each integer op in 64 bits, for an assertion that only its debug mode makes.
+    builder = interpreter.interpreter_builder
     builder.options = dataclasses.replace(builder.options, sanitize_overflow=builder.options.debug)
+
+    # It builds its table of types at each lookup.
+    look_up, known = interpreter._get_np_dtype, {}
+
+    def look_up_once(dtype):
+        name = "pointer" if dtype.scalar.is_ptr() else dtype.scalar.name
+        if name not in known:
+            known[name] = look_up(dtype)
+        return known[name]
+
+    interpreter._get_np_dtype = look_up_once
 
 
 def _patch_once_per_launch():

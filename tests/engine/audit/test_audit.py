@@ -352,14 +352,23 @@ def test_repeated_audits_are_plotted_and_change_nothing(tiny, tmp_path):
         assert [point.step for point in events.Scalars(f"audit/{op}/error")] == [0, 36, 72]
 
 
+def test_an_error_of_our_own_in_a_launch_is_no_reason_to_fall_back(tiny, interpreted, monkeypatch):
+    from triton.runtime.interpreter import InterpretedFunction
+
+    monkeypatch.setattr(InterpretedFunction, "run", lambda *_, **__: {}["ROWS"])
+    with pytest.raises(KeyError, match="ROWS"):
+        train(*tiny, "audit.at_start=true", "train.max_steps=1")
+
+
 def test_kernels_that_cannot_be_built_fall_back_with_one_warning(tiny, interpreted, monkeypatch, capsys):
+    from triton.runtime.errors import PTXASError
     from triton.runtime.interpreter import InterpretedFunction
 
     real = InterpretedFunction.run
 
     def run(kernel, *args, **options):
         if kernel.fn.__module__.endswith(("cross_entropy", "sgd")):
-            raise RuntimeError("Failed to find C compiler.")
+            raise PTXASError("not for this target")
         return real(kernel, *args, **options)
 
     monkeypatch.setattr(InterpretedFunction, "run", run)
@@ -367,4 +376,4 @@ def test_kernels_that_cannot_be_built_fall_back_with_one_warning(tiny, interpret
     backends = train(*tiny, "audit.at_start=true", "train.max_steps=1", "ops.norm=reference")["backends"]
     assert [backends[op] for op in ("loss", "optimizer", "accuracy")] == ["portable", "portable", "triton-interpreter"]
     (warning,) = capsys.readouterr().err.splitlines()
-    assert re.match("warning: .* loss, optimizer. .*Failed to find C compiler", warning)
+    assert re.match("warning: .* loss, optimizer. .*not for this target", warning)

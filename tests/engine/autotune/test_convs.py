@@ -2,11 +2,13 @@
 
 import json
 import os
+from unittest.mock import Mock
 
 import pytest
 import torch
 import torch.distributed as dist
 import torch.multiprocessing
+from triton.runtime.errors import OutOfResources
 
 from halfstep.engine import job
 from halfstep.engine.config.cli import load_config
@@ -147,7 +149,7 @@ def test_a_kernel_that_cannot_be_built_is_dropped_and_tried_again_next_time(with
 
     def run(kernel, *args, **options):
         if kernel.fn.__name__ == "pointwise_gradient_kernel":
-            raise RuntimeError("out of resource: shared memory")
+            raise OutOfResources(2, 1, "shared memory")
         return real(kernel, *args, **options)
 
     real = InterpretedFunction.run
@@ -165,7 +167,7 @@ def test_a_run_continues_where_no_kernel_can_be_built(with_clock, monkeypatch, t
     real = trials.clock
     with_clock(fused_wins)
     monkeypatch.setattr(trials, "clock", real)
-    monkeypatch.setattr(InterpretedFunction, "run", lambda *_, **__: open("/no/compiler"))  # noqa: SIM115
+    monkeypatch.setattr(InterpretedFunction, "run", Mock(side_effect=OutOfResources(2, 1, "shared memory")))
     monkeypatch.setattr("halfstep.ops.backend._without_kernels", set())
     backends = train(*tiny, "train.max_steps=1", "audit.at_start=true")["backends"]
     assert (backends["conv"], backends["norm"]) == ("reference", "portable")
@@ -289,6 +291,7 @@ def test_a_batch_too_small_for_its_gpu_is_pointed_out(overrides, images, train_i
 
 
 @pytest.mark.gpu
+@pytest.mark.real_gpu("speed: a whole ResNeXt takes the interpreter too long")
 def test_auto_drops_nothing_on_a_gpu(tmp_path, monkeypatch):
     monkeypatch.setenv("HALFSTEP_CACHE", str(tmp_path))
     result = chosen("model=resnext50_32x4d", world=DistributedContext(torch.device("cuda", 0)), images=8, sizes=[64])

@@ -5,6 +5,7 @@ import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 
 from halfstep.models.resnet import ARCHITECTURES, Architecture
+from tests.support import simulated_gpu
 from tests.support.runs import random_batch
 from tests.support.steps import make_train_step
 
@@ -15,7 +16,8 @@ def test_the_model_and_the_loss_are_one_graph_with_eager_results(device, ops, sm
     if ops == "reference" and "interpreter" in request.node.name:
         pytest.skip("the reference has no kernels")
     # On a CPU, Inductor's C++ would take minutes to build. This project can break only the tracing that precedes it.
-    backend = CompileCounterWithBackend("inductor" if device.type == "cuda" else "aot_eager")
+    has_inductor = device.type == "cuda" and not simulated_gpu.IS_ACTIVE
+    backend = CompileCounterWithBackend("inductor" if has_inductor else "aot_eager")
     monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend=backend, fullgraph=True))
     torch.compiler.reset()
     settings = [f"ops={ops}"]
@@ -24,7 +26,7 @@ def test_the_model_and_the_loss_are_one_graph_with_eager_results(device, ops, sm
         monkeypatch.setitem(ARCHITECTURES, "resnet18", blocks)
         settings = ["ops.conv=fused"]
     settings += ["model.drop_path=0.5"]
-    settings += ["precision=fp32"] * (device.type == "cuda")  # Inductor rounds at other places
+    settings += ["precision=fp32"] * has_inductor  # Inductor rounds at other places
     torch.backends.cudnn.allow_tf32 = False
     train_steps = [make_train_step(*settings, f"compile={on}", device=device) for on in (True, False)]
     for train_step in train_steps:

@@ -11,7 +11,6 @@ from halfstep.engine.train_step.stepper import Stepper
 from halfstep.models.resnet import ARCHITECTURES, Architecture
 from halfstep.ops import capture
 from tests.support.bottlenecks import SMALL_RESNEXT
-from tests.support.graphs import TapeRecorder
 from tests.support.runs import SMALL_RESNET, random_batch
 from tests.support.steps import make_train_step
 
@@ -20,14 +19,10 @@ pytestmark = pytest.mark.usefixtures("small_resnet")
 EXACT_WITH_DROP_PATH = ("precision=fp32", "model.drop_path=0.5", "train.batch_size=8")
 
 
-@pytest.fixture(params=["tape", pytest.param("gpu", marks=pytest.mark.gpu)])
-def device(request, monkeypatch):
-    if request.param == "gpu":
-        monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)
-        return torch.device("cuda", 0)
-    request.getfixturevalue("interpreted")
-    monkeypatch.setattr(capture, "recorder_for", lambda _: TapeRecorder())
-    return torch.device("cpu")
+@pytest.fixture(params=[pytest.param("gpu", marks=pytest.mark.gpu)])
+def device(monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)
+    return torch.device("cuda", 0)
 
 
 def make_stepper(world, *overrides):
@@ -35,13 +30,7 @@ def make_stepper(world, *overrides):
 
 
 def test_replays_match_eager_steps_through_an_overflow_and_a_new_shape(device, capsys):
-    # The norm kernels have tests of their own, and would take most of the interpreter's time here.
-    settings = [
-        "recipe=v2",
-        "model.drop_path=0.3",
-        "precision.growth_interval=2",
-        f"ops.norm={'fused' if device.type == 'cuda' else 'reference'}",
-    ]
+    settings = ["recipe=v2", "model.drop_path=0.3", "precision.growth_interval=2"]
     graphed, eager = (
         make_stepper(DistributedContext(device), *settings, f"cuda_graph={choice}") for choice in ("true", "false")
     )
@@ -56,7 +45,6 @@ def test_replays_match_eager_steps_through_an_overflow_and_a_new_shape(device, c
     torch.testing.assert_close(graphed.train_step.state_dict(), eager.train_step.state_dict(), rtol=0, atol=0)
 
 
-@pytest.mark.sample("gpu")
 def test_replays_of_fused_convolutions_match_eager_steps_and_an_overflow_is_skipped(device, monkeypatch, capsys):
     monkeypatch.setitem(ARCHITECTURES, "resnet18", Architecture((2, 0, 0, 0), groups=4, group_width=4, stem_width=16))
     settings = ["ops.conv=fused", "ops.input=reference", "model.drop_path=0.5"]
@@ -80,9 +68,8 @@ def test_replays_of_fused_convolutions_match_eager_steps_and_an_overflow_is_skip
 
 
 @pytest.mark.parametrize("recipe", ["mlperf", "sprint", "a1", "finetune"])
-@pytest.mark.sample("gpu|a1")
 def test_replays_of_every_optimizer_match_eager_steps_through_an_overflow(device, capsys, recipe):
-    settings = [f"recipe={recipe}", f"ops.norm={'fused' if device.type == 'cuda' else 'reference'}"]
+    settings = [f"recipe={recipe}", "model.weights=unread"]
     graphed, eager = (
         make_stepper(DistributedContext(device), *settings, f"cuda_graph={choice}") for choice in ("true", "false")
     )
@@ -135,7 +122,6 @@ def test_a_graph_that_freezes_the_learning_rate_is_dropped(device, capsys):
     assert train_step.meter.collect(train_step.world).images == 4
 
 
-@pytest.mark.sample("gpu")
 def test_a_graph_that_freezes_drop_path_is_dropped(device, capsys):
     settings = ["cuda_graph=true", "ops=reference", "ops.optimizer=fused", "model.drop_path=1e-6"]
     stepper = make_stepper(DistributedContext(device), *settings)
@@ -154,15 +140,15 @@ def test_a_graph_that_freezes_drop_path_is_dropped(device, capsys):
 def test_a_failed_capture_frees_its_activations(capsys):
     stepper, kept = make_stepper(DistributedContext(torch.device("cpu")), "cuda_graph=true"), []
 
-    def run_out_of_memory_once(_layer, inputs):
+    def fail_once(_layer, inputs):
         if not kept:
             kept.append(weakref.ref(inputs[0][0]))
-            raise torch.OutOfMemoryError("no room")
+            raise RuntimeError("not capturable")
         assert kept[0]() is None
 
-    stepper.train_step.model.layer4.register_forward_pre_hook(run_out_of_memory_once)
+    stepper.train_step.model.layer4.register_forward_pre_hook(fail_once)
     stepper.step([random_batch("cpu")], 0.1)
-    assert "OutOfMemoryError: no room" in capsys.readouterr().err
+    assert "RuntimeError: not capturable" in capsys.readouterr().err
 
 
 def order_of_a_graphed_step(world):

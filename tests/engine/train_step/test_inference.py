@@ -11,18 +11,13 @@ from halfstep.engine.config.cli import load_config
 from halfstep.engine.job import open_loaders
 from halfstep.engine.runtime.distributed import DistributedContext
 from halfstep.engine.runtime.meter import Score
-from halfstep.ops import capture
-from tests.support.graphs import TapeRecorder
 from tests.support.runs import random_batch
 from tests.support.steps import make_train_step
 
 
-@pytest.fixture(params=["tape", pytest.param("gpu", marks=pytest.mark.gpu)])
-def device(request, monkeypatch, small_resnext):
-    if request.param == "tape":
-        pytest.importorskip("triton")
-        monkeypatch.setattr(capture, "recorder_for", lambda _: TapeRecorder())
-    return torch.device("cuda" if request.param == "gpu" else "cpu")
+@pytest.fixture(params=[pytest.param("gpu", marks=pytest.mark.gpu)])
+def device(small_resnext):
+    return torch.device("cuda")
 
 
 def test_replays_follow_the_weights_the_average_and_a_short_last_batch(device, capsys):

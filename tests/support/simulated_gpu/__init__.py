@@ -7,6 +7,7 @@ This module prepares the environment of a process that is to run on it. The rest
     graphs.py          runs each launch at once, or records it in the graph that is being captured
     aten.py            torch's CUDA kernels, computed by its CPU kernels
     triton_kernels.py  Triton's kernels, computed by its interpreter
+    shortcuts.py       what tests of whole networks change, to be quick
 """
 
 import os

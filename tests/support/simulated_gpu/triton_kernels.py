@@ -2,8 +2,8 @@
 
 import functools
 import os
-from unittest import mock
 
+import numpy as np
 import torch
 import triton.language as tl
 from torch import Tensor
@@ -11,8 +11,7 @@ from torch.utils._pytree import tree_map_only
 from triton.runtime import interpreter
 from triton.runtime.jit import JITFunction
 
-from halfstep.ops.kernels import matmul
-from tests.support.interpreter import skip_overflow_checks
+from tests.support.interpreter import skip_repeated_work
 from tests.support.simulated_gpu.aten import tensors_in
 from tests.support.simulated_gpu.graphs import IS_DRY, on_host, submit
 
@@ -47,8 +46,7 @@ def _interpret(kernel, grid, arguments):
     # A launch patches the `tl` that the kernel sees. Triton's own helpers, such as tl.sum, see `core`.
     patches = interpreter._patch_lang(tl.standard.sum.fn)
     try:
-        with mock.patch.object(matmul, "_INTERPRETING", tl.constexpr(True)):  # its remedies for the interpreter's bf16
-            _interpreted(kernel.fn).run(*args, grid=grid, warmup=False, **options)
+        _interpreted(kernel.fn).run(*args, grid=grid, warmup=False, **options)
     finally:
         patches.restore()
 
@@ -57,8 +55,36 @@ def _call_helper(helper, *args, **options):
     return _interpreted(helper.fn).rewrite()(*args, **options)
 
 
+def _compute_as_a_gpu():
+    """The interpreter truncates to bf16, multiplies bf16's bits as integers, and sums row by row."""
+    builder, reductions = interpreter.InterpreterBuilder, interpreter.ReduceOps
+    native_cast, native_dot, native_sum = builder.cast_impl, builder.create_dot, reductions.sum
+
+    def cast(self, source, to):
+        if (source.dtype.scalar, to.scalar) == (tl.float32, tl.bfloat16):
+            rounded = torch.tensor(source.data).bfloat16()
+            return interpreter.TensorHandle(rounded.view(torch.uint16).numpy(), tl.bfloat16)
+        if (source.dtype.scalar, to.scalar) == (tl.bfloat16, tl.float32):
+            return interpreter.TensorHandle((source.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
+        return native_cast(self, source, to)
+
+    def dot(self, left, right, *rest):
+        if left.dtype.scalar == tl.bfloat16:
+            left, right = cast(self, left, tl.float32), cast(self, right, tl.float32)
+        return native_dot(self, left, right, *rest)
+
+    def tree_sum(self, values):
+        if values.dtype != tl.float32:
+            return native_sum(self, values)
+        total = np.sum(values.handle.data, axis=self.axis, keepdims=self.keep_dims, dtype=np.float64)
+        return self.to_tensor(total.astype(np.float32), tl.float32)
+
+    builder.cast_impl, builder.create_dot, reductions.sum = cast, dot, tree_sum
+
+
 def install():
-    skip_overflow_checks()
+    skip_repeated_work()
+    _compute_as_a_gpu()
     JITFunction.run = _run
     JITFunction.__call__ = _call_helper
     # The arguments are on the host already.

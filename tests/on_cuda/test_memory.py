@@ -1,0 +1,113 @@
+"""Runs at full size on a dry card, which computes nothing and shows what they take."""
+
+import re
+
+import pytest
+import yaml
+
+from tests.support.runs import checkpoint_of, metrics_of, result_of
+from tests.support.simulated_gpu import H100, RTX_4090, T4
+
+pytestmark = pytest.mark.sweep
+
+# Validation ends with a short batch, as ImageNet's does.
+FULL_SIZE = ("data=synthetic", "data.synthetic.val_images=592", "train.max_steps=2", "run.dir=run")
+RESNET50, RESNEXT101 = "experiment=resnet50_fp16", "experiment=resnext101_fp16"
+FOLDED = ("ops.conv=fused", "deterministic=true")  # with nothing to time, which is slow here
+
+
+def accumulate_of(folder):
+    return yaml.safe_load((folder / "config.yaml").read_text())["train"]["accumulate"]
+
+
+@pytest.mark.parametrize(
+    ("model", "settings", "least_gib"),
+    [
+        pytest.param(T4, [RESNET50, "train.accumulate=auto"], 5, id="T4"),
+        pytest.param(T4, [RESNET50, "ops.conv=reference", "train.accumulate=auto"], 5, id="T4 unfolded"),
+        pytest.param(RTX_4090._replace(mib=8_400), [RESNET50, *FOLDED, "train.accumulate=auto"], 4, id="8400 MiB"),
+        pytest.param(RTX_4090._replace(mib=12_000), [RESNET50, *FOLDED], 9, id="12000 MiB"),
+        pytest.param(RTX_4090._replace(mib=19_000), [RESNEXT101, *FOLDED, "train.accumulate=auto"], 8, id="19000 MiB"),
+        pytest.param(H100, [RESNET50], 9, id="H100"),
+    ],
+)
+def test_a_run_that_starts_ends_with_its_graphs_and_a_checkpoint(card, folder, model, settings, least_gib):
+    output = card.run(*settings, *FULL_SIZE, card=model, dry=True)
+    assert "warning:" not in output.stdout + output.stderr
+    assert result_of(folder)["cuda_graph"]
+    assert checkpoint_of(folder)["config"]["train"]["accumulate"] == accumulate_of(folder) >= 1
+    peak = max(line.get("perf/peak_memory", 0) for line in metrics_of(folder))
+    assert least_gib / 2 < peak < model.mib / 1024
+    if model is T4 and result_of(folder)["conv_choices"]:  # its products would get no tensor cores
+        assert [row["fused_layers"] for row in result_of(folder)["conv_choices"]] == [["bn1"]]
+
+
+def test_a_run_that_would_not_fit_at_its_last_size_stops_at_once_and_names_what_fits(card, folder):
+    settings = ["recipe=sprint", "model=resnet50", *FOLDED, *FULL_SIZE, "audit.at_start=false"]
+    refused = card.run(*settings, card=RTX_4090, dry=True, exit_code=1)
+    assert "step " not in refused.stdout
+    advice = re.search(r"(train.accumulate=\d+) fits", refused.stderr)[1]
+    card.run(*settings, advice, "data.start_size=null", card=RTX_4090, dry=True)
+    assert result_of(folder)["cuda_graph"]
+
+
+def test_a_resume_keeps_the_accumulate_that_auto_found(card, folder):
+    settings = ["model=resnet18", "train.batch_size=256", "train.accumulate=auto", "audit.at_start=false", *FULL_SIZE]
+    card.run(*settings, card=T4._replace(mib=2_500), dry=True)
+    found = accumulate_of(folder)
+    card.run(*settings, "train.max_steps=3", card=H100, dry=True)
+    assert accumulate_of(folder) == found > 1
+
+
+def test_a_card_that_is_too_small_for_any_batch_says_so(card):
+    settings = ["model=resnet18", "train.batch_size=8", "audit.at_start=false", "ops.conv=reference", *FULL_SIZE]
+    refused = card.run(*settings, card=T4._replace(mib=100), dry=True, exit_code=1)
+    assert "out of memory with any train.accumulate" in refused.stderr
+    assert "Traceback" not in refused.stderr
+
+
+# As if another process did, once the run has taken its second step.
+TAKE_MEMORY = """
+    from halfstep.engine.train_step.stepper import Stepper
+    step, drop_graphs, taken = Stepper.step, Stepper.drop_graphs, []
+
+    def take_memory():
+        torch.cuda.empty_cache()
+        with torch.cuda.stream(torch.cuda.Stream()):
+            taken.append(torch.empty(torch.cuda.mem_get_info()[0] - {left} * 2**20, dtype=torch.uint8, device="cuda"))
+
+    def step_and_take_memory(self, batches, lr, number=0, ema_rate=0.0):
+        step(self, batches, lr, number, ema_rate)
+        if number == 1 and self.train_step.world.rank == self.train_step.world.size - 1:
+            take_memory()
+
+    def drop_graphs_and_take_that_too(self):
+        drop_graphs(self)
+        take_memory()
+
+    Stepper.step = step_and_take_memory
+    if {is_greedy}:
+        Stepper.drop_graphs = drop_graphs_and_take_that_too
+"""
+SMALL_RUN = ("model=resnet18", "train.batch_size=128", "ema.decay=0.9", "audit.at_start=false", "ops.conv=reference")
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("where", ["evaluation", "save"])
+def test_running_out_later_costs_the_graphs_and_no_training(card, folder, ranks, where):
+    settings = [*SMALL_RUN, *FULL_SIZE, "train.max_steps=3"]
+    if where == "save":
+        settings += ["checkpoint.every_steps=2"]
+    else:
+        settings += ["data.synthetic.train_images=256"]
+    output = card.run(*settings, code=TAKE_MEMORY.format(left=4, is_greedy=False), card=T4, ranks=ranks, dry=True)
+    assert "out of memory at step 2. Going on without CUDA graphs." in output.stdout
+    assert (result_of(folder)["steps"], result_of(folder)["cuda_graph"]) == (3, False)
+
+
+def test_running_out_even_without_the_graphs_saves_and_stops(card, folder):
+    greedy = TAKE_MEMORY.format(left=100, is_greedy=True)
+    stopped = card.run(*SMALL_RUN, *FULL_SIZE, code=greedy, card=T4, dry=True, exit_code=1)
+    assert "The run is saved at step 2" in stopped.stderr
+    assert "resuming from step 2" in card.run(*SMALL_RUN, *FULL_SIZE, card=T4, dry=True).stdout
+    assert result_of(folder)["steps"] == 2

@@ -1,0 +1,130 @@
+"""Runs with real numbers: the Triton kernels, the audit, `ops.conv=auto`, both graphs, saving and resuming."""
+
+import signal
+
+import pytest
+import torch
+
+from tests.support.runs import checkpoint_of, metrics_of, result_of, train
+
+OPS = ("loss", "accuracy", "optimizer", "norm", "input", "conv")
+WITHOUT_REHEARSAL = """
+    from halfstep.engine.training import run
+    run.rehearse = lambda *_: None
+"""
+
+
+def assert_took_the_tuned_path(folder, output):
+    result = result_of(folder)
+    assert result["backends"] == dict.fromkeys(OPS, "triton")
+    assert (result["cuda_graph"], result["audit"], result["skipped_steps"]) == (True, "passed", 0)
+    assert all(row["fused_layers"] and not row["dropped"] for row in result["conv_choices"])
+    assert "warning" not in output.stderr.lower()
+
+
+def assert_same_state(folder, other):
+    ours, theirs = checkpoint_of(folder), checkpoint_of(other)
+    for part in ("model", "ema", "scaler"):
+        torch.testing.assert_close(ours[part], theirs[part], rtol=0, atol=0)
+    torch.testing.assert_close(ours["optimizer"]["state"], theirs["optimizer"]["state"], rtol=0, atol=0)
+
+
+def test_a_run_trains_evaluates_and_saves_as_stock_pytorch_does(card, on_cuda, folder, tmp_path, monkeypatch):
+    from halfstep.models.resnet import ARCHITECTURES, Architecture
+
+    output = card.run(*on_cuda, "data.workers=1", network="resnext")
+    assert_took_the_tuned_path(folder, output)
+
+    monkeypatch.setitem(ARCHITECTURES, "resnet18", Architecture((1, 0, 0, 0), groups=4, group_width=4, stem_width=16))
+    stock = train(*on_cuda, "device=cpu", "ops=reference", f"run.dir='{tmp_path}/stock'")
+    assert result_of(folder)["loss"] == pytest.approx(stock["loss"], rel=0.01)
+    torch.testing.assert_close(
+        *(checkpoint_of(run)["model"] for run in (folder, tmp_path / "stock")), rtol=0.01, atol=2e-3
+    )
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("network", ["resnet", "resnext"])
+def test_flowers_train_evaluate_and_resume(card, test_data, tmp_path, network):
+    flowers = tmp_path / "flowers"  # a few of each class, since the interpreter takes seconds over a batch
+    for split, count in {"train": 16, "val": 4}.items():
+        for kind in (test_data / "flowers" / split).iterdir():
+            (flowers / split / kind.name).mkdir(parents=True)
+            for photo in sorted(kind.iterdir())[:count]:
+                (flowers / split / kind.name / photo.name).symlink_to(photo)
+    settings = ["model=resnet18", "device=cuda", "data=folder", f"data.root='{flowers}'", "data.image_size=32"]
+    settings += ["train.batch_size=16", "train.epochs=3", "optim.lr=0.05", "optim.schedule=cosine"]
+    settings += ["precision.initial_scale=1024", "data.workers=1", "run.dir=run"]
+    folder = tmp_path / "run"
+
+    assert_took_the_tuned_path(folder, card.run(*settings, "train.max_steps=7", network=network))
+    resumed = card.run(*settings, network=network)
+    assert "resuming from step 7" in resumed.stdout
+    assert_took_the_tuned_path(folder, resumed)
+    losses = [line["train/loss"] for line in metrics_of(folder) if "train/loss" in line]
+    assert losses[-1] < losses[0]
+
+    card.run("mode=eval", "model.weights=run/checkpoints/last.pt", "run.dir=eval", network=network)
+    trained, scored = result_of(folder), result_of(tmp_path / "eval")
+    assert (scored["correct1"], scored["backends"]["conv"]) == (trained["correct1"], "triton")
+    assert scored["loss"] == pytest.approx(trained["loss"], rel=1e-3)
+
+
+@pytest.mark.sweep
+def test_bf16_takes_the_tuned_path(card, on_cuda, folder):
+    assert_took_the_tuned_path(folder, card.run(*on_cuda, "precision=bf16", network="resnext"))
+
+
+@pytest.mark.sweep
+def test_neither_the_rehearsal_nor_a_signal_in_mid_capture_changes_the_result(card, on_cuda, folder, tmp_path):
+    settings = [*on_cuda, "recipe=v2", "model.drop_path=0.2", "audit.at_start=false", "train.max_steps=3"]
+    card.run(*settings, "run.dir=plain", network="basic", code=WITHOUT_REHEARSAL)
+
+    signal_in_the_runs_capture = """
+        import os, signal
+        from halfstep.engine.train_step.step import TrainStep
+        update = TrainStep.update
+
+        def update_and_signal(self):
+            update(self)
+            if torch.cuda.is_current_stream_capturing() and callable(signal.getsignal(signal.SIGTERM)):
+                os.kill(os.getpid(), signal.SIGTERM)
+
+        TrainStep.update = update_and_signal
+    """
+    stopped = card.run(*settings, network="basic", code=signal_in_the_runs_capture, exit_code=128 + signal.SIGTERM)
+    assert "stopped by SIGTERM at step 1, and saved" in stopped.stdout
+    card.run(*settings, network="basic")
+    assert_same_state(folder, tmp_path / "plain")
+
+
+@pytest.mark.sweep
+def test_a_users_model_is_rehearsed_and_left_as_it_was(card, on_cuda, tmp_path):
+    program = f"""
+        from torch import nn
+        from halfstep import engine
+        from halfstep.engine.training import run
+
+        def train(folder):
+            torch.manual_seed(0)
+            layers = nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.Dropout(), nn.AdaptiveAvgPool2d(1), nn.Flatten()
+            settings = [*{on_cuda[2:]}, "audit.at_start=false", f"run.dir={{folder}}"]
+            engine.train(settings, model=nn.Sequential(*layers, nn.Linear(4, 3)))
+
+        train("rehearsed")
+        run.rehearse = lambda *_: None
+        train("plain")
+    """
+    card.run(code=program)
+    assert_same_state(tmp_path / "rehearsed", tmp_path / "plain")
+
+
+@pytest.mark.sweep
+def test_two_ranks_replay_graphs_and_match_ddp(card, on_cuda, folder, tmp_path):
+    settings = [*on_cuda, "audit.at_start=false", "model.zero_init_residual=false"]
+    card.run(*settings, network="basic", ranks=2)
+    card.run(*settings, "cuda_graph=false", "run.dir=ddp", network="basic", ranks=2)
+    assert [result_of(run)["cuda_graph"] for run in (folder, tmp_path / "ddp")] == [True, False]
+    torch.testing.assert_close(
+        *(checkpoint_of(run)["model"] for run in (folder, tmp_path / "ddp")), rtol=1e-5, atol=1e-6
+    )

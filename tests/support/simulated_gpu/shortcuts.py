@@ -1,0 +1,25 @@
+"""Changes to the product that make whole networks quick enough on the simulated card. `patch` is like `setattr`."""
+
+import importlib
+
+from halfstep.ops import compare, tiles
+from halfstep.ops.autotune import trials
+
+
+def use_coarse_tiles(patch):
+    """The interpreter's time goes by the number of tiles. Tests of a single op keep the GPU's own."""
+    for name in ("batch_norm", "fold_algebra", "gates", "images", "max_pool"):
+        module = importlib.import_module(f"halfstep.ops.kernels.{name}")
+        patch(module, "backend_of", lambda *_: "triton-interpreter")
+    patch(tiles, "CANDIDATES", {tiles.INTERPRETED: 0})
+
+
+def time_once(patch):
+    """The made-up clock has no noise."""
+    patch(trials, "REPLAYS", 1)
+    patch(trials, "ROUNDS", 1)
+
+
+def pass_audits(patch):
+    """For a dry card, which computes nothing to compare. The audits still run, and take their memory."""
+    patch(compare.Finding, "load", 0.0)
