@@ -10,6 +10,7 @@ from halfstep.engine.runtime.distributed import DistributedContext
 from halfstep.engine.train_step.stepper import Stepper
 from halfstep.models.resnet import ARCHITECTURES, Architecture
 from halfstep.ops import capture
+from tests.support import simulated_gpu
 from tests.support.bottlenecks import SMALL_RESNEXT
 from tests.support.runs import SMALL_RESNET, random_batch
 from tests.support.steps import make_train_step
@@ -17,11 +18,14 @@ from tests.support.steps import make_train_step
 pytestmark = pytest.mark.usefixtures("small_resnet")
 
 EXACT_WITH_DROP_PATH = ("precision=fp32", "model.drop_path=0.5", "train.batch_size=8")
+# The norm's kernels would take most of the interpreter's time. They are replayed with the fused convolutions.
+QUICK_NORM = f"ops.norm={'reference' if simulated_gpu.IS_ACTIVE else 'fused'}"
 
 
 @pytest.fixture(params=[pytest.param("gpu", marks=pytest.mark.gpu)])
 def device(monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)
+    monkeypatch.setitem(ARCHITECTURES, "resnet18", Architecture((2, 0, 0, 0), bottleneck=False, stem_width=8))
     return torch.device("cuda", 0)
 
 
@@ -30,7 +34,7 @@ def make_stepper(world, *overrides):
 
 
 def test_replays_match_eager_steps_through_an_overflow_and_a_new_shape(device, capsys):
-    settings = ["recipe=v2", "model.drop_path=0.3", "precision.growth_interval=2"]
+    settings = ["recipe=v2", "model.drop_path=0.3", "precision.growth_interval=2", QUICK_NORM]
     graphed, eager = (
         make_stepper(DistributedContext(device), *settings, f"cuda_graph={choice}") for choice in ("true", "false")
     )
@@ -69,7 +73,7 @@ def test_replays_of_fused_convolutions_match_eager_steps_and_an_overflow_is_skip
 
 @pytest.mark.parametrize("recipe", ["mlperf", "sprint", "a1", "finetune"])
 def test_replays_of_every_optimizer_match_eager_steps_through_an_overflow(device, capsys, recipe):
-    settings = [f"recipe={recipe}", "model.weights=unread"]
+    settings = [f"recipe={recipe}", "model.weights=unread", QUICK_NORM]
     graphed, eager = (
         make_stepper(DistributedContext(device), *settings, f"cuda_graph={choice}") for choice in ("true", "false")
     )
