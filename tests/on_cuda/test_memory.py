@@ -10,10 +10,16 @@ from tests.support.simulated_gpu import H100, RTX_4090, T4
 
 pytestmark = pytest.mark.sweep
 
-# Validation ends with a short batch, as ImageNet's does.
-FULL_SIZE = ("data=synthetic", "data.synthetic.val_images=592", "train.max_steps=2", "run.dir=run")
-RESNET50, RESNEXT101 = "experiment=resnet50_fp16", "experiment=resnext101_fp16"
-FOLDED = ("ops.conv=fused", "deterministic=true")  # with nothing to time, which is slow here
+# Validation ends with a short batch, as ImageNet's does. The audit, which is slow here, has a case of its own.
+FULL_SIZE = (
+    "data=synthetic",
+    "data.synthetic.val_images=592",
+    "train.max_steps=2",
+    "run.dir=run",
+    "audit.at_start=false",
+)
+RESNET50, RESNEXT101, AUTO = "experiment=resnet50_fp16", "experiment=resnext101_fp16", "train.accumulate=auto"
+FOLDED = ("ops.conv=fused", "deterministic=true")  # with nothing to time
 
 
 def accumulate_of(folder):
@@ -21,29 +27,30 @@ def accumulate_of(folder):
 
 
 @pytest.mark.parametrize(
-    ("model", "settings", "least_gib"),
+    ("model", "settings", "accumulate"),
     [
-        pytest.param(T4, [RESNET50, "train.accumulate=auto"], 5, id="T4"),
-        pytest.param(T4, [RESNET50, "ops.conv=reference", "train.accumulate=auto"], 5, id="T4 unfolded"),
-        pytest.param(RTX_4090._replace(mib=8_400), [RESNET50, *FOLDED, "train.accumulate=auto"], 4, id="8400 MiB"),
-        pytest.param(RTX_4090._replace(mib=12_000), [RESNET50, *FOLDED], 9, id="12000 MiB"),
-        pytest.param(RTX_4090._replace(mib=19_000), [RESNEXT101, *FOLDED, "train.accumulate=auto"], 8, id="19000 MiB"),
-        pytest.param(H100, [RESNET50], 9, id="H100"),
+        pytest.param(T4, [RESNET50, AUTO, "audit.at_start=true"], 2, id="T4"),
+        pytest.param(T4, [RESNET50, AUTO, "ops.conv=reference"], 2, id="T4 unfolded"),
+        pytest.param(RTX_4090._replace(mib=8_400), [RESNET50, AUTO, *FOLDED], 2, id="8400 MiB"),
+        pytest.param(RTX_4090._replace(mib=19_000), [RESNEXT101, AUTO, *FOLDED], 2, id="19000 MiB"),
+        pytest.param(H100, [RESNET50], 1, id="H100"),
     ],
 )
-def test_a_run_that_starts_ends_with_its_graphs_and_a_checkpoint(card, folder, model, settings, least_gib):
-    output = card.run(*settings, *FULL_SIZE, card=model, dry=True)
+def test_a_run_that_starts_ends_with_its_graphs_and_a_checkpoint(card, folder, model, settings, accumulate):
+    held = "import atexit; atexit.register(lambda: print(torch.cuda.max_memory_reserved() / 2**30))"
+    output = card.run(*FULL_SIZE, *settings, code=held, card=model, dry=True)
     assert "warning:" not in output.stdout + output.stderr
     assert result_of(folder)["cuda_graph"]
-    assert checkpoint_of(folder)["config"]["train"]["accumulate"] == accumulate_of(folder) >= 1
-    peak = max(line.get("perf/peak_memory", 0) for line in metrics_of(folder))
-    assert least_gib / 2 < peak < model.mib / 1024
+    assert checkpoint_of(folder)["config"]["train"]["accumulate"] == accumulate_of(folder) == accumulate
+    # Logged before the first evaluation, which adds under a third.
+    (peak,) = (line["perf/peak_memory"] for line in metrics_of(folder) if "perf/peak_memory" in line)
+    assert 0.75 < peak / float(output.stdout.splitlines()[-1]) <= 1
     if model is T4 and result_of(folder)["conv_choices"]:  # its products would get no tensor cores
         assert [row["fused_layers"] for row in result_of(folder)["conv_choices"]] == [["bn1"]]
 
 
 def test_a_run_that_would_not_fit_at_its_last_size_stops_at_once_and_names_what_fits(card, folder):
-    settings = ["recipe=sprint", "model=resnet50", *FOLDED, *FULL_SIZE, "audit.at_start=false"]
+    settings = ["recipe=sprint", "model=resnet50", *FOLDED, *FULL_SIZE]
     refused = card.run(*settings, card=RTX_4090, dry=True, exit_code=1)
     assert "step " not in refused.stdout
     advice = re.search(r"(train.accumulate=\d+) fits", refused.stderr)[1]
@@ -52,7 +59,7 @@ def test_a_run_that_would_not_fit_at_its_last_size_stops_at_once_and_names_what_
 
 
 def test_a_resume_keeps_the_accumulate_that_auto_found(card, folder):
-    settings = ["model=resnet18", "train.batch_size=256", "train.accumulate=auto", "audit.at_start=false", *FULL_SIZE]
+    settings = ["model=resnet18", "train.batch_size=256", AUTO, *FULL_SIZE]
     card.run(*settings, card=T4._replace(mib=2_500), dry=True)
     found = accumulate_of(folder)
     card.run(*settings, "train.max_steps=3", card=H100, dry=True)
@@ -60,7 +67,7 @@ def test_a_resume_keeps_the_accumulate_that_auto_found(card, folder):
 
 
 def test_a_card_that_is_too_small_for_any_batch_says_so(card):
-    settings = ["model=resnet18", "train.batch_size=8", "audit.at_start=false", "ops.conv=reference", *FULL_SIZE]
+    settings = ["model=resnet18", "train.batch_size=8", "ops.conv=reference", *FULL_SIZE]
     refused = card.run(*settings, card=T4._replace(mib=100), dry=True, exit_code=1)
     assert "out of memory with any train.accumulate" in refused.stderr
     assert "Traceback" not in refused.stderr
@@ -78,7 +85,7 @@ TAKE_MEMORY = """
 
     def step_and_take_memory(self, batches, lr, number=0, ema_rate=0.0):
         step(self, batches, lr, number, ema_rate)
-        if number == 1 and self.train_step.world.rank == self.train_step.world.size - 1:
+        if number == 1:
             take_memory()
 
     def drop_graphs_and_take_that_too(self):
@@ -89,18 +96,17 @@ TAKE_MEMORY = """
     if {is_greedy}:
         Stepper.drop_graphs = drop_graphs_and_take_that_too
 """
-SMALL_RUN = ("model=resnet18", "train.batch_size=128", "ema.decay=0.9", "audit.at_start=false", "ops.conv=reference")
+SMALL_RUN = ("model=resnet18", "train.batch_size=128", "ema.decay=0.9", "ops.conv=reference")
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
 @pytest.mark.parametrize("where", ["evaluation", "save"])
-def test_running_out_later_costs_the_graphs_and_no_training(card, folder, ranks, where):
+def test_running_out_later_costs_the_graphs_and_no_training(card, folder, where):
     settings = [*SMALL_RUN, *FULL_SIZE, "train.max_steps=3"]
     if where == "save":
         settings += ["checkpoint.every_steps=2"]
     else:
         settings += ["data.synthetic.train_images=256"]
-    output = card.run(*settings, code=TAKE_MEMORY.format(left=4, is_greedy=False), card=T4, ranks=ranks, dry=True)
+    output = card.run(*settings, code=TAKE_MEMORY.format(left=4, is_greedy=False), card=T4, dry=True)
     assert "out of memory at step 2. Going on without CUDA graphs." in output.stdout
     assert (result_of(folder)["steps"], result_of(folder)["cuda_graph"]) == (3, False)
 

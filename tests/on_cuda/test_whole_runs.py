@@ -120,11 +120,30 @@ def test_a_users_model_is_rehearsed_and_left_as_it_was(card, on_cuda, tmp_path):
 
 
 @pytest.mark.sweep
-def test_two_ranks_replay_graphs_and_match_ddp(card, on_cuda, folder, tmp_path):
-    settings = [*on_cuda, "audit.at_start=false", "model.zero_init_residual=false"]
+def test_two_ranks_replay_graphs_and_go_on_with_ddp_if_one_runs_out_of_memory(card, on_cuda, folder, tmp_path):
+    settings = [*on_cuda, "audit.at_start=false", "model.zero_init_residual=false", "ops.norm=reference"]
+    settings += ["ema.decay=0.9", "ema.every_steps=1", "train.batch_size=24", "train.max_steps=3"]
+    rank_1_runs_out_in_the_averages_evaluation = """
+        from halfstep.engine.train_step.step import TrainStep
+        evaluate, faults = TrainStep.evaluate, [torch.OutOfMemoryError()]
+
+        def running_out(batches):
+            yield from batches
+            raise faults.pop()
+
+        def evaluate_or_run_out(self, batches, ema=False, watch=None):
+            runs_out = ema and self.world.rank == 1 and faults
+            return evaluate(self, running_out(batches) if runs_out else batches, ema=ema, watch=watch)
+
+        TrainStep.evaluate = evaluate_or_run_out
+    """
     card.run(*settings, network="basic", ranks=2)
-    card.run(*settings, "cuda_graph=false", "run.dir=ddp", network="basic", ranks=2)
+    output = card.run(
+        *settings, "run.dir=ddp", network="basic", ranks=2, code=rank_1_runs_out_in_the_averages_evaluation
+    )
+    assert "out of memory at step 2. Going on without CUDA graphs." in output.stdout
     assert [result_of(run)["cuda_graph"] for run in (folder, tmp_path / "ddp")] == [True, False]
+    torch.testing.assert_close(*(checkpoint_of(run)["ema"] for run in (folder, tmp_path / "ddp")), rtol=1e-5, atol=1e-6)
     torch.testing.assert_close(
         *(checkpoint_of(run)["model"] for run in (folder, tmp_path / "ddp")), rtol=1e-5, atol=1e-6
     )

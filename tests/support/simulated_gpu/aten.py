@@ -10,7 +10,6 @@ from numbers import Number
 import torch
 from torch import Tensor
 from torch._prims_common import suggest_memory_format
-from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from tests.support.simulated_gpu.graphs import IS_DRY, is_captured, on_host, submit
 
@@ -37,7 +36,24 @@ _native_item = torch.library.get_kernel(aten._local_scalar_dense.default, "CUDA"
 
 
 def tensors_in(tree):
-    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
+    """torch's pytree would take most of a dry run's time."""
+    if isinstance(tree, Tensor):
+        return [tree]
+    if isinstance(tree, dict):
+        return tensors_in([*tree.values()])
+    if isinstance(tree, list | tuple):
+        return [tensor for branch in tree for tensor in tensors_in(branch)]
+    return []
+
+
+def map_tensors(function, tree):
+    if isinstance(tree, Tensor):
+        return function(tree)
+    if isinstance(tree, dict):
+        return {name: map_tensors(function, branch) for name, branch in tree.items()}
+    if type(tree) in (list, tuple):  # not a torch.Size
+        return type(tree)(map_tensors(function, branch) for branch in tree)
+    return tree
 
 
 class StandIn:
@@ -46,71 +62,48 @@ class StandIn:
     def __init__(self, op):
         self.op, self.name = op, op.overloadpacket.__name__
         self.is_random = torch.Tag.nondeterministic_seeded in op.tags
-        self.returns = op._schema.returns
-        self.written = [
-            (position, argument.name)
-            for position, argument in enumerate(op._schema.arguments)
-            if argument.alias_info and argument.alias_info.is_write
-        ]
+        arguments, self.returns = op._schema.arguments, op._schema.returns
+        self.tensor_positions = [position for position, each in enumerate(arguments) if each.type == _TENSOR]
+        self.written = [(position, each.name) for position, each in enumerate(arguments) if _is_written(each)]
+        self.returns_its_targets = self.written and all(result.alias_info for result in self.returns)
         self.dry_results = {}
 
     def __call__(self, *args, **options):
+        tensors = tensors_in((args, options))
         targets = [args[position] if position < len(args) else options[name] for position, name in self.written]
-        self._check_devices(args, options, targets)
-        device = self._device_of(args, options)
-        with torch.no_grad(), torch._C._DisableAutocast():
-            if targets and all(result.alias_info for result in self.returns):
-                return self._write_in_place(args, options, targets, device)
-            return self._make_results(args, options, device)
-
-    def on_cpu(self, *args, **options):
-        # torch hands a number in a tensor's place back as a number, which takes another overload.
-        kinds = (argument.type for argument in self.op._schema.arguments)
-        if any(isinstance(value, Number) and kind == _TENSOR for value, kind in zip(args, kinds, strict=False)):
-            return self.op.overloadpacket(*args, **options)
-        return AS_ON_A_GPU.get(self.op, self.op)(*args, **options)
-
-    def _check_devices(self, args, options, targets):
-        # A CPU tensor with no dimensions is taken as a number.
-        on_cpu = [tensor for tensor in tensors_in((args, options)) if tensor.is_cpu and tensor.ndim]
-        on_cpu += [tensor for tensor in tensors_in(targets) if tensor.is_cpu]
-        if self.name in INDEXING:
-            if on_cpu or any(index.dtype == torch.bool for index in tensors_in(args[1])):
-                torch.cuda.current_stream().synchronize()
-        elif on_cpu:
-            raise RuntimeError(f"Expected all tensors to be on the same device, but {self.op} found cuda and cpu")
-        elif self.name in SYNCING:
+        device = self._checked_device(tensors, targets) or options["device"]
+        if self.name in SYNCING or (self.name in INDEXING and any(map(_needs_the_host, tensors_in(args[1])))):
             torch.cuda.current_stream().synchronize()
-
-    def _device_of(self, args, options):
-        devices = {tensor.device for tensor in tensors_in((args, options)) if tensor.is_cuda}
-        if len(devices) > 1:
-            raise RuntimeError(f"Expected all tensors to be on the same device, but {self.op} found {devices}")
-        return devices.pop() if devices else options["device"]
-
-    def _write_in_place(self, args, options, targets, device):
-        self._resize_outs(args, options, device)
-        arguments = None if IS_DRY else tree_map(_to_host, (args, options))
-        submit(functools.partial(self._compute, arguments, device), tensors_in((args, options)))
+        with torch.no_grad(), torch._C._DisableAutocast():
+            if not self.returns_its_targets:
+                return self._make_results(args, options, tensors, device)
+            self._write_in_place(args, options, tensors, device)
         if not self.returns:
             return None
         return targets[0] if len(self.returns) == 1 else tuple(targets)
 
-    def _resize_outs(self, args, options, device):
-        """An `out=` with no elements takes the result's shape."""
-        outs = [name for _, name in self.written if isinstance(options.get(name), Tensor)]
-        if all(options[name].numel() for name in outs):
-            return
-        results = self._probe(tree_map(_to_host, (args, options)), device)
-        for name, result in zip(outs, tensors_in(results), strict=True):
-            options[name].resize_(result.shape)
+    def _checked_device(self, tensors, targets):
+        # A CPU tensor with no dimensions is taken as a number.
+        checked = [tensor for tensor in tensors if tensor.is_cuda or (tensor.ndim and self.name not in INDEXING)]
+        devices = {tensor.device for tensor in checked + tensors_in(targets)}
+        if len(devices) > 1:
+            raise RuntimeError(f"Expected all tensors to be on the same device, but {self.op} found {devices}")
+        return devices.pop() if devices else None
 
-    def _make_results(self, args, options, device):
-        arguments = tree_map(_to_host, (args, options))
+    def _write_in_place(self, args, options, tensors, device):
+        outs = [options[name] for _, name in self.written if isinstance(options.get(name), Tensor)]
+        if not all(out.numel() for out in outs):  # such an `out=` takes the result's shape
+            for out, result in zip(outs, tensors_in(self._probe(args, options)), strict=True):
+                out.resize_(result.shape)
+        arguments = None if IS_DRY else _for_the_cpu(args, options)
+        submit(lambda: self._compute(arguments, device), tensors)
+
+    def _make_results(self, args, options, tensors, device):
+        arguments = None if IS_DRY else _for_the_cpu(args, options)
         is_deferred = IS_DRY or is_captured()
-        results = self._probe(arguments, device) if is_deferred else self._compute(arguments, device)
-        outputs = tree_map_only(Tensor, lambda result: torch.empty_like(result, device=device), results)
-        places = [_to_host(output) for output in tensors_in(outputs)]
+        results = self._probe(args, options) if is_deferred else self._compute(arguments, device)
+        outputs = map_tensors(lambda result: torch.empty_like(result, device=device), results)
+        places = None if IS_DRY else [on_host(output) for output in tensors_in(outputs)]
         ready = None if is_deferred else results
 
         def work():
@@ -118,50 +111,66 @@ class StandIn:
             for place, value in zip(places, tensors_in(values), strict=True):
                 place.copy_(value)
 
-        submit(work, tensors_in((args, options, outputs)))
+        submit(work, tensors + tensors_in(outputs))
         return outputs
 
     def _compute(self, arguments, device):
         args, options = arguments
         if not self.is_random:
-            return self.on_cpu(*args, **options)
+            return self._on_cpu(args, options)
         # The draws follow from the card's generator, and leave the host's alone.
         generator = options.get("generator") or torch.cuda.default_generators[device.index or 0]
         with torch.random.fork_rng([]):
             torch.default_generator.manual_seed(hash((generator.initial_seed(), generator.get_offset())))
             generator.set_offset(generator.get_offset() + 4)
-            return self.on_cpu(*args, **_without_generator(options))
+            return self._on_cpu(args, options)
 
-    def _probe(self, arguments, device):
-        """Results of the right shapes and layouts, for when the arguments hold no values yet."""
-        needs_values = self.name in SYNCING | INDEXING
-        if not IS_DRY or needs_values:
-            make_up = torch.ones_like if IS_DRY and self.name not in INDEXING else torch.zeros_like
-            args, options = tree_map_only(Tensor, lambda tensor: make_up(tensor, device="cpu"), arguments)
+    def _probe(self, args, options):
+        """Results of the right shapes and layouts, for when the arguments hold no values."""
+        if not IS_DRY or self.name in SYNCING | INDEXING:
             with torch.random.fork_rng([]):
-                return self.on_cpu(*args, **_without_generator(options))
+                return self._on_cpu(*_blanks(args, options, "cpu"))
         # Meta kernels are slow, and a run repeats its shapes.
-        key = repr(tree_map_only(Tensor, lambda tensor: (tensor.shape, tensor.stride(), tensor.dtype), arguments))
+        key = repr(map_tensors(lambda tensor: (tensor.shape, tensor.stride(), tensor.dtype), (args, options)))
         if key not in self.dry_results:
-            args, options = arguments
-            self.dry_results[key] = self.on_cpu(*args, **_without_generator(options))
+            self.dry_results[key] = self._on_cpu(*_blanks(args, options, "meta"))
         return self.dry_results[key]
 
-
-def _to_host(value):
-    if isinstance(value, torch.device) and value.type == "cuda":
-        return torch.device("meta" if IS_DRY else "cpu")
-    if not isinstance(value, Tensor):
-        return value
-    if not value.is_cuda:
-        return value.clone()  # a launch takes host values as they are now
-    if IS_DRY:
-        return torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device="meta")
-    return on_host(value)
+    def _on_cpu(self, args, options):
+        if "generator" in options:
+            options = options | {"generator": None}
+        # torch hands a number in a tensor's place back as a number, which takes another overload.
+        if any(isinstance(args[position], Number) for position in self.tensor_positions if position < len(args)):
+            return self.op.overloadpacket(*args, **options)
+        return AS_ON_A_GPU.get(self.op, self.op)(*args, **options)
 
 
-def _without_generator(options):
-    return options | {"generator": None} if "generator" in options else options
+def _is_written(argument):
+    return argument.alias_info is not None and argument.alias_info.is_write
+
+
+def _needs_the_host(index):
+    return index.is_cpu or index.dtype == torch.bool
+
+
+def _for_the_cpu(args, options):
+    # A launch takes the host's values as they are now.
+    args, options = map_tensors(lambda tensor: on_host(tensor) if tensor.is_cuda else tensor.clone(), (args, options))
+    return args, _on_device(options, "cpu")
+
+
+def _blanks(args, options, device):
+    def blank(tensor):
+        if device == "meta":
+            return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=device)
+        return torch.zeros_like(tensor, device=device)
+
+    args, options = map_tensors(blank, (args, options))
+    return args, _on_device(options, device)
+
+
+def _on_device(options, device):
+    return options | {"device": torch.device(device)} if options.get("device") else options
 
 
 # Where a GPU's kernel does more than the CPU's
@@ -183,8 +192,8 @@ def _on_tensor_cores(op):
             return result.to(dtype).contiguous(memory_format=layout)
 
         wide = torch.promote_types(dtype, torch.float32)
-        results = op(*tree_map_only(Tensor, lambda tensor: tensor.to(wide), args), **options)
-        return tree_map_only(Tensor, narrow, results)
+        results = op(*map_tensors(lambda tensor: tensor.to(wide), args), **options)
+        return map_tensors(narrow, results)
 
     return compute
 

@@ -6,13 +6,11 @@ import os
 import numpy as np
 import torch
 import triton.language as tl
-from torch import Tensor
-from torch.utils._pytree import tree_map_only
 from triton.runtime import interpreter
 from triton.runtime.jit import JITFunction
 
 from tests.support.interpreter import skip_repeated_work
-from tests.support.simulated_gpu.aten import tensors_in
+from tests.support.simulated_gpu.aten import map_tensors, tensors_in
 from tests.support.simulated_gpu.graphs import IS_DRY, on_host, submit
 
 IS_COMPILED = os.environ["SIMULATED_GPU_COMPILED"] == "1"
@@ -36,7 +34,7 @@ def _run(kernel, *args, grid, warmup, **options):
             raise ValueError("Pointer argument cannot be accessed from Triton (cpu tensor?)")
         if tensor.is_cuda and tensor.device.index != torch.cuda.current_device():
             raise ValueError(f"a kernel for {tensor.device} was launched on cuda:{torch.cuda.current_device()}")
-    arguments = None if IS_DRY else tree_map_only(Tensor, on_host, (args, options))
+    arguments = None if IS_DRY else map_tensors(on_host, (args, options))
     submit(functools.partial(_interpret, kernel, grid, arguments), tensors, MILLISECONDS)
     return binary
 
