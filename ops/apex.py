@@ -80,26 +80,34 @@ def make_sgd(
 ) -> Optimizer:
     """apex's FusedSGD, as a drop-in replacement for `torch.optim.SGD`."""
     settings = {"momentum": momentum, "dampening": dampening, "weight_decay": weight_decay, "nesterov": nesterov}
-    return _adapted("FusedSGD")(params, lr=lr, **settings, wd_after_momentum=decoupled_weight_decay)
+    return _adapted("FusedSGD", params, {"lr": lr, "wd_after_momentum": decoupled_weight_decay, **settings})
 
 
 def make_adamw(params: ParamsT, lr: float, weight_decay: float = 0.01, **settings: Any) -> Optimizer:
     """apex's FusedAdam, whose decay is decoupled by default. It takes `betas` and `eps`."""
-    return _adapted("FusedAdam")(params, lr=lr, weight_decay=weight_decay, **settings)
+    return _adapted("FusedAdam", params, {"lr": lr, "weight_decay": weight_decay, **settings})
 
 
 def make_lamb(params: ParamsT, lr: float, **settings: Any) -> Optimizer:
     """apex's FusedLAMB without its clipping, which is the caller's job as with the other stock optimizers."""
-    return _adapted("FusedLAMB")(params, lr=lr, max_grad_norm=math.inf, **settings)
+    return _adapted("FusedLAMB", params, {"lr": lr, "max_grad_norm": math.inf, **settings})
 
 
-def _adapted(name: str) -> Any:
+def _adapted(name: str, params: ParamsT, settings: dict[str, Any]) -> Optimizer:
     require_apex()
-    return type(name, (_TorchConventions, getattr(importlib.import_module("apex.optimizers"), name)), {})
+    bases = (_TorchConventions, getattr(importlib.import_module("apex.optimizers"), name))
+    return type(name, bases, {"settings": settings})(params, **settings)
 
 
 class _TorchConventions(Optimizer):
     """Overrides the places where apex's optimizers depart from torch's. The step stays apex's."""
+
+    settings: dict[str, Any]  # what it was built with
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy is built anew, since apex keeps settings and kernels in attributes that torch's state leaves out."""
+        groups = [{"params": group["params"]} for group in self.param_groups]
+        return _adapted, (type(self).__name__, groups, self.settings), self.__getstate__()
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         super().add_param_group(param_group)
@@ -124,7 +132,8 @@ class _TorchConventions(Optimizer):
             raise ValueError("this state was saved with maximize=True, which apex would ignore")
         super().load_state_dict(state_dict)
         for group in self.param_groups:
-            group.pop("step", None)
+            if not any(self.state.get(param) for param in group["params"]):
+                group.pop("step", None)
             group.update(self.defaults | group)  # torch's groups lack apex's switches
             for param in (param for param in group["params"] if param in self.state):
                 if "step" in (entry := self.state[param]):

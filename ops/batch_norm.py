@@ -15,51 +15,68 @@ class FusedBatchNormAct(BatchNormAct):
     """`relu(keep * batch_norm(x) + residual)`, with nn.BatchNorm2d's parameters and buffers.
 
     With `fork=True` it returns its output twice. Give one to each consumer, and their gradients are added inside the
-    backward kernel. With `sync=True`, training statistics are taken over all ranks.
+    backward kernel. With `sync=True`, training statistics are taken over all ranks. `options` are nn.BatchNorm2d's.
     """
 
-    def __init__(self, channels: int, *, relu: bool = True, sync: bool = False) -> None:
-        super().__init__(channels, relu=relu)
+    def __init__(self, channels: int, *, relu: bool = True, sync: bool = False, **options: Any) -> None:
+        super().__init__(channels, relu=relu, **options)
         self.sync = sync
 
     def compute(self, x: Tensor, residual: Tensor | None, keep: Tensor | None = None) -> tuple[Tensor, Tensor]:
         self._check(x, residual)
         keep = checked_keep(keep, x, residual)
-        if x.dtype in KERNEL_TYPES and self.weight.dtype == torch.float32 and uses_kernels("norm", x.device):
-            residual = None if residual is None else channels_last(residual)
-            return normalize(self, channels_last(x), residual, relu=self.relu, keep=keep)
+        if suits_kernels(self, x):
+            return normalize(self, x, residual, relu=self.relu, keep=keep)
         if not is_synced(self):  # without Triton, nothing beats torch's own BatchNorm with the add and ReLU in place
             return super().compute(x, residual, keep)
-        wide = x.to(self.weight.dtype)
+        wide = x.to(torch.promote_types(x.dtype, torch.float32))
         variance, mean = torch.var_mean(wide, (0, 2, 3), correction=0)
         mean, variance, _ = pool_over_ranks(self, mean, variance, rows_of(x))
-        scale = self.weight * (variance + self.eps).rsqrt()
-        y = (wide - mean[:, None, None]) * scale[:, None, None] + self.bias[:, None, None]
+        scale = (variance + self.eps).rsqrt()
+        if self.weight is not None:
+            scale = self.weight * scale
+        y = (wide - mean[:, None, None]) * scale[:, None, None]
+        if self.bias is not None:
+            y = y + self.bias[:, None, None]
         return self.add_and_activate(y.to(x.dtype), residual, keep)
 
     def _check(self, x: Tensor, residual: Tensor | None) -> None:
         if x.ndim != 4 or x.shape[1] != self.num_features:
             raise ValueError(f"expected an input of shape (N, {self.num_features}, H, W), not {tuple(x.shape)}")
-        if x.device != self.weight.device:
+        if self.weight is not None and x.device != self.weight.device:
             raise ValueError(f"the input is on {x.device}, but the layer is on {self.weight.device}")
         if residual is not None and (residual.shape, residual.dtype, residual.device) != (x.shape, x.dtype, x.device):
             raise ValueError(
                 f"the residual is {residual.dtype} of shape {tuple(residual.shape)} on {residual.device}, "
                 f"but the input is {x.dtype} of shape {tuple(x.shape)} on {x.device}"
             )
-        if self.training and not self.sync and rows_of(x) < 2:
+        if self.training and rows_of(x) < (1 if is_synced(self) else 2):  # other ranks supply the rest
             raise ValueError(f"training needs more than one value a channel, but the input is {tuple(x.shape)}")
 
 
+def has_usual_settings(norm: Any) -> bool:
+    """Whether it has a scale, a shift, and running statistics with a momentum, as the kernels expect."""
+    tensors = (norm.weight, norm.bias, norm.running_mean, norm.running_var, norm.num_batches_tracked)
+    return norm.track_running_stats and norm.momentum is not None and all(each is not None for each in tensors)
+
+
+def suits_kernels(norm: Any, x: Tensor) -> bool:
+    """Whether the norm kernels compute what this layer, as it is now set, should give for `x`."""
+    if not (x.dtype in KERNEL_TYPES and x.numel() > 0 and uses_kernels("norm", x.device) and has_usual_settings(norm)):
+        return False
+    expected = (x.shape[1:2], torch.float32, x.device)
+    return all((each.shape, each.dtype, each.device) == expected for each in (norm.weight, norm.running_mean))
+
+
 def checked_keep(keep: Tensor | None, x: Tensor, residual: Tensor | None) -> Tensor | None:
-    """Drop path's factors, dense and at least fp32. The kernels would read past the end of too few."""
+    """Drop path's factors, in at least fp32. The kernels would read past the end of too few."""
     if keep is None:
         return None
     if residual is None or keep.requires_grad:
         raise ValueError("keep is for drop path: it needs a residual, and gets no gradient")
     if (keep.shape, keep.device) != (x.shape[:1], x.device):
         raise ValueError(f"keep needs shape ({len(x)},) on {x.device}, not {tuple(keep.shape)} on {keep.device}")
-    return keep.to(torch.promote_types(x.dtype, torch.float32)).contiguous()
+    return keep.to(torch.promote_types(x.dtype, torch.float32))
 
 
 def normalize(
@@ -71,7 +88,8 @@ def normalize(
     relu: bool,
     keep: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """Runs the kernels on channels-last tensors, with the parameters and buffers of `norm`."""
+    """Runs the kernels, with the parameters and buffers of `norm`."""
+    x = channels_last(x)  # once, for all the launches that read it
     settings = (norm.eps, relu, norm.training, torch.is_grad_enabled())
     return _Normalize.apply(x, residual, norm.weight, norm.bias, *statistics(norm, x, moments), keep, settings)
 
@@ -91,11 +109,11 @@ def is_synced(norm: nn.BatchNorm2d) -> bool:
     return wanted and norm.training and dist.is_initialized() and dist.get_world_size() > 1
 
 
-def running_update(norm: nn.BatchNorm2d) -> tuple[Tensor | None, Tensor | None, Tensor | None, float]:
+def running_update(norm: Any) -> tuple[Tensor | None, Tensor | None, Tensor | None, float]:
     """The buffers for a kernel to update, and the momentum. A synced norm's are updated by `pool_over_ranks`."""
     if is_synced(norm):
         return None, None, None, 0.0
-    return norm.running_mean, norm.running_var, norm.num_batches_tracked, _momentum(norm)
+    return norm.running_mean, norm.running_var, norm.num_batches_tracked, float(norm.momentum)
 
 
 def pool_over_ranks(norm: nn.BatchNorm2d, mean: Tensor, variance: Tensor, rows: int) -> tuple[Tensor, Tensor, Tensor]:
@@ -105,11 +123,17 @@ def pool_over_ranks(norm: nn.BatchNorm2d, mean: Tensor, variance: Tensor, rows: 
     all_rows = sums[2].detach()
     wide = sums[0] / all_rows
     mean, variance = wide.to(mean.dtype), (sums[1] / all_rows - wide * wide).clamp(min=0).to(mean.dtype)
-    with torch.no_grad():
-        norm.get_buffer("running_mean").lerp_(mean, _momentum(norm))
-        norm.get_buffer("running_var").lerp_(variance * (all_rows / (all_rows - 1)).to(mean.dtype), _momentum(norm))
-        norm.get_buffer("num_batches_tracked").add_(1)
+    if norm.track_running_stats:
+        _track(norm, mean.detach(), variance.detach() * (all_rows / (all_rows - 1)).to(mean.dtype))
     return mean, variance, all_rows.float()
+
+
+def _track(norm: Any, mean: Tensor, variance: Tensor) -> None:
+    norm.num_batches_tracked.add_(1)
+    for running, latest in ((norm.running_mean, mean), (norm.running_var, variance)):
+        if running is not None:
+            momentum = 1 / norm.num_batches_tracked.to(running.dtype) if norm.momentum is None else norm.momentum
+            running.lerp_(latest.to(running.dtype), momentum)
 
 
 def averaged(sums: list[Tensor], rows: int, all_rows: Tensor | None) -> tuple[list[Tensor], float]:
@@ -123,12 +147,6 @@ def given_gradients(grads: tuple[Tensor | None, ...], op: str, instead: str) -> 
         raise RuntimeError(f"{op} has no second derivative: use {instead} with create_graph")
     first, second, *_ = (*(channels_last(grad) for grad in grads if grad is not None), None, None)
     return first, second
-
-
-def _momentum(norm: nn.BatchNorm2d) -> float:
-    if norm.momentum is None:
-        raise ValueError("FusedBatchNormAct needs a momentum: a cumulative average would be a host read")
-    return float(norm.momentum)
 
 
 class _Normalize(torch.autograd.Function):

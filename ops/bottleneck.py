@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn.modules import module as every_module
 
 from halfstep.ops import conv_norm
-from halfstep.ops.batch_norm import is_synced
+from halfstep.ops.batch_norm import has_usual_settings, is_synced
 from halfstep.ops.conv_norm import FEWEST_ROWS, ConvNorm, Handoff, every_nth_pixel
 from halfstep.ops.max_pool import norm_and_pool
 from halfstep.ops.memory_layout import rows_of
@@ -32,6 +32,8 @@ def can_skip(x: Tensor, stride: int, *layers: nn.Module) -> bool:
     if x.ndim != 4 or x.numel() == 0 or any(is_hooked(layer) for layer in layers):
         return False
     norms = [layer for layer in layers if isinstance(layer, nn.BatchNorm2d)]
+    if not all(has_usual_settings(norm) for norm in norms):
+        return False
     if any(norm.weight.dtype != torch.promote_types(x.dtype, torch.float32) for norm in norms):
         return False
     if all(norm.training for norm in norms):
@@ -47,7 +49,7 @@ def as_fork(x: Fork | Handoff) -> Fork:
 
 def stem(norm: Any, pool: Any, x: Tensor, fused: bool) -> Fork | Handoff:
     """BatchNorm, ReLU and max pool. The portable form is the layers themselves."""
-    if not can_skip(x, 1, norm, pool):
+    if not (can_skip(x, 1, norm, pool) and norm.relu):
         return pool(norm(x), fork=True)
     first, second = norm_and_pool(norm, x) if fused and conv_norm.has_kernels(x) else pool(norm(x), fork=True)
     return Handoff(first, twin=second)
@@ -65,10 +67,11 @@ def shortcut_stride(pairs: Pairs) -> int:
 
 
 def bottleneck(block: Any, x: Fork | Handoff, tiles: Mapping[str, Tiles]) -> Fork | Handoff:
-    """The output of one of our own blocks, fused as far as its hooks and its norms' modes allow."""
+    """The output of one of our own blocks, fused as far as its hooks and its norms' settings allow."""
     pairs = pairs_of(block)
     layers = [layer for pair in pairs.values() for layer in pair]
-    if not can_skip(x[0], block.conv2.stride[0], block.downsample, *layers):
+    has_usual_relus = all(getattr(norm, "relu", False) == (name != "downsample.0") for name, (_, norm) in pairs.items())
+    if not (has_usual_relus and can_skip(x[0], block.conv2.stride[0], block.downsample, *layers)):
         return block.by_layers(as_fork(x))
     return fused_bottleneck(pairs, x, tiles, block.keep, _call_norm, block.downsample)
 

@@ -21,7 +21,7 @@ from halfstep.ops.batch_norm import (
     pool_over_ranks,
     running_update,
 )
-from halfstep.ops.memory_layout import channels_last, rows_of
+from halfstep.ops.memory_layout import adjacent_channels, channels_last, rows_of
 from halfstep.ops.tiles import Tiles
 
 HALF_TYPES = (torch.float16, torch.bfloat16)
@@ -112,8 +112,7 @@ def folded(
     The convolution's stride is not applied: give it `every_nth_pixel`, which it reads in place.
     """
     form, norm = _form_for(x), layer.norm
-    x = x if x.stride(1) == 1 else channels_last(x)
-    residual = None if residual is None else channels_last(residual)
+    x = adjacent_channels(x)
     if not norm.training:
         y, _ = form.convolve(x, layer.weight, residual, _running_affine(norm), norm.eps, relu, False, layer.tiles)
         return Handoff(y)
@@ -143,8 +142,9 @@ def _running_affine(norm: nn.BatchNorm2d) -> list[Tensor]:
     return [norm.get_buffer("running_mean"), norm.get_buffer("running_var"), norm.weight.detach(), norm.bias.detach()]
 
 
-def _laid_out_as(weight: Tensor, grad: Tensor) -> Tensor:
-    return grad.as_strided(weight.shape, weight.stride())
+def _as_filters(grad: Tensor, weight: Tensor, strides: tuple[int, ...]) -> Tensor:
+    """A weight's gradient, viewed with the channels-last `strides` that the weight had in forward. DDP expects them."""
+    return grad.contiguous().as_strided(weight.shape, strides)
 
 
 class _CastWeight(torch.autograd.Function):
@@ -180,7 +180,7 @@ class _Pointwise(torch.autograd.Function):
         from halfstep.ops.kernels import pointwise as kernels
 
         z, moments = kernels.convolve(x, rounded, tiles)
-        ctx.stride, ctx.tiles = stride, tiles
+        ctx.stride, ctx.tiles, ctx.weight_strides = stride, tiles, rounded.stride()
         ctx.save_for_backward(x, rounded, gates)
         ctx.mark_non_differentiable(moments)
         ctx.set_materialize_grads(False)
@@ -191,8 +191,7 @@ class _Pointwise(torch.autograd.Function):
         from halfstep.ops.kernels import pointwise as kernels
 
         x, rounded, gates = ctx.saved_tensors
-        grad, shortcut = channels_last(grad), None if shortcut is None else channels_last(shortcut)
-        grad_weight = _laid_out_as(rounded, kernels.weight_gradient(grad, x, ctx.tiles))
+        grad_weight = _as_filters(kernels.weight_gradient(grad, x, ctx.tiles), rounded, ctx.weight_strides)
         grad_x = kernels.input_gradient(grad, rounded, shortcut, ctx.stride, gates, ctx.tiles)
         return grad_x, grad_weight, None, None, None, None
 
@@ -205,7 +204,7 @@ class _Grouped(torch.autograd.Function):
         from halfstep.ops.kernels import grouped as kernels
 
         z, moments = kernels.convolve(x, stride, rounded, [], 0.0, tiles)
-        ctx.stride, ctx.tiles = stride, tiles
+        ctx.stride, ctx.tiles, ctx.weight_strides = stride, tiles, rounded.stride()
         ctx.save_for_backward(x, rounded)
         ctx.mark_non_differentiable(moments)
         ctx.set_materialize_grads(False)
@@ -216,8 +215,8 @@ class _Grouped(torch.autograd.Function):
         from halfstep.ops.kernels import grouped as kernels
 
         x, rounded = ctx.saved_tensors
-        grad_x, grad_weight = kernels.gradients(channels_last(grad), x, ctx.stride, rounded, ctx.tiles)
-        return grad_x, _laid_out_as(rounded, grad_weight), None, None, None
+        grad_x, grad_weight = kernels.gradients(grad, x, ctx.stride, rounded, ctx.tiles)
+        return grad_x, _as_filters(grad_weight, rounded, ctx.weight_strides), None, None, None
 
 
 class _Fold(torch.autograd.Function):
@@ -244,6 +243,7 @@ class _Fold(torch.autograd.Function):
         ctx.eps, relu, with_gates, ctx.tiles = settings
         ctx.form, ctx.has_residual, affine = _form_for(x), residual is not None, [mean, variance, gamma, beta]
         y, gates = ctx.form.convolve(x, rounded, residual, affine, ctx.eps, relu, with_gates, ctx.tiles, keep)
+        ctx.weight_strides = rounded.stride()
         ctx.save_for_backward(x, rounded, drift, all_rows, keep, projected, centre, gamma, variance)
         ctx.mark_non_differentiable(gates)
         ctx.set_materialize_grads(False)
@@ -264,4 +264,5 @@ class _Fold(torch.autograd.Function):
             grad, x, rounded, terms, sums, synced, ctx.eps, per_row, ctx.tiles, keep
         )
         grad_residual = grad if ctx.has_residual else None
-        return grad_x, grad_residual, _laid_out_as(rounded, grad_weight), grad_gamma, grad_beta, *[None] * 9
+        grad_weight = _as_filters(grad_weight, rounded, ctx.weight_strides)
+        return grad_x, grad_residual, grad_weight, grad_gamma, grad_beta, *[None] * 9

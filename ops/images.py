@@ -37,8 +37,7 @@ def normalize_images(
     if uses_kernels("input", pixels.device):
         from halfstep.ops.kernels import images as kernels
 
-        mix = None if mix is None else mix.contiguous()
-        out = kernels.normalize_images(pixels.contiguous(), mean.contiguous(), std.contiguous(), mix, dtype, channels)
+        out = kernels.normalize_images(pixels, mean, std, mix, dtype, channels)
     else:
         out = reference.normalize_images(pixels, mean, std, mix).permute(0, 2, 3, 1).to(dtype)
         out = F.pad(out, (0, 1)) if channels == 4 else out.contiguous()

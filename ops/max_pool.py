@@ -22,7 +22,7 @@ class FusedMaxPool(MaxPool):
         if x.ndim != 4 or 0 in x.shape[1:]:
             raise ValueError(f"expected an input of shape (N, C, H, W), not {tuple(x.shape)}")
         if x.dtype in KERNEL_TYPES and uses_kernels("norm", x.device):
-            return _Pool.apply(channels_last(x), torch.is_grad_enabled() and x.requires_grad)
+            return _Pool.apply(x, torch.is_grad_enabled() and x.requires_grad)
         return super().compute(x)
 
 

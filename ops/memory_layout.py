@@ -57,6 +57,21 @@ def channels_last(tensor: Tensor) -> Tensor:
     return tensor.contiguous(memory_format=torch.channels_last)
 
 
+def packed(tensor: Tensor) -> Tensor:
+    """As a kernel that takes no strides reads it: images and filters channels-last, and anything else row by row."""
+    return channels_last(tensor) if tensor.ndim == 4 else tensor.contiguous()
+
+
+def adjacent_channels(images: Tensor) -> Tensor:
+    """For a kernel that takes the strides between pixels, and so can skip some in place."""
+    return images if images.stride(1) == 1 else channels_last(images)
+
+
+def any_strides(tensor: Tensor) -> Tensor:
+    """For a kernel that takes all of the tensor's strides."""
+    return tensor
+
+
 def rows_of(images: Tensor) -> int:
     """Channels-last images are a matrix with a row for each pixel."""
     return images.numel() // images.shape[1]

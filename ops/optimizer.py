@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 from torch.optim.optimizer import ParamsT
 
 from halfstep.ops import portable_sgd
@@ -26,6 +27,9 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     With `max_grad_norm`, the unscaled gradients of all groups are clipped together, as by `clip_grad_norm_`.
     On a CPU a step may leave `.grad` unscaled and clipped, as GradScaler and `clip_grad_norm_` do.
+
+    A parameter's buffers are allocated up front, since a graph capture cannot allocate them. As in torch, `state` shows
+    them only from its first gradient on: torch.distributed.checkpoint takes any entry to mean that all are there.
 
     A subclass is an update rule: its settings, its kernels and its portable form.
     """
@@ -79,6 +83,8 @@ class FusedOptimizer(torch.optim.Optimizer):
         else:
             self.sync_hyperparameters()
         grads = [_gradient_of(slot.param) for slot in self._slots]
+        updated = [slot.param for slot, grad in zip(self._slots, grads, strict=True) if grad is not None]
+        self._begin(updated)
         table, scaling = self._hyperparameters.table, self._scaling(dynamic_scale)
         if self._kernels is None:
             rule = type(self)._portable_rule
@@ -86,7 +92,6 @@ class FusedOptimizer(torch.optim.Optimizer):
         else:
             self._kernels.step(grads, table, scaling, self._average_rate)
         # Autograd can then refuse a backward pass through weights that have changed since the forward pass.
-        updated = [slot.param for slot, grad in zip(self._slots, grads, strict=True) if grad is not None]
         torch.autograd.graph.increment_version(updated)
         return loss
 
@@ -129,14 +134,11 @@ class FusedOptimizer(torch.optim.Optimizer):
             raise
 
     def state_dict(self) -> dict[str, Any]:
-        """As in torch, a parameter that was never updated has no state. Waits for the device."""
         self.sync_hyperparameters()
         state = self.state
-        updates = torch.stack([each.updates for each in self._momenta.values()]).tolist() if self._momenta else []
-        unused = {param for param, count in zip(self._momenta, updates, strict=True) if count == 0}
         self.state = state.copy()
-        for param in unused:
-            del self.state[param]
+        for param in self._awaiting_undampened_update():
+            self.state.pop(param, None)
         try:
             return super().state_dict()
         finally:
@@ -158,14 +160,15 @@ class FusedOptimizer(torch.optim.Optimizer):
         self.sync_hyperparameters()
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {
-            name: getattr(self, name) for name in ("max_grad_norm", "_momenta", "_averages", "_average_rate")
-        }
+        names = ("max_grad_norm", "grad_norm", "_momenta", "_averages", "_average_rate")
+        return super().__getstate__() | {name: getattr(self, name) for name in names}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         if "_momenta" in state:  # a copy, with tensors of its own; load_state_dict() comes through here too
             self._forget_addresses()
+            for param, momentum in self._momenta.items():  # a stored optimizer may have counted in integers
+                self._momenta[param] = momentum._replace(updates=momentum.updates.float())
 
     @property
     def _device(self) -> torch.device:
@@ -176,34 +179,57 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     def _forget_addresses(self) -> None:
         self._slots: list[Slot] = []
+        self._begun: set[Tensor] = set()  # given to a step, which a graph may replay at any time
         self._laid_out_for = None
         self._kernels: KernelStep | None = None
         self._hyperparameters = Hyperparameters(0, torch.device("cpu"))
         self._used_by_graphs: list[object] = []  # a graph holds only addresses, so these must be kept alive
+
+    def _begin(self, params: list[Tensor]) -> None:
+        if self._begun.issuperset(params):
+            return
+        self._begun.update(params)
+        for param in params:
+            if param in self._momenta:
+                self._show(param, self._momenta[param])
+        self._laid_out_for = self._fingerprint()
+
+    def _show(self, param: Tensor, momentum: Momentum) -> None:
+        self.state[param].update({key: getattr(momentum, field) for field, key in self._state_keys.items()})
+
+    def _awaiting_undampened_update(self) -> list[Tensor]:
+        """For these alone, a buffer of zeros would resume otherwise than no buffer. Waits for the device."""
+        groups = [group for group in self.param_groups if group.get("dampening")]
+        params = [param for group in groups for param in group["params"] if param in self._momenta]
+        counts = torch.stack([self._momenta[param].updates for param in params]).tolist() if params else []
+        return [param for param, count in zip(params, counts, strict=True) if count == 0]
+
+    def _params_by_group(self) -> list[list[Tensor]]:
+        """Without those of lazy modules that have not run yet, which have no shape."""
+        return [[param for param in group["params"] if not is_lazy(param)] for group in self.param_groups]
 
     def _fingerprint(self) -> object:
         """Changes when the slots go stale. Taken at every step, so it has to be cheap."""
         return (
             uses_kernels("optimizer", self._device),
             [self._settings(group).keeps_state for group in self.param_groups],
-            [[(id(p), p.data_ptr(), p.numel(), p.stride()) for p in group["params"]] for group in self.param_groups],
+            [[(id(p), p.data_ptr(), p.numel(), p.stride()) for p in params] for params in self._params_by_group()],
             [id(value) for entry in self.state.values() for value in entry.values()],
         )
 
     @torch.no_grad()
     def _lay_out(self, loaded: bool = False) -> None:
-        params = [param for group in self.param_groups for param in group["params"]]
-        self._check_parameters(params)
+        self._check_parameters([param for group in self.param_groups for param in group["params"]])
         self._slots = [
-            Slot(param, index, self._adopt_state(param, group, loaded), self._averages.get(param))
-            for index, group in enumerate(self.param_groups)
-            for param in group["params"]
+            Slot(param, index, self._adopt_state(param, self.param_groups[index], loaded), self._averages.get(param))
+            for index, params in enumerate(self._params_by_group())
+            for param in params
         ]
         self._momenta = {slot.param: slot.momentum for slot in self._slots if slot.momentum is not None}
         table = self._hyperparameters.table
         if len(table) != len(self.param_groups) or table.device != self._device:
             self._hyperparameters = Hyperparameters(len(self.param_groups), self._device)
-        if uses_kernels("optimizer", self._device):
+        if self._slots and uses_kernels("optimizer", self._device):
             if self._kernels is None or not self._kernels.serves(self._slots):
                 self._kernels = resolve_name(self._kernel_step)(self._slots)
         else:
@@ -230,7 +256,8 @@ class FusedOptimizer(torch.optim.Optimizer):
                 own.copy_(value)
             elif own is not None:
                 own.fill_(value or 0)
-        self.state[param].update({key: getattr(momentum, field) for field, key in self._state_keys.items()})
+        if given["buffer"] is not None or param in self._begun:
+            self._show(param, momentum)
         return momentum
 
     def _check_parameters(self, params: list[Tensor]) -> None:
@@ -238,6 +265,8 @@ class FusedOptimizer(torch.optim.Optimizer):
         if len(set(params)) != len(params):
             raise ValueError(f"a parameter was given to {kind} twice")
         for index, param in enumerate(params):
+            if is_lazy(param):
+                continue
             name = f"parameter {index}, of shape {tuple(param.shape)},"
             if param.dtype != torch.float32:
                 raise TypeError(f"{name} is {param.dtype}: {kind} keeps float32 weights, so use autocast for 16 bits")

@@ -6,9 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from halfstep.ops.backend import KERNEL_TYPES, uses_kernels
-from halfstep.ops.batch_norm import checked_keep, normalize
-from halfstep.ops.memory_layout import channels_last, rows_of
+from halfstep.ops.batch_norm import checked_keep, normalize, suits_kernels
+from halfstep.ops.memory_layout import rows_of
 
 
 class FusedBatchNorm2d(nn.BatchNorm2d):
@@ -18,7 +17,7 @@ class FusedBatchNorm2d(nn.BatchNorm2d):
         if isinstance(input, fx.Proxy):  # torch.fx treats only torch's own layers as leaves
             tracer: Any = input.tracer
             return tracer.create_proxy("call_module", tracer.path_of_module(self), (input,), {})
-        usable = is_plain_call(input) and _suits_kernels(self, input)
+        usable = is_plain_call(input) and _can_normalize(self, input)
         if usable and input.is_contiguous(memory_format=torch.channels_last):  # transposing would cost two more passes
             return normalize(self, with_static_shape(input), relu=False)[0]
         return super().forward(input)
@@ -43,29 +42,30 @@ def with_static_shape(x: Tensor) -> Tensor:
     return x
 
 
-def has_usual_settings(norm: Any) -> bool:
-    """Whether it has a scale, a shift, and running statistics with a momentum, as the kernels expect."""
-    tensors = (norm.weight, norm.bias, norm.running_mean, norm.running_var, norm.num_batches_tracked)
-    return norm.track_running_stats and norm.momentum is not None and all(each is not None for each in tensors)
+def for_stock_norms(x: Tensor) -> Tensor:
+    """`x` in a layout that costs torch's BatchNorm no precision.
+
+    On a CPU it adds up a channels-last input's pixels one by one in fp32, which errs 10 to 500 times as much as its
+    sums over a contiguous one. Only a 16-bit result's own rounding hides that.
+    """
+    is_exposed = x.is_cpu and x.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+    return x.contiguous() if is_exposed else x
 
 
 def norm_act(
     norm: nn.BatchNorm2d, x: Tensor, residual: Tensor | None = None, keep: Tensor | None = None, *, relu: bool = True
 ) -> tuple[Tensor, Tensor]:
     """`relu(keep * norm(x) + residual)`, once for each of two consumers."""
-    if _suits_kernels(norm, x) and (residual is None or (residual.shape, residual.dtype) == (x.shape, x.dtype)):
-        residual = None if residual is None else channels_last(residual)
-        return normalize(norm, channels_last(x), residual, relu=relu, keep=checked_keep(keep, x, residual))
-    y = norm(x) if keep is None else norm(x) * keep[:, None, None, None]
+    if _can_normalize(norm, x) and (residual is None or (residual.shape, residual.dtype) == (x.shape, x.dtype)):
+        return normalize(norm, x, residual, relu=relu, keep=checked_keep(keep, x, residual))
+    y = norm(for_stock_norms(x))
+    if keep is not None:
+        y = y * keep[:, None, None, None]
     if residual is not None:
         y += residual
     y = y.relu_() if relu else y
     return y, y
 
 
-def _suits_kernels(norm: Any, x: Tensor) -> bool:
-    if not (x.dtype in KERNEL_TYPES and uses_kernels("norm", x.device) and has_usual_settings(norm)):
-        return False
-    expected = (x.shape[1:2], torch.float32, x.device)
-    fits = all((each.shape, each.dtype, each.device) == expected for each in (norm.weight, norm.running_mean))
-    return fits and rows_of(x) > 1
+def _can_normalize(norm: nn.BatchNorm2d, x: Tensor) -> bool:
+    return suits_kernels(norm, x) and rows_of(x) > 1  # a single value is left for torch to refuse

@@ -105,7 +105,9 @@ def gradients(
 
 
 def _matrix(images: Tensor) -> Tensor:
-    return _wide(images.permute(0, 2, 3, 1)).flatten(0, 2)
+    """Always a copy: torch.compile would trace a view, which fails once a saved tensor returns with other strides."""
+    wide = torch.promote_types(images.dtype, torch.float32)
+    return images.permute(0, 2, 3, 1).to(wide, memory_format=torch.contiguous_format, copy=True).flatten(0, 2)
 
 
 def _kept(matrix: Tensor, keep: Tensor | None) -> Tensor:

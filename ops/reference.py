@@ -55,9 +55,19 @@ def normalize_images(pixels: Tensor, mean: Tensor, std: Tensor, mix: Tensor | No
 class BatchNormAct(nn.BatchNorm2d):
     """BatchNorm, then an optional residual add, then an optional ReLU."""
 
-    def __init__(self, channels: int, *, relu: bool = True) -> None:
-        super().__init__(channels)
+    def __init__(self, channels: int, *, relu: bool = True, **options: Any) -> None:
+        super().__init__(channels, **options)
         self.relu = relu
+
+    def __getattr__(self, name: str) -> Any:
+        # convert_sync_batchnorm replaces any BatchNorm subclass, and offers no hook. Asking the layer for a `qconfig`
+        # to copy is the one thing that it does and training never does. As a property, this would stop torch.jit too.
+        if name == "qconfig":
+            raise TypeError(
+                f"{type(self).__name__} includes an add and a ReLU, which convert_sync_batchnorm would drop, and has "
+                "no quantized form. For statistics over all ranks, use ops.FusedBatchNormAct(channels, sync=True)"
+            )
+        return super().__getattr__(name)
 
     def forward(
         self, x: Tensor, residual: Tensor | None = None, keep: Tensor | None = None, *, fork: bool = False

@@ -10,6 +10,7 @@ from torch import Tensor
 from halfstep.ops.kernels.opaque import opaque
 from halfstep.ops.kernels.rows import count_ahead, fold, load_labels, load_tile, plan, program_rows, row_offsets
 from halfstep.ops.launch import launch
+from halfstep.ops.memory_layout import any_strides
 
 
 @triton.jit(do_not_specialize=["rows", "ignore_index"])
@@ -38,7 +39,7 @@ def accuracy_kernel(
     tl.store(counts_ptr + COUNTS - 1, tl.sum(counted.to(tl.int32)))
 
 
-@opaque()
+@opaque(logits=any_strides, labels=any_strides)
 def count_hits(logits: Tensor, labels: Tensor, topk: Sequence[int], ignore_index: int) -> Tensor:
     """int64 hits for each k, then the rows counted, for (N, C, ...) logits."""
     folded, labels = fold(logits, 1), labels.reshape(-1)

@@ -18,6 +18,7 @@ from halfstep.ops.kernels.functions import log1p
 from halfstep.ops.kernels.opaque import opaque
 from halfstep.ops.kernels.rows import count_ahead, fold, load_labels, load_tile, plan, program_rows, store_tile
 from halfstep.ops.launch import launch
+from halfstep.ops.memory_layout import any_strides
 
 
 @triton.jit
@@ -77,7 +78,7 @@ def bce_backward_kernel(
     store_tile(grad_ptr + row * grad_row_stride, grad_class_stride, column, classes, owned, grad)
 
 
-@opaque()
+@opaque(logits=any_strides, target=any_strides)
 def forward(logits: Tensor, target: Tensor, smoothing: float, threshold: float, sum_classes: bool) -> list[Tensor]:
     """The loss, the hits, and the divisor of the mean."""
     (rows, programs, tile), classes = plan(fold(logits, 1)), logits.shape[1]
@@ -91,7 +92,7 @@ def forward(logits: Tensor, target: Tensor, smoothing: float, threshold: float, 
     return reduce_partials(partials, "mean")
 
 
-@opaque()
+@opaque(logits=any_strides, target=any_strides)
 def backward(
     grad_loss: Tensor, logits: Tensor, target: Tensor, divisor: Tensor, smoothing: float, threshold: float
 ) -> Tensor:

@@ -30,6 +30,7 @@ from halfstep.ops.kernels.rows import (
     store_tile,
 )
 from halfstep.ops.launch import launch
+from halfstep.ops.memory_layout import any_strides
 from halfstep.ops.rows import shape_of_rows
 
 # The running maximum starts here and not at -inf, so that a leading tile of -inf logits does not give inf - inf.
@@ -229,7 +230,7 @@ def forward(
     return loss, softmax if with_softmax else None, hits if with_hits else None, tuple(saved)
 
 
-@opaque()
+@opaque(logits=any_strides, target=any_strides)
 def _forward(
     logits: Tensor,
     target: Tensor,
@@ -250,7 +251,7 @@ def _forward(
     launch(
         cross_entropy_forward_kernel, (programs,), device,
         *_strided(folded), *_strided(_fold_target(target, folded)), *_strided(softmax),
-        stats if weight is None else weight.contiguous(), loss, stats, partials,
+        stats if weight is None else weight, loss, stats, partials,
         rows, classes, inner, ignore_index, 1 - smoothing, smoothing / classes,
         int(weight is not None), int(with_softmax),
         SOFT=target.is_floating_point(), **tile,
@@ -276,7 +277,7 @@ def reduce_partials(partials: Tensor, reduction: str) -> list[Tensor]:
     return [loss, hits, divisor]
 
 
-@opaque()
+@opaque(grad_loss=any_strides, logits=any_strides, target=any_strides)
 def backward(
     grad_loss: Tensor,
     logits: Tensor,
@@ -302,7 +303,7 @@ def backward(
     launch(
         cross_entropy_backward_kernel, (programs, splits), logits.device,
         *_strided(folded), *_strided(_fold_target(target, folded)), *_strided(grad),
-        stats if weight is None else weight.contiguous(), stats, divisor, grad_loss, grad_loss_stride,
+        stats if weight is None else weight, stats, divisor, grad_loss, grad_loss_stride,
         rows, classes, inner, ignore_index, 1 - smoothing, smoothing / classes,
         int(weight is not None), int(reduction == "mean"),
         SOFT=target.is_floating_point(), **tile,

@@ -29,7 +29,7 @@ from halfstep.ops.kernels.matmul import (
 )
 from halfstep.ops.kernels.opaque import opaque
 from halfstep.ops.launch import launch
-from halfstep.ops.memory_layout import rows_of
+from halfstep.ops.memory_layout import adjacent_channels, rows_of
 
 __all__ = ["convolve", "gate", "gradient_sums", "gradients", "statistics"]  # as in portable_fold.py
 
@@ -89,7 +89,7 @@ def fold_gradient_kernel(
     tl.store(grad_x_ptr + offsets, grad, mask=inside)
 
 
-@opaque()
+@opaque(x=adjacent_channels)
 def convolve(
     x: Tensor,
     weight: Tensor,
@@ -113,7 +113,7 @@ def convolve(
     return y, gates
 
 
-@opaque()
+@opaque(x=adjacent_channels)
 def gradients(
     grad: Tensor,
     x: Tensor,

@@ -17,7 +17,7 @@ from halfstep.ops.kernels.batch_norm import store_statistics
 from halfstep.ops.kernels.matmul import column_sums, elements, floats, outer_products, output_tile, rounded, tile_count
 from halfstep.ops.kernels.opaque import opaque
 from halfstep.ops.launch import launch
-from halfstep.ops.memory_layout import rows_of
+from halfstep.ops.memory_layout import adjacent_channels, rows_of
 
 # Kernels that add up partial sums and reduce along the rows of a matrix. Small matrices come in many spans.
 MANY_SPANS = {"SPANS": 32, "ROWS": 1, "COLUMNS": 64, "num_warps": 4, "maxnreg": 255}
@@ -232,7 +232,7 @@ def _over_spans(spans: int, weight: Tensor) -> dict[str, Any]:
     return _options(MANY_SPANS if spans >= MANY_SPANS["SPANS"] else FEW_SPANS, weight)
 
 
-@opaque("running_mean", "running_variance", "batches")
+@opaque("running_mean", "running_variance", "batches", x=adjacent_channels)
 def statistics(
     x: Tensor,
     weight: Tensor,
@@ -262,7 +262,7 @@ def statistics(
     return mean, variance, centre, projected
 
 
-@opaque()
+@opaque(x=adjacent_channels)
 def gradient_sums(
     grad: Tensor,
     x: Tensor,

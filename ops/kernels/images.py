@@ -49,7 +49,7 @@ def _by_channel(channel, red, green, blue):
     return tl.where(channel == 0, red, tl.where(channel == 1, green, tl.where(channel == 2, blue, 0.0)))
 
 
-@opaque()
+@opaque(pixels=Tensor.contiguous)
 def normalize_images(
     pixels: Tensor, mean: Tensor, std: Tensor, mix: Tensor | None, dtype: torch.dtype, channels: int = 4
 ) -> Tensor:

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from halfstep.ops import FusedBatchNormAct
 from halfstep.ops.reference import BatchNormAct
 from tests.support import interpreter
+from tests.support.norms import NORM_CHANGES
 from tests.support.precision import assert_as_exact_as_stock
 
 DTYPES = [torch.float16, torch.bfloat16, torch.float32]
@@ -175,6 +176,17 @@ def one_rank_of_a_synced_norm(rank, rendezvous):
         for name in ("weight", "bias"):
             dist.all_reduce(ours[name])
         torch.testing.assert_close(ours, {name: v[mine] if v.ndim == 4 else v for name, v in expected.items()})
+    for name, change in NORM_CHANGES.items():
+        synced, whole = FusedBatchNormAct(16, sync=True), BatchNormAct(16)
+        results = []
+        for layer, rows in ((synced, mine), (whole, slice(None))):
+            change(layer)
+            for shift in (0, 1):
+                leaf = x.clone().requires_grad_()
+                y = layer(leaf[rows] + shift, residual[rows])
+                y.backward(grads[0][rows])
+            results.append((y if layer is synced else y[mine], leaf.grad[mine], dict(layer.named_buffers())))
+        torch.testing.assert_close(*results, msg=lambda text, name=name: f"{name}: {text}")
     dist.destroy_process_group()
 
 

@@ -102,7 +102,8 @@ def test_follows_its_reference_in_fp64_for_50_steps_with_overflows(device, rule,
             before = outcome(ours)
             params_of(ours)[1].grad[-1] = torch.inf
             scaler.step(ours)
-            assert_identical(outcome(ours), before)
+            after = outcome(ours)  # the first step shows the state, still all zeros
+            assert_identical(after, {key: torch.zeros_like(value) for key, value in after.items()} | before)
         else:
             scaler.step(ours)
             step_each(others, step, size, None if rule == "lamb" else clip)
@@ -170,6 +171,7 @@ def test_resumes_exactly_from_its_state_and_from_a_pickle(device, rule):
     for step in range(2):
         step_each([original], step)
     loaded, unpickled = make(rule, 0, device), pickle.loads(pickle.dumps(original))
+    step_each([loaded], 7)
     addresses = [value.data_ptr() for entry in loaded.state.values() for value in entry.values()]
     loaded.load_state_dict(copy.deepcopy(original.state_dict()))
     assert [value.data_ptr() for entry in loaded.state.values() for value in entry.values()] == addresses

@@ -423,6 +423,8 @@ def test_a_captured_step_has_its_own_addresses_and_sends_no_hyperparameters(inte
 
 def test_what_a_capture_would_freeze_is_refused(interpreted, capturing):
     optimizer = FusedSGD(make_params("cpu"), **SETTINGS)
+    set_grads(optimizer, 1)
+    optimizer.step()
     optimizer.state.clear()
     capturing(True)
     with pytest.raises(RuntimeError, match="between replays"):

@@ -79,7 +79,7 @@ class FusedAdam(_Adam):
         settings = {"bias_correction": bias_correction, "betas": betas, "eps": eps, "weight_decay": weight_decay}
         super().__init__(params, {"lr": lr, **settings})
 
-    def step(self):
+    def step(self, closure=None):
         for group, weight, update in self._directions():
             weight -= group["lr"] * update
 
@@ -99,7 +99,7 @@ class FusedLAMB(_Adam):
         settings = {"bias_correction": bias_correction, "betas": betas, "eps": eps, "weight_decay": weight_decay}
         super().__init__(params, {"lr": lr, **settings, "max_grad_norm": max_grad_norm})
 
-    def step(self):
+    def step(self, closure=None):
         grads = [param.grad for group in self.param_groups for param in group["params"] if param.grad is not None]
         divisor = max(1, torch.nn.utils.get_total_norm(grads) / self.defaults["max_grad_norm"])
         for group, weight, update in self._directions(divisor):
