@@ -96,7 +96,24 @@ def make_lamb(params: ParamsT, lr: float, **settings: Any) -> Optimizer:
 def _adapted(name: str, params: ParamsT, settings: dict[str, Any]) -> Optimizer:
     require_apex()
     bases = (_TorchConventions, getattr(importlib.import_module("apex.optimizers"), name))
-    return type(name, bases, {"settings": settings})(params, **settings)
+    optimizer = type(name, bases, {"settings": settings})(params, **settings)
+    optimizer.register_step_pre_hook(_admit_late_parameters)
+    return optimizer
+
+
+def _admit_late_parameters(optimizer: Optimizer, *_: object) -> None:
+    """apex tracks first steps by group. A parameter that starts late would restart the others, or share their count."""
+    for group in optimizer.param_groups:
+        late = [param for param in group["params"] if param.grad is not None and not optimizer.state.get(param)]
+        if not late or not any(optimizer.state.get(param) for param in group["params"]):
+            continue
+        if "betas" in group or group["dampening"]:
+            raise RuntimeError(
+                "a parameter got its first gradient later than others of its group, whose steps apex counts as one: "
+                "give it a group of its own"
+            )
+        for param in late:
+            optimizer.state[param]["momentum_buffer"] = torch.zeros_like(param)
 
 
 class _TorchConventions(Optimizer):

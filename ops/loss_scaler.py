@@ -15,6 +15,8 @@ class LossScaler:
     `scaler.scale(loss).backward(); scaler.step(optimizer)` is the whole protocol: there is no `update()`.
     """
 
+    _stepped: tuple[int, ...] | None = None  # the id of any optimizer that has stepped on the latest scaled loss
+
     def __init__(
         self,
         device: torch.device | str,
@@ -56,6 +58,7 @@ class LossScaler:
         return self._state.skipped_steps
 
     def scale(self, loss: Tensor) -> Tensor:
+        self._stepped = ()
         return loss.float() * self._state.value  # the default scale is itself too large for fp16
 
     def step(self, optimizer: FusedOptimizer) -> None:
@@ -63,7 +66,14 @@ class LossScaler:
         if not isinstance(optimizer, FusedOptimizer):
             kind = type(optimizer).__name__
             raise TypeError(f"LossScaler steps halfstep's fused optimizers; use torch.amp.GradScaler with {kind}")
+        if self._stepped and id(optimizer) not in self._stepped:
+            raise RuntimeError(
+                "another optimizer's step has moved the scale since these gradients were scaled: "
+                "give one optimizer all the parameter groups, or use torch.amp.GradScaler"
+            )
         optimizer.step(dynamic_scale=self._state)
+        if self._stepped is not None:
+            self._stepped = (id(optimizer),)
 
     def state_dict(self) -> dict[str, Any]:
         """GradScaler's entries, and "skipped_steps". Waits for the device."""

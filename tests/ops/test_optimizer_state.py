@@ -161,6 +161,37 @@ class TestApex:
         torch.testing.assert_close(train(*duplicate(original)), train(*original), rtol=0, atol=0)
 
 
+def unfreeze_late(make):
+    model, optimizer = build(make)
+    model[1].bias.requires_grad_(False)
+    train(model, optimizer)
+    return train(model.requires_grad_(), optimizer)
+
+
+def test_under_apex_a_parameter_that_starts_late_trains_as_in_torch_or_stops():
+    settings = {"lr": 0.1, "momentum": 0.9}
+    with apex_from():
+        torch.testing.assert_close(
+            *(unfreeze_late(partial(make, **settings)) for make in (apex.make_sgd, torch.optim.SGD))
+        )
+        for make in (APEX_OPTIMIZERS["adamw"], partial(apex.make_sgd, **settings, dampening=0.5)):
+            with pytest.raises(RuntimeError, match="a group of its own"):
+                unfreeze_late(make)
+
+
+def test_a_scaler_refuses_a_second_optimizer_whose_gradients_had_the_old_scale():
+    weights, scaler = [torch.ones(2, requires_grad=True) for _ in range(2)], ops.LossScaler("cpu", growth_interval=1)
+    optimizers = [ops.FusedSGD([weight], lr=0.25) for weight in weights]
+    for weight, optimizer in zip(weights, optimizers, strict=True):  # in turns, each has the scale of its moment
+        scaler.scale(weight.sum()).backward()
+        scaler.step(optimizer)
+    assert torch.cat(weights).tolist() == [0.75] * 4
+    scaler.scale(sum(weights).sum()).backward()
+    scaler.step(optimizers[0])
+    with pytest.raises(RuntimeError, match="moved the scale"):
+        scaler.step(optimizers[1])
+
+
 STORE_AND_CONTINUE = """
 import copy, pickle, sys, torch, ops
 stored = []
