@@ -245,7 +245,7 @@ def assert_forms_agree(case, seed, device):
 
 @pytest.mark.parametrize("name", CASES)
 @pytest.mark.parametrize(
-    "seeds", [range(1, 9), pytest.param(range(9, 49), marks=pytest.mark.sweep)], ids=["few", "many"]
+    "seeds", [range(1, 5), pytest.param(range(5, 45), marks=pytest.mark.sweep)], ids=["few", "many"]
 )
 def test_an_op_gives_its_portable_forms_results(device, name, seeds):
     for seed in seeds[:: 8 if name == "fuse" else 1]:

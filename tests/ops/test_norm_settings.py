@@ -60,6 +60,7 @@ def test_an_empty_batch_evaluates_with_zero_gradients(device):
 
 
 @pytest.mark.parametrize("name", NORM_CHANGES)
+@pytest.mark.sample("untracked|no ReLU")
 def test_folded_blocks_follow_their_norms_settings(name):
     results, images = [], torch.randn(4, 3, 36, 36, dtype=torch.float64, requires_grad=True)
     for fused in (True, False):
@@ -72,6 +73,7 @@ def test_folded_blocks_follow_their_norms_settings(name):
 
 
 @pytest.mark.parametrize("name", ["untracked", "cumulative", "no ReLU"])
+@pytest.mark.sample("interpreter-no ReLU")
 def test_the_fused_stem_follows_its_norms_settings(device, name):
     results, images = [], torch.randn(4, 3, 16, 16, device=device)
     for fused in (True, False):
@@ -101,6 +103,7 @@ def test_tools_that_walk_a_layers_attributes_still_work():
 
 
 @pytest.mark.parametrize("name", ["fused", "deep stem", "a block left alone"])
+@pytest.mark.sample("portable-deep stem")
 def test_fuse_in_fp32_is_as_exact_as_the_stock_model(device, monkeypatch, name):
     """Each rounding error may flip a ReLU, and each flip moves the gradients by about 1%."""
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)

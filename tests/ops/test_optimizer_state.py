@@ -65,6 +65,7 @@ def assert_resumes(saved, fresh, folder, options=None):
 
 @each_optimizer
 @pytest.mark.parametrize("flatten", [False, True])
+@pytest.mark.sample("portable-False|interpreter-True-adamw")
 def test_a_distributed_checkpoint_resumes(device, make, flatten, tmp_path):
     saved = build(make, device)
     train(*saved)
@@ -97,6 +98,7 @@ def test_a_distributed_checkpoint_passes_to_and_from_torchs_optimizers(name, sto
 @each_optimizer
 @each_duplicate
 @pytest.mark.parametrize("steps", [0, 2])
+@pytest.mark.sample("portable-2|interpreter-2-pickle-sgd")
 def test_a_copy_keeps_the_norm_the_clipping_and_the_averages(device, make, duplicate, steps):
     model, optimizer = build(partial(make, max_grad_norm=0.5), device)
     averages = {param: param.detach().clone() for param in model.parameters()}
@@ -117,6 +119,7 @@ def lazy_model(device):
 
 
 @each_optimizer
+@pytest.mark.sample("portable|adamw")
 def test_lazy_parameters_train_once_they_have_a_shape(device, make):
     lazy = lazy_model(device)
     optimizer = make(lazy.parameters())
@@ -130,6 +133,7 @@ def test_lazy_parameters_train_once_they_have_a_shape(device, make):
 
 
 @each_optimizer
+@pytest.mark.sample("portable")
 def test_state_may_be_loaded_before_lazy_parameters_have_a_shape(device, make):
     model, optimizer = build(make, device)
     model.requires_grad_()
