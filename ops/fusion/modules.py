@@ -17,7 +17,7 @@ from halfstep.ops.fusion.plans import Plan
 from halfstep.ops.fusion.recognise import Block, can_fold, has_hooked_layer, must_be_called, read_block, stem_fault
 from halfstep.ops.max_pool import FusedMaxPool, norm_and_pool
 from halfstep.ops.memory_layout import channels_last, rows_of
-from halfstep.ops.plain_norm import is_plain_call, norm_act, with_static_shape
+from halfstep.ops.plain_norm import for_stock_norms, is_plain_call, norm_act, with_static_shape
 from halfstep.ops.tiles import Tiles
 
 _POOL = FusedMaxPool()
@@ -122,7 +122,8 @@ class FusedNetwork(Fused):
         raise NotImplementedError
 
     def _features(self: Any, images: Tensor) -> Tensor:
-        x, (norm, relu, pool) = self.conv1(channels_last(with_static_shape(images))), self.stem()
+        x = self.conv1(for_stock_norms(channels_last(with_static_shape(images))))  # a deep stem has norms of its own
+        norm, relu, pool = self.stem()
         later: list[nn.Module] = []
         for stage in (self.layer1, self.layer2, self.layer3, self.layer4):
             later += list(stage) if _is_open(stage, FusedStage) else [stage]
@@ -170,7 +171,8 @@ def _run(modules: list[Any], x: Handoff) -> Tensor:
 
 
 def _plain(x: Handoff) -> Tensor:
-    return x.fork()[0]
+    values = x.fork()[0]  # or whatever a module of the user's returned
+    return for_stock_norms(values) if isinstance(values, Tensor) else values
 
 
 def _has_convolutions_type(x: Tensor) -> bool:

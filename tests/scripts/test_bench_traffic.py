@@ -51,7 +51,8 @@ def test_a_convolutions_backward_is_two_passes_and_partial_sums_count_both_ways(
         return extra.bytes - plain.bytes, extra.launches - plain.launches
 
     x, grad, weight = (
-        torch.empty(shape, dtype=torch.half, device="meta") for shape in ([4, 16, 8, 8], [4, 32, 8, 8], [32, 16, 1, 1])
+        torch.empty(shape, dtype=torch.half, device="meta", memory_format=torch.channels_last)
+        for shape in ([4, 16, 8, 8], [4, 32, 8, 8], [32, 16, 1, 1])
     )
     settings = (None, [1, 1], [0, 0], [1, 1], False, [0, 0], 1, [True, True, False])
     stock = cost_of(lambda: torch.ops.aten.convolution_backward(grad, x, weight, *settings))
