@@ -116,8 +116,8 @@ def indices_of(classes: Sequence[str]) -> list[int | None]:
     """ImageNet's index for each synset, number or English name. None for one that is unknown or ambiguous."""
     if all(map(str.isdecimal, classes)):
         numbers = list(map(int, classes))
-        # The devkit's IDs count from 1 in another order, and a short range such as 0 to 9 is another dataset's.
-        are_indices = min(numbers) == 0 and (len(numbers) <= max(numbers) < 1000 or max(numbers) == 999)
+        # The devkit's IDs count from 1 in another order, and fewer numbers may be another dataset's.
+        are_indices = sorted(numbers) == list(range(len(SYNSETS)))
         meanings = [{number} if are_indices else set() for number in numbers]
     else:
         meanings = list(map(_meanings, classes))

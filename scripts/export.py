@@ -4,7 +4,6 @@ import argparse
 import importlib.util
 import json
 import os
-import sys
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -39,6 +38,12 @@ def main(argv: list[str]) -> int:
     earlier_config = _earlier_config(config_path)
     keeps_config = earlier_config == json.loads(config_text)  # written by an export in the other format
     _check_free([path] if keeps_config else [path, config_path], output, weights.path, force=options.force)
+    other = path.with_suffix(".safetensors" if is_onnx else ".onnx")
+    if earlier_config and not keeps_config and other.exists():
+        raise UserError(
+            f"{config_path} also describes {other}, and would no longer fit it. Remove that file, or choose "
+            "another --output."
+        )
 
     model, metadata = weights.build_model(), {METADATA_KEY: json.dumps(config)}
     if is_onnx:
@@ -63,10 +68,6 @@ def main(argv: list[str]) -> int:
     print(f"{weights.source}: {weights.architecture}, {weights.num_classes:,} classes, {preprocessing}")
     print(f"checked in {consumer}: the logits differ from the model's by {error:.1e} of the largest")
     print(printable(f"wrote {path} ({len(exported) / 1e6:.1f} MB) and {config_path}"))
-    other = path.with_suffix(".safetensors" if is_onnx else ".onnx")
-    if earlier_config and not keeps_config and other.exists():
-        warning = f"warning: {config_path} no longer describes {other}. Export that again, or remove it."
-        print(printable(warning), file=sys.stderr)
     return 0
 
 

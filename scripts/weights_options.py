@@ -18,19 +18,32 @@ def add_weights_options(parser: argparse.ArgumentParser) -> None:
         metavar="CHECKPOINT",
         help="a checkpoint, a run's folder, a weights file, hf:OWNER/NAME or torchvision:IMAGENET1K_V2",
     )
-    add("--ema", action="store_true", help="use the averaged weights")
+    add(
+        "--ema",
+        action=argparse.BooleanOptionalAction,
+        help="use the moving average, or the plain weights (default: whichever of a checkpoint's scored better)",
+    )
+    add("--classes", metavar="FILE", help="a text file with the class of each output, one a line and in their order")
     add("--weights-prefix", metavar="PREFIX", help="which network to take from a file that holds several")
     add("--model", choices=options_of("model"), metavar="NAME", help="for torchvision: weights (default: resnet50)")
     add("--size", type=at_least(8, 4096), metavar="PIXELS", help="the input's side (default: the weights' own)")
 
 
 def open_chosen_weights(options: argparse.Namespace) -> tuple[Weights, Preprocessing]:
-    prefix = getattr(options, "weights_prefix", None)  # a caller's own Namespace may be older than the flag
     weights = open_weights(
-        options.weights, architecture=options.model, ema=options.ema, prefix=prefix, option="--model "
+        options.weights,
+        architecture=options.model,
+        ema=options.ema,
+        prefix=options.weights_prefix,
+        classes_file=options.classes,
+        option="--model ",
     )
     weights.require_classifier()
+    if not options.size:
+        weights.require_centre_crop("--size ")
     preprocessing, notes = weights.preprocessing or Preprocessing(), [weights.remark, *weights.caveats]
+    if weights.is_ema and not options.ema:
+        notes.append("using the moving average, which scored better than the plain weights")
     if options.size:
         resize = round(options.size * preprocessing.resize / preprocessing.size)
         preprocessing = dataclasses.replace(preprocessing, size=options.size, resize=resize)

@@ -1,8 +1,10 @@
 """Fits a published recipe to this run's batch size, length and image size, wherever the user has set nothing."""
 
+from collections.abc import Collection
+from operator import attrgetter
 from typing import Any
 
-from halfstep.engine.config import Config, RecipeConfig
+from halfstep.engine.config import AugmentConfig, Config, DataConfig, RecipeConfig
 from halfstep.engine.config.registry import OPTIMIZERS
 
 MIN_IMAGE_SIZE = 24  # up to 16 px the last stage starts from one pixel, where oneDNN's bf16 gradient is uninitialised
@@ -30,6 +32,32 @@ def follow_recipe(config: Config) -> None:
 def default_resize(recipe: RecipeConfig, eval_size: int, fit: str) -> int:
     """`squash` and `pad` are chosen to keep the whole image, so they leave no margin to crop."""
     return round(eval_size * recipe.eval_resize / recipe.eval_size) if fit == "crop" else eval_size
+
+
+def left_to_weights(config: Config, given: Collection[str]) -> list[str]:
+    """The keys that `model.weights` decides: those that are not `given`, and that no group has changed."""
+    if not config.model.weights:
+        return []
+    data, recipe = config.data, config.recipe
+    defaults: dict[str, Any] = {
+        "model.use_ema": False,
+        "data.fit": DataConfig.fit,
+        "data.interpolation": DataConfig.interpolation,
+        "augment.interpolation": data.interpolation,
+        "data.eval_resize": default_resize(recipe, data.eval_size or 0, data.fit),
+    }
+    if recipe.name == "finetune":  # the other recipes were published with their sizes and augmentation
+        defaults |= {
+            "data.image_size": RecipeConfig.image_size,
+            "data.start_size": data.image_size,
+            "data.eval_size": data.image_size,
+            "augment.hflip": AugmentConfig.hflip,
+            "augment.aspect": AugmentConfig().aspect,
+            "augment.min_area": config.augment.min_area,
+        }
+    chosen = {key.replace("recipe.", "data.") for key in given}  # recipe.image_size sets data.image_size
+    keys = [key for key, default in defaults.items() if key not in chosen and attrgetter(key)(config) == default]
+    return keys + [key for key in ("data.mean", "data.std", "data.value_range") if attrgetter(key)(config) is None]
 
 
 def scaled_lr(config: Config) -> float:

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +15,7 @@ from halfstep.engine.loading.datasets import cache_folder
 from halfstep.engine.runtime.errors import UserError
 from halfstep.engine.runtime.text import printable
 from halfstep.engine.weights import Weights
-from halfstep.engine.weights.classes import ClassMatch, UnclearClasses, match_classes
+from halfstep.engine.weights.classes import NAME_THE_OUTPUTS, ClassMatch, UnclearClasses, match_classes
 from halfstep.models.imagenet import SYNSETS, indices_of
 
 
@@ -25,32 +25,43 @@ class Labelled:
     classes: list[str]  # one for each output
     layout: str
     remark: str = ""
-    warning: str | None = None
 
 
 def open_labelled(root: Path, split: str, weights: Weights) -> Labelled:
-    known, refusal = weights.presumed_classes, None
-    if known:
-        try:
-            index = _open(root, {split}, known)
-        except DataError as error:
-            refusal = error
-        else:
-            labelled = Labelled(getattr(index, split), known, index.layout)
-            _refuse_shared_names(labelled, weights)
-            return _checked_against_names(labelled, root, split, weights) if set(known) == {*SYNSETS} else labelled
+    known = weights.presumed_classes
+    if not known:
+        raise UserError(
+            f"{weights.source} does not name its {weights.num_classes:,} classes, and a score depends on their order.\n"
+            f"{NAME_THE_OUTPUTS}. Weights trained with torchvision's ImageFolder have them sorted as text: 1, 10, 2."
+        )
     try:
-        own = _with_own_names(root, split, is_numbered=False) if known else _open(root, {split}, None)
-    except DataError as error:
-        raise refusal or error from None
+        index = _open(root, {split}, known)
+    except DataError as refusal:
+        return _under_other_names(root, split, weights, refusal)
+    labelled = Labelled(getattr(index, split), known, index.layout)
+    _refuse_shared_names(labelled, weights)
+    return _checked_against_names(labelled, root, split, weights) if set(known) == {*SYNSETS} else labelled
+
+
+def _under_other_names(root: Path, split: str, weights: Weights, refusal: DataError) -> Labelled:
+    """The data and the weights may spell ImageNet's classes in different ways."""
+    try:
+        own = _with_own_names(root, split, is_numbered=False)
+    except DataError:
+        raise refusal from None
     if match := match_classes(weights, own.classes):
         return _relabelled(own, split, match, weights)
-    if refusal and (weights.classes or any(map(SYNSET.fullmatch, own.classes))):
+    if weights.classes or any(map(SYNSET.fullmatch, own.classes)):
         raise refusal
-    fix = "Name the classes by ImageNet's synsets, such as n01440764" if known else "Give it every class"
-    raise UserError(
-        f"{weights.source} has {weights.num_classes:,} unnamed classes, and {root} has {len(own.classes):,}.\n"
-        f"{fix}, or fine-tune on this data first (recipe=finetune)."
+    raise _not_imagenets(own, root, weights)
+
+
+def _not_imagenets(own: Index, root: Path, weights: Weights) -> UserError:
+    kind = "ImageNet's" if weights.classes else f"{weights.num_classes:,} unnamed"
+    return UserError(
+        f"{weights.source} has {kind} classes, and nothing says which of them the classes of {root} are: "
+        f"{printable(some_of(own.classes, 3))}.\n"
+        f"{NAME_THE_OUTPUTS}. Or fine-tune on this data first (recipe=finetune)."
     )
 
 
@@ -87,19 +98,14 @@ def _checked_against_names(labelled: Labelled, root: Path, split: str, weights: 
             raise
         return labelled  # another spelling of some names, in the same order
     if agree.all():
-        return replace(labelled, warning=match.warning if match else None)
-    if match and not match.warning:
+        return labelled
+    if match:
         return _relabelled(own, split, match, weights)
-    warning = (
-        f"it is a guess that the labels' numbers are ImageNet's indices: their names, such as "
-        f"{printable(some_of(own.classes, 3))}, are not ImageNet's."
-    )
-    return replace(labelled, warning=warning)
+    raise _not_imagenets(own, root, weights)
 
 
 def _relabelled(own: Index, split: str, match: ClassMatch, weights: Weights) -> Labelled:
-    classes = own.classes if match.by_position else weights.class_names()
-    return Labelled(relabel(getattr(own, split), match.outputs), classes, own.layout, match.remark, match.warning)
+    return Labelled(relabel(getattr(own, split), match.outputs), weights.class_names(), own.layout, match.remark)
 
 
 def _refuse_shared_names(labelled: Labelled, weights: Weights) -> None:

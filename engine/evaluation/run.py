@@ -23,7 +23,8 @@ from halfstep.engine.reporting.summary import header, what_ran
 from halfstep.engine.runtime.errors import UserError
 from halfstep.engine.runtime.text import printable
 from halfstep.engine.train_step.opset import OpSet
-from halfstep.engine.weights import Weights, open_weights
+from halfstep.engine.weights import Weights
+from halfstep.engine.weights.sources import weights_of
 
 _AUDIT_IMAGES = 16
 
@@ -78,6 +79,7 @@ def evaluate(config: Config, overrides: Sequence[str]) -> dict[str, Any]:
             "eval_classes": config.eval.classes,
             "warnings": list(data.warnings),
             "weights": weights.source,
+            "use_ema": weights.is_ema,
             "model": weights.architecture,
             "precision": config.precision.name,
             "preprocessing": dataclasses.asdict(preprocessing),
@@ -94,11 +96,10 @@ def _open_weights(config: Config, given: Collection[str]) -> Weights:
             f"mode=eval needs weights. Add model.weights={config.run.dir or 'runs/NAME'}/checkpoints/best.pt, "
             "or public ones such as model.weights=hf:timm/resnet50.a1_in1k."
         )
-    architecture = config.model.name if "model" in given else None
-    weights = open_weights(
-        config.model.weights, architecture=architecture, ema=config.model.use_ema, prefix=config.model.weights_prefix
-    )
+    weights = weights_of(config.model, given, config.model.name if "model" in given else None)
     weights.require_classifier()
+    if not {"data.eval_size", "data.image_size"} & set(given):
+        weights.require_centre_crop("data.eval_size=")
     return weights
 
 

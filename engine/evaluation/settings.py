@@ -21,7 +21,7 @@ def given_keys(overrides: Iterable[str]) -> set[str]:
 
 def follow_weights(config: Config, weights: Weights, given: Collection[str], ranks: int) -> Preprocessing:
     """Completes `config` in place, so that the saved copy says what the evaluation really used."""
-    config.model.name = weights.architecture
+    config.model.name, config.model.use_ema = weights.architecture, weights.is_ema
     trained, batch = typed(weights.run["config"]) if weights.run else None, DEFAULT_BATCH
     if config.data.name == "demo" and config.data.root:
         _read_root(config, trained, given)

@@ -1,9 +1,10 @@
-"""The contents of a run's result.json."""
+"""What a run ends with: its result.json, its last line, and the weights in its model."""
 
 from pathlib import Path
 from typing import Any
 
 from halfstep.engine.reporting.summary import what_ran
+from halfstep.engine.train_step.step import TrainStep, load_weights
 from halfstep.engine.training.trainer import Trainer
 
 
@@ -12,10 +13,13 @@ def result_of(trainer: Trainer) -> dict[str, Any]:
     assert state.val
     assert state.best
     ema = state.val_ema if state.val_ema and state.val_ema.is_finite else None
+    last_weights, _ = trainer.ranking.better_of(state.val, state.val_ema)
     return {
         **state.val.fields(),
         "ema_top1": ema and ema.top1,
         "ema_top5": ema and ema.top5,
+        "last_weights": last_weights,
+        "best_weights": state.best_weights,
         "best_top1": state.best.top1,
         "best_balanced_top1": state.best.balanced_top1,
         "train_images": len(loaders.data.train),
@@ -27,7 +31,7 @@ def result_of(trainer: Trainer) -> dict[str, Any]:
         "ips": state.ips,
         "train_seconds": state.seconds,
         "stopped_by": trainer.stopped_by(),
-        "target": _target(trainer),
+        "target": _target(trainer, last_weights),
         "hardware": state.hardware,
         "cuda_graph": trainer.stepper.replays_cuda_graph,
         "setups": state.setups,
@@ -38,20 +42,29 @@ def result_of(trainer: Trainer) -> dict[str, Any]:
 def last_line(result: dict[str, Any], best_by: str, folder: Path) -> str:
     merit = "top-1" if best_by == "top1" else "balanced top-1"
     skips = f", {skipped:,} of {result['steps']:,} steps skipped" if (skipped := result["skipped_steps"]) else ""
+    averaged = f" ({result['ema_top1']:.2f}% with the moving average)" if result["last_weights"] == "ema" else ""
+    whose = " with the moving average" if result["best_weights"] == "ema" else ""
     return (
-        f"done: top-1 {result['top1']:.2f}%, {result['ips']:,.0f} images/s{skips}. "
-        f"The best {merit} is {result[f'best_{best_by}']:.2f}%, in {folder / 'checkpoints' / 'best.pt'}"
+        f"done: top-1 {result['top1']:.2f}%{averaged}, {result['ips']:,.0f} images/s{skips}. "
+        f"The best {merit} is {result[f'best_{best_by}']:.2f}%{whose}, in {folder / 'checkpoints' / 'best.pt'}"
     )
 
 
-def _target(trainer: Trainer) -> dict[str, Any] | None:
+def leave_average_in_model(train_step: TrainStep) -> None:
+    """For a caller who keeps the model. All ranks call this together, after the last save."""
+    with train_step.statistics.averaged(train_step.world):
+        average = train_step.state_dict()["ema"]
+    load_weights(train_step.model, average)
+
+
+def _target(trainer: Trainer, weights: str) -> dict[str, Any] | None:
     """What it took to reach train.target_top1, if the run did."""
     state, sampler, target = trainer.state, trainer.loaders.sampler, trainer.stopping.target_top1
-    if not (target and state.val and trainer.stopping.reason(state) == "target_top1"):
+    if not (target and trainer.stopping.reason(state) == "target_top1"):
         return None
     return {
         "top1": target,
-        "weights": "model" if state.val.top1 >= target else "ema",
+        "weights": weights,
         "minutes": state.seconds / 60,
         "epochs": state.step / sampler.steps_per_epoch,
         "images": state.step * sampler.batch_size,

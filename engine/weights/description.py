@@ -16,6 +16,7 @@ from halfstep.engine.runtime.text import printable
 from halfstep.models.imagenet import english_name
 
 INTERPOLATIONS = ("bilinear", "bicubic")
+OTHER_CROP = "the weights ask for another input than a resized centre square"
 _CROP_MODES = {"crop": "center", "squash": "squash", "pad": "border"}  # timm's name for each fit
 _MAX_SIDE = 4096
 
@@ -68,15 +69,16 @@ def from_timm_config(text: str | bytes, where: str) -> Description:
         config = json.loads(text)  # bytes may have a byte order mark, or be UTF-16
         if "architecture" not in config:
             raise UserError(f"{where} does not describe a timm model. Use weights with torchvision's or timm's names.")
-        settings = config.get("pretrained_cfg", config)  # early files are flat
+        settings = config.get("pretrained_cfg") or config  # early files are flat
         settings = settings | {"value_range": config.get("value_range")}  # kept outside, where timm allows other keys
-        arguments = set(config.get("model_args", ())) - {"num_classes", "drop_rate", "drop_path_rate"}
-        if config.get("global_pool", "avg") != "avg":
+        arguments = set(config.get("model_args") or ()) - {"num_classes", "drop_rate", "drop_path_rate"}
+        if config.get("global_pool") not in (None, "avg"):
             arguments.add("global_pool")
         if arguments:
             raise UserError(f"{where} changes the network's {', '.join(sorted(arguments))}, which halfstep cannot.")
         preprocessing, caveats = preprocessing_of(settings, round_down=config.get("round_down") is True)
-        return Description(str(config["architecture"]), classes_of(config.get("label_names")), preprocessing, caveats)
+        classes = classes_of(config.get("id2label") or config.get("label_names"))  # transformers' key, and timm's
+        return Description(str(config["architecture"]), classes, preprocessing, caveats)
     except (ValueError, TypeError, LookupError, AttributeError, ArithmeticError) as error:
         raise UserError(f"cannot read {where} as a timm config: {error}.") from error
 
@@ -112,11 +114,14 @@ def to_timm_config(
 
 
 def classes_of(names: Any) -> list[str] | None:
+    """None for transformers' placeholders, `LABEL_0` and so on, which name nothing."""
     if isinstance(names, dict):
         names = [names[str(index)] for index in range(len(names))]
     if names is not None and not isinstance(names, list):
         raise ValueError("the class names are not a list")
-    return [str(name) for name in names] if names else None
+    if not names or names == [f"LABEL_{index}" for index in range(len(names))]:
+        return None
+    return [str(name) for name in names]
 
 
 def preprocessing_of(settings: dict[str, Any], *, round_down: bool) -> tuple[Preprocessing | None, tuple[str, ...]]:
@@ -132,7 +137,7 @@ def preprocessing_of(settings: dict[str, Any], *, round_down: bool) -> tuple[Pre
     caveats = []
     fit = next((fit for fit, mode in _CROP_MODES.items() if mode == settings.get("crop_mode", "center")), None)
     if height != width or crop_pct > 1 or not fit:
-        caveats.append("the weights ask for another crop than the centre square that is taken")
+        caveats.append(OTHER_CROP)
     if interpolation not in INTERPOLATIONS:
         caveats.append(f"the weights ask for {printable(str(interpolation))} resizing, and get bicubic")
         interpolation = "bicubic"

@@ -12,21 +12,34 @@ from halfstep.engine.weights.other_configs import PREPROCESSOR
 
 
 def from_hub(name: str) -> Path:
-    """The weights of OWNER/NAME or OWNER/NAME@REVISION, with their configs beside them if there are any."""
-    from huggingface_hub import errors, hf_hub_download
+    """The weights of OWNER/NAME or OWNER/NAME@REVISION, with the configs of the same commit beside them."""
+    from huggingface_hub import _CACHED_NO_EXIST, constants, errors, hf_hub_download, try_to_load_from_cache
 
     repository, _, revision = name.partition("@")
+    revision = revision or "main"
 
     def fetch(file: str) -> Path | None:
+        """None if the repository has no such file. The hub's first answer fixes the commit, since a branch moves."""
+        nonlocal revision
         try:
-            return Path(hf_hub_download(repository, file, revision=revision or None))
-        except errors.RemoteEntryNotFoundError:
+            path = Path(hf_hub_download(repository, file, revision=revision))
+        except errors.RemoteEntryNotFoundError as error:
+            revision = error.response.headers.get("X-Repo-Commit", revision)
             return None
+        except errors.LocalEntryNotFoundError:
+            is_absent = try_to_load_from_cache(repository, file, revision=revision) is _CACHED_NO_EXIST
+            if is_absent or constants.HF_HUB_OFFLINE:
+                return None
+            raise
+        revision = path.parent.name
+        return path
 
     try:
-        path = next(filter(None, map(fetch, HUB_NAMES)), None)
-        if (config := fetch("config.json")) and b'"model_type"' in config.read_bytes():  # transformers' own key
+        # The weights come last, so that an interrupted download never leaves them in the cache without their configs.
+        config = fetch("config.json")
+        if config and b'"model_type"' in config.read_bytes():  # transformers' own key
             fetch(PREPROCESSOR)
+        path = next(filter(None, map(fetch, HUB_NAMES)), None)
     except errors.HFValidationError as error:
         raise UserError(f"hf:{name} is not of the form hf:OWNER/NAME, such as hf:timm/resnet50.a1_in1k.") from error
     except (errors.RepositoryNotFoundError, errors.RevisionNotFoundError) as error:
@@ -36,6 +49,8 @@ def from_hub(name: str) -> Path:
             f"cannot download hf:{name}: {_first_line(error.__cause__ or error)}\n"
             "Check the name and the connection, or download it elsewhere and give its folder."
         ) from error
+    if path is None and constants.HF_HUB_OFFLINE:
+        raise UserError(f"cannot download hf:{name}: HF_HUB_OFFLINE is set, and its weights are not in the cache.")
     if path is None:
         raise UserError(f"hf:{name} has neither {' nor '.join(HUB_NAMES)}.")
     return path

@@ -12,7 +12,7 @@ from PIL import Image
 
 from halfstep.engine.runtime.errors import UserError, file_errors
 from halfstep.engine.runtime.text import printable
-from halfstep.engine.weights.description import Description, Preprocessing, classes_of, preprocessing_of
+from halfstep.engine.weights.description import OTHER_CROP, Description, Preprocessing, classes_of, preprocessing_of
 from halfstep.models.imagenet import SYNSETS, english_name
 from halfstep.models.weights import StateDict, count_classes
 
@@ -56,7 +56,7 @@ def classes_beside(content: Mapping[str, Any], name: str, state: StateDict) -> l
             names = [by_index.get(index) for index in range(len(names))]
         # They may be the dataset type's, which stay ImageNet's if a user changed only the head.
         if isinstance(names, list | tuple) and list(map(type, names)) == [str] * count_classes(state):
-            return _as_classes(list(names))
+            return _as_classes(classes_of(list(names)))
     return None
 
 
@@ -71,8 +71,8 @@ def _json_in(path: Path) -> Iterator[Any]:
 
 
 def _as_classes(labels: list[str] | None) -> list[str] | None:
-    """ImageNet's labels, such as `tench, Tinca tinca`, become its synsets. `LABEL_0` and so on name nothing."""
-    if not labels or labels == [f"LABEL_{index}" for index in range(len(labels))]:
+    """ImageNet's labels, such as `tench, Tinca tinca`, become its synsets."""
+    if not labels:
         return None
     is_imagenet = len(labels) == len(SYNSETS) and all(
         str(english_name(synset)).casefold().startswith(label.split(",")[0].casefold())
@@ -112,7 +112,7 @@ def _preprocessing(settings: dict[str, Any]) -> tuple[Preprocessing | None, tupl
     if not kind.startswith("ConvNext"):
         caveats += (f"only the sizes, filter and statistics of {printable(kind)} are followed",)
     if not settings.get("do_resize", True):
-        caveats += ("the weights ask for no resizing, and get it",)
+        caveats += (OTHER_CROP,)
     return preprocessing, caveats
 
 

@@ -1,14 +1,18 @@
 """Resolves the user's weights argument to weights that are checked to fit one of our architectures."""
 
 import os
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from halfstep.data.indexing.names import some_of
+from halfstep.data.indexing.names import canonical, some_of
+from halfstep.data.text import read_lines
 from halfstep.engine.checkpoints.checkpoint import Checkpoint
+from halfstep.engine.config import ModelConfig
 from halfstep.engine.runtime.errors import UserError, file_errors
 from halfstep.engine.runtime.text import printable
-from halfstep.engine.weights.description import Description, Preprocessing
+from halfstep.engine.weights.best import better_entry
+from halfstep.engine.weights.description import OTHER_CROP, Description, Preprocessing
 from halfstep.engine.weights.downloads import from_hub, from_torchvision
 from halfstep.engine.weights.files import config_beside, is_checkpoint, read_file, weights_in
 from halfstep.engine.weights.other_configs import classes_beside, from_transformers
@@ -34,6 +38,7 @@ class Weights:
     caveats: tuple[str, ...]
     run: Checkpoint | None  # the rest of a halfstep checkpoint
     remark: str = ""  # which keys of a larger checkpoint were taken, and which left
+    is_ema: bool = False
 
     @property
     def origin(self) -> str:
@@ -50,13 +55,21 @@ class Weights:
         return self.classes or (list(SYNSETS) if self.num_classes == len(SYNSETS) else None)
 
     def class_names(self) -> list[str]:
-        return self.presumed_classes or [str(index) for index in range(self.num_classes)]
+        """Not bare numbers for unnamed outputs, since a dataset's classes may be numbers in another order."""
+        return self.presumed_classes or [f"output {index}" for index in range(self.num_classes)]
 
     def require_classifier(self) -> None:
         if not self.num_classes:
             raise UserError(
                 f"{self.origin} has no classifier: no linear layer with a bias that alone takes the ResNet's features "
                 "to classes.\nFine-tune it first, with recipe=finetune."
+            )
+
+    def require_centre_crop(self, size_option: str) -> None:
+        if OTHER_CROP in self.caveats:
+            raise UserError(
+                f"{self.source} asks for another input than a resized centre square, which is all that halfstep can "
+                f"give it.\nTo use it on such squares all the same, state their side with {size_option}PIXELS."
             )
 
     def build_model(self, norm: NormLayer = BatchNormAct, pool: type[MaxPool] = MaxPool) -> ResNet:
@@ -70,19 +83,24 @@ def open_weights(
     source: str,
     *,
     architecture: str | None = None,
-    ema: bool = False,
+    ema: bool | None = None,
     prefix: str | None = None,
+    classes_file: str | None = None,
     option: str = "model=",
 ) -> Weights:
     """Without `architecture`, it is inferred from the weights. `prefix` chooses among several networks in one file.
 
-    `option` is the flag that error messages suggest.
+    Without `ema`, a run's checkpoint gives whichever of its weights and their moving average scored better.
+    `classes_file` names the outputs, in place of any names that the weights bring. `option` is the flag that error
+    messages suggest.
     """
     with file_errors("read", source):
         path, published = _locate(source, architecture or DEFAULT_ARCHITECTURE)
         content, description = read_file(path)
     name = printable(source if source.startswith(("hf:", "torchvision:")) else str(path))
     prefix_option = "--weights-prefix " if option.startswith("--") else "model.weights_prefix="
+    if ema is None:
+        ema = not prefix and is_checkpoint(content) and better_entry(content) == "ema"
     network = find_network(content, name, ema=ema, prefix=prefix, option=prefix_option)
     state, description = network.state, published or description
     if network.is_transformers:
@@ -96,7 +114,9 @@ def open_weights(
     if unusable := [key for key, value in state.items() if not value.isfinite().all()]:
         raise UserError(f"{name} has an inf or a NaN in {printable(some_of(unusable, 3))}.")
     classes = description.classes if count_classes(state) else None
-    if classes and len(classes) != count_classes(state):
+    if classes_file:
+        classes = _classes_in(classes_file, count_classes(state))
+    elif classes and len(classes) != count_classes(state):
         raise UserError(f"{name} names {len(classes):,} classes, and its classifier has {count_classes(state):,}.")
     run, remark = None, network.remark
     if is_checkpoint(content) and "config" in content:
@@ -104,7 +124,28 @@ def open_weights(
         remark = ""  # the rest is our own training state
     name += " (EMA)" * ema
     preprocessing, caveats = description.preprocessing, description.caveats
-    return Weights(name, path, state, architecture, classes, preprocessing, caveats, run, remark)
+    return Weights(name, path, state, architecture, classes, preprocessing, caveats, run, remark, ema)
+
+
+def weights_of(model: ModelConfig, given: Collection[str], architecture: str | None) -> Weights:
+    """Opens `model.weights`. `given` has the keys that the user has set."""
+    assert model.weights
+    ema = model.use_ema if model.use_ema or "model.use_ema" in given else None
+    return open_weights(
+        model.weights, architecture=architecture, ema=ema, prefix=model.weights_prefix, classes_file=model.classes
+    )
+
+
+def _classes_in(file: str, outputs: int) -> list[str]:
+    with file_errors("read", file, "It should be a text file with the class of each output, one a line."):
+        lines = read_lines(Path(os.path.expanduser(file)))
+    classes = [canonical(line.strip()) for line in lines if line.strip()]
+    if len(classes) != outputs:
+        raise UserError(
+            f"{printable(file)} has {len(classes):,} lines, and the weights have {outputs:,} outputs. "
+            "Give it one class a line, in the outputs' order, and nothing else."
+        )
+    return classes
 
 
 def _locate(source: str, architecture: str) -> tuple[Path, Description | None]:

@@ -76,7 +76,7 @@ def read_run(folder: Path) -> Run:
             finished=finished,
             epochs=lines[-1]["epoch"] if lines else 0,
             top1=latest("top1", "val/top1"),
-            best_top1=result.get("best_top1", max(curve("val/top1"), default=None)),
+            best_top1=result.get("best_top1", max(curve("val/top1") + curve("val_ema/top1"), default=None)),
             ema_top1=latest("ema_top1", "val_ema/top1"),
             ips=facts.get("ips") or latest("ips", "perf/ips"),
             train_seconds=result.get("train_seconds", seconds[-1] if seconds else None),

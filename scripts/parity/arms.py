@@ -9,7 +9,8 @@ from pathlib import Path
 from halfstep.engine.config import Config
 from halfstep.engine.config.cli import load_config
 from halfstep.engine.config.overrides import Settings, as_override, key_of  # noqa: F401 (re-exported)
-from halfstep.engine.config.settings import affects_result, flatten, settings_of  # noqa: F401 (re-exported)
+from halfstep.engine.config.recipe import left_to_weights
+from halfstep.engine.config.settings import affects_result, flatten, settings_of
 from halfstep.engine.runtime.errors import UserError
 
 _SHARED_BY_ARMS = ("seed", "run.dir", "data.name", "data.root", "data.holdout", "data.synthetic.")
@@ -43,6 +44,10 @@ def configs_of(arms: Sequence[Arm], shared: Sequence[str]) -> dict[Arm, Config]:
         raise UserError("a study compares training runs, so mode=eval does not go with it.")
     if any(config.train.target_top1 or config.train.patience for config in configs.values()):
         raise UserError("train.target_top1 and train.patience stop runs by their score, which would hide a gap.")
+    named = keys_of(override for arm in arms for override in arm.overrides)
+    for arm, config in configs.items():
+        if left := named.intersection(left_to_weights(config, keys_of([*shared, *arm.overrides]))):
+            raise UserError(f"--{arm.role} leaves {min(left)} to model.weights. Set it in both arms.")
     compared = differing(*map(flatten, configs.values()))
     if unshared := [key for key in compared if key.startswith(_SHARED_BY_ARMS)]:
         raise UserError(f"both arms need the same {unshared[0]}. Set it outside --baseline and --candidate.")
@@ -55,6 +60,13 @@ def configs_of(arms: Sequence[Arm], shared: Sequence[str]) -> dict[Arm, Config]:
             "compare. audit.at_start=true checks the fused accuracy and EMA in any run."
         )
     return configs
+
+
+def known_beforehand(overrides: Sequence[str]) -> Settings:
+    """A run's settings, without those that it will take from its initial weights."""
+    config = load_config(overrides)
+    left = left_to_weights(config, keys_of(overrides))
+    return {key: value for key, value in settings_of(config).items() if key not in left}
 
 
 def differing(first: Settings, second: Settings) -> list[str]:

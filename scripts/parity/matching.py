@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from halfstep.engine.config import Config
 from halfstep.engine.config.settings import flatten, options_of, settings_of
 from halfstep.engine.runtime.errors import UserError
-from halfstep.scripts.parity.arms import Arm, Settings, as_override, configs_of, differing, keys_of
+from halfstep.scripts.parity.arms import Arm, Settings, as_override, configs_of, differing, keys_of, known_beforehand
 from halfstep.scripts.parity.runs import Run
 
 _DEFAULTS = flatten(Config())
@@ -65,9 +65,7 @@ def departures(actual: Settings, expected: Settings) -> list[str]:
 
 
 def _left_to_the_run(key: str, value: Any, actual: Settings) -> bool:
-    """A run records its resolved device and its weights' mean, and one older than `ops.conv` made a valid choice."""
-    if key in ("data.mean", "data.std", "data.value_range"):
-        return value is None and bool(actual.get("model.weights"))
+    """A run records its resolved device, and one older than `ops.conv` made a valid choice."""
     return value == "auto" and (key == "device" or key not in actual)
 
 
@@ -98,8 +96,8 @@ def _expected_beside(witness: Run, arms: Sequence[Arm], shared: Sequence[str]) -
         and not (key.startswith("ops.") and "ops" in named)
     ]
     from_a_later_release = {key: value for key, value in witness.settings.items() if key not in baseline}
-    configs = configs_of(arms, [*inherited, *given])
-    return {arm: settings_of(config) | from_a_later_release for arm, config in configs.items()}
+    configs_of(arms, [*inherited, *given])  # which refuses arms that these settings make alike
+    return {arm: known_beforehand([*inherited, *given, *arm.overrides]) | from_a_later_release for arm in arms}
 
 
 def _before_it_existed(key: str, settings: Settings) -> Any:

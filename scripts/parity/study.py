@@ -19,7 +19,7 @@ from halfstep.engine.job import open_loaders
 from halfstep.engine.runtime.distributed import DistributedContext
 from halfstep.engine.runtime.errors import UserError, file_errors
 from halfstep.engine.runtime.files import to_json, write_text
-from halfstep.scripts.parity.arms import Arm, as_override, has_fused_ops
+from halfstep.scripts.parity.arms import Arm, as_override, has_fused_ops, known_beforehand
 from halfstep.scripts.parity.matching import Pair, departures, listed, pair_by_seed
 from halfstep.scripts.parity.runs import Dataset, is_finished, load_run, settings_so_far
 from halfstep.scripts.parity.statistics import FEWEST_SEEDS
@@ -110,12 +110,13 @@ class Study:
         return plan
 
     def _changes_to_runs(self, dataset: Dataset) -> list[str]:
+        expected = {arm: known_beforehand([*self.shared, *arm.overrides]) for arm in self.configs}
         for arm, seed in self.schedule():
             folder = arm.run_folder(self.folder, seed)
             run = load_run(folder) if is_finished(folder) else None
             # An unfinished run counts too, since the trainer would let it resume with other ops.
             settings = run.settings if run else settings_so_far(folder)
-            if settings and (changes := departures(settings, settings_of(self.configs[arm]))):
+            if settings and (changes := departures(settings, expected[arm])):
                 return changes
             if run and run.dataset != dataset:
                 return [f"other data: {run.dataset.difference_from(dataset)}"]

@@ -73,7 +73,7 @@ def test_a_wrong_export_is_not_written(small_resnet, tmp_path, monkeypatch, faul
     assert not (tmp_path / "out").exists()
 
 
-def test_it_overwrites_an_export_only_with_force_and_never_its_input(checkpoint, tmp_path, capsys):
+def test_it_overwrites_an_export_only_with_force_and_never_its_input(checkpoint, tmp_path):
     for content in ("another program's", '{"architecture": "x86"}'):
         (tmp_path / "config.json").write_text(content)
         with pytest.raises(UserError, match=r"config\.json exists, and is not an export's"):
@@ -83,8 +83,10 @@ def test_it_overwrites_an_export_only_with_force_and_never_its_input(checkpoint,
     (tmp_path / "model.onnx").touch()
     with pytest.raises(UserError, match="replace it with --force"):
         export.main([checkpoint, "-o", str(tmp_path)])
+    with pytest.raises(UserError, match=r"also describes .*model\.onnx, and would no longer fit it"):
+        export.main([checkpoint, "-o", str(tmp_path), "--force"])
+    (tmp_path / "model.onnx").unlink()
     assert export.main([checkpoint, "-o", str(tmp_path), "--force"]) == 0
-    assert f"no longer describes {tmp_path / 'model.onnx'}" in capsys.readouterr().err
 
     source = timm_folder(tmp_path / "hub", load_file(tmp_path / "model.safetensors"), resize=37)
     (tmp_path / "link").symlink_to(source)

@@ -9,7 +9,9 @@ from safetensors.torch import save_file
 
 from halfstep.engine.runtime.errors import UserError
 from halfstep.engine.weights import open_weights
-from halfstep.models import build_model
+from halfstep.models import ARCHITECTURES, build_model
+from halfstep.models.resnet import Architecture
+from tests.support.runs import COLOURS
 
 
 def random_state(name="resnet18", classes=3, seed=1):
@@ -25,9 +27,23 @@ def random_state(name="resnet18", classes=3, seed=1):
     return {key: value.contiguous() for key, value in model.state_dict().items()}
 
 
+def make_exportable(monkeypatch):
+    """Makes `model=resnet18` a short ResNet of the usual width, which torchvision can build too."""
+    monkeypatch.setitem(ARCHITECTURES, "resnet18", Architecture((1, 1, 1, 1), bottleneck=False))
+
+
 def saved(content, path):
     torch.save(content, path)
     return str(path)
+
+
+def named(state, path, classes=tuple(COLOURS)):
+    return saved({"state_dict": state, "classes": list(classes)}, path)
+
+
+def classes_file(folder, classes):
+    (folder / "outputs.txt").write_text("".join(f"{name}\n" for name in classes))
+    return str(folder / "outputs.txt")
 
 
 def timm_folder(folder, state, **config):

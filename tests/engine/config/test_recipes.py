@@ -21,6 +21,7 @@ from halfstep.models.resnet import ARCHITECTURES, Architecture
 from tests.support.apex import apex_from
 from tests.support.runs import checkpoint_of, metrics_of, random_batch, train
 from tests.support.steps import make_train_step
+from tests.support.weights import random_state, saved
 
 IMAGENET = ["data=imagenet", "data.root=/imagenet"]
 
@@ -248,6 +249,8 @@ def test_every_recipe_trains_both_kinds_of_model(tiny, tmp_path, monkeypatch, re
         ARCHITECTURES, model, Architecture((1, 1, 1, 1), True, groups, max(1, 8 // groups), stem_width=8)
     )
     settings = [each for each in tiny if not each.startswith("optim.")]
+    if recipe == "finetune":
+        settings.append(f"model.weights='{saved(random_state(model), tmp_path / 'weights.pt')}'")
     result = train(*settings, f"recipe={recipe}", f"model={model}", "train.max_steps=3", "audit.at_start=true")
     assert (result["steps"], result["skipped_steps"], result["audit"]) == (3, 0, "passed")
     assert (result["ema_top1"] is not None) == (recipe in ("v2", "sprint"))

@@ -7,7 +7,6 @@ import torch
 from PIL import Image
 
 from halfstep.data.errors import DataError
-from halfstep.engine.config import ModelConfig
 from halfstep.engine.evaluation.labels import open_labelled
 from halfstep.engine.runtime.errors import UserError
 from halfstep.engine.weights import open_weights
@@ -15,7 +14,7 @@ from halfstep.engine.weights.pretrained import load_for_training
 from halfstep.models import build_model
 from halfstep.models.imagenet import SYNSETS, english_name, indices_of
 from tests.support.evaluations import evaluate, on, rows_of, val_folders, with_fixed_logits
-from tests.support.weights import random_state, saved, timm_folder
+from tests.support.weights import classes_file, random_state, saved, timm_folder
 
 pytestmark = pytest.mark.usefixtures("small_resnet")
 
@@ -91,7 +90,7 @@ def test_wordnets_names_are_known(test_data):
         (["crane", "crane (machine)"], [134, 517]),
         (["crane", "crane (bird)"], [517, 134]),
         (["orange, fresh", "orange, rotten"], [None, None]),
-        (["0", "7", "999"], [0, 7, 999]),
+        (["0", "7", "999"], [None] * 3),
         (["0", "1", "2"], [None] * 3),
         (["6", "11", "13"], [None] * 3),
         (["0", "1000"], [None] * 2),
@@ -115,7 +114,7 @@ def test_only_what_is_unambiguous_gets_an_index(classes, indices):
 )
 def test_imagenets_classes_meet_whatever_each_side_calls_them(tmp_path, theirs, ours):
     labelled = open_labelled(folders(tmp_path / "data", SPELLINGS[ours]), "val", imagenet_weights(tmp_path, theirs))
-    assert (outputs_of(labelled), labelled.warning) == (list(range(1000)), None)
+    assert outputs_of(labelled) == list(range(1000))
 
 
 def test_weights_that_were_trained_on_numbers_sorted_as_text_keep_their_order(tmp_path):
@@ -140,20 +139,23 @@ def test_classes_that_only_look_like_imagenets_are_refused(tmp_path, names, caus
             open_labelled(root, "val", imagenet_weights(tmp_path, theirs))
 
 
-def test_a_thousand_other_classes_are_a_guess_or_are_refused(tmp_path):
+def test_a_thousand_other_classes_are_refused_until_they_are_named(tmp_path):
     root = folders(tmp_path / "data", OWN)
-    labelled = open_labelled(root, "val", imagenet_weights(tmp_path))
-    assert labelled.classes == sorted(OWN)
-    assert "order is a guess" in labelled.warning
+    with pytest.raises(UserError, match=r"(?s)1,000 unnamed classes.*model\.classes=FILE"):
+        open_labelled(root, "val", imagenet_weights(tmp_path))
+    stated = open_weights(str(tmp_path / "weights"), classes_file=classes_file(tmp_path, OWN))
+    assert outputs_of(open_labelled(root, "val", stated)) == list(range(1000))
     with pytest.raises(DataError, match="not trained on: product 0"):
         open_labelled(root, "val", imagenet_weights(tmp_path, list(SYNSETS)))
 
 
 @pytest.mark.parametrize("layout", [folders, listed])
-def test_some_numbers_are_a_guess(layout, tmp_path):
-    labelled = open_labelled(layout(tmp_path / "data", ["0", "65"]), "val", imagenet_weights(tmp_path))
-    assert outputs_of(labelled) == [0, 65]
-    assert "a guess" in labelled.warning
+def test_some_numbers_are_imagenets_only_if_that_is_stated(layout, tmp_path):
+    root = layout(tmp_path / "data", ["0", "65"])
+    with pytest.raises(UserError, match=r"(?s)may not be ImageNet's indices.*model\.classes=FILE"):
+        open_labelled(root, "val", imagenet_weights(tmp_path))
+    stated = open_weights(str(tmp_path / "weights"), classes_file=classes_file(tmp_path, range(1000)))
+    assert outputs_of(open_labelled(root, "val", stated)) == [0, 65]
 
 
 def test_the_names_of_a_lists_numbers_win_over_imagenets_order(tmp_path):
@@ -161,10 +163,9 @@ def test_the_names_of_a_lists_numbers_win_over_imagenets_order(tmp_path):
     cases = {"bare": (right, None), "reversed": (backwards, ENGLISH[::-1]), "odd": (right, ["a fish", *KERAS[1:]])}
     for name, case in cases.items():
         labelled = open_labelled(listed(tmp_path / name, *case), "val", weights)
-        assert (outputs_of(labelled), labelled.warning) == (right, None)
-    labelled = open_labelled(listed(tmp_path / "own", right, OWN), "val", weights)
-    assert outputs_of(labelled) == right
-    assert "a guess" in labelled.warning
+        assert outputs_of(labelled) == right
+    with pytest.raises(UserError, match=r"(?s)nothing says which.*model\.classes=FILE"):
+        open_labelled(listed(tmp_path / "own", right, OWN), "val", weights)
     with pytest.raises(UserError, match="more than one: crane"):
         open_labelled(listed(tmp_path / "unclear", backwards, KERAS[::-1]), "val", weights)
 
@@ -174,18 +175,6 @@ def test_a_validation_lists_numbers_are_named_by_the_training_list(tmp_path):
     folders(root / "train", ENGLISH)
     (root / "train.txt").write_text("".join(f"train/{name}/{i}.png {999 - i}\n" for i, name in enumerate(ENGLISH)))
     assert outputs_of(open_labelled(root, "val", imagenet_weights(tmp_path))) == list(range(1000))
-
-
-def test_a_guessed_order_is_said_beside_the_score(tmp_path, capsys):
-    data = [*on(val_folders(tmp_path / "data", {"dog": 3, "cat": 1})), "data.image_size=24"]
-    result = evaluate(saved(with_fixed_logits([0, 1]), tmp_path / "weights.pt"), tmp_path, *data)
-    warning, done = capsys.readouterr().out.splitlines()[-2:]
-    assert warning == f"warning: {result['warnings'][0]}"
-    assert all(part in warning for part in ("order is a guess", "0 is cat, 1 is dog"))
-    assert done.startswith("done: top-1 75.00%")
-    named = timm_folder(tmp_path / "named", with_fixed_logits([0, 1]), label_names=["dog", "cat"])
-    result = evaluate(named, tmp_path, *data)
-    assert (result["top1"], result["warnings"]) == (25, [])
 
 
 @pytest.mark.parametrize("ops", ["fused", "reference"])
@@ -223,19 +212,17 @@ def test_one_class_is_not_scored_among_itself(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("theirs", "classes", "rows", "warning"),
+    ("theirs", "classes", "rows"),
     [
-        (None, sorted(ENGLISH), sorted(range(1000), key=ENGLISH.__getitem__), ""),
-        (WORDNET, list(SYNSETS), list(range(1000)), ""),
-        (list(SYNSETS), SPELLINGS["numbers"], list(range(1000)), ""),
-        (None, OWN, list(range(1000)), "order is a guess"),
-        (None, [str(number) for number in range(1, 1001)], None, "classifier is not kept"),
+        (None, sorted(ENGLISH), sorted(range(1000), key=ENGLISH.__getitem__)),
+        (WORDNET, list(SYNSETS), list(range(1000))),
+        (list(SYNSETS), SPELLINGS["numbers"], list(range(1000))),
+        (None, OWN, None),
+        (None, [str(number) for number in range(1, 1001)], None),
     ],
 )
-def test_fine_tuning_keeps_each_row_for_its_own_class(tmp_path, capsys, theirs, classes, rows, warning):
+def test_fine_tuning_keeps_each_row_for_its_own_class(tmp_path, theirs, classes, rows):
     weights, model = imagenet_weights(tmp_path, theirs), build_model("resnet18", 1000)
     fresh = model.fc.weight.detach().clone()
-    load_for_training(model, ModelConfig("resnet18", weights=str(tmp_path / "weights")), classes)
+    load_for_training(model, weights, classes)
     assert torch.equal(model.fc.weight, weights.state["fc.weight"][rows] if rows else fresh)
-    printed = capsys.readouterr().err
-    assert warning in printed if warning else printed == ""

@@ -13,8 +13,8 @@ from halfstep.engine.runtime.errors import UserError
 from halfstep.engine.runtime.text import printable
 from halfstep.models.imagenet import SYNSETS
 from tests.support.evaluations import evaluate, files_in, on, rows_of, val_folders, with_fixed_logits
-from tests.support.runs import checkpoint_of, events_of, halfstep, result_of, train
-from tests.support.weights import random_state, saved, timm_folder
+from tests.support.runs import COLOURS, checkpoint_of, events_of, halfstep, result_of, train
+from tests.support.weights import named, random_state, saved, timm_folder
 
 COUNTS = ("correct1", "correct5", "val_images", "loss")
 
@@ -51,7 +51,7 @@ def test_ema_and_a_resize_can_be_chosen(small_resnet, tiny, photos, tmp_path):
 @pytest.mark.sweep
 def test_the_command_line_overrides_the_weights_fit_and_statistics(small_resnet, photos, tmp_path):
     stated = {"input_size": [3, 28, 28], "crop_pct": 0.8, "crop_mode": "border", "mean": [0.5] * 3, "std": [0.25] * 3}
-    weights = timm_folder(tmp_path / "weights", random_state(), pretrained_cfg=stated)
+    weights = timm_folder(tmp_path / "weights", random_state(), pretrained_cfg=stated, label_names=list(COLOURS))
     cases = {
         "seed=0": ("pad", 35, 0.5, 0.25),
         "data.fit=squash": ("squash", 28, 0.5, 0.25),
@@ -84,7 +84,7 @@ def test_the_tables_add_up_to_the_result_even_with_ties_and_damage(small_resnet,
     counts = dict(zip("abcdefg", (1, 2, 3, 4, 1, 2, 3), strict=True))
     root = val_folders(tmp_path / "data", counts)
     (root / "val" / "a" / "broken.png").write_text("no image")
-    weights = saved(with_fixed_logits([0] * 7), tmp_path / "weights.pt")
+    weights = named(with_fixed_logits([0] * 7), tmp_path / "weights.pt", counts)
     result = evaluate(weights, tmp_path, *on(root), f"ops={ops}", "data.image_size=24", "train.batch_size=5")
     images, classes = rows_of(tmp_path / "predictions.csv"), rows_of(tmp_path / "per_class.csv")
     assert (result["val_images"], result["damaged_val_images"], len(images)) == (17, 1, 17)
@@ -122,7 +122,7 @@ def test_an_ambiguous_class_name_is_refused(small_resnet, tmp_path):
 
 def test_the_users_own_predictions_are_not_replaced(small_resnet, photos, tmp_path):
     (tmp_path / "predictions.csv").write_text("mine")
-    evaluate(saved(random_state(), tmp_path / "weights.pt"), tmp_path, *on(photos), "data.image_size=24")
+    evaluate(named(random_state(), tmp_path / "weights.pt"), tmp_path, *on(photos), "data.image_size=24")
     assert (tmp_path / "predictions.csv").read_text() == "mine"
     assert len(rows_of(tmp_path / "eval" / "predictions.csv")) == 13
 
@@ -152,7 +152,7 @@ def test_printable_keeps_non_latin_text():
 
 
 def test_a_score_of_overflows_is_refused(small_resnet, tmp_path):
-    weights = saved(with_fixed_logits([1e6, 0]), tmp_path / "weights.pt")
+    weights = named(with_fixed_logits([1e6, 0]), tmp_path / "weights.pt", "ab")
     data = [*on(val_folders(tmp_path / "data", {"a": 1, "b": 1})), "data.image_size=24", "data.max_damaged=1"]
     with pytest.raises(UserError, match=r"outputs for 2 hold an inf or a NaN\. Try precision=fp32"):
         evaluate(weights, tmp_path, *data)
@@ -166,7 +166,8 @@ def test_a_few_overflows_are_counted(small_resnet, tmp_path, capsys):
     root = val_folders(tmp_path / "data", {"a": 1, "b": 0})
     for number in range(3):
         Image.new("RGB", (30, 30)).save(root / "val" / "b" / f"{number}.png")
-    result = evaluate(saved(state, tmp_path / "w.pt"), tmp_path, *on(root), "data.image_size=24", "data.mean=[0,0,0]")
+    weights = named(state, tmp_path / "w.pt", "ab")
+    result = evaluate(weights, tmp_path, *on(root), "data.image_size=24", "data.mean=[0,0,0]")
     assert (result["non_finite_val_images"], result["val_images"], result_of(tmp_path)["loss"]) == (1, 4, None)
     assert "1 images hold an inf or a NaN" in capsys.readouterr().out
 
@@ -176,7 +177,8 @@ def test_a_score_of_damaged_images_is_refused(small_resnet, tmp_path, damaged, l
     root = val_folders(tmp_path / "data", {"a": 2, "b": 2})
     for path in sorted(root.rglob("*.png"))[:damaged]:
         path.write_text("no image")
-    arguments = saved(with_fixed_logits([0, 1]), tmp_path / "w.pt"), tmp_path, *on(root), f"data.max_damaged={limit}"
+    weights = named(with_fixed_logits([0, 1]), tmp_path / "w.pt", "ab")
+    arguments = weights, tmp_path, *on(root), f"data.max_damaged={limit}"
     if is_scored:
         assert evaluate(*arguments, "data.image_size=24")["top1"] == 50
     else:
@@ -189,7 +191,7 @@ def test_a_score_of_damaged_images_is_refused(small_resnet, tmp_path, damaged, l
     "name", ["config.yaml", "result.json", "predictions.csv", "per_class.csv", "confused_pairs.csv", "mistakes.png"]
 )
 def test_a_file_that_is_put_into_an_evaluations_folder_is_not_replaced(small_resnet, photos, tmp_path, name):
-    arguments = saved(random_state(), tmp_path / "weights.pt"), tmp_path / "eval", *on(photos), "data.image_size=24"
+    arguments = named(random_state(), tmp_path / "weights.pt"), tmp_path / "eval", *on(photos), "data.image_size=24"
     evaluate(*arguments)
     (tmp_path / "eval" / name).write_text("mode: eval\nfile,label\n")
     before = files_in(tmp_path / "eval")
@@ -201,7 +203,7 @@ def test_a_file_that_is_put_into_an_evaluations_folder_is_not_replaced(small_res
 def test_only_an_evaluations_own_events_are_replaced(small_resnet, photos, tmp_path):
     (theirs := tmp_path / "events.out.tfevents.1.host.eval").write_text("mine")
     for _ in range(2):
-        evaluate(saved(random_state(), tmp_path / "weights.pt"), tmp_path, *on(photos), "data.image_size=24")
+        evaluate(named(random_state(), tmp_path / "weights.pt"), tmp_path, *on(photos), "data.image_size=24")
     assert theirs.read_text() == "mine"
     assert len(list(tmp_path.glob("events.*"))) == 2
 
@@ -209,7 +211,7 @@ def test_only_an_evaluations_own_events_are_replaced(small_resnet, photos, tmp_p
 def test_a_root_alone_is_read_as_a_folder(small_resnet, tiny, photos, tmp_path):
     train(*tiny, "train.max_steps=1")
     other = val_folders(tmp_path / "other", {"red": 2, "blue": 1})
-    bare = saved(random_state(), tmp_path / "weights.pt")
+    bare = named(random_state(), tmp_path / "weights.pt")
     for weights, root, extra in (
         (tmp_path / "run", other, []),
         (bare, photos, []),
@@ -233,7 +235,7 @@ def test_it_needs_weights(tmp_path):
 def test_two_ranks_count_each_image_once(photos, tmp_path):
     root = shutil.copytree(photos / "val", tmp_path / "data" / "val").parent
     (root / "val" / "red" / "red1.jpg").write_bytes(b"")
-    weights = saved(random_state(), tmp_path / "weights.pt")
+    weights = named(random_state(), tmp_path / "weights.pt")
     shared = [*on(root), "data.image_size=24"]
     alone = evaluate(weights, tmp_path / "one", *shared, "train.batch_size=5")
     arguments = ["mode=eval", "device=cpu", f"model.weights={weights}", f"run.dir={tmp_path / 'two'}", *shared]

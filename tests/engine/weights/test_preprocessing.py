@@ -89,6 +89,7 @@ def stating_a_mean(folder):
 
 def test_fine_tuning_takes_the_weights_mean_and_resumes_without_them(small_resnet, tiny, tmp_path):
     settings = [*tiny, "precision=fp32", "data.fit=pad", "train.max_steps=2"]
+    settings += ["data.interpolation=bilinear"]
     stated, bare = stating_a_mean(tmp_path / "weights"), saved(random_state(), tmp_path / "bare.pt")
     train(*settings, f"model.weights='{stated}'", "train.max_steps=1")
     shutil.rmtree(stated)

@@ -10,7 +10,7 @@ from tests.engine.evaluation.test_evaluation import evaluate
 from tests.engine.weights.test_weights import CLASSES, prefixed, same_values, start_from
 from tests.scripts.test_predict import answers
 from tests.support.runs import train
-from tests.support.weights import random_state, saved
+from tests.support.weights import classes_file, random_state, saved
 
 WIDTH = 64  # of the small ResNet's features
 
@@ -233,6 +233,7 @@ def test_every_command_takes_the_prefix_and_says_what_it_left(tiny, photos, tmp_
         "took teacher.backbone.* and teacher.head.fc.*; left student.*",
     )
     data = ("data=folder", f"data.root='{photos}'", "data.image_size=24", "precision=fp32")
+    data += (f"model.classes='{classes_file(tmp_path, CLASSES)}'",)
     expected = evaluate(alone, tmp_path / "alone", *data)["loss"]
     assert evaluate(both, tmp_path / "both", *data, "model.weights_prefix=teacher")["loss"] == expected
     assert remark in capsys.readouterr().out

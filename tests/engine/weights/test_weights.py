@@ -43,12 +43,10 @@ def same_values(loaded, state):
     return all(torch.equal(loaded[key], value) for key, value in wanted.items())
 
 
-def start_from(source, classes, *overrides):
+def start_from(source, classes):
     model = build_model("resnet18", len(classes))
     fresh = model.fc.weight.clone()
-    line = load_for_training(
-        model, load_config(["model=resnet18", f"model.weights='{source}'", *overrides]).model, classes
-    )
+    line = load_for_training(model, open_weights(source, architecture="resnet18"), classes)
     return model.state_dict(), fresh, line
 
 
@@ -79,14 +77,14 @@ def test_detects_the_format_by_content_and_converts_fp16_to_fp32(state, tmp_path
         assert same_values(open_weights(str(path)).state, {key: value.float() for key, value in halves.items()})
 
 
-def test_ema_is_chosen_only_when_asked_for(state, tmp_path):
+def test_an_average_without_a_score_is_chosen_only_when_asked_for(state, tmp_path):
     average = random_state(seed=2)
     theirs = {"model": state, "model_ema": prefixed(average, "module.") | {"n_averaged": torch.tensor(7)}}
     ours = {"format": 1, "classes": CLASSES, "model": state, "ema": average}
     for content in (theirs, ours):
         source = saved(content, tmp_path / "weights.pt")
-        assert same_values(start_from(source, CLASSES)[0], state)
-        assert same_values(start_from(source, CLASSES, "model.use_ema=true")[0], average)
+        assert same_values(open_weights(source).state, state)
+        assert same_values(open_weights(source, ema=True).state, average)
     with pytest.raises(UserError, match="has no EMA weights"):
         open_weights(saved(ours | {"ema": None}, tmp_path / "plain.pt"), ema=True)
 
@@ -166,7 +164,7 @@ def test_follows_timms_preprocessing_and_says_where_it_cannot(state, tmp_path):
     weights = open_weights(source)
     assert weights.preprocessing == Preprocessing(224, 235, "bicubic", mean=(0.5, 0.5, 0.5))
     assert "lanczos" in weights.caveats[0]
-    assert "default to its [0.5, 0.5, 0.5]" in start_from(source, CLASSES)[2]
+    assert "mean [0.5, 0.5, 0.5]" in start_from(source, CLASSES)[2]
 
 
 @pytest.mark.parametrize(("mode", "fit"), [("center", "crop"), ("squash", "squash"), ("border", "pad"), ("rrc", None)])
@@ -189,7 +187,7 @@ def test_every_resize_survives_timms_crop_pct():
     [
         (CLASSES, CLASSES, [0, 1, 2], "with its classifier"),
         (["red", "blue", "green"], CLASSES, [1, 2, 0], "reordered"),
-        (None, CLASSES, [0, 1, 2], "unnamed"),
+        (None, CLASSES, None, "new classifier: its 3 classes are unnamed"),
         (CLASSES, ["cat", "dog", "red"], None, "new classifier: its 3 classes have other names"),
         (CLASSES, ["blue", "red"], None, "new classifier for 2 classes (it had 3)"),
     ],
