@@ -29,6 +29,7 @@ def starting_at(logits, folder):
 
 
 @pytest.mark.parametrize("best_by", ["top1", "balanced_top1"])
+@pytest.mark.sample("balanced")
 def test_a_run_that_reaches_its_target_by_the_average_leaves_a_model_that_scores_it(tiny, tmp_path, capsys, best_by):
     # The average follows the weights to blue during the second epoch, and they go back to green at its end.
     settings = [*tiny, *STILL, starting_at(GREEN, tmp_path), "ema.decay=0.5", "train.epochs=3", "train.target_top1=35"]
@@ -87,6 +88,7 @@ def test_a_model_of_the_users_is_left_with_the_better_weights(tiny):
     assert trained.fc.bias.argmax() == again.fc.bias.argmax() == 0
 
 
+@pytest.mark.sweep
 def test_a_run_that_recorded_only_the_plain_best_resumes_with_the_one_that_is_served(tiny, folder, tmp_path):
     settings = [*tiny, *STILL, starting_at(BLUE, tmp_path), "ema.decay=0.5"]
     engine.train([*settings, "train.max_steps=4"], callbacks=[answering(4, GREEN)])

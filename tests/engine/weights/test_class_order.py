@@ -39,6 +39,7 @@ def test_they_are_scored_only_in_a_stated_order(numbered, tmp_path, store):
     assert evaluate(weights, tmp_path / "eval", *data, stated)["top1"] == 50
 
 
+@pytest.mark.sweep
 def test_predictions_and_exports_carry_only_stated_names(numbered, tmp_path, capsys, monkeypatch):
     make_exportable(monkeypatch)
     weights, photo = saved(with_fixed_logits([0, 1, 0]), tmp_path / "weights.pt"), numbered / "val/10/0.png"

@@ -64,6 +64,7 @@ def test_the_command_line_wins_in_a_run_its_resume_and_its_repeat(small_resnet, 
     assert input_of(tmp_path / "run") == input_of(tmp_path / "again") == expected
 
 
+@pytest.mark.sweep
 def test_fine_tuning_rules_out_the_flips_and_crops_that_its_run_did(small_resnet, tiny, folder, tmp_path):
     engine.train([*tiny, "augment.hflip=0", "augment.min_area=1", "train.max_steps=1"])
     tuning = [*tiny, "recipe=finetune", f"model.weights='{folder}'", "train.max_steps=1"]
