@@ -39,14 +39,16 @@ def train(
 
     with restored_afterwards():  # around these too, since importing rich draws a random number
         from halfstep.engine.evaluation import evaluate
+        from halfstep.engine.evaluation.settings import given_keys
         from halfstep.engine.training.run import dry_run, run
 
+        given = given_keys(overrides)
         if config.run.dry:
-            dry_run(config)
+            dry_run(config, given)
             return None
         if config.mode == "eval":
             return evaluate(config, overrides)
-        return run(config, **parts, callbacks=checked_callbacks(callbacks, config.callbacks), stop=Interrupted)
+        return run(config, given, **parts, callbacks=checked_callbacks(callbacks, config.callbacks), stop=Interrupted)
 
 
 if __name__ == "engine":  # its name in earlier releases

@@ -121,6 +121,7 @@ class RunState:
     val: Score | None = None  # of the weights at `step`, once they have been evaluated
     val_ema: Score | None = None
     best: Score | None = None
+    best_weights: str = "model"  # the entry of best.pt that scored `best`
     ips: float = 0.0
     setups: list[dict[str, Any]] = field(default_factory=list)  # how the steps were computed, each `from_step` on
     seconds: float = 0.0  # of training, evaluations included, summed over resumes

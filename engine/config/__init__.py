@@ -15,6 +15,7 @@ class ModelConfig:
     drop_path: float = 0.0
     init: str = "torchvision"
     weights_prefix: str | None = None
+    classes: str | None = None
 
 
 @dataclass

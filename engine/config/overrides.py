@@ -16,6 +16,7 @@ from omegaconf._utils import get_yaml_loader  # which reads 1e-4 as a number, an
 from omegaconf.errors import OmegaConfBaseException
 
 from halfstep.engine.config.cli import GROUPS, explain, load_config
+from halfstep.engine.config.recipe import left_to_weights
 from halfstep.engine.config.settings import (
     CONFIGS,
     MAX_NAME_BYTES,
@@ -165,7 +166,8 @@ def fewest_for(saved: dict[str, Any]) -> Settings:
     for prefixes in (*_SOURCES, ("",)):
         implied = _composed(tuple(as_override(*each) for each in chosen.items() if each[0] not in _FOLDER))
         chosen |= {key: value for key, value in wanted.items() if key.startswith(prefixes) and implied[key] != value}
-    return chosen
+    # The weights might decide these otherwise. A mean that is null stays theirs.
+    return chosen | {key: wanted[key] for key in left_to_weights(typed(saved), chosen) if wanted[key] is not None}
 
 
 def _ops(option: str) -> list[tuple[str, str]]:

@@ -232,6 +232,8 @@ def _check_combinations(config: Config) -> None:
         raise UserError("model.freeze_backbone and model.use_ema need weights to start from. Add model.weights=PATH.")
     if config.model.weights_prefix is not None and not config.model.weights:
         raise UserError("model.weights_prefix chooses a network inside a file. Add model.weights=PATH.")
+    if config.model.classes is not None and not config.model.weights:
+        raise UserError("model.classes names the outputs of trained weights. Add model.weights=PATH.")
     if config.train.balance == "weights" and (config.train.loss != "cross_entropy" or config.ops.loss == "apex"):
         raise UserError("train.balance=weights needs a cross-entropy that is not apex's. Use train.balance=sampling.")
     if config.eval.classes != "all" and config.mode == "train":

@@ -64,7 +64,7 @@ def open_validation_set(
         value_range=preprocessing.value_range,
     )
     description = f"{data.root or data.name} ({'; '.join(filter(None, (labelled.layout, part, labelled.remark)))})"
-    warnings = tuple(filter(None, (labelled.warning, overlap)))
+    warnings = tuple(filter(None, (overlap,)))
     return ValidationSet(description, labelled.classes, images, list(val.names), val.labels, warnings)
 
 

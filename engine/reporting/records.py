@@ -53,7 +53,7 @@ class Records(Callback):
         if state := self._state:
             scalars = scalars | {"perf/train_seconds": state.seconds}
             if (top1 := scalars.get("val/top1")) is not None:
-                candidate = top1 if math.isfinite(scalars["val/loss"]) else 0
+                candidate = (state.top1() or 0) if math.isfinite(scalars["val/loss"]) else 0
                 scalars |= {
                     "val/best_top1": max(candidate, state.best.top1 if state.best else 0),
                     "perf/mean_ips": state.ips,

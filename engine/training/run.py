@@ -1,8 +1,8 @@
 """A whole run: builds the parts from a config, resumes from any checkpoint, trains, and writes result.json."""
 
-import dataclasses
+import copy
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -23,7 +23,7 @@ from halfstep.engine.checkpoints.resume import (
     run_state_of,
     set_best_aside,
 )
-from halfstep.engine.config import Config, ModelConfig
+from halfstep.engine.config import Config
 from halfstep.engine.config.recipe import describe_rate
 from halfstep.engine.config.schedule import Schedule, image_size, rising_sizes
 from halfstep.engine.config.settings import flatten
@@ -46,15 +46,18 @@ from halfstep.engine.train_step.opset import OpSet
 from halfstep.engine.train_step.step import TrainStep, load_weights
 from halfstep.engine.training.monitor import Monitor
 from halfstep.engine.training.own_parts import CUSTOM, SPLIT_ADVICE, check_outputs, dataset_of, follow_model
-from halfstep.engine.training.result import last_line, result_of
+from halfstep.engine.training.result import last_line, leave_average_in_model, result_of
 from halfstep.engine.training.stopping import Stopping
 from halfstep.engine.training.trainer import Profiled, Trainer
-from halfstep.engine.weights.pretrained import follow_normalisation, load_for_training
+from halfstep.engine.weights import Weights
+from halfstep.engine.weights.best import better_entry, served_by_best
+from halfstep.engine.weights.pretrained import follow_initial_weights, load_for_training
 from halfstep.ops.tiles import multiprocessors
 
 
 def run(
     config: Config,
+    given: Collection[str] = (),
     *,
     model: torch.nn.Module | None = None,
     train_set: Any = None,
@@ -64,7 +67,7 @@ def run(
 ) -> dict[str, Any] | None:
     """Trains as `config` says. Returns the contents of result.json, or None if the time limit came first.
 
-    After a signal it saves, and raises `stop` of the exit code.
+    `given` has the keys that the user has set. After a signal it saves, and raises `stop` of the exit code.
     """
     if model is not None:
         needs_ours = {"cuda_graph": config.cuda_graph, "train.sync_batch_norm": config.train.sync_batch_norm}
@@ -84,7 +87,11 @@ def run(
         folder = world.on_main(lambda: claim_run_folder(config, held))
         config.run.dir = str(folder)
         saved, result = world.on_main(lambda: earlier_work(folder))  # so the other nodes need not see rank 0's disk
-        if _follow_earlier_work(config, loaders, saved):
+        opened_with = copy.deepcopy((config.data, config.augment))
+        weights = follow_initial_weights(config, given, saved, world)
+        if saved:
+            check_resumable(config, loaders.data, saved)
+        if (config.data, config.augment) != opened_with:  # to the weights' fit, or a lengthened run's first sizes
             loaders = open_data()
         classes, sampler = loaders.data.classes, loaders.sampler
         schedule = Schedule.of(config.train, config.optim, config.ema, sampler.steps_per_epoch)
@@ -93,7 +100,7 @@ def run(
         stopping = Stopping(config.eval.every_epochs, config.train.target_top1, config.train.patience)
         if saved and result and (ending := _ended_already(saved, result, stopping, steps, schedule.total_steps)):
             if model is not None:  # the caller takes it for trained
-                load_weights(model.to(world.device), saved["model"])
+                load_weights(model.to(world.device), saved[better_entry(saved)])
             if world.is_main:
                 stale = " That is of other validation images: mode=eval scores these."
                 print(f"The run in {folder} {ending}{stale * has_other_validation_set(saved, loaders.data)}")
@@ -106,10 +113,10 @@ def run(
         train_step.ops.class_weights = loaders.class_weights
         if model is not None:
             check_outputs(train_step, loaders.data)
-        origin = None if saved else _load_initial_weights(train_step, config.model, loaders.data)
+        origin = _load_initial_weights(train_step, weights, loaders.data) if weights else None
         state, notes = _resume(saved, train_step, loaders, folder) if saved else (RunState(config.train.epochs), [])
         curves = saved["curves"] if saved else {}
-        del saved  # its copy of the weights would stay in memory for the whole run
+        del saved, weights  # these copies would stay in memory for the whole run
 
         world.on_main(lambda: begin_run(folder, config))
         reporter = Reporter()
@@ -152,20 +159,9 @@ def _open_data(config: Config, world: DistributedContext, train_set: Any = None,
     return loaders
 
 
-def _follow_earlier_work(config: Config, loaders: DataLoaders, saved: checkpoint.Checkpoint | None) -> bool:
-    """Whether that changed `config.data`: to the weights' mean, or the sizes that a lengthened run began with."""
-    before = dataclasses.replace(config.data)
-    follow_normalisation(config.data, config.model, saved, loaders.world)
-    if saved:
-        check_resumable(config, loaders.data, saved)
-    return config.data != before
-
-
-def _load_initial_weights(train_step: TrainStep, model: ModelConfig, data: Dataset) -> str | None:
-    """Says where they came from. Rank 0 alone reads or downloads them."""
-    if not model.weights:
-        return None
-    origin = train_step.world.on_main(lambda: load_for_training(train_step.model, model, data.classes, data.val))
+def _load_initial_weights(train_step: TrainStep, weights: Weights, data: Dataset) -> str:
+    """Says where they came from."""
+    origin = train_step.world.on_main(lambda: load_for_training(train_step.model, weights, data.classes, data.val))
     train_step.start_from(train_step.world.on_main(lambda: train_step.state_dict()["model"]))
     return origin
 
@@ -177,6 +173,9 @@ def _resume(
     state, notes = restore(saved, train_step, loaders), []
     if "seconds" not in saved:
         notes.append(f"the checkpoint has no training time: {state.seconds:.0f} s is estimated from its speed")
+    if state.best and saved["ema"] and "best_weights" not in saved:  # its `best` left the moving average out
+        served = loaders.world.on_main(lambda: served_by_best(folder))
+        state.best_weights, state.best = served or ("model", state.best)
     if has_other_validation_set(saved, loaders.data):
         notes.append(loaders.world.on_main(lambda: set_best_aside(folder, state.step)))
         state.forget_scores()
@@ -190,7 +189,8 @@ def _ended_already(
     if not limit or result["steps"] != steps.start:
         return None
     how = "finished" if steps.start == total_steps else f"reached train.{limit}"
-    return f"has {how} already, at step {steps.start} with top-1 {result['top1']:.2f}%."
+    averaged = f" ({result['ema_top1']:.2f}% with the moving average)" if better_entry(saved) == "ema" else ""
+    return f"has {how} already, at step {steps.start} with top-1 {result['top1']:.2f}%{averaged}."
 
 
 def make_observers(
@@ -230,6 +230,8 @@ def _train_and_report(
         raise stop(128 + reason)
     result = result_of(trainer)
     trainer.world.on_main(lambda: write_text(folder / "result.json", to_json(result, indent=2)))
+    if result["last_weights"] == "ema":
+        leave_average_in_model(trainer.train_step)
     if outcome := trainer.stopping.describe(result):
         trainer.reporter.say(outcome)
     trainer.reporter.say(last_line(result, trainer.saver.best_by, folder))
@@ -244,8 +246,6 @@ def introduction(config: Config, trainer: Trainer, folder: Path, weights: str | 
 def describe_run(config: Config, loaders: DataLoaders, ops: OpSet, folder: str, step: int, weights: str | None) -> str:
     train, size, world, data = config.train, config.data.image_size, loaders.world, loaders.data
     images, advice = loaders.sampler.micro_batch_size, None
-    if config.recipe.name == "finetune" and not config.model.weights:
-        weights = "random, although recipe=finetune is meant to start from model.weights"
     if world.device.type == "cuda":
         advice = batch_advice(train, size, images, len(data.train), multiprocessors(world.device))
     sizes = ", then ".join(map(str, dict.fromkeys(image_size(config.data, epoch) for epoch in range(train.epochs))))
@@ -265,15 +265,18 @@ def describe_run(config: Config, loaders: DataLoaders, ops: OpSet, folder: str, 
     return header(config.model.name, config.precision.name, ops, {"start": weights}, lines)
 
 
-def dry_run(config: Config) -> None:
+def dry_run(config: Config, given: Collection[str] = ()) -> None:
     """Prints the header that `run` would, after the same checks of the data and of a resume. It writes nothing."""
     with start_job(config) as (world, _), scratch_cache():
         loaders, step = _open_data(config, world), 0
         last = Path(config.run.dir or "", "checkpoints", "last.pt").expanduser()
         if config.run.dir and last.exists():
             check_complete(saved := checkpoint.read(last), last.parents[1])
-            _follow_earlier_work(config, loaders, saved)
+            follow_initial_weights(config, given, saved, world)
+            check_resumable(config, loaders.data, saved)
             step = saved["step"]
+        else:
+            follow_initial_weights(config, given, None, world)
         ops = OpSet(config.ops, config.precision, config.train, config.optim, world)
         folder, weights = config.run.dir or "a new one under runs/", None if step else config.model.weights
         if world.is_main:

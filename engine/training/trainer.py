@@ -1,7 +1,6 @@
 """The training loop."""
 
 import itertools
-import operator
 import time
 from collections.abc import Callable, Iterable
 from contextlib import closing
@@ -24,6 +23,7 @@ from halfstep.engine.train_step.step import TrainStep
 from halfstep.engine.train_step.stepper import Stepper
 from halfstep.engine.training.monitor import Monitor, diverged, first_non_finite
 from halfstep.engine.training.stopping import Stopping
+from halfstep.engine.weights.best import Ranking
 
 Profiled = Callable[[Iterable[tuple[int, list[Batch]]]], Iterable[tuple[int, list[Batch]]]]
 
@@ -45,6 +45,7 @@ class Trainer:
 
     def __post_init__(self) -> None:
         self.world, self.reporter, self.stepper = self.train_step.world, self.monitor.reporter, Stepper(self.train_step)
+        self.ranking = Ranking(self.saver.best_by, self.stopping.target_top1)
         self._batch = self.loaders.batch_at(self.state.step)  # the latest, for audits and for finding what diverged
 
     def run(self, last_step: int) -> int:
@@ -187,9 +188,7 @@ class Trainer:
             if confusions[0].is_whole:
                 self.reporter.confused(state.step, confusions[0].counts, classes)
             self._hear_callbacks()
-        merit = operator.attrgetter(self.saver.best_by)
-        is_better = state.best is None or (merit(score) > (merit(state.best) or 0) and not score.has_exploded)
-        is_best = not reason and score.is_finite and is_better
+        is_best = not reason and score.is_finite and self.ranking.beats_best(state)
         self._save(is_final=bool(reason or self.stopped_by()) or state.step >= last_step, is_best=is_best)
         return reason
 
@@ -201,8 +200,8 @@ class Trainer:
             self.saver.postpone()
             return
         self.monitor.count_damage()
-        if is_best:
-            self.state.best = self.state.val
+        if is_best and self.state.val:
+            self.state.best_weights, self.state.best = self.ranking.better_of(self.state.val, self.state.val_ema)
         saved = snapshot(self.state, self.train_step, self.loaders, self.reporter.curve_lengths())
         self.saver.save(saved, is_best=is_best)
         if self.has_callbacks:  # which may want to copy the file

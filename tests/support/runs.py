@@ -76,9 +76,10 @@ def tiny_run(root, folder):
 def train(*overrides):
     """Runs in this process, and returns the result."""
     from halfstep.engine.config.cli import load_config
+    from halfstep.engine.evaluation.settings import given_keys
     from halfstep.engine.training.run import run
 
-    return run(load_config(overrides))
+    return run(load_config(overrides), given_keys(overrides))
 
 
 class At(Callback):

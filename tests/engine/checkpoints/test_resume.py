@@ -11,6 +11,7 @@ from halfstep.engine.checkpoints import checkpoint
 from halfstep.engine.runtime.errors import UserError
 from halfstep.engine.train_step.step import TrainStep
 from tests.support.runs import ROOT, checkpoint_of, events_of, metrics_of, result_of, train
+from tests.support.weights import random_state, saved
 
 pytestmark = pytest.mark.usefixtures("small_resnet")
 
@@ -65,6 +66,8 @@ def test_every_recipe_feature_resumes_bit_for_bit(tiny, tmp_path, folder, recipe
     average = "ema.half_life_steps=3" if recipe == "sprint" else "ema.decay=0.99"
     settings = [*tiny, f"recipe={recipe}", "data.image_size=40", "data.rise_epochs=[0,1]", average, "ema.every_steps=2"]
     settings += ["model.drop_path=0.3"]
+    if recipe == "finetune":
+        settings.append(f"model.weights='{saved(random_state(), tmp_path / 'weights.pt')}'")
     train(*settings, f"run.dir='{tmp_path / 'whole'}'")
     interrupted(*settings, after=3)
     interrupted(*settings, after=2)
