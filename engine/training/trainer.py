@@ -1,7 +1,6 @@
 """The training loop."""
 
 import itertools
-import operator
 import time
 from collections.abc import Callable, Iterable
 from contextlib import closing, suppress
@@ -28,6 +27,7 @@ from halfstep.engine.train_step.step import TrainStep
 from halfstep.engine.train_step.stepper import Stepper
 from halfstep.engine.training.monitor import Monitor, diverged, fault_before_saving, first_non_finite
 from halfstep.engine.training.stopping import Stopping
+from halfstep.engine.weights.best import Ranking
 
 T = TypeVar("T")
 Profiled = Callable[[Iterable[tuple[int, list[Batch]]]], Iterable[tuple[int, list[Batch]]]]
@@ -54,6 +54,7 @@ class Trainer:
 
     def __post_init__(self) -> None:
         self.world, self.reporter, self.stepper = self.train_step.world, self.monitor.reporter, Stepper(self.train_step)
+        self.ranking = Ranking(self.saver.best_by, self.stopping.target_top1)
         self._batch = self.loaders.batch_at(self.state.step)  # the latest, for audits and for finding what diverged
 
     def run(self, last_step: int) -> int:
@@ -201,9 +202,7 @@ class Trainer:
             if confusions[False].is_whole:
                 self.reporter.confused(state.step, confusions[False].counts, classes)
             self._hear_callbacks()
-        merit = operator.attrgetter(self.saver.best_by)
-        is_better = state.best is None or (merit(score) > (merit(state.best) or 0) and not score.has_exploded)
-        is_best = not reason and score.is_finite and is_better
+        is_best = not reason and score.is_finite and self.ranking.beats_best(state)
         self._save(is_final=bool(reason or self.stopped_by()) or state.step >= last_step, is_best=is_best)
         return reason
 
@@ -219,8 +218,8 @@ class Trainer:
             self.saver.postpone()
             return
         self.monitor.count_damage()
-        if is_best:
-            self.state.best = self.state.val
+        if is_best and self.state.val:
+            self.state.best_weights, self.state.best = self.ranking.better_of(self.state.val, self.state.val_ema)
         curves = self.reporter.curve_lengths()
         saved = self._with_room(partial(snapshot, self.state, self.train_step, self.loaders, curves))
         self.saver.save(saved, is_best=is_best)
