@@ -1,18 +1,18 @@
 """Waits for data that may never come, such as a read from a stalled mount."""
 
-import ctypes
+import signal
 import sys
 import threading
 import time
 import traceback
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, wait
+from concurrent.futures import CancelledError, Future, wait
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial, wraps
 from pathlib import Path
-from typing import Generic, ParamSpec, TypeVar
+from typing import Any, Generic, ParamSpec, TypeVar
 
 from halfstep.data.errors import DataError
 from halfstep.data.index import Split
@@ -21,15 +21,21 @@ from halfstep.data.indexing.names import quoted
 P = ParamSpec("P")
 T = TypeVar("T")
 
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT, signal.SIGHUP)
 POLL_SECONDS = 0.5
 STOP_SECONDS = 3  # that a batch still gets once the run has been asked to stop
 PROBE_SECONDS = 2
 
 _applied: ContextVar["Patience | None"] = ContextVar("patience", default=None)
+_running: ContextVar["Background[Any] | None"] = ContextVar("task", default=None)
 
 
 class _Stalled(Exception):
     """Not a DataError until it leaves `applied`, so that no reader takes it for a reason to try something else."""
+
+
+class _Interrupted(BaseException):
+    """Like KeyboardInterrupt, it passes a dataset's `except Exception`."""
 
 
 @dataclass
@@ -37,6 +43,7 @@ class Patience:
     seconds: float
     setting: str = "data.timeout_seconds"
     is_stopping: Callable[[], object] = bool
+    _is_reading_here: bool = False
 
     def wait_for(self, poll: Callable[[], T | None], reader: str, culprit: Callable[[], str | None]) -> T:
         """`poll` waits for POLL_SECONDS. Polls are counted, not timed, so a suspended job has not waited."""
@@ -53,20 +60,38 @@ class Patience:
 
     def read(self, action: Callable[[], T], split: Split, samples: list[int]) -> T:
         """Calls `action`, which reads those samples, in this process."""
-        task = _Background(action)
+        task = Background(action)
         self.wait_for(lambda: task.ends_within(POLL_SECONDS) or None, "the loader", partial(stuck_file, split, samples))
         return task.future.result()
 
+    def read_here(self, action: Callable[[], T]) -> T:
+        """Calls `action` in this thread, where no limit can apply, but `interrupt` can end it."""
+        try:
+            try:
+                self._is_reading_here = True
+                return action()
+            finally:
+                self._is_reading_here = False
+        except _Interrupted:
+            raise DataError("the dataset was interrupted while it read an item.") from None
+
+    def interrupt(self) -> None:
+        """For the handler of a stop signal, after which Python would otherwise go back into a read that hangs."""
+        if self._is_reading_here:
+            self._is_reading_here = False
+            raise _Interrupted
+
     def _watch(self, action: Callable[[], T]) -> T:
         """Calls `action`, which may take any time, as indexing does. The limit is on how long it stands still."""
-        task = _Background(action)
+        task = Background(action)
         try:
             while not task.future.done():
                 self.wait_for(lambda: task.gets_on_within(POLL_SECONDS) or None, "the disk", task.path_in_use)
         except DataError as error:
             raise _Stalled(*error.args) from None
         except KeyboardInterrupt:
-            task.interrupt()
+            task.is_cancelled = True
+            task.ends_within(PROBE_SECONDS)  # Python aborts if it exits while a thread is in pyarrow
             raise
         return task.future.result()
 
@@ -93,15 +118,24 @@ def watched(function: Callable[P, T]) -> Callable[P, T]:
     return call
 
 
-class _Background(Generic[T]):
+def raise_if_cancelled() -> None:
+    """Long `watched` work calls this between files, so that Ctrl-C ends it too."""
+    task = _running.get()
+    if task and task.is_cancelled:
+        raise CancelledError
+
+
+class Background(Generic[T]):
     """No signal handler can run in a thread that is stuck in a read. An executor would wait for that thread at exit."""
 
     def __init__(self, action: Callable[[], T]) -> None:
         self.future, self._clock = Future[T](), Future[int]()
+        self.is_cancelled = False
         self._thread = threading.Thread(target=self._work, args=[action], daemon=True)
         self._thread.start()
 
     def _work(self, action: Callable[[], T]) -> None:
+        _running.set(self)
         try:
             self._clock.set_result(time.pthread_getcpuclockid(threading.get_ident()))
             self.future.set_result(action())
@@ -118,13 +152,6 @@ class _Background(Generic[T]):
             return self.ends_within(seconds) or time.clock_gettime_ns(self._clock.result()) > used
         except OSError:  # the clock has ended with its thread
             return True
-
-    def interrupt(self) -> None:
-        """Passes Ctrl-C on. Python aborts if it exits while a thread is in pyarrow."""
-        if not self.future.done():
-            thread = ctypes.c_ulong(self._thread.ident or 0)
-            ctypes.pythonapi.PyThreadState_SetAsyncExc(thread, ctypes.py_object(KeyboardInterrupt))
-            self.ends_within(PROBE_SECONDS)
 
     def path_in_use(self) -> str | None:
         """The innermost path on its stack, which spares every reader from recording what it opens."""
@@ -148,5 +175,5 @@ def stuck_file(split: Split | None, samples: list[int]) -> str | None:
             with suppress(OSError):
                 split.read(sample)
 
-    task = _Background(read_all)
+    task = Background(read_all)
     return None if task.ends_within(PROBE_SECONDS) else task.path_in_use()

@@ -4,11 +4,12 @@ import os
 import signal
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 
-from halfstep.data.loader import STOP_SIGNALS
+from halfstep.data.waiting import STOP_SIGNALS
 
 TIME_LIMIT = 1000  # a stop reason that cannot collide with a signal number
 ORPHAN_GRACE_SECONDS = 30
@@ -18,19 +19,21 @@ ORPHAN_GRACE_SECONDS = 30
 class Interrupts:
     deadline: float | None  # on time.monotonic()
     received: int = 0
+    _had_ctrl_c: bool = False
 
     def reason(self) -> int:
         """Why this rank wants to stop: a signal's number or TIME_LIMIT, or 0 if it does not."""
         return self.received or (TIME_LIMIT if self.deadline is not None and time.monotonic() >= self.deadline else 0)
 
     @contextmanager
-    def caught(self) -> Iterator[None]:
-        """Inside, a signal only sets `received`. A second Ctrl-C stops at once."""
+    def caught(self, on_signal: Callable[[], object] = bool) -> Iterator[None]:
+        """Inside, a signal only sets `received` and calls `on_signal`. A second Ctrl-C stops at once."""
+        handler = partial(self._receive, on_signal)
         with ExitStack() as restore:
             if threading.current_thread() is threading.main_thread():
                 for number in STOP_SIGNALS:
                     if (number, signal.getsignal(number)) != (signal.SIGHUP, signal.SIG_IGN):  # under nohup
-                        restore.callback(signal.signal, number, signal.signal(number, self._receive))
+                        restore.callback(signal.signal, number, signal.signal(number, handler))
             if "TORCHELASTIC_RUN_ID" in os.environ:
                 finished = threading.Event()
                 restore.callback(finished.set)
@@ -40,10 +43,13 @@ class Interrupts:
     def output_closed(self) -> None:
         self.received = self.received or signal.SIGPIPE
 
-    def _receive(self, number: int, _frame: object) -> None:
-        if number == self.received == signal.SIGINT:
-            raise KeyboardInterrupt
+    def _receive(self, on_signal: Callable[[], object], number: int, _frame: object) -> None:
+        if number == signal.SIGINT:
+            if self._had_ctrl_c:
+                raise KeyboardInterrupt
+            self._had_ctrl_c = True
         self.received = number
+        on_signal()
 
     def _watch_launcher(self, finished: threading.Event) -> None:
         """Stops this rank if torchrun dies. Each rank has its own session, so it would otherwise keep training."""

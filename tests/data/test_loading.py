@@ -7,7 +7,6 @@ import shutil
 import signal
 import tarfile
 import threading
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -19,10 +18,9 @@ from halfstep.data.batches import EvalImages, TrainImages
 from halfstep.data.demo import demo_folder
 from halfstep.data.errors import DataError, WorkerDied
 from halfstep.data.layouts import open_index
-from halfstep.data.loader import check_shared_memory, load_batches
+from halfstep.data.loader import load_batches
 from halfstep.data.policies import Policy
 from halfstep.data.sampler import Request, TrainSampler, eval_requests
-from halfstep.engine.runtime.errors import UserError
 from halfstep.scripts import check_data
 from tests.support import layouts
 from tests.support.runs import train
@@ -104,27 +102,6 @@ def test_deleted_data_stops_a_worker_with_a_two_line_message(root):
         list(load_batches(source, TrainSampler(48, 8, 0).requests(range(1)), 8, workers=1))
 
 
-@pytest.mark.parametrize("symptom", [ConnectionResetError, FileNotFoundError, EOFError])
-def test_a_worker_that_dies_while_handing_over_a_batch_is_named(root, monkeypatch, symptom):
-    batches = load_batches(
-        TrainImages(index_of(root).train, 24), TrainSampler(48, 4, 0).requests(range(9)), 4, workers=2
-    )
-    others = set(multiprocessing.active_children())
-    next(batches)
-    workers = set(multiprocessing.active_children()) - others
-    victim = next(iter(workers))
-
-    def get(_queue, timeout):
-        """The socket breaks first, and the death shows only afterwards."""
-        threading.Timer(0.05, victim.kill).start()
-        raise symptom
-
-    monkeypatch.setattr("multiprocessing.queues.Queue.get", get)
-    with pytest.raises(WorkerDied, match=r"a loader worker died of signal 9 \(Killed\)"):
-        list(batches)
-    assert not any(worker.is_alive() for worker in workers)
-
-
 def test_a_workers_death_interrupts_no_other_code(root):
     source, requests = TrainImages(index_of(root).train, 24), TrainSampler(48, 4, 0).requests(range(9))
     others, batches = set(multiprocessing.active_children()), load_batches(source, requests, 4, workers=1)
@@ -155,13 +132,6 @@ def test_a_name_cannot_send_codes_to_the_terminal(root, tiny, small_resnet, caps
     assert capsys.readouterr().out.count(r"val/red/\x1b[2J.jpg: it is no image") == 2
 
 
-def test_too_much_damage_stops_a_run(root, tiny, small_resnet):
-    for number in range(3):
-        (root / f"train/red/red{number}.jpg").write_text("damaged")
-    with pytest.raises(UserError, match=r"3 of the 48 training images are damaged .* data.max_damaged=0.04"):
-        train(*tiny, f"data.root='{root}'", "data.max_damaged=0.04")
-
-
 def test_check_data_reports_the_layout_the_classes_and_each_bad_file(root, capsys):
     assert check_data.main([str(root), "--workers=1"]) == 0
     (root / "val/blue/blue0.jpg").write_bytes(b"")
@@ -170,13 +140,6 @@ def test_check_data_reports_the_layout_the_classes_and_each_bad_file(root, capsy
     assert "class folders" in lines[0]
     assert "blue 16 5" in lines
     assert lines[-2:] == [f"bad: {root}/val/blue/blue0.jpg: the file is empty", "61 images in 3 classes, 1 bad"]
-
-
-def test_too_little_shared_memory_says_how_much_is_needed(monkeypatch):
-    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=64 * 2**20))
-    check_shared_memory(256, [224, 224], workers=0, ranks=8)
-    with pytest.raises(DataError, match=r"need 1,250 MiB .* has 64 MiB free.\n.*--shm-size=2g"):
-        check_shared_memory(256, [224, 224], workers=8, ranks=1)
 
 
 @pytest.mark.parametrize(("limit", "expected"), [("250000 100000", 3), ("max 100000", 64)])

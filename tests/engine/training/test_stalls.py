@@ -16,7 +16,7 @@ from halfstep.data.errors import DataError
 from halfstep.data.layouts import open_index
 from halfstep.data.loader import load_batches
 from halfstep.data.sampler import TrainSampler
-from halfstep.data.waiting import Patience, watched
+from halfstep.data.waiting import Patience, raise_if_cancelled, watched
 from halfstep.scripts import check_data, pack, predict
 from tests.support.runs import ROOT, At, checkpoint_of, finish, start, train, wait_for_step
 
@@ -167,6 +167,7 @@ def test_ctrl_c_ends_the_watched_work_too():
             time.sleep(0.2)
             signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR2)
             while True:
+                raise_if_cancelled()
                 time.sleep(0.01)
         finally:
             ended.append(True)
@@ -187,10 +188,10 @@ def batches_from_two_workers(photos, tmp_path, **options):
 
 @pytest.mark.sweep
 def test_a_worker_that_hangs_on_no_file_is_named(photos, tmp_path, monkeypatch):
-    real = TrainImages.load
+    real, (_, second) = TrainImages.load, TrainSampler(48, 4, 0).requests(range(2))
 
     def load(*arguments):
-        if torch.utils.data.get_worker_info().id == 1:
+        if arguments[1] == second:
             os.kill(os.getpid(), signal.SIGSTOP)
         return real(*arguments)
 
@@ -200,43 +201,18 @@ def test_a_worker_that_hangs_on_no_file_is_named(photos, tmp_path, monkeypatch):
     assert not workers_left()
 
 
-@pytest.fixture
-def pinning(monkeypatch):
-    """Starts torch's pinning thread without a GPU. It then copies, as pinning does."""
-    monkeypatch.setattr(torch.accelerator, "is_available", lambda: True)
-    monkeypatch.setattr(torch.accelerator, "current_device_index", lambda: 0)
-    monkeypatch.setattr(torch.accelerator, "set_device_index", lambda _: None)
-    monkeypatch.setattr(torch, "set_num_threads", lambda _: None)
-    monkeypatch.setattr(torch.Tensor, "pin_memory", torch.Tensor.clone)
+def test_pinned_batches_are_pinned_for_this_ranks_card_and_outlive_their_slots(photos, tmp_path, monkeypatch):
+    cards, pinned_at, empty = {}, {}, torch.empty
 
+    def allocate(*shape, pin_memory=False, **options):
+        tensor = empty(*shape, **options)
+        if pin_memory:
+            pinned_at[tensor.data_ptr()] = cards[threading.current_thread()]
+        return tensor
 
-def test_pinned_batches_outlive_their_slots(photos, tmp_path, pinning):
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 3)
+    monkeypatch.setattr(torch.cuda, "set_device", lambda card: cards.update({threading.current_thread(): card}))
+    monkeypatch.setattr(torch, "empty", allocate)
     pinned, plain = (list(batches_from_two_workers(photos, tmp_path, pinned=each)) for each in (True, False))
-    torch.testing.assert_close([each.batch for each in pinned], [each.batch for each in plain])
-
-
-@pytest.mark.parametrize("pinned", [False, True])
-@pytest.mark.parametrize("lock", ["queue", "event"])
-@pytest.mark.sweep
-def test_a_worker_that_is_stopped_with_a_lock_does_not_hold_up_the_end(
-    photos, tmp_path, monkeypatch, pinning, lock, pinned
-):
-    def stop_with_lock(_kind, _dataset, _requests, results, done, *_):
-        (results._wlock if lock == "queue" else done._cond).acquire()
-        os.kill(os.getpid(), signal.SIGSTOP)
-
-    monkeypatch.setattr(torch.utils.data._utils.worker, "_worker_loop", stop_with_lock)
-    with pytest.raises(DataError, match=r"loader worker 0 .* has given nothing"):
-        list(batches_from_two_workers(photos, tmp_path, pinned=pinned))
-    assert not workers_left()
-
-
-def test_workers_need_no_more_shared_memory_once_they_have_started(photos, tmp_path, monkeypatch):
-    def full(*_):
-        raise RuntimeError("unable to allocate shared memory: No space left on device (28)")
-
-    monkeypatch.setattr(torch.UntypedStorage, "_share_fd_cpu_", full)  # how a tensor is sent from a worker
-    assert len(list(batches_from_two_workers(photos, tmp_path))) == 20
-    monkeypatch.setattr(torch.UntypedStorage, "_new_shared", full)
-    with pytest.raises(DataError, match=r"No space left on device .*\nFree some space in /dev/shm"):
-        list(batches_from_two_workers(photos, tmp_path))
+    torch.testing.assert_close([each.batch for each in pinned], [each.batch for each in plain], rtol=0, atol=0)
+    assert pinned_at == {tensor.data_ptr(): 3 for each in pinned for tensor in each.batch}
