@@ -3,7 +3,7 @@
 import errno
 import random
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
@@ -19,6 +19,7 @@ from halfstep.data.index import Split
 from halfstep.data.pictures import open_picture
 from halfstep.data.policies import Policy
 from halfstep.data.sampler import Request
+from halfstep.data.waiting import watched
 
 MAX_REPLACEMENTS = 50  # for one sample
 
@@ -59,6 +60,18 @@ class _Images:
 
     def __len__(self) -> int:
         return len(self.split)
+
+    @watched
+    def first_readable(self, samples: Iterable[int]) -> int | None:
+        for sample in samples:
+            try:
+                picture = self._open(sample)
+                picture.crop((0, 0, picture.width, picture.height), target=1)
+            except (BadImage, OSError) as error:
+                describe_fault(self.split, sample, error)
+            else:
+                return sample
+        return None
 
     def _open(self, sample: int, *, shared: bool = False) -> Picture:
         return open_picture(self.split, sample, orient=self.orient, shared=shared, value_range=self.value_range)

@@ -4,6 +4,7 @@ import dataclasses
 import hashlib
 import operator
 import random
+import traceback
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -86,7 +87,14 @@ def seed_host_generators(seed: int) -> None:
 def item_of(dataset: Any, sample: int) -> tuple[Any, int]:
     if isinstance(dataset, IterableDataset) or not hasattr(dataset, "__len__") or not len(dataset):
         raise DataError(f"a dataset needs a length above 0, and items by index. This {type(dataset).__name__} has not.")
-    item = dataset[sample]
+    try:
+        item = dataset[sample]
+        if isinstance(item, tuple | list) and item and isinstance(item[0], Image.Image):
+            item[0].load()  # Image.open has read only the header
+    except Exception as error:  # as a DataError, it makes the run save before it stops
+        frame = traceback.extract_tb(error.__traceback__)[-1]
+        place = f"{frame.filename}:{frame.lineno}"
+        raise DataError(f"item {sample} of the dataset raises {error!r}, at {place}.") from error
     try:
         image, label = item if isinstance(item, tuple | list) else ()
         return image, operator.index(label)

@@ -11,6 +11,7 @@ from typing import Any, BinaryIO
 
 import torch
 
+from halfstep.engine.checkpoints.new_folder import OWNER
 from halfstep.engine.config import CheckpointConfig
 from halfstep.engine.runtime.distributed import DistributedContext
 from halfstep.engine.runtime.errors import UserError, file_errors
@@ -18,7 +19,6 @@ from halfstep.engine.runtime.files import atomic_write
 
 FORMAT = 1
 NAMES = ("last.pt", "previous.pt", "best.pt")  # in the order in which a resume tries them
-LOCK = ".lock"  # beside the folder of checkpoints. A job holds it open, so no other file gets its inode
 
 Checkpoint = dict[str, Any]
 
@@ -129,14 +129,14 @@ class Saver:
     def _write_if_ours(self, state: Checkpoint, is_best: bool) -> None:
         if self._lock_inode() not in (self._lock, None):
             raise UserError(
-                f"{self._folder.parent} or its {LOCK} has been deleted, and another job has started there. "
+                f"{self._folder.parent} was deleted or could not be locked, and another job has started there. "
                 "This one stops, and leaves that job's checkpoints alone."
             )
         write(state, self._folder, is_best=is_best)
 
     def _lock_inode(self) -> int | None:
         with suppress(OSError):
-            return self._folder.with_name(LOCK).stat().st_ino
+            return self._folder.with_name(OWNER).stat().st_ino
         return None
 
     def postpone(self) -> None:

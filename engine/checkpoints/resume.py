@@ -6,7 +6,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from halfstep.data.contents import changed_rows
 from halfstep.engine.checkpoints.checkpoint import Checkpoint, read_latest
+from halfstep.engine.checkpoints.own_model import response
 from halfstep.engine.config import Config
 from halfstep.engine.config.recipe import stretched_schedule
 from halfstep.engine.config.schedule import Schedule
@@ -58,10 +60,13 @@ def check_complete(saved: Checkpoint, folder: Path) -> None:
         )
 
 
-def has_other_validation_set(saved: Checkpoint, data: Dataset) -> bool:
-    if "val_fingerprint" in saved:
-        return saved["val_fingerprint"] != data.val_fingerprint
-    return bool(saved["best"]) and saved["best"]["images"] != len(data.val)  # all that the first release recorded
+def has_other_validation_set(saved: Checkpoint, data: Dataset, inputs: dict[str, Any]) -> bool:
+    if "val_fingerprint" not in saved:
+        return bool(saved["best"]) and saved["best"]["images"] != len(data.val)  # all that the first release recorded
+    if saved["val_fingerprint"] != data.val_fingerprint:
+        return True
+    before, now = saved.get("inputs", inputs)["val"].numpy(), inputs["val"].numpy()
+    return len(before) != len(now) or len(changed_rows(before, now)) > 0
 
 
 def set_best_aside(folder: Path, step: int) -> str:
@@ -127,6 +132,7 @@ class RunState:
     scores: list[float] = field(default_factory=list)  # top1() at each scheduled evaluation
     hardware: str | None = None  # that `ips` was measured on
     timed: list[float] = field(default_factory=lambda: [0.0, 0.0])  # the steps and seconds behind `ips`
+    inputs: dict[str, Any] = field(default_factory=dict)  # see training/inputs.py
 
     def top1(self) -> float | None:
         """Of the weights at `step` or of their moving average, whichever is higher."""
@@ -157,6 +163,8 @@ def snapshot(state: RunState, train_step: TrainStep, loaders: DataLoaders, curve
     """All ranks call this together."""
     with train_step.statistics.averaged(train_step.world) as rank_statistics:
         weights = train_step.state_dict()
+        if own := state.inputs.get("model"):
+            weights["response"] = response(train_step.model, weights["model"], own["image_shape"])
     meters = train_step.world.gather(weights["meter"])
     return {
         **weights,
@@ -180,8 +188,7 @@ def restore(saved: Checkpoint, train_step: TrainStep, loaders: DataLoaders) -> R
     train_step.load_state_dict(saved | {"meter": meter})
     if len(saved["rank_statistics"]) == world.size:
         train_step.statistics.load(saved["rank_statistics"][world.rank])
-    loaders.train_damage.record(saved["damaged"]["train"])
-    loaders.val_damage.record(saved["damaged"]["val"])
+    loaders.restore_damage(saved["damaged"])
     state = run_state_of(saved)
     # An op that is newer than the checkpoint ran as stock PyTorch.
     stock = dict.fromkeys(train_step.ops.choices, "reference")

@@ -7,11 +7,12 @@ from collections.abc import Callable, Generator, Iterable
 from contextlib import closing
 from dataclasses import dataclass, field
 
+import numpy as np
 import torch
 
 from halfstep.data.batches import Batch, BatchSource, Loaded, TrainImages
 from halfstep.data.errors import DataError
-from halfstep.data.loader import check_shared_memory, load_batches
+from halfstep.data.loader import load_batches
 from halfstep.data.sampler import Request, TrainSampler, eval_requests
 from halfstep.data.waiting import Patience
 from halfstep.engine.config import AugmentConfig, DataConfig, TrainConfig
@@ -47,10 +48,6 @@ class Damage:
         self.known |= met
         return new
 
-    def check(self, images: int, max_share: float) -> None:
-        if excess := _excess(len(self.known), images, max_share, "training"):
-            raise UserError(excess)
-
 
 def are_too_many(bad: int, images: int, max_share: float) -> bool:
     """The share is rounded up, so that a small set may have one bad image, but never so far that all may be."""
@@ -63,6 +60,13 @@ def _excess(damaged: int, images: int, max_share: float, split: str) -> str | No
     return (
         f"{damaged:,} of the {images:,} {split} images are damaged or missing, which is too many for "
         f"data.max_damaged={max_share:g}.\nhalfstep check-data lists them all. Repair them, or raise the limit."
+    )
+
+
+def _unreadable(name: str, example: str) -> str:
+    return (
+        f"no training image of the class {name} can be read, such as {example}.\n"
+        "halfstep check-data says what is wrong with each. Repair them, or remove the class."
     )
 
 
@@ -177,12 +181,11 @@ class DataLoaders:
                 self.sampler = dataclasses.replace(self.sampler, chances=weights[labels] / weights[labels].sum())
             else:
                 self.class_weights = torch.tensor(weights, dtype=torch.float32, device=world.device)
-        sizes = (self.data.train.size, self.data.val.size)  # the training loader stays up during an evaluation
-        check_shared_memory(self.sampler.micro_batch_size, sizes, self.workers, world.local_size)
         self.patience = Patience(data.timeout_seconds)
         shared = self.sampler.micro_batch_size, self.workers, world, self.patience
         self._train = Loader(self.data.train, *shared)
         self._val = ValidationLoader(self.data.val, *shared, data.max_damaged)
+        self._max_damaged, self._checked_damage = data.max_damaged, 0
         self.train_damage, self.val_damage = self._train.damage, self._val.damage
 
     def train(self, steps: range) -> Generator[list[Batch]]:
@@ -190,6 +193,7 @@ class DataLoaders:
         with closing(self._train.load(self.sampler.requests(steps))) as loaded:
             batches = self._train.on_device(loaded)
             for _ in steps:
+                self._check_damage()
                 yield [next(batches) for _ in range(self.sampler.accumulate)]
 
     def batch_at(self, step: int) -> Batch:
@@ -199,7 +203,38 @@ class DataLoaders:
         return self._train.transfer(self.world.on_all(lambda: next(loaded)).batch)
 
     def validate(self, evaluate: Callable[[Iterable[Batch]], Score]) -> tuple[Score, list[str]]:
+        self._check_damage()
         return self._val.validate(evaluate)
+
+    def check_classes(self) -> None:
+        """Decodes an image of each class: one whose images are all replaced would never be learnt."""
+        if isinstance(images := self.data.train, TrainImages):
+            labels = images.split.labels
+            by_class = np.split(np.argsort(labels, kind="stable"), np.bincount(labels).cumsum()[:-1])
+            for label, samples in enumerate(by_class):
+                if len(samples) and images.first_readable(samples.tolist()) is None:
+                    raise DataError(_unreadable(self.data.classes[label], images.split.name(samples[0])))
+
+    def restore_damage(self, damaged: dict[str, dict[int, str]]) -> None:
+        """From a checkpoint. Training images that have been repaired since no longer count."""
+        if isinstance(images := self.data.train, TrainImages):
+            faults = damaged["train"]
+            unreadable = self.world.on_main(lambda: [each for each in faults if images.first_readable([each]) is None])
+            self.train_damage.record({sample: faults[sample] for sample in unreadable})
+        self.val_damage.record(damaged["val"])
+
+    def _check_damage(self) -> None:
+        """Before a step or an evaluation, where the run can save. All ranks know the same damage, and raise alike."""
+        known, labels = self.train_damage.known, self.data.labels
+        if labels is None or len(known) == self._checked_damage:
+            return
+        if excess := _excess(len(known), len(labels), self._max_damaged, "training"):
+            raise DataError(excess)
+        counts, lost = np.bincount(labels), np.bincount(labels[list(known)])
+        for sample, fault in known.items():
+            if lost[labels[sample]] == counts[labels[sample]]:
+                raise DataError(_unreadable(self.data.classes[labels[sample]], fault))
+        self._checked_damage = len(known)
 
     def close(self) -> None:
         self._val.close()

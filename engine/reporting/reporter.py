@@ -15,7 +15,7 @@ from halfstep.engine.reporting.callbacks import Callback, Run
 from halfstep.engine.reporting.records import Records
 from halfstep.engine.runtime.meter import Score
 from halfstep.engine.runtime.text import Unfailing, printable_lines
-from halfstep.engine.train_step.step import keeping_modes
+from halfstep.engine.train_step.modes import keeping_modes
 
 
 class RunProgress(Callback):
@@ -85,7 +85,7 @@ class Reporter:
 
     def __init__(self) -> None:
         self.run = Run()
-        self.failure: Exception | None = None  # the first that a callback raised
+        self.failure: BaseException | None = None  # the first that a callback raised
 
     def notify(self, point: str, step: int, *arguments: object) -> None: ...
 
@@ -140,7 +140,9 @@ class MainReporter(Reporter):
             try:
                 with keeping_modes(self.run.model):  # a callback that tries the model will call eval()
                     getattr(callback, point)(self.run, *arguments)
-            except Exception as error:  # raised once the run has saved, so that a logger's fault loses no training
+            except KeyboardInterrupt:
+                raise
+            except BaseException as error:  # sys.exit() too. It is raised once the run has saved
                 self.failure = self.failure or error
                 self.run.stop()
 

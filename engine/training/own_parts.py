@@ -11,6 +11,7 @@ from halfstep.data.user_dataset import UserImages, fingerprint_of, is_ready, ite
 from halfstep.engine.config import AugmentConfig, DataConfig, ModelConfig, OpsConfig
 from halfstep.engine.loading.datasets import Dataset, images_of
 from halfstep.engine.runtime.errors import UserError
+from halfstep.engine.train_step.outputs import logits_of
 from halfstep.engine.train_step.step import TrainStep
 
 CUSTOM = "custom"
@@ -61,9 +62,8 @@ def check_outputs(train_step: TrainStep, data: Dataset) -> None:
     """A model with too few outputs would otherwise give a NaN loss, and one with too many a wrong confusion matrix."""
     pixels = data.train.load(Request([0, 0], [0, 1])).batch.pixels.to(train_step.world.device)
     with train_step.in_evaluation_mode():
-        logits = train_step.model(train_step.ops.normalize(pixels))
-    if not isinstance(logits, torch.Tensor) or logits.shape != (2, len(data.classes)):
-        gives = tuple(logits.shape) if isinstance(logits, torch.Tensor) else f"a {type(logits).__name__}"
+        shape = tuple(logits_of(train_step.model(train_step.ops.normalize(pixels))).shape)
+    if shape != (2, len(data.classes)):
         raise UserError(
-            f"for 2 images and {len(data.classes)} classes the model must give that many logits, not {gives}."
+            f"for 2 images and {len(data.classes)} classes the model must give that many logits, not {shape}."
         )

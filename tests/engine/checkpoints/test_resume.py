@@ -211,7 +211,7 @@ def test_saves_come_by_steps_by_time_and_after_each_epoch(tiny, monkeypatch, set
 def test_a_live_job_locks_its_folder_and_a_dead_one_does_not(tiny, folder):
     claim = (
         "import contextlib, sys; from halfstep.engine.checkpoints.run_dir import claim_for_training; "
-        "claim_for_training(sys.argv[1], '', b'', contextlib.ExitStack()); input('!')"
+        "claim_for_training(sys.argv[1], '', b'', held := contextlib.ExitStack()); input('!')"
     )
     with subprocess.Popen([sys.executable, "-c", claim, folder], cwd=ROOT, stdin=-1, stdout=-1) as other:
         assert other.stdout.read(1) == b"!"

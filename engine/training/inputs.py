@@ -1,0 +1,117 @@
+"""What a run is given that its settings only name: the pixels, the weights to start from, and the user's model.
+
+A checkpoint records them, so that its folder never answers for another experiment.
+"""
+
+import dataclasses
+import hashlib
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from halfstep.data.batches import TrainImages
+from halfstep.data.contents import changed_rows, compared_samples, has_checksums, summarise
+from halfstep.data.sampler import Request, TrainSampler
+from halfstep.data.user_dataset import UserImages
+from halfstep.engine.checkpoints import own_model
+from halfstep.engine.checkpoints.checkpoint import Checkpoint
+from halfstep.engine.checkpoints.resume import has_other_validation_set
+from halfstep.engine.config import ModelConfig
+from halfstep.engine.loading.loaders import DataLoaders
+from halfstep.engine.runtime.errors import UserError
+from halfstep.engine.train_step.modes import start_training
+from halfstep.engine.weights import open_weights
+
+Inputs = dict[str, Any]
+
+
+def checked_inputs(
+    loaders: DataLoaders, chosen: ModelConfig, model: nn.Module | None, saved: Checkpoint | None, folder: Path
+) -> Inputs:
+    """Refuses others than `saved` was trained from, and gives the user's `model` its weights. For all ranks at once."""
+    inputs = loaders.world.on_main(lambda: _checked_images(loaders, saved, folder))
+    inputs["weights"] = loaders.world.on_main(lambda: _checked_weights(chosen, saved, folder))
+    if model is not None:
+        inputs["model"] = loaders.world.on_all(lambda: _checked_model(model, loaders, saved, folder))
+    return inputs
+
+
+def _checked_images(loaders: DataLoaders, saved: Checkpoint | None, folder: Path) -> Inputs:
+    data = loaders.data
+    if not saved:
+        loaders.check_classes()
+    train = summarise(data.train)
+    inputs = {"train": torch.from_numpy(train), "val": torch.from_numpy(summarise(data.val))}
+    if not saved or "inputs" not in saved:
+        return inputs
+    if changed := _changed_training_image(loaders, saved, train):
+        raise UserError(
+            f"{folder} holds a run on other training images: {changed} has changed.\n"
+            "Put them back to resume it, or choose another run.dir."
+        )
+    is_unknown = isinstance(data.train, UserImages) and not has_checksums(train)
+    if is_unknown and has_other_validation_set(saved, data, inputs):
+        raise UserError(
+            f"{folder} holds a run with another val_set, and train_set gives other pixels at every call, so this may "
+            "be another fold.\nPut val_set back to resume it, or choose another run.dir."
+        )
+    return inputs
+
+
+def _changed_training_image(loaders: DataLoaders, saved: Checkpoint, summary: np.ndarray) -> str | None:
+    """A file that has been damaged or repaired is no change. The rows of damaged ones are cleared in `summary`."""
+    source, damaged = loaders.data.train, saved["damaged"]["train"]
+    samples = compared_samples(len(source))
+    rows = changed_rows(saved["inputs"]["train"].numpy(), summary).tolist()
+    if not isinstance(source, TrainImages):
+        return f"item {samples[rows[0]]} of train_set" if rows else None
+    rows = [row for row in rows if samples[row] not in damaged]
+    if rows and damaged:  # the user may have repaired those that the run has yet to meet too
+        was_drawn = _drawn(loaders.sampler, saved["step"])
+        rows = [row for row in rows if was_drawn[samples[row]]]
+    for row in rows:
+        if source.first_readable([samples[row]]) is not None:
+            return source.split.name(samples[row])
+        summary[row] = np.nan
+    return None
+
+
+def _drawn(sampler: TrainSampler, steps: int) -> np.ndarray:
+    was_drawn = np.zeros(sampler.images, bool)
+    for request in dataclasses.replace(sampler, rank=0, ranks=1, accumulate=1).requests(range(steps)):
+        was_drawn[request.samples] = True
+    return was_drawn
+
+
+def _checked_weights(chosen: ModelConfig, saved: Checkpoint | None, folder: Path) -> str | None:
+    """A digest of the weights that the run began with, if they came from a file. A resume does not need that file."""
+    before = saved.get("inputs", {}).get("weights") if saved else None
+    if not chosen.weights or not Path(chosen.weights).expanduser().exists() or (saved and not before):
+        return before
+    weights = open_weights(chosen.weights, architecture=chosen.name, ema=chosen.use_ema, prefix=chosen.weights_prefix)
+    digest = hashlib.sha256()
+    for _, tensor in sorted(weights.state.items()):
+        digest.update(tensor.detach().contiguous().numpy().data)
+    if before and before != digest.hexdigest():
+        raise UserError(
+            f"{folder} holds a run that began with other weights than model.weights={chosen.weights} has now.\n"
+            f"Choose another run.dir. To resume that run all the same, move {chosen.weights} away."
+        )
+    return digest.hexdigest()
+
+
+def _checked_model(model: nn.Module, loaders: DataLoaders, saved: Checkpoint | None, folder: Path) -> dict[str, Any]:
+    start_training(model.to(loaders.world.device))  # the mode that its checkpoints are in
+    _, height, width, channels = loaders.data.train.load(Request([0], [0])).batch.pixels.shape
+    description = own_model.describe(model, (channels, height, width))
+    if not saved:
+        return description
+    if difference := own_model.load_if_same(model, description, saved):
+        raise UserError(
+            f"the checkpoint in {folder} is of another model: {difference}.\n"
+            "Build the model as before to resume it, or choose another run.dir."
+        )
+    return saved.get("inputs", {}).get("model", description)
