@@ -1,16 +1,16 @@
 """Trains or evaluates one model: `python train.py [FILE.yaml] KEY=VALUE...`, or the same under torchrun."""
 
 import argparse
+import os
 import sys
 import tempfile
-from functools import partial
 
 import hydra
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig
 
 from halfstep import engine
-from halfstep.engine.config.cli import job_config, plain_errors, register_with_hydra
+from halfstep.engine.config.cli import job_config, plain_errors, register_with_hydra, say_how_to_resume
 from halfstep.engine.config.overrides import Composed, as_override, with_files_read
 from halfstep.scripts.sweep import Sweep
 
@@ -21,20 +21,23 @@ register_with_hydra()
 def train(settings: DictConfig) -> None:
     with plain_errors():  # needed here too, or Hydra would add a line of its own
         if Sweep.current:
-            Sweep.current.run_job(partial(_job, settings))
+            Sweep.current.run_job(settings)
         else:
-            _job(settings, None, [])
+            _run_alone(settings)
 
 
-def _job(settings: DictConfig, name: str | None, folders: list[str]) -> None:
-    config = job_config(settings, name)
+def _run_alone(settings: DictConfig) -> None:
+    hydra_settings = HydraConfig.get()
+    hydras_folder = None if hydra_settings.run.dir == "." else hydra_settings.runtime.output_dir
+    config, code = job_config(settings, settings.run.dir or hydras_folder), 0
     try:
-        engine.train(Composed(HydraConfig.get().overrides.task, config))
+        if engine.train(Composed(hydra_settings.overrides.task, config)) is not None or config.run.dry:
+            return
     except engine.Interrupted as stop:
-        sys.exit(stop.args[0])
-    finally:
-        if config.mode == "train" and config.run.dir and not config.run.dry:
-            folders.append(config.run.dir)  # which the run has chosen by now
+        code = stop.args[0]
+    assert config.run.dir  # which the run has chosen by now
+    say_how_to_resume(f"run.dir={os.path.abspath(config.run.dir) if hydra_settings.job.chdir else config.run.dir}")
+    sys.exit(code)
 
 
 @plain_errors()

@@ -11,7 +11,7 @@ defaults:
   - override hydra/job_logging: none
   - override hydra/hydra_logging: none
 
-# A run makes its own folder, once for all ranks, so Hydra makes none.
+# A run makes its own folder, once for all ranks, so Hydra makes none unless it is given one.
 hydra:
   output_subdir: null
   callbacks:

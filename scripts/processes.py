@@ -42,7 +42,7 @@ class Process(subprocess.Popen):
             command,
             env={**local, **os.environ, **env},
             stdin=subprocess.DEVNULL,
-            preexec_fn=partial(_end_with, os.getpid()) if is_main_thread else None,
+            preexec_fn=partial(end_with, os.getpid()) if is_main_thread else None,
             **{"start_new_session": True, **options},
         )
 
@@ -55,7 +55,7 @@ class Process(subprocess.Popen):
         self.wait()
 
 
-def _end_with(parent: int) -> None:
+def end_with(parent: int) -> None:
     if sys.platform == "linux":
         _LIBC.prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)
     if os.getppid() != parent:  # the parent died before prctl took effect

@@ -12,7 +12,6 @@ import threading
 import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, redirect_stderr
-from pathlib import Path
 
 import yaml
 from hydra import compose, initialize_config_module
@@ -20,7 +19,6 @@ from hydra.core.config_store import ConfigStore
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.hydra_config import HydraConfig
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
-from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
 
@@ -57,13 +55,26 @@ def load_config(overrides: Sequence[str] = (), *, check: bool = True) -> Config:
     return config
 
 
-def job_config(settings: DictConfig, name: str | None = None) -> Config:
-    """The config of the job that Hydra is running. A sweep gives its jobs a `name`."""
+def job_config(settings: DictConfig, folder: str | None, name: str | None = None) -> Config:
+    """The config of the job that Hydra is running, in `folder`. A sweep gives its jobs a `name`."""
     config, hydra = settle(typed(OmegaConf.to_container(settings))), HydraConfig.get()
-    if hydra.mode == RunMode.MULTIRUN and config.run.dir:
-        config.run.dir = str(Path(config.run.dir) / str(hydra.job.num))
-    config.run.name = config.run.name or name or None
+    config.run.dir, config.run.name = folder, config.run.name or name or None
+    if hydra.job.chdir:  # inputs are named from where the command was typed
+        config.data.root = _from(hydra.runtime.cwd, config.data.root)
+        config.model.weights = _from(hydra.runtime.cwd, config.model.weights)
+        sys.path.append(hydra.runtime.cwd)  # for the callbacks
     return config
+
+
+def _from(folder: str, name: str | None) -> str | None:
+    """`name` may be no path at all, as with `hf:OWNER/NAME`."""
+    return os.path.join(folder, name) if name and os.path.exists(os.path.join(folder, name)) else name
+
+
+def say_how_to_resume(override: str | None) -> None:
+    if os.environ.get("RANK", "0") == "0":
+        advice = f"To resume, repeat the command with {override}" if override else "To resume, repeat the command."
+        Unfailing(sys.stdout).write(printable_lines(f"{advice}\n"))
 
 
 @contextmanager
