@@ -1,4 +1,4 @@
-"""Files written by earlier releases still load, and their APIs still work. Each release is taken from git."""
+"""What earlier releases stored still opens, and resumes by the command that began it. Each is taken from git."""
 
 import io
 import json
@@ -9,50 +9,21 @@ from operator import itemgetter
 import pytest
 import torch
 
+from halfstep import engine
 from halfstep.engine.config.cli import load_config
 from halfstep.engine.config.overrides import with_files_read
-from halfstep.engine.config.settings import settings_of
+from halfstep.engine.config.settings import flatten, settings_of
 from halfstep.engine.evaluation import evaluate
 from halfstep.scripts import compare
 from tests.support.runs import ROOT, checkpoint_of, finish, result_of, start, tiny_run, train
 
-RELEASES = ["9e5a3db"]
-
-
-# The release's own training and evaluation code serve as client programs, and call the current code by its old names.
-OLD_PROGRAM = """
-import runpy, sys, torch
-import ops.accuracy, ops, data.errors, halfstep.ops, halfstep.data.errors
-from engine.cli import load_config
-from halfstep.engine.world import World
-from engine.step import Learner
-from engine.stepper import Stepper
-from models.resnet import ARCHITECTURES, Architecture
-
-assert (ops, data.errors, callable(ops.accuracy)) == (halfstep.ops, halfstep.data.errors, True)
-ARCHITECTURES["resnet18"] = Architecture((1, 1, 1, 1), bottleneck=False, stem_width=8)
-release, folder, *settings = sys.argv[1:]
-run = runpy.run_path(f"{release}/engine/run.py")["run"]
-run(load_config([*settings, "recipe=v2", "audit.every_steps=2", "train.max_steps=2", f"run.dir={folder}/first"]))
-weights = f"model.weights={folder}/first"
-run(load_config([*settings, weights, "train.max_steps=1", f"run.dir={folder}/second"]))
-
-evaluation = {"__package__": "engine.evaluation", "__name__": "released"}
-exec(open(f"{release}/engine/evaluation/run.py").read(), evaluation)
-overrides = ["mode=eval", weights, f"run.dir={folder}/eval"]
-evaluation["evaluate"](load_config(overrides), overrides)
-
-learner = Learner(load_config(settings), 3, World(torch.device("cpu")))
-stepper = Stepper(learner=learner)
-assert stepper.learner is learner
-stepper.learner = None
-assert stepper.train_step is None
-"""
+FIRST = "9e5a3db"
+RELEASES = [FIRST, "1c7894b"]
 
 
 @pytest.fixture(params=RELEASES, scope="module")
 def release(request, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("release")
+    folder = tmp_path_factory.mktemp("release") / request.param
     archive = subprocess.run(["git", "archive", request.param], cwd=ROOT, capture_output=True)
     if archive.returncode:
         pytest.skip("needs the project's history")
@@ -61,6 +32,7 @@ def release(request, tmp_path_factory):
     return folder
 
 
+@pytest.mark.sample(FIRST)
 def test_a_released_run_evaluates_and_resumes_as_it_would_have(release, photos, tmp_path):
     settings = [*tiny_run(photos, "")[:-1], "deterministic=true", "data.image_size=40"]
     stops = ["train.max_steps=3,8", f"run.dir='{tmp_path}/runs'"]
@@ -73,9 +45,10 @@ def test_a_released_run_evaluates_and_resumes_as_it_would_have(release, photos, 
     assert [(row["top1"], row["ips"]) for row in rows] == [
         itemgetter("top1", "ips")(result_of(f)) for f in (stopped, whole)
     ]
-    assert (rows[1]["settings"], rows[1]["time_is_estimated"]) == ({"train.max_steps": 8}, True)
+    assert (rows[1]["settings"], rows[1]["time_is_estimated"]) == ({"train.max_steps": 8}, release.name == FIRST)
     repeated = load_config(with_files_read([str(whole / "config.yaml")]))
-    assert settings_of(repeated) == settings_of(load_config([*settings, "train.max_steps=8", "ops.conv=reference"]))
+    convs = "ops.conv=reference" if release.name == FIRST else "ops.conv=auto"
+    assert settings_of(repeated) == settings_of(load_config([*settings, "train.max_steps=8", convs]))
 
     overrides = ["mode=eval", f"model.weights='{stopped}/checkpoints/last.pt'", f"run.dir='{tmp_path}/eval'"]
     scored = evaluate(load_config(overrides), overrides)
@@ -94,6 +67,7 @@ def test_a_released_run_evaluates_and_resumes_as_it_would_have(release, photos, 
 
 
 @pytest.mark.sweep
+@pytest.mark.parametrize("release", [FIRST], indirect=True)
 def test_a_released_adamw_run_resumes_on_the_fused_optimizer(release, photos, tmp_path, capsys):
     settings = [*tiny_run(photos, "")[:-1], "recipe=finetune", "precision=fp32", "data.image_size=40"]
     stops = ["train.max_steps=3,5", f"run.dir='{tmp_path}/runs'"]
@@ -108,17 +82,40 @@ def test_a_released_adamw_run_resumes_on_the_fused_optimizer(release, photos, tm
     assert "is estimated from its speed" in capsys.readouterr().out
 
 
-def test_every_released_name_and_signature_is_still_there(release):
-    *faults, count = finish(start("-m", "tests.support.released_names", release, cwd=ROOT)).stdout.splitlines()
-    assert faults == []
-    assert int(count.split()[1]) > 150
+@pytest.mark.sweep
+@pytest.mark.parametrize("recipe", ["classic", "finetune"])
+def test_a_released_run_resumes_by_the_command_that_began_it(release, photos, tmp_path, recipe):
+    """A time limit ends each start after one step. The fine-tuning is from random weights, which the releases took."""
+    command = [*tiny_run(photos, tmp_path / "run"), f"recipe={recipe}", "run.time_limit_minutes=1e-9"]
+    command += ["data.holdout=0.25", "ema.decay=0.9"]
+    finish(start(release / "train.py", *command, cwd=release))
+    began = flatten(checkpoint_of(tmp_path / "run")["config"])
+    assert engine.train(command) is None
+    resumed = checkpoint_of(tmp_path / "run")
+    assert resumed["step"] == 2
+    assert began.items() <= flatten(resumed["config"]).items()
+
+
+OWN_PARTS = """
+import sys
+from torch import nn
+from torchvision import datasets
+from halfstep import engine
+
+photos, *settings = sys.argv[1:]
+sets = {f"{split}_set": datasets.ImageFolder(f"{photos}/{split}") for split in ("train", "val")}
+engine.train(settings, model=nn.Sequential(nn.Flatten(), nn.Linear(3 * 24 * 24, 3)), **sets)
+"""
 
 
 @pytest.mark.sweep
-def test_a_program_written_against_the_release_runs(release, photos, tmp_path):
-    finish(start("-c", OLD_PROGRAM, release, tmp_path, *tiny_run(photos, "")[:-1], cwd=ROOT))
-    first, second, scored = (result_of(tmp_path / name) for name in ("first", "second", "eval"))
-    assert (first["steps"], first["audit"], second["steps"], scored["loss"]) == (2, "passed", 1, first["loss"])
+@pytest.mark.parametrize("release", RELEASES[1:], indirect=True)
+def test_a_released_run_of_the_users_own_parts_resumes_by_its_program(release, photos, tmp_path):
+    settings = [each for each in tiny_run(photos, tmp_path) if not each.startswith(("data=", "data.root"))]
+    for step, source in enumerate((release, ROOT), 1):
+        finish(start("-c", OWN_PARTS, photos, *settings, "run.time_limit_minutes=1e-9", cwd=source))
+        saved = checkpoint_of(tmp_path)
+        assert (saved["step"], "inputs" in saved) == (step, source == ROOT)
 
 
 @pytest.mark.sweep
