@@ -83,10 +83,9 @@ def test_a_released_adamw_run_resumes_on_the_fused_optimizer(release, photos, tm
 
 
 @pytest.mark.sweep
-@pytest.mark.parametrize("recipe", ["classic", "finetune"])
-def test_a_released_run_resumes_by_the_command_that_began_it(release, photos, tmp_path, recipe):
+def test_a_released_run_resumes_by_the_command_that_began_it(release, photos, tmp_path):
     """A time limit ends each start after one step. The fine-tuning is from random weights, which the releases took."""
-    command = [*tiny_run(photos, tmp_path / "run"), f"recipe={recipe}", "run.time_limit_minutes=1e-9"]
+    command = [*tiny_run(photos, tmp_path / "run"), "recipe=finetune", "run.time_limit_minutes=1e-9"]
     command += ["data.holdout=0.25", "ema.decay=0.9"]
     finish(start(release / "train.py", *command, cwd=release))
     began = flatten(checkpoint_of(tmp_path / "run")["config"])

@@ -78,19 +78,24 @@ def _difference(before: dict[str, Any], now: dict[str, Any], trained: dict[str, 
 
 
 def _moments(weights: Mapping[str, Tensor]) -> dict[str, list[float]]:
-    """Each tensor's count, mean and standard deviation."""
-    return {
-        name: [weight.numel(), weight.detach().float().mean().item(), weight.detach().float().std().item()]
-        for name, weight in weights.items()
-        if isinstance(weight, Tensor) and weight.is_floating_point() and weight.numel() >= MIN_VALUES
-    }
+    """Each tensor's mean, its mean magnitude, and the standard error that both are within.
+
+    The deviation itself is not compared, since `trunc_normal_` now and then draws one value that inflates it.
+    """
+    moments = {}
+    for name, weight in weights.items():
+        if isinstance(weight, Tensor) and weight.is_floating_point() and weight.numel() >= MIN_VALUES:
+            values = weight.detach().float()
+            error = values.std().item() / values.numel() ** 0.5
+            moments[name] = [values.mean().item(), values.abs().mean().item(), error]
+    return moments
 
 
 def _first_unlike(before: dict[str, list[float]], now: dict[str, list[float]]) -> str | None:
-    for name, (count, mean, std) in now.items():
-        _, old_mean, old_std = before.get(name, (count, mean, std))
-        limit = STANDARD_ERRORS * max(std, old_std) / count**0.5 + 1e-6 * abs(mean)
-        if abs(mean - old_mean) > limit or abs(std - old_std) > limit:
+    for name, (mean, magnitude, error) in now.items():
+        old_mean, old_magnitude, old_error = before.get(name, now[name])
+        limit = STANDARD_ERRORS * max(error, old_error) + 1e-5 * magnitude
+        if abs(mean - old_mean) > limit or abs(magnitude - old_magnitude) > limit:
             return name
     return None
 

@@ -1,4 +1,4 @@
-"""The logits in what a model returns: a tensor, a tuple that starts with one, or a mapping with `logits`."""
+"""The logits in what a model returns. docs/python.md lists the forms."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -12,14 +12,11 @@ AUXILIARY_WEIGHT = 0.3  # of each auxiliary head's loss, as in GoogLeNet
 
 
 def logits_of(output: Any) -> Tensor:
-    logits = output
-    if isinstance(output, Mapping):
-        logits = output.get("logits")
-    elif isinstance(output, tuple | list) and output:
-        logits = output[0]
+    first = output[0] if isinstance(output, tuple | list) and output else output
+    logits = _by_name(output).get("logits", first)
     if not isinstance(logits, Tensor):
         raise UserError(
-            "the model must give its logits as a tensor, first in a tuple, or under the key `logits`. "
+            "the model must give its logits as a tensor, first in a tuple, or under the name `logits`. "
             f"The {type(output).__name__} that it gives has none there."
         )
     return logits
@@ -27,11 +24,18 @@ def logits_of(output: Any) -> Tensor:
 
 def auxiliary_logits_of(output: Any) -> list[Tensor]:
     """The other tensors of the logits' shape. Where they have names, only those with `aux` in the name."""
-    logits = logits_of(output)
-    if hasattr(output, "_asdict"):
-        output = output._asdict()
+    if isinstance(output, Tensor):
+        return []
+    named, shape = _by_name(output), logits_of(output).shape
+    others = [value for name, value in named.items() if "aux" in name] if named else output[1:]
+    return [each for each in tree_leaves(others) if isinstance(each, Tensor) and each.shape == shape]
+
+
+def _by_name(output: Any) -> Mapping[str, Any]:
+    if isinstance(output, Tensor):
+        return {}
     if isinstance(output, Mapping):
-        others = [value for name, value in output.items() if "aux" in name]
-    else:
-        others = [] if output is logits else list(output[1:])
-    return [each for each in tree_leaves(others) if isinstance(each, Tensor) and each.shape == logits.shape]
+        return output
+    if isinstance(output, tuple) and hasattr(output, "_fields"):
+        return dict(zip(output._fields, output, strict=True))
+    return getattr(output, "__dict__", {})

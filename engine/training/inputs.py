@@ -111,7 +111,7 @@ def _checked_model(model: nn.Module, loaders: DataLoaders, saved: Checkpoint | N
         return description
     if difference := own_model.load_if_same(model, description, saved):
         raise UserError(
-            f"the checkpoint in {folder} is of another model: {difference}.\n"
+            f"{folder}'s checkpoint is of another model: {difference}.\n"
             "Build the model as before to resume it, or choose another run.dir."
         )
     return saved.get("inputs", {}).get("model", description)

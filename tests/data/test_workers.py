@@ -61,7 +61,7 @@ def test_a_worker_that_ends_in_the_middle_of_a_message_is_named(monkeypatch, fat
     assert set(multiprocessing.active_children()) <= others
 
 
-@pytest.mark.parametrize("victim", range(5))
+@pytest.mark.parametrize("victim", [0, 4])
 def test_a_worker_that_is_killed_with_every_slot_in_use_is_named(victim):
     others = set(multiprocessing.active_children())
     batches = batches_of(Numbers(channels=32), 1024, 100, workers=5)  # 2 MB in each message

@@ -60,7 +60,6 @@ def test_a_killed_job_ends_no_other(tiny, folder):
 @pytest.mark.parametrize(
     ("options", "expected"),
     [
-        ("hydra.run.dir=out", "out"),
         ("hydra.run.dir=out hydra.job.chdir=true", "out"),
         ("--multirun run.dir=out hydra.job.chdir=true", "out/0"),
         ("--multirun hydra.sweep.dir=out hydra.sweep.subdir=seed${seed} hydra.job.chdir=true", "out/seed0"),

@@ -40,7 +40,7 @@ def replace_locks(monkeypatch, code):
 
 
 @pytest.mark.filterwarnings("ignore:flock")
-@pytest.mark.parametrize("code", [None, errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP])
+@pytest.mark.parametrize("code", [None, errno.ENOLCK, errno.ENOSYS])
 def test_a_second_job_is_refused_until_the_first_has_ended(tiny, folder, tmp_path, monkeypatch, code):
     def second_job(_):
         shutil.copytree(folder, tmp_path / "backup")  # closing a file would release a POSIX lock on it

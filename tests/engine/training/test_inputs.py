@@ -30,6 +30,7 @@ def cut_short(*paths):
 
 
 @pytest.mark.parametrize("stop", ["train.max_steps=null", "train.max_steps=1"])
+@pytest.mark.sample("null")
 def test_other_pixels_under_one_training_name_are_refused(settings, root, stop):
     paint(victim := root / "train/red/red7.jpg", 10)
     engine.train([*settings, stop])
@@ -63,6 +64,7 @@ def test_other_pixels_under_the_validation_names_get_their_own_score(settings, r
     assert first["loss"] != again["loss"] == fresh["loss"]
 
 
+@pytest.mark.sweep
 def test_other_weights_under_the_same_path_are_refused_and_none_are_needed(settings, tmp_path):
     source = tmp_path / "source"
     engine.train([*settings, f"run.dir='{source}'", "train.max_steps=1"])
@@ -77,6 +79,7 @@ def test_other_weights_under_the_same_path_are_refused_and_none_are_needed(setti
 
 
 @pytest.mark.parametrize(("every_steps", "remedy"), [(1, "repair"), (50, "repair"), (50, "limit")])
+@pytest.mark.sample("50-repair")
 def test_too_much_damage_saves_what_was_trained_and_a_remedy_resumes_it(
     settings, root, photos, folder, every_steps, remedy
 ):
@@ -94,6 +97,7 @@ def test_too_much_damage_saves_what_was_trained_and_a_remedy_resumes_it(
     assert (result["steps"], result["damaged_train_images"]) == (4, 9 if remedy == "limit" else 0)
 
 
+@pytest.mark.sweep
 def test_a_file_that_is_damaged_and_then_repaired_between_starts_is_no_change(settings, root, photos):
     engine.train([*settings, "train.max_steps=4"])
     cut_short(root / "train/red/red7.jpg")

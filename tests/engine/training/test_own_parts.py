@@ -6,6 +6,7 @@ import sys
 import threading
 import time
 from collections import namedtuple
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -97,6 +98,7 @@ class TwoHeads(nn.Module):
     ("pack", "weight"),
     [
         (Outputs, 0.3),
+        (lambda main, aux: SimpleNamespace(auxiliary=aux, logits=main), 0.3),
         (lambda main, aux: (main, None, [aux], aux[:, :2]), 0.3),
         (lambda main, aux: {"aux": aux, "logits": main}, 0.3),
         (lambda main, aux: {"logits": main, "features": aux}, 0),
@@ -141,6 +143,7 @@ class Net(nn.Module):
 
 
 @pytest.mark.parametrize("stop", ["train.max_steps=null", "run.time_limit_minutes=1e-9"])
+@pytest.mark.sample("null")
 def test_another_model_is_refused_and_left_as_it_was(fit, folder, stop):
     fit(trained := Net(), stop)
     before = (folder / "checkpoints" / "last.pt").read_bytes()
@@ -157,6 +160,17 @@ def test_another_model_is_refused_and_left_as_it_was(fit, folder, stop):
         torch.testing.assert_close(model.state_dict(), own, rtol=0, atol=0)
     assert (folder / "checkpoints" / "last.pt").read_bytes() == before
     assert fit(trained) == fit(Net())
+
+
+def test_a_new_draw_with_an_outlier_is_the_same_model(fit):
+    def drawn():
+        model = nn.Sequential(nn.Flatten(), nn.Linear(48, 1000), nn.Linear(1000, 3))
+        nn.init.trunc_normal_(model[1].weight, std=0.02)
+        return model
+
+    result = fit(drawn(), "train.max_steps=1")
+    (again := drawn())[1].weight.data[0, 0] = -2  # where trunc_normal_ puts a draw from the very end of its range
+    assert fit(again, "train.max_steps=1") == result
 
 
 def test_another_fold_is_refused(fit, folder):
