@@ -1,7 +1,6 @@
 """The set-up that training and evaluation share: ranks, folder, kernels and audit."""
 
 import errno
-import hashlib
 import os
 import re
 from collections.abc import Iterator, Sequence
@@ -18,6 +17,7 @@ from halfstep.data.waiting import Patience
 from halfstep.engine.audit import audit
 from halfstep.engine.audit.auditor import Auditor
 from halfstep.engine.autotune.choose import choose
+from halfstep.engine.checkpoints.new_folder import launch_of
 from halfstep.engine.checkpoints.run_dir import claim_for_evaluation, claim_for_training
 from halfstep.engine.config import Config
 from halfstep.engine.config.settings import flatten, path_of
@@ -58,11 +58,8 @@ def claim_eval_folder(config: Config, held: ExitStack) -> Path:
 
 def claim_run_folder(config: Config, held: ExitStack) -> Path:
     path = path_of(flatten(config))
-    # The attempts of one `torchrun --max-restarts` share a log folder: LOGS/attempt_N/RANK/error.json.
-    logs = Path(os.environ.get("TORCHELASTIC_ERROR_FILE", "")).parents
-    launch = hashlib.sha256(f"{logs[2]} {config}".encode()).hexdigest().encode() if len(logs) > 2 else b""
     label = f"{config.model.name}_{config.precision.name}_{path}"
-    return claim_for_training(config.run.dir, label, launch, held, config.run.name)
+    return claim_for_training(config.run.dir, label, launch_of(str(config)), held, config.run.name)
 
 
 def begin_run(folder: Path, config: Config) -> None:

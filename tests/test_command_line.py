@@ -100,9 +100,9 @@ def test_a_sweep_names_its_jobs_outlives_one_that_diverges_and_ends_with_the_tab
 def test_a_sweep_with_no_folder_under_torchrun_outlives_a_divergence_too(tiny, tmp_path):
     sweep = ["--multirun", *tiny[:-1], "precision=fp32", "train.max_steps=3", "optim.lr=1e30,0.01"]
     log = halfstep(*sweep, ranks=2, cwd=tmp_path, code=1).stdout
-    (result,) = tmp_path.glob("runs/*/result.json")
+    (result,) = tmp_path.glob("runs/*_sweep/1/result.json")
     assert log.count("speed-up") == 1
-    assert log.splitlines()[-1].split()[:2] == [f"runs/{result.parent.name}", "0.01"]
+    assert log.splitlines()[-1].split()[:2] == [str(result.parent.relative_to(tmp_path)), "0.01"]
 
 
 @pytest.mark.sweep

@@ -9,6 +9,7 @@ from typing import TypeVar
 from rich.progress import Progress
 
 from halfstep.data.indexing.names import is_image, is_junk
+from halfstep.data.waiting import raise_if_cancelled
 
 T = TypeVar("T")
 
@@ -26,6 +27,7 @@ class Survey:
 
     def watch(self, path: str | Path) -> os.stat_result:
         """Call before reading a file or listing a folder. A folder's stamp covers the names in it."""
+        raise_if_cancelled()
         status = os.stat(path)
         self.stamps[str(path)] = stamp(status)
         if abs(time.time() - status.st_ctime) < CLOCK_TICK_SECONDS:

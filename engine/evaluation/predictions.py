@@ -7,7 +7,6 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from halfstep.data.loader import check_shared_memory
 from halfstep.data.waiting import Patience
 from halfstep.engine.evaluation.validation_set import ValidationSet
 from halfstep.engine.loading.loaders import ValidationLoader, are_too_many
@@ -87,7 +86,6 @@ def predict_all(
         confusion.add(logits, labels)
         outputs.append((labels, best, of_best.exp(), of_label[:, 0]))
 
-    check_shared_memory(batch_size, [data.images.size], workers, world.local_size)
     with closing(ValidationLoader(data.images, batch_size, workers, world, patience)) as loader:
         score, _ = loader.validate(lambda batches: inference.evaluate(batches, keep).collect(world))
     score = replace(score, balanced_top1=confusion.balanced_top1(world))

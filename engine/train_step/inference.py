@@ -11,6 +11,7 @@ from halfstep.engine.runtime import capture
 from halfstep.engine.runtime.meter import Meter
 from halfstep.engine.runtime.precision import autocast
 from halfstep.engine.train_step.opset import OpSet
+from halfstep.engine.train_step.outputs import logits_of
 
 # A replay runs the same kernels as an eager pass, and a forward pass uses almost no atomics.
 REPLAY_TOLERANCE = 0.01
@@ -52,7 +53,7 @@ class Inference:
 
     def _forward(self, pixels: Tensor) -> Tensor:
         with autocast(self._ops.device, self._ops.dtype):
-            return self._model(self._ops.normalize(pixels))
+            return logits_of(self._model(self._ops.normalize(pixels)))
 
     def _capture(self, pixels: Tensor) -> capture.Work:
         def work() -> None:

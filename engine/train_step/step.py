@@ -22,8 +22,10 @@ from halfstep.engine.train_step.convs import ConvPlan
 from halfstep.engine.train_step.drop_path import DropPath
 from halfstep.engine.train_step.inference import Inference
 from halfstep.engine.train_step.mixing import Mixer
+from halfstep.engine.train_step.modes import keeping_modes, start_training
 from halfstep.engine.train_step.moving_average import MovingAverage
 from halfstep.engine.train_step.opset import OpSet
+from halfstep.engine.train_step.outputs import AUXILIARY_WEIGHT, auxiliary_logits_of, logits_of
 from halfstep.engine.train_step.running_statistics import RunningStatistics
 from halfstep.models import build_model
 
@@ -37,7 +39,13 @@ class Objective(nn.Module):
 
     def forward(self, pixels: Tensor, labels: Tensor, mix: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """`mix` is a row of Mixer's table."""
-        logits = self.model(self.ops.normalize(pixels, None if mix is None else mix[1:]))
+        output = self.model(self.ops.normalize(pixels, None if mix is None else mix[1:]))
+        loss, hits = self._score(logits_of(output), labels, mix)
+        for logits in auxiliary_logits_of(output):
+            loss = loss + AUXILIARY_WEIGHT * self._score(logits, labels, mix)[0]
+        return loss, hits
+
+    def _score(self, logits: Tensor, labels: Tensor, mix: Tensor | None) -> tuple[Tensor, Tensor]:
         if mix is None and self.ops.class_weights is None:
             return self.ops.score(logits, labels, self.label_smoothing)
         share = logits.new_ones((), dtype=torch.float32) if mix is None else mix[0]
@@ -98,7 +106,8 @@ class TrainStep:
 
     def _adopted(self, model: nn.Module) -> Any:
         self.ops.is_channels_last = any(each.ndim == 4 and not each.is_contiguous() for each in model.parameters())
-        return model if model.training else model.train()  # so layers that the user froze one by one stay frozen
+        start_training(model)
+        return model
 
     def fit_kernels(self, image_size: int) -> None:
         self.image_size = image_size
@@ -150,7 +159,8 @@ class TrainStep:
     ) -> Score:
         # Bypass DDP, since the ranks' batch counts differ, and torch.compile, since the last batch's size differs.
         weights = self.average.swapped_in() if self.average and ema else nullcontext()
-        with self.in_evaluation_mode(), self.statistics.averaged(self.world), weights:
+        # The mode changes last, since eval() may merge an adapter into whichever weights the model holds.
+        with self.statistics.averaged(self.world), weights, self.in_evaluation_mode():
             meter = self._inference.evaluate(batches, watch)
         return meter.collect(self.world)
 
@@ -196,17 +206,6 @@ def load_weights(model: nn.Module, weights: dict[str, Tensor]) -> None:
         model.load_state_dict(state)
     except RuntimeError as error:
         raise UserError(f"the run's checkpoint is of another model: {' '.join(str(error).split())[:300]}") from error
-
-
-@contextmanager
-def keeping_modes(model: nn.Module) -> Iterator[None]:
-    """Puts each layer back in training or in evaluation mode, as it was."""
-    modes = {module: module.training for module in model.modules()}
-    try:
-        yield
-    finally:
-        for module, training in modes.items():
-            module.training = training
 
 
 def _on_host(tree: Any) -> Any:

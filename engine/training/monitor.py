@@ -27,7 +27,6 @@ class Monitor:
     stopwatch: Stopwatch
     every_steps: int
     max_skips: int
-    max_damaged: float
     _warned_of_loader: bool = False
 
     def log(self, train_step: TrainStep, step: int, lr: float) -> str | None:
@@ -52,7 +51,6 @@ class Monitor:
     def count_damage(self) -> None:
         damage = self.loaders.train_damage
         self.reporter.damaged(damage.record(damage.gather(self.loaders.world)), "replaced")
-        damage.check(len(self.loaders.data.train), self.max_damaged)
 
     def _warn_if_starved(self, waited: float) -> None:
         if self.stopwatch.is_warm and not self._warned_of_loader:

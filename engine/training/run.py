@@ -43,7 +43,8 @@ from halfstep.engine.runtime.interrupts import TIME_LIMIT, Interrupts, describe
 from halfstep.engine.runtime.pace import Stopwatch
 from halfstep.engine.runtime.text import printable_lines
 from halfstep.engine.train_step.opset import OpSet
-from halfstep.engine.train_step.step import TrainStep, load_weights
+from halfstep.engine.train_step.step import TrainStep
+from halfstep.engine.training.inputs import checked_inputs
 from halfstep.engine.training.monitor import Monitor
 from halfstep.engine.training.own_parts import CUSTOM, SPLIT_ADVICE, check_outputs, dataset_of, follow_model
 from halfstep.engine.training.result import last_line, result_of
@@ -86,17 +87,17 @@ def run(
         saved, result = world.on_main(lambda: earlier_work(folder))  # so the other nodes need not see rank 0's disk
         if _follow_earlier_work(config, loaders, saved):
             loaders = open_data()
+        inputs = checked_inputs(loaders, config.model, model, saved, folder)
+        is_rescored = bool(saved and has_other_validation_set(saved, loaders.data, inputs))
         classes, sampler = loaders.data.classes, loaders.sampler
         schedule = Schedule.of(config.train, config.optim, config.ema, sampler.steps_per_epoch)
         last_step = min(schedule.total_steps, config.train.max_steps or schedule.total_steps)
         steps = range(saved["step"] if saved else 0, last_step)
         stopping = Stopping(config.eval.every_epochs, config.train.target_top1, config.train.patience)
+        result = None if is_rescored else result
         if saved and result and (ending := _ended_already(saved, result, stopping, steps, schedule.total_steps)):
-            if model is not None:  # the caller takes it for trained
-                load_weights(model.to(world.device), saved["model"])
             if world.is_main:
-                stale = " That is of other validation images: mode=eval scores these."
-                print(f"The run in {folder} {ending}{stale * has_other_validation_set(saved, loaders.data)}")
+                print(f"The run in {folder} {ending}")
             return result
 
         sizes = sorted({*rising_sizes(config.data), config.data.image_size})
@@ -107,7 +108,11 @@ def run(
         if model is not None:
             check_outputs(train_step, loaders.data)
         origin = None if saved else _load_initial_weights(train_step, config.model, loaders.data)
-        state, notes = _resume(saved, train_step, loaders, folder) if saved else (RunState(config.train.epochs), [])
+        state, notes = _resume(saved, train_step, loaders) if saved else (RunState(config.train.epochs), [])
+        state.inputs = inputs
+        if is_rescored:
+            notes.append(world.on_main(lambda: set_best_aside(folder, state.step)))
+            state.forget_scores()
         curves = saved["curves"] if saved else {}
         del saved  # its copy of the weights would stay in memory for the whole run
 
@@ -170,16 +175,11 @@ def _load_initial_weights(train_step: TrainStep, model: ModelConfig, data: Datas
     return origin
 
 
-def _resume(
-    saved: checkpoint.Checkpoint, train_step: TrainStep, loaders: DataLoaders, folder: Path
-) -> tuple[RunState, list[str]]:
+def _resume(saved: checkpoint.Checkpoint, train_step: TrainStep, loaders: DataLoaders) -> tuple[RunState, list[str]]:
     """Also returns what the user should know about it."""
     state, notes = restore(saved, train_step, loaders), []
     if "seconds" not in saved:
         notes.append(f"the checkpoint has no training time: {state.seconds:.0f} s is estimated from its speed")
-    if has_other_validation_set(saved, loaders.data):
-        notes.append(loaders.world.on_main(lambda: set_best_aside(folder, state.step)))
-        state.forget_scores()
     return state, notes
 
 
@@ -197,7 +197,7 @@ def make_observers(
     config: Config, loaders: DataLoaders, reporter: Reporter, folder: Path
 ) -> tuple[Monitor, Saver, Profiled]:
     """Builds the monitor, the checkpoint saver and the profiler wrapper."""
-    limits = config.log.every_steps, config.precision.max_skips, config.data.max_damaged
+    limits = config.log.every_steps, config.precision.max_skips
     monitor = Monitor(loaders, reporter, Stopwatch(config.train.batch_size), *limits)
     saver = Saver(folder / "checkpoints", config.checkpoint, loaders.world)
     return monitor, saver, partial(profiled, config=config.profile, world=loaders.world, folder=folder)
@@ -221,10 +221,7 @@ def _train_and_report(
     trainer: Trainer, last_step: int, folder: Path, stop: Callable[[int], BaseException]
 ) -> dict[str, Any] | None:
     if reason := trainer.run(last_step):
-        trainer.reporter.say(
-            f"stopped by {describe(reason)} at step {trainer.state.step}, and saved. "
-            f"To resume, repeat the command with run.dir={folder}"
-        )
+        trainer.reporter.say(f"stopped by {describe(reason)} at step {trainer.state.step}, and saved in {folder}")
         if reason == TIME_LIMIT:
             return None  # exit cleanly, or torchrun --max-restarts would restart the job
         raise stop(128 + reason)
@@ -273,6 +270,7 @@ def dry_run(config: Config) -> None:
         if config.run.dir and last.exists():
             check_complete(saved := checkpoint.read(last), last.parents[1])
             _follow_earlier_work(config, loaders, saved)
+            checked_inputs(loaders, config.model, None, saved, last.parents[1])
             step = saved["step"]
         ops = OpSet(config.ops, config.precision, config.train, config.optim, world)
         folder, weights = config.run.dir or "a new one under runs/", None if step else config.model.weights

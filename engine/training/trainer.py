@@ -51,7 +51,7 @@ class Trainer:
         """Trains to `last_step` or an early stop, evaluates, saves and returns 0. Or saves and returns the signal."""
         self._began = time.monotonic() - self.state.seconds
         self.loaders.patience.is_stopping = self.interrupts.reason
-        with closing(self.saver), closing(self.loaders), self.interrupts.caught():
+        with closing(self.saver), closing(self.loaders), self.interrupts.caught(self.loaders.patience.interrupt):
             try:
                 reason = self._run(last_step)
             except DataError as fault:  # every rank gets it, between two steps

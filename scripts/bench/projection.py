@@ -14,7 +14,6 @@ import numpy as np
 import torch
 
 from halfstep.data.batches import Batch, BatchSource
-from halfstep.data.loader import check_shared_memory
 from halfstep.data.sampler import Request, eval_requests
 from halfstep.engine.config.cli import load_config
 from halfstep.engine.config.schedule import Schedule, image_size
@@ -81,7 +80,6 @@ def project(overrides: list[str], world: DistributedContext, steps: int, scale: 
     epochs = Counter(image_size(config.data, epoch) for epoch in range(train.epochs))
     schedule = Schedule.of(train, config.optim, config.ema, whole.steps_per_epoch)
     timer = _Timer(world, whole.micro_batch_size, worker_count(config.data, world), steps)
-    check_shared_memory(timer.batch_size, [max(epochs), data.val.size], timer.workers, world.local_size)
 
     tune_process(config, world.device)
     convs = choose_convs(config, world, timer.batch_size, sorted(epochs))

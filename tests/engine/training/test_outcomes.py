@@ -129,20 +129,18 @@ def test_another_validation_set_starts_the_best_again_and_keeps_the_old_one(
     saved, best = checkpoint_of(folder), (folder / "checkpoints" / "best.pt").read_bytes()
     saved["best"]["correct1"], saved["scores"] = 13, [100.0]  # which nothing can beat
     if is_of_first_release:
-        del saved["val_fingerprint"]
+        del saved["val_fingerprint"], saved["inputs"]
     torch.save(saved, folder / "checkpoints" / "last.pt")
     shutil.move(root / "val/red/red0.jpg", root / "val/blue")
     (root / "val/red/red1.jpg").unlink()
 
-    train(*settings, "train.max_steps=4")
-    assert "already, at step 4" in (said := capsys.readouterr().out.splitlines()[-1])
-    assert "That is of other validation images" in said
-    result = train(*settings)
+    assert train(*settings, "train.max_steps=4")["val_images"] == 12
     assert "note   the validation images have changed" in capsys.readouterr().out
+    result = train(*settings)
     assert (folder / "checkpoints" / "best-until-step-4.pt").read_bytes() == best
     assert checkpoint_of(folder, "best")["best"]["images"] == 12
     scores = [line["val/top1"] for line in metrics_of(folder) if "val/top1" in line]
-    assert (result["best_top1"], result["stopped_by"]) == (max(scores[1:]), None)
+    assert (result["best_top1"], result["steps"]) == (max(scores[1:]), 12)
 
 
 @pytest.mark.parametrize(

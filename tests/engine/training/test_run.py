@@ -63,7 +63,7 @@ def test_the_run_folder_holds_what_the_docs_say(runs):
     names = {re.sub(r"tfevents.*", "tfevents", str(path.relative_to(folder))) for path in folder.rglob("*.*")}
     assert names == {
         *("config.yaml", "metrics.jsonl", "result.json", "events.out.tfevents"),
-        *("checkpoints/last.pt", "checkpoints/previous.pt", "checkpoints/best.pt", ".lock"),
+        *("checkpoints/last.pt", "checkpoints/previous.pt", "checkpoints/best.pt", ".lock", ".flock"),
     }
     assert OmegaConf.load(folder / "config.yaml").optim.lr == pytest.approx(0.1 * 12 / 256)
     scores = [line for line in metrics_of(folder) if "val/top1" in line]
