@@ -10,6 +10,7 @@ from halfstep.engine.runtime.meter import Meter
 from halfstep.engine.runtime.precision import autocast
 from halfstep.engine.train_step.fallback import Warn, failure_of, print_warning
 from halfstep.engine.train_step.opset import OpSet
+from halfstep.engine.train_step.outputs import logits_of
 from halfstep.ops import capture
 
 # A replay runs the same kernels as an eager pass, and a forward pass uses almost no atomics.
@@ -57,7 +58,7 @@ class Inference:
 
     def _forward(self, pixels: Tensor) -> Tensor:
         with autocast(self._ops.device, self._ops.dtype):
-            return self._model(self._ops.normalize(pixels))
+            return logits_of(self._model(self._ops.normalize(pixels)))
 
     def _capture(self, pixels: Tensor) -> None:
         def work() -> None:

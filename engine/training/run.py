@@ -46,7 +46,8 @@ from halfstep.engine.runtime.pace import Stopwatch
 from halfstep.engine.runtime.text import printable_lines
 from halfstep.engine.train_step.convs import ConvPlan
 from halfstep.engine.train_step.opset import OpSet
-from halfstep.engine.train_step.step import TrainStep, load_weights
+from halfstep.engine.train_step.step import TrainStep
+from halfstep.engine.training.inputs import checked_inputs
 from halfstep.engine.training.monitor import Monitor
 from halfstep.engine.training.own_parts import CUSTOM, SPLIT_ADVICE, check_outputs, dataset_of, follow_model
 from halfstep.engine.training.rehearsal import fit_in_memory, rehearse
@@ -93,17 +94,19 @@ def run(
             check_resumable(config, loaders.data, saved)
         if (config.data, config.augment) != opened_with:  # to the weights' fit, or a lengthened run's first sizes
             loaders = open_data()
+        inputs = checked_inputs(loaders, config.model, model, saved, folder)
+        is_rescored = bool(saved and has_other_validation_set(saved, loaders.data, inputs))
         classes, sampler = loaders.data.classes, loaders.sampler
         schedule = Schedule.of(config.train, config.optim, config.ema, sampler.steps_per_epoch)
         last_step = min(schedule.total_steps, config.train.max_steps or schedule.total_steps)
         steps = range(saved["step"] if saved else 0, last_step)
         stopping = Stopping(config.eval.every_epochs, config.train.target_top1, config.train.patience)
+        result = None if is_rescored else result
         if saved and result and (ending := _ended_already(saved, result, stopping, steps, schedule.total_steps)):
             if model is not None:  # the caller takes it for trained
                 load_weights(model.to(world.device), saved[better_entry(saved)])
             if world.is_main:
-                stale = " That is of other validation images: mode=eval scores these."
-                print(f"The run in {folder} {ending}{stale * has_other_validation_set(saved, loaders.data)}")
+                print(f"The run in {folder} {ending}")
             return result
 
         def check_start() -> tuple[DataLoaders, ConvPlan | None, Auditor, Report | None]:
@@ -121,6 +124,10 @@ def run(
             check_outputs(train_step, loaders.data)
         origin = _load_initial_weights(train_step, weights, loaders.data) if weights else None
         state, notes = _resume(saved, train_step, loaders, folder) if saved else (RunState(config.train.epochs), [])
+        state.inputs = inputs
+        if is_rescored:
+            notes.append(world.on_main(lambda: set_best_aside(folder, state.step)))
+            state.forget_scores()
         curves = saved["curves"] if saved else {}
         del saved, weights  # these copies would stay in memory for the whole run
 
@@ -210,9 +217,6 @@ def _resume(
     if state.best and saved["ema"] and "best_weights" not in saved:  # its `best` left the moving average out
         served = loaders.world.on_main(lambda: served_by_best(folder))
         state.best_weights, state.best = served or ("model", state.best)
-    if has_other_validation_set(saved, loaders.data):
-        notes.append(loaders.world.on_main(lambda: set_best_aside(folder, state.step)))
-        state.forget_scores()
     return state, notes
 
 
@@ -231,7 +235,7 @@ def make_observers(
     config: Config, loaders: DataLoaders, reporter: Reporter, folder: Path
 ) -> tuple[Monitor, Saver, Profiled]:
     """Builds the monitor, the checkpoint saver and the profiler wrapper."""
-    limits = config.log.every_steps, config.precision.max_skips, config.data.max_damaged
+    limits = config.log.every_steps, config.precision.max_skips
     monitor = Monitor(loaders, reporter, Stopwatch(config.train.batch_size), *limits)
     saver = Saver(folder / "checkpoints", config.checkpoint, loaders.world)
     return monitor, saver, partial(profiled, config=config.profile, world=loaders.world, folder=folder)
@@ -255,10 +259,7 @@ def _train_and_report(
     trainer: Trainer, last_step: int, folder: Path, stop: Callable[[int], BaseException]
 ) -> dict[str, Any] | None:
     if reason := trainer.run(last_step):
-        trainer.reporter.say(
-            f"stopped by {describe(reason)} at step {trainer.state.step}, and saved. "
-            f"To resume, repeat the command with run.dir={folder}"
-        )
+        trainer.reporter.say(f"stopped by {describe(reason)} at step {trainer.state.step}, and saved in {folder}")
         if reason == TIME_LIMIT:
             return None  # exit cleanly, or torchrun --max-restarts would restart the job
         raise stop(128 + reason)
@@ -309,6 +310,7 @@ def dry_run(config: Config, given: Collection[str] = ()) -> None:
             check_complete(saved := checkpoint.read(last), last.parents[1])
             follow_initial_weights(config, given, saved, world)
             check_resumable(config, loaders.data, saved)
+            checked_inputs(loaders, config.model, None, saved, last.parents[1])
             step = saved["step"]
         else:
             follow_initial_weights(config, given, None, world)

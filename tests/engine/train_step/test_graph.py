@@ -130,9 +130,10 @@ def test_a_graph_that_freezes_drop_path_is_dropped(device, capsys):
     settings = ["cuda_graph=true", "ops=reference", "ops.optimizer=fused", "model.drop_path=1e-6"]
     stepper = make_stepper(DistributedContext(device), *settings)
     drop_path = stepper.train_step.drop_path
-    draw = drop_path.draw
+    draw, tables = drop_path.draw, []
 
     def draw_into_a_new_table(*args):
+        tables.append(drop_path.table)  # kept, since a freed input is another fault
         drop_path.table = torch.empty_like(drop_path.table)
         draw(*args)
 

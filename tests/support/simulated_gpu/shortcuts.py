@@ -11,6 +11,8 @@ def use_coarse_tiles(patch):
     for name in ("batch_norm", "fold_algebra", "gates", "images", "max_pool"):
         module = importlib.import_module(f"halfstep.ops.kernels.{name}")
         patch(module, "backend_of", lambda *_: "triton-interpreter")
+        if hasattr(module, "INTERPRETED_AS_ON_A_GPU"):
+            patch(module, "INTERPRETED_AS_ON_A_GPU", 0)
     patch(tiles, "CANDIDATES", {tiles.INTERPRETED: 0})
 
 
