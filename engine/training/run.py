@@ -46,7 +46,7 @@ from halfstep.engine.runtime.pace import Stopwatch
 from halfstep.engine.runtime.text import printable_lines
 from halfstep.engine.train_step.convs import ConvPlan
 from halfstep.engine.train_step.opset import OpSet
-from halfstep.engine.train_step.step import TrainStep
+from halfstep.engine.train_step.step import TrainStep, load_weights
 from halfstep.engine.training.inputs import checked_inputs
 from halfstep.engine.training.monitor import Monitor
 from halfstep.engine.training.own_parts import CUSTOM, SPLIT_ADVICE, check_outputs, dataset_of, follow_model

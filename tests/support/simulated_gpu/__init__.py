@@ -10,14 +10,14 @@ This module prepares the environment of a process that is to run on it. The rest
     shortcuts.py       what tests of whole networks change, to be quick
 """
 
+import importlib.util
 import os
 import subprocess
-import sysconfig
 from pathlib import Path
 from typing import NamedTuple
 
 _HERE = Path(__file__).parent
-_PACKAGES = Path(sysconfig.get_path("purelib"))
+_PACKAGES = Path(importlib.util.find_spec("torch").origin).parents[1]
 _HEADERS = (_PACKAGES / "nvidia/cu13/include", _PACKAGES / "triton/backends/nvidia/include")
 
 IS_ACTIVE = "SIMULATED_GPU_MIB" in os.environ
