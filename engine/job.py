@@ -1,7 +1,6 @@
 """The set-up that training and evaluation share: ranks, folder, kernels and audit."""
 
 import errno
-import hashlib
 import os
 import re
 from collections.abc import Iterator, Sequence
@@ -18,6 +17,7 @@ from halfstep.data.waiting import Patience
 from halfstep.engine.audit import audit
 from halfstep.engine.audit.auditor import Auditor
 from halfstep.engine.autotune.choose import choose
+from halfstep.engine.checkpoints.new_folder import launch_of
 from halfstep.engine.checkpoints.run_dir import claim_for_evaluation, claim_for_training
 from halfstep.engine.config import Config
 from halfstep.engine.config.settings import flatten, path_of
@@ -28,6 +28,7 @@ from halfstep.engine.runtime.errors import UserError
 from halfstep.engine.runtime.files import write_text
 from halfstep.engine.runtime.pace import keep_freed_memory
 from halfstep.engine.train_step.convs import ConvPlan, can_be_timed, conv_mode
+from halfstep.ops.backend import EVERY_OP, fall_back, uses_kernels
 
 SAME_COPY = "Give every node the same copy of the data."
 _MAY_DIFFER_BY_NODE = (
@@ -58,11 +59,8 @@ def claim_eval_folder(config: Config, held: ExitStack) -> Path:
 
 def claim_run_folder(config: Config, held: ExitStack) -> Path:
     path = path_of(flatten(config))
-    # The attempts of one `torchrun --max-restarts` share a log folder: LOGS/attempt_N/RANK/error.json.
-    logs = Path(os.environ.get("TORCHELASTIC_ERROR_FILE", "")).parents
-    launch = hashlib.sha256(f"{logs[2]} {config}".encode()).hexdigest().encode() if len(logs) > 2 else b""
     label = f"{config.model.name}_{config.precision.name}_{path}"
-    return claim_for_training(config.run.dir, label, launch, held, config.run.name)
+    return claim_for_training(config.run.dir, label, launch_of(str(config)), held, config.run.name)
 
 
 def begin_run(folder: Path, config: Config) -> None:
@@ -102,6 +100,9 @@ def set_up_ops(
 ) -> tuple[ConvPlan | None, Auditor]:
     """Tunes the process, chooses the convolutions, and prepares their audit with that of the other fused ops."""
     tune_process(config, world.device)
+    is_fused = "fused" in vars(config.ops).values()
+    if is_fused and len(set(world.gather(uses_kernels(EVERY_OP, world.device)))) > 1:  # one node lacks a compiler
+        fall_back(EVERY_OP)
     convs = choose_convs(config, world, images, sizes)
     return convs, make_auditor(config, world, num_classes, convs)
 
@@ -121,7 +122,7 @@ def explained_failures(config: Config, world: DistributedContext) -> Iterator[No
     except RuntimeError as error:
         message = str(error)
         if isinstance(error, torch.OutOfMemoryError) or "can't allocate memory" in message:
-            raise UserError(_out_of_memory(config, world)) from error
+            raise UserError(out_of_memory(config, world)) from error
         if re.search(r"Connection (closed|reset) by peer|Broken pipe", message):
             raise UserError(
                 f"rank {world.rank} lost contact with another rank, whose own log says why.\n{resume}"
@@ -142,7 +143,7 @@ def _is_in_run_dir(path: object, run_dir: str | None) -> bool:
     return bool(run_dir) and isinstance(path, str | bytes) and os.fsdecode(path).startswith(str(run_dir))
 
 
-def _out_of_memory(config: Config, world: DistributedContext) -> str:
+def out_of_memory(config: Config, world: DistributedContext) -> str:
     share, now = config.train.batch_size // world.size, config.train.accumulate
     more = next((parts for parts in range(now + 1, share // 2 + 1) if share % parts == 0), None)
     fix = f"train.accumulate={more} keeps the global batch of {config.train.batch_size} in less memory."

@@ -77,8 +77,6 @@ def report(folder: Path, data: ValidationSet, predictions: Predictions, result: 
         if table.rows:
             print(f"\n{title}:", *table.lines(_ROWS_PRINTED), sep="\n  ")
     print()
-    for warning in data.warnings:  # last, where whoever reads the score sees them
-        print(f"warning: {warning}")
     subset = subset_remark(data, result["num_classes"])
     print(
         f"done: top-1 {score.top1:.2f}%, top-5 {score.top5:.2f}%, loss {score.loss:.3f} "

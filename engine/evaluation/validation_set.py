@@ -24,7 +24,6 @@ class ValidationSet:
     images: BatchSource
     names: list[str]
     labels: np.ndarray | None  # None for synthetic data, whose labels come with its batches
-    warnings: tuple[str, ...] = ()  # why the score may not mean what it seems to
     left_out: int = 0  # images that the weights were trained on
     outputs: list[int] | None = None  # if the classifier was cut down, each class's index in the whole one
 
@@ -68,9 +67,8 @@ def open_validation_set(
         value_range=preprocessing.value_range,
     )
     description = f"{data.root or data.name} ({'; '.join(filter(None, (labelled.layout, part, labelled.remark)))})"
-    warnings = tuple(filter(None, (labelled.warning,)))
     left_out = len(whole) - len(val)
-    return ValidationSet(description, labelled.classes, images, list(val.names), val.labels, warnings, left_out)
+    return ValidationSet(description, labelled.classes, images, list(val.names), val.labels, left_out)
 
 
 def only_present(data: ValidationSet, weights: Weights) -> tuple[ValidationSet, Weights]:

@@ -1,8 +1,8 @@
 """A whole run: builds the parts from a config, resumes from any checkpoint, trains, and writes result.json."""
 
-import dataclasses
+import copy
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -23,11 +23,11 @@ from halfstep.engine.checkpoints.resume import (
     run_state_of,
     set_best_aside,
 )
-from halfstep.engine.config import Config, ModelConfig
+from halfstep.engine.config import Config
 from halfstep.engine.config.recipe import describe_rate
-from halfstep.engine.config.schedule import Schedule, image_size, rising_sizes
+from halfstep.engine.config.schedule import Schedule, image_size
 from halfstep.engine.config.settings import flatten
-from halfstep.engine.job import SAME_COPY, begin_run, claim_run_folder, open_loaders, set_up_ops, start_job
+from halfstep.engine.job import SAME_COPY, begin_run, claim_run_folder, open_loaders, start_job
 from halfstep.engine.loading.balance import imbalance_warning
 from halfstep.engine.loading.datasets import Dataset, describe_left_out, scratch_cache, with_value_range
 from halfstep.engine.loading.loaders import DataLoaders
@@ -44,19 +44,23 @@ from halfstep.engine.runtime.pace import Stopwatch
 from halfstep.engine.runtime.text import printable_lines
 from halfstep.engine.train_step.opset import OpSet
 from halfstep.engine.train_step.step import TrainStep, load_weights
+from halfstep.engine.training.inputs import checked_inputs
 from halfstep.engine.training.monitor import Monitor
 from halfstep.engine.training.own_parts import CUSTOM, SPLIT_ADVICE, check_outputs, dataset_of, follow_model
-from halfstep.engine.training.result import last_line, result_of
+from halfstep.engine.training.rehearsal import begin_accumulate, check_start, fit_in_memory, recorded_accumulate
+from halfstep.engine.training.result import last_line, leave_average_in_model, result_of
 from halfstep.engine.training.stopping import Stopping
 from halfstep.engine.training.trainer import Profiled, Trainer
-from halfstep.engine.weights import Weights, open_weights
-from halfstep.engine.weights.pretrained import follow_normalisation, load_for_training
+from halfstep.engine.weights import Weights
+from halfstep.engine.weights.best import better_entry, served_by_best
+from halfstep.engine.weights.pretrained import follow_initial_weights, load_for_training
 from halfstep.engine.weights.seen import without_seen
 from halfstep.ops.tiles import multiprocessors
 
 
 def run(
     config: Config,
+    given: Collection[str] = (),
     *,
     model: torch.nn.Module | None = None,
     train_set: Any = None,
@@ -66,7 +70,7 @@ def run(
 ) -> dict[str, Any] | None:
     """Trains as `config` says. Returns the contents of result.json, or None if the time limit came first.
 
-    After a signal it saves, and raises `stop` of the exit code.
+    `given` has the keys that the user has set. After a signal it saves, and raises `stop` of the exit code.
     """
     if model is not None:
         needs_ours = {"cuda_graph": config.cuda_graph, "train.sync_batch_norm": config.train.sync_batch_norm}
@@ -76,44 +80,44 @@ def run(
     limit = config.run.time_limit_minutes
     interrupts = Interrupts(deadline=None if limit is None else time.monotonic() + 60 * limit)
     with start_job(config) as (world, held):
-        # A sweep's jobs may share a process, and with it a peak and Dynamo's limit on recompiling.
-        if world.device.type == "cuda":
-            torch.cuda.reset_peak_memory_stats(world.device)
-        if config.compile:
-            torch.compiler.reset()
+        is_auto = begin_accumulate(config.train)
         open_data = partial(_open_data, config, world, train_set, val_set)
         loaders = open_data()
-        has_range = bool(config.data.value_range)  # the user's or a pack's, before any weights bring theirs
         folder = world.on_main(lambda: claim_run_folder(config, held))
         config.run.dir = str(folder)
         saved, result = world.on_main(lambda: earlier_work(folder))  # so the other nodes need not see rank 0's disk
-        if _follow_earlier_work(config, loaders, saved):
-            loaders = open_data()
-        loaders = _settle_data(config, loaders, _initial_weights(config, saved, world), saved, has_range=has_range)
+        loaders, weights = _settle(config, given, loaders, open_data, saved)
+        inputs = checked_inputs(loaders, config.model, model, saved, folder)
+        is_rescored = bool(saved and has_other_validation_set(saved, loaders.data, inputs))
         classes, sampler = loaders.data.classes, loaders.sampler
         schedule = Schedule.of(config.train, config.optim, config.ema, sampler.steps_per_epoch)
         last_step = min(schedule.total_steps, config.train.max_steps or schedule.total_steps)
         steps = range(saved["step"] if saved else 0, last_step)
         stopping = Stopping(config.eval.every_epochs, config.train.target_top1, config.train.patience)
+        result = None if is_rescored else result
         if saved and result and (ending := _ended_already(saved, result, stopping, steps, schedule.total_steps)):
             if model is not None:  # the caller takes it for trained
-                load_weights(model.to(world.device), saved["model"])
+                load_weights(model.to(world.device), saved[better_entry(saved)])
             if world.is_main:
-                stale = " That is of other validation images: mode=eval scores these."
-                print(f"The run in {folder} {ending}{stale * has_other_validation_set(saved, loaders.data)}")
+                print(f"The run in {folder} {ending}")
             return result
 
-        sizes = sorted({*rising_sizes(config.data), config.data.image_size})
-        convs, auditor = set_up_ops(config, world, len(classes), sampler.micro_batch_size, sizes)
-        first_audit = auditor.at_start(partial(loaders.batch_at, steps.start), for_training=True)
+        if is_auto and saved:
+            config.train.accumulate = recorded_accumulate(saved, world.size)
+        attempt = partial(check_start, config, loaders.data, world, model, steps.start, schedule.total_steps)
+        loaders, convs, auditor, first_audit = fit_in_memory(config.train, world, attempt, is_auto=is_auto)
         train_step = TrainStep(config, len(classes), world, convs, model)
         train_step.ops.class_weights = loaders.class_weights
         if model is not None:
             check_outputs(train_step, loaders.data)
-        origin = None if saved else _load_initial_weights(train_step, config.model, loaders.data)
+        origin = _load_initial_weights(train_step, weights, loaders.data) if weights else None
         state, notes = _resume(saved, train_step, loaders, folder) if saved else (RunState(config.train.epochs), [])
+        state.inputs = inputs
+        if is_rescored:
+            notes.append(world.on_main(lambda: set_best_aside(folder, state.step)))
+            state.forget_scores()
         curves = saved["curves"] if saved else {}
-        del saved  # its copy of the weights would stay in memory for the whole run
+        del saved, weights  # these copies would stay in memory for the whole run
 
         world.on_main(lambda: begin_run(folder, config))
         reporter = Reporter()
@@ -156,43 +160,33 @@ def _open_data(config: Config, world: DistributedContext, train_set: Any = None,
     return loaders
 
 
-def _settle_data(
+def _settle(
     config: Config,
+    given: Collection[str],
     loaders: DataLoaders,
-    weights: Weights | None,
+    reopen: Callable[[], DataLoaders],
     saved: checkpoint.Checkpoint | None,
-    *,
-    has_range: bool,
-) -> DataLoaders:
-    """Finds a new run's value range, and leaves out the validation images that its initial weights were trained on."""
-    data, world = loaders.data, loaders.world
-    if not saved:
-        data = world.on_all(partial(with_value_range, data, config.data, is_given=has_range))
-    return open_loaders(config, world, without_seen(data, config.data, weights, saved, world))
+) -> tuple[DataLoaders, Weights | None]:
+    """Completes `config` from the checkpoint, or from the initial weights and the images. Returns those weights too.
 
-
-def _initial_weights(config: Config, saved: checkpoint.Checkpoint | None, world: DistributedContext) -> Weights | None:
-    model = config.model
-    if saved or not model.weights:
-        return None
-    read = partial(open_weights, model.weights, architecture=model.name, ema=model.use_ema, prefix=model.weights_prefix)
-    return world.on_main(read)
-
-
-def _follow_earlier_work(config: Config, loaders: DataLoaders, saved: checkpoint.Checkpoint | None) -> bool:
-    """Whether that changed `config.data`: to the weights' mean, or the sizes that a lengthened run began with."""
-    before = dataclasses.replace(config.data)
-    follow_normalisation(config.data, config.model, saved, loaders.world)
+    The loaders that it returns leave out the validation images that the weights were trained on.
+    """
+    world, opened_with = loaders.world, copy.deepcopy((config.data, config.augment))
+    has_range = bool(config.data.value_range)  # the user's or a pack's, before any weights bring theirs
+    weights = follow_initial_weights(config, given, saved, world)
     if saved:
         check_resumable(config, loaders.data, saved)
-    return config.data != before
+    if (config.data, config.augment) != opened_with:  # to the weights' fit, or a lengthened run's first sizes
+        loaders = reopen()
+    data = loaders.data
+    if not saved:
+        data = world.on_all(partial(with_value_range, data, config.data, is_given=has_range))
+    return open_loaders(config, world, without_seen(data, config.data, weights, saved, world)), weights
 
 
-def _load_initial_weights(train_step: TrainStep, model: ModelConfig, data: Dataset) -> str | None:
-    """Says where they came from. Rank 0 alone reads or downloads them."""
-    if not model.weights:
-        return None
-    origin = train_step.world.on_main(lambda: load_for_training(train_step.model, model, data.classes))
+def _load_initial_weights(train_step: TrainStep, weights: Weights, data: Dataset) -> str:
+    """Says where they came from."""
+    origin = train_step.world.on_main(lambda: load_for_training(train_step.model, weights, data.classes))
     train_step.start_from(train_step.world.on_main(lambda: train_step.state_dict()["model"]))
     return origin
 
@@ -204,9 +198,9 @@ def _resume(
     state, notes = restore(saved, train_step, loaders), []
     if "seconds" not in saved:
         notes.append(f"the checkpoint has no training time: {state.seconds:.0f} s is estimated from its speed")
-    if has_other_validation_set(saved, loaders.data):
-        notes.append(loaders.world.on_main(lambda: set_best_aside(folder, state.step)))
-        state.forget_scores()
+    if state.best and saved["ema"] and "best_weights" not in saved:  # its `best` left the moving average out
+        served = loaders.world.on_main(lambda: served_by_best(folder))
+        state.best_weights, state.best = served or ("model", state.best)
     return state, notes
 
 
@@ -217,14 +211,15 @@ def _ended_already(
     if not limit or result["steps"] != steps.start:
         return None
     how = "finished" if steps.start == total_steps else f"reached train.{limit}"
-    return f"has {how} already, at step {steps.start} with top-1 {result['top1']:.2f}%."
+    averaged = f" ({result['ema_top1']:.2f}% with the moving average)" if better_entry(saved) == "ema" else ""
+    return f"has {how} already, at step {steps.start} with top-1 {result['top1']:.2f}%{averaged}."
 
 
 def make_observers(
     config: Config, loaders: DataLoaders, reporter: Reporter, folder: Path
 ) -> tuple[Monitor, Saver, Profiled]:
     """Builds the monitor, the checkpoint saver and the profiler wrapper."""
-    limits = config.log.every_steps, config.precision.max_skips, config.data.max_damaged
+    limits = config.log.every_steps, config.precision.max_skips
     monitor = Monitor(loaders, reporter, Stopwatch(config.train.batch_size), *limits)
     saver = Saver(folder / "checkpoints", config.checkpoint, loaders.world)
     return monitor, saver, partial(profiled, config=config.profile, world=loaders.world, folder=folder)
@@ -248,15 +243,14 @@ def _train_and_report(
     trainer: Trainer, last_step: int, folder: Path, stop: Callable[[int], BaseException]
 ) -> dict[str, Any] | None:
     if reason := trainer.run(last_step):
-        trainer.reporter.say(
-            f"stopped by {describe(reason)} at step {trainer.state.step}, and saved. "
-            f"To resume, repeat the command with run.dir={folder}"
-        )
+        trainer.reporter.say(f"stopped by {describe(reason)} at step {trainer.state.step}, and saved in {folder}")
         if reason == TIME_LIMIT:
             return None  # exit cleanly, or torchrun --max-restarts would restart the job
         raise stop(128 + reason)
     result = result_of(trainer)
     trainer.world.on_main(lambda: write_text(folder / "result.json", to_json(result, indent=2)))
+    if result["last_weights"] == "ema":
+        leave_average_in_model(trainer.train_step)
     if outcome := trainer.stopping.describe(result):
         trainer.reporter.say(outcome)
     trainer.reporter.say(last_line(result, trainer.saver.best_by, folder))
@@ -271,8 +265,6 @@ def introduction(config: Config, trainer: Trainer, folder: Path, weights: str | 
 def describe_run(config: Config, loaders: DataLoaders, ops: OpSet, folder: str, step: int, weights: str | None) -> str:
     train, size, world, data = config.train, config.data.image_size, loaders.world, loaders.data
     images, advice = loaders.sampler.micro_batch_size, None
-    if config.recipe.name == "finetune" and not config.model.weights:
-        weights = "random, although recipe=finetune is meant to start from model.weights"
     if world.device.type == "cuda":
         advice = batch_advice(train, size, images, len(data.train), multiprocessors(world.device))
     sizes = ", then ".join(map(str, dict.fromkeys(image_size(config.data, epoch) for epoch in range(train.epochs))))
@@ -293,19 +285,24 @@ def describe_run(config: Config, loaders: DataLoaders, ops: OpSet, folder: str, 
     return header(config.model.name, config.precision.name, ops, {"start": weights}, lines)
 
 
-def dry_run(config: Config) -> None:
+def dry_run(config: Config, given: Collection[str] = ()) -> None:
     """Prints the header that `run` would, after the same checks of the data and of a resume. It writes nothing."""
-    with start_job(config) as (world, _), scratch_cache():
-        loaders, step = _open_data(config, world), 0
-        saved, has_range = None, bool(config.data.value_range)
+    with start_job(config) as (world, _held), scratch_cache():
+        is_auto = begin_accumulate(config.train)
+        open_data = partial(_open_data, config, world)
+        loaders, saved = open_data(), None
         last = Path(config.run.dir or "", "checkpoints", "last.pt").expanduser()
         if config.run.dir and last.exists():
-            check_complete(saved := checkpoint.read(last), last.parents[1])
-            _follow_earlier_work(config, loaders, saved)
-            step = saved["step"]
-        loaders = _settle_data(config, loaders, None, saved, has_range=has_range)
+            saved = checkpoint.read(last)
+            check_complete(saved, last.parents[1])
+        loaders, _ = _settle(config, given, loaders, open_data, saved)
+        if saved:
+            checked_inputs(loaders, config.model, None, saved, last.parents[1])
+        step = saved["step"] if saved else 0
         ops = OpSet(config.ops, config.precision, config.train, config.optim, world)
         folder, weights = config.run.dir or "a new one under runs/", None if step else config.model.weights
         if world.is_main:
             print(printable_lines(describe_run(config, loaders, ops, folder, step, weights)))
+            if is_auto:
+                print("train.accumulate=auto is settled by a rehearsal on the card, when the run starts.")
             print("Nothing was trained or written.")
