@@ -5,7 +5,9 @@ import textwrap
 
 import pytest
 
+from halfstep.models.resnet import Architecture
 from tests.support import simulated_gpu
+from tests.support.bottlenecks import SMALL_RESNEXT
 from tests.support.runs import finish, start
 
 PRELUDE = """
@@ -21,11 +23,12 @@ if __name__ == "__main__":
     from halfstep.__main__ import main
     main()
 """
-# Each has a stem and the fewest blocks that take every kernel of its kind.
+# Most have only the blocks that it takes to launch every kernel of their kind.
 NETWORKS = {
-    "resnet": "Architecture((1, 1, 0, 0), stem_width=16)",
-    "resnext": "Architecture((1, 0, 0, 0), groups=4, group_width=4, stem_width=16)",
-    "basic": "Architecture((1, 0, 0, 0), bottleneck=False, stem_width=8)",
+    "resnet": Architecture((1, 1, 0, 0), stem_width=16),
+    "resnext": Architecture((1, 0, 0, 0), groups=4, group_width=4, stem_width=16),
+    "basic": Architecture((1, 0, 0, 0), bottleneck=False, stem_width=8),
+    "four stages": SMALL_RESNEXT,
 }
 
 

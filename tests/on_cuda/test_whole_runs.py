@@ -5,6 +5,8 @@ import signal
 import pytest
 import torch
 
+from halfstep.models.resnet import ARCHITECTURES
+from tests.on_cuda.conftest import NETWORKS
 from tests.support.runs import checkpoint_of, metrics_of, result_of, train
 
 OPS = ("loss", "accuracy", "optimizer", "norm", "input", "conv")
@@ -30,12 +32,10 @@ def assert_same_state(folder, other):
 
 
 def test_a_run_trains_evaluates_and_saves_as_stock_pytorch_does(card, on_cuda, folder, tmp_path, monkeypatch):
-    from halfstep.models.resnet import ARCHITECTURES, Architecture
-
     output = card.run(*on_cuda, "data.workers=1", network="resnext")
     assert_took_the_tuned_path(folder, output)
 
-    monkeypatch.setitem(ARCHITECTURES, "resnet18", Architecture((1, 0, 0, 0), groups=4, group_width=4, stem_width=16))
+    monkeypatch.setitem(ARCHITECTURES, "resnet18", NETWORKS["resnext"])
     stock = train(*on_cuda, "device=cpu", "ops=reference", f"run.dir='{tmp_path}/stock'")
     assert result_of(folder)["loss"] == pytest.approx(stock["loss"], rel=0.01)
     torch.testing.assert_close(
@@ -63,11 +63,17 @@ def test_flowers_train_evaluate_and_resume(card, test_data, tmp_path, network):
     assert_took_the_tuned_path(folder, resumed)
     losses = [line["train/loss"] for line in metrics_of(folder) if "train/loss" in line]
     assert losses[-1] < losses[0]
+    assert (result_of(folder)["steps"], result_of(folder)["val_images"]) == (15, 20)
 
-    card.run("mode=eval", "model.weights=run/checkpoints/last.pt", "run.dir=eval", network=network)
-    trained, scored = result_of(folder), result_of(tmp_path / "eval")
+
+@pytest.mark.sweep
+def test_a_checkpoint_scores_on_the_card_as_it_did_on_the_cpu(card, tiny, folder, tmp_path, small_resnext):
+    trained = train(*tiny, "data.image_size=32", "data.eval_size=32")
+    settings = ["mode=eval", f"model.weights='{folder}/checkpoints/last.pt'", "device=cuda", "run.dir=eval"]
+    card.run(*settings, "ops.conv=fused", "deterministic=true", "audit.at_start=false", network="four stages")
+    scored = result_of(tmp_path / "eval")
     assert (scored["correct1"], scored["backends"]["conv"]) == (trained["correct1"], "triton")
-    assert scored["loss"] == pytest.approx(trained["loss"], rel=1e-3)
+    assert scored["loss"] == pytest.approx(trained["loss"], rel=0.01, abs=1e-3)
 
 
 @pytest.mark.sweep

@@ -66,8 +66,10 @@ class Trial:
                 layer.weight.data.uniform_(0.5, 1.0)
                 shift = torch.where(torch.arange(layer.num_features) % 3 == 1, -16.0, 8.0)
                 layer.bias.data = layer.weight.data * shift * (name != "bn1")
-        for tensor in (*module.parameters(), *module.buffers()):
+        for tensor in module.parameters():
             tensor.data = self.placed(tensor.data)
+        for tensor in module.buffers():  # under cuDNN, torch's own BatchNorm updates a copy of one that has gaps
+            tensor.data = self.placed(tensor.data, dense=self.device.type == "cuda")
         return module
 
     def gradient_for(self, output):
