@@ -53,7 +53,7 @@ def device(request):
 @pytest.fixture(autouse=True)
 def _quick_networks_on_the_simulated_card(request, monkeypatch):
     path = request.node.path
-    is_of_one_op = path.parent.name == "ops" and path.stem not in ("test_bottleneck", "test_fusion")
+    is_of_one_op = path.parent.name == "ops" and path.stem not in ("test_bottleneck", "test_forms_agree", "test_fusion")
     if simulated_gpu.IS_ACTIVE and not is_of_one_op:
         shortcuts.use_coarse_tiles(monkeypatch.setattr)
         shortcuts.time_once(monkeypatch.setattr)

@@ -73,7 +73,7 @@ def pair(build=torchvisions, dtype=torch.float64, conv="fused"):
     for name, layer in plain.named_modules():
         if isinstance(layer, nn.BatchNorm2d) and layer.affine:
             layer.weight.data.uniform_(0.1, 0.5)
-            shift = torch.where(torch.arange(layer.num_features) % 3 == 1, -8.0, 4.0) * (name != "bn1")
+            shift = torch.where(torch.arange(layer.num_features) % 3 == 1, -8.0, 4.0) * name.startswith("layer")
             layer.bias.data = layer.weight.data * (shift if dtype == torch.float32 else torch.randn_like(shift))
     return ops.fuse(copy.deepcopy(plain), conv=conv), plain
 
@@ -314,7 +314,8 @@ def test_it_scripts_traces_exports_and_vmaps_as_the_plain_model(interpreted):
 
 
 @pytest.mark.sweep
-def test_it_compiles_with_no_graph_break(device):
+def test_it_compiles_with_no_graph_break(device, monkeypatch):
+    monkeypatch.setattr(trials, "can_be_timed", lambda _: False)  # the eager twin's trials would count as launches
     torch.compiler.reset()
     in_kernels = uses_kernels("conv", device)
     build, dtype = (torchvisions, torch.float16) if in_kernels else (partial(timms, avg_down=True), torch.float64)

@@ -199,8 +199,9 @@ def _on_tensor_cores(op):
 
 
 def _cudnn_batch_norm(x, weight, bias, mean, var, training, momentum, eps):
-    reserve = x.new_empty(0, dtype=torch.uint8)
-    return *aten.native_batch_norm(x, weight, bias, mean, var, training, momentum, eps), reserve
+    # The CPU's sums over a channels-last input are far less exact than cuDNN's.
+    y, *saved = aten.native_batch_norm(x.contiguous(), weight, bias, mean, var, training, momentum, eps)
+    return y.contiguous(memory_format=suggest_memory_format(x)), *saved, x.new_empty(0, dtype=torch.uint8)
 
 
 def _cudnn_batch_norm_backward(x, grad, weight, mean, var, saved_mean, saved_invstd, eps, reserve):
