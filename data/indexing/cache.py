@@ -52,7 +52,8 @@ def taking_turns(path: Path) -> Iterator[None]:
     with ExitStack() as stack:
         with suppress(OSError, NotImplementedError):  # read-only, or a file system without locks
             path.parent.mkdir(parents=True, exist_ok=True)
-            stack.enter_context(FileLock(path.with_suffix(".lock")))
+            # A marker file would outlive a killed process, and hold the others up for ever.
+            stack.enter_context(FileLock(path.with_suffix(".lock"), fallback_to_soft=False))
         yield
 
 

@@ -83,7 +83,8 @@ def _is_checkpoint(path: Path) -> bool:
 def _lock(folder: Path, held: ExitStack) -> None:
     advice = "Stop it, or choose another run.dir."
     try:
-        held.enter_context(FileLock(folder / _KERNEL_LOCK, timeout=0))  # the kernel drops it when its process dies
+        # The kernel drops this one when its process dies.
+        held.enter_context(FileLock(folder / _KERNEL_LOCK, timeout=0, fallback_to_soft=False))
     except Timeout as error:
         raise UserError(f"another job is running in {folder}. {advice}") from error
     except (OSError, NotImplementedError):  # a file system without locks
