@@ -2,43 +2,27 @@
 
 import gc
 from collections.abc import Callable
-from dataclasses import replace
-from functools import partial
-from typing import NamedTuple
+from typing import TypeVar
 
 import torch
-from torch import nn
 
 from halfstep.data.batches import Batch
-from halfstep.engine.audit import Report
-from halfstep.engine.audit.auditor import Auditor
 from halfstep.engine.checkpoints.checkpoint import Checkpoint
-from halfstep.engine.config import Config, TrainConfig
-from halfstep.engine.config.schedule import rising_sizes
-from halfstep.engine.job import open_loaders, set_up_ops
-from halfstep.engine.loading.datasets import Dataset
+from halfstep.engine.config import TrainConfig
 from halfstep.engine.loading.loaders import DataLoaders
 from halfstep.engine.runtime.distributed import DistributedContext
 from halfstep.engine.runtime.errors import UserError
-from halfstep.engine.train_step.convs import ConvPlan
 from halfstep.engine.train_step.step import TrainStep, load_weights
 from halfstep.engine.train_step.stepper import Stepper
 from halfstep.engine.training.monitor import fault_before_saving
 from halfstep.engine.training.own_parts import check_outputs
 
+T = TypeVar("T")
+
 # Left free for what comes later: cuDNN's workspaces at other sizes, kernels that load on first use, NCCL's buffers.
 HEADROOM_BYTES = 2**30
 MOST_HEADROOM = 0.1  # of a small card
 STEPS_OF_BATCHES = 3  # two steps are in flight while the next one's batches arrive
-
-
-class Start(NamedTuple):
-    """The parts of a run that depend on `train.accumulate`."""
-
-    loaders: DataLoaders
-    convs: ConvPlan | None
-    auditor: Auditor
-    first_audit: Report | None
 
 
 def begin_accumulate(train: TrainConfig) -> bool:
@@ -55,7 +39,7 @@ def recorded_accumulate(saved: Checkpoint, ranks: int) -> int:
     return parts // ranks if parts % ranks == 0 else 1
 
 
-def fit_in_memory(train: TrainConfig, world: DistributedContext, start: Callable[[], Start], *, is_auto: bool) -> Start:
+def fit_in_memory(train: TrainConfig, world: DistributedContext, start: Callable[[], T], *, is_auto: bool) -> T:
     """Calls `start` with ever higher `train.accumulate`, until it no longer runs out of memory on any rank.
 
     Unless `is_auto`, a run that needs more than it asked for stops, since BatchNorm would see other batches.
@@ -87,40 +71,18 @@ def fit_in_memory(train: TrainConfig, world: DistributedContext, start: Callable
     )
 
 
-def check_start(
-    config: Config, data: Dataset, world: DistributedContext, model: nn.Module | None, first_step: int, total_steps: int
-) -> Start:
-    """Chooses the kernels, audits them and rehearses the run, each on a scratch model."""
-    if config.compile:
-        torch.compiler.reset()  # earlier attempts and a sweep's earlier jobs count towards its limit on recompiling
-    loaders = open_loaders(config, world, data)
-    sizes = sorted({*rising_sizes(config.data), config.data.image_size})
-    convs, auditor = set_up_ops(config, world, len(data.classes), loaders.sampler.micro_batch_size, sizes)
-    first_audit = auditor.at_start(partial(loaders.batch_at, first_step), for_training=True)
-    if world.device.type == "cuda":
-        rehearse(config, loaders, convs, model, total_steps - 1)
-    return Start(loaders, convs, auditor, first_audit)
+def rehearse(build_scratch: Callable[[], TrainStep], loaders: DataLoaders, last_step: int) -> None:
+    """Does all that will take the run's memory. Every rank raises if one runs out of it.
 
-
-def rehearse(
-    config: Config, loaders: DataLoaders, convs: ConvPlan | None, model: nn.Module | None, last_step: int
-) -> None:
-    """Does all that will take the run's memory, on a scratch copy. Every rank raises if one runs out of it.
-
-    `model` is the user's, which is put back as it was. `last_step` has the run's largest images.
+    The scratch step is of one rank, so that none waits in a collective for another that has run out. If it has the
+    user's model, that is put back as it was. `last_step` has the run's largest images.
     """
-    world = loaders.world
-    largest = world.on_all(lambda: loaders.batch_at(last_step))
-    # Each rank rehearses alone, so that none waits in a collective for one that has run out.
-    alone = replace(config.train, batch_size=config.train.batch_size // world.size, sync_batch_norm=False)
-    config = replace(config, train=alone)
+    largest = loaders.world.on_all(lambda: loaders.batch_at(last_step))
 
     def on_this_rank() -> None:
-        classes = len(loaders.data.classes)
-        # If a capture fails, the run itself will say why.
-        scratch = TrainStep(config, classes, DistributedContext(world.device), convs, model, warn=lambda _: None)
+        scratch = build_scratch()
         scratch.ops.class_weights = loaders.class_weights
-        if model is None:
+        if scratch.is_ours:
             _run_everything(scratch, loaders, largest)
             return
         check_outputs(scratch, loaders.data)
@@ -128,10 +90,10 @@ def rehearse(
         try:
             _run_everything(scratch, loaders, largest)
         finally:
-            model.zero_grad()
-            load_weights(model, weights)
+            scratch.model.zero_grad()
+            load_weights(scratch.model, weights)
 
-    world.on_all(on_this_rank)
+    loaders.world.on_all(on_this_rank)
 
 
 def _run_everything(scratch: TrainStep, loaders: DataLoaders, largest: Batch) -> None:

@@ -3,6 +3,7 @@
 import copy
 import time
 from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,8 @@ import torch
 
 from halfstep.data.user_dataset import is_ready, item_of
 from halfstep.data.value_range import describe_range
+from halfstep.engine.audit import Report
+from halfstep.engine.audit.auditor import Auditor
 from halfstep.engine.checkpoints import checkpoint
 from halfstep.engine.checkpoints.checkpoint import Saver
 from halfstep.engine.checkpoints.resume import (
@@ -25,9 +28,9 @@ from halfstep.engine.checkpoints.resume import (
 )
 from halfstep.engine.config import Config
 from halfstep.engine.config.recipe import describe_rate
-from halfstep.engine.config.schedule import Schedule, image_size
+from halfstep.engine.config.schedule import Schedule, image_size, rising_sizes
 from halfstep.engine.config.settings import flatten
-from halfstep.engine.job import SAME_COPY, begin_run, claim_run_folder, open_loaders, start_job
+from halfstep.engine.job import SAME_COPY, begin_run, claim_run_folder, open_loaders, set_up_ops, start_job
 from halfstep.engine.loading.balance import imbalance_warning
 from halfstep.engine.loading.datasets import Dataset, describe_left_out, scratch_cache, with_value_range
 from halfstep.engine.loading.loaders import DataLoaders
@@ -42,12 +45,13 @@ from halfstep.engine.runtime.files import to_json, write_text
 from halfstep.engine.runtime.interrupts import TIME_LIMIT, Interrupts, describe
 from halfstep.engine.runtime.pace import Stopwatch
 from halfstep.engine.runtime.text import printable_lines
+from halfstep.engine.train_step.convs import ConvPlan
 from halfstep.engine.train_step.opset import OpSet
 from halfstep.engine.train_step.step import TrainStep, load_weights
 from halfstep.engine.training.inputs import checked_inputs
 from halfstep.engine.training.monitor import Monitor
 from halfstep.engine.training.own_parts import CUSTOM, SPLIT_ADVICE, check_outputs, dataset_of, follow_model
-from halfstep.engine.training.rehearsal import begin_accumulate, check_start, fit_in_memory, recorded_accumulate
+from halfstep.engine.training.rehearsal import begin_accumulate, fit_in_memory, recorded_accumulate, rehearse
 from halfstep.engine.training.result import last_line, leave_average_in_model, result_of
 from halfstep.engine.training.stopping import Stopping
 from halfstep.engine.training.trainer import Profiled, Trainer
@@ -104,7 +108,7 @@ def run(
 
         if is_auto and saved:
             config.train.accumulate = recorded_accumulate(saved, world.size)
-        attempt = partial(check_start, config, loaders.data, world, model, steps.start, schedule.total_steps)
+        attempt = partial(_check_start, config, loaders.data, world, model, steps.start, schedule.total_steps)
         loaders, convs, auditor, first_audit = fit_in_memory(config.train, world, attempt, is_auto=is_auto)
         train_step = TrainStep(config, len(classes), world, convs, model)
         train_step.ops.class_weights = loaders.class_weights
@@ -182,6 +186,28 @@ def _settle(
     if not saved:
         data = world.on_all(partial(with_value_range, data, config.data, is_given=has_range))
     return open_loaders(config, world, without_seen(data, config.data, weights, saved, world)), weights
+
+
+def _check_start(
+    config: Config, data: Dataset, world: DistributedContext, model: torch.nn.Module | None, first: int, total: int
+) -> tuple[DataLoaders, ConvPlan | None, Auditor, Report | None]:
+    """All that depends on `train.accumulate`: the loaders, the kernels, their audit and the rehearsal."""
+    if config.compile:
+        torch.compiler.reset()  # earlier attempts and a sweep's earlier jobs count towards its limit on recompiling
+    loaders = open_loaders(config, world, data)
+    sizes = sorted({*rising_sizes(config.data), config.data.image_size})
+    convs, auditor = set_up_ops(config, world, len(data.classes), loaders.sampler.micro_batch_size, sizes)
+    first_audit = auditor.at_start(partial(loaders.batch_at, first), for_training=True)
+
+    def build_scratch() -> TrainStep:
+        train = replace(config.train, batch_size=config.train.batch_size // world.size, sync_batch_norm=False)
+        alone = DistributedContext(world.device)
+        # If a capture fails, the run itself will say why.
+        return TrainStep(replace(config, train=train), len(data.classes), alone, convs, model, warn=lambda _: None)
+
+    if world.device.type == "cuda":
+        rehearse(build_scratch, loaders, total - 1)
+    return loaders, convs, auditor, first_audit
 
 
 def _load_initial_weights(train_step: TrainStep, weights: Weights, data: Dataset) -> str:

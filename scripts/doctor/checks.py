@@ -51,7 +51,7 @@ class CheckFailure(UserError):
 
 def _refuse_fallback(warning: str) -> None:
     """Eager steps would pass every check that is meant for replays."""
-    raise CheckFailure(f"the step could not be captured: {warning}")
+    raise CheckFailure(f"the step could not be captured, and a run would say: {warning}")
 
 
 def check_kernels(precision: str, device: torch.device) -> str:

@@ -25,7 +25,7 @@ def test_each_route_is_credited_with_the_images_that_it_really_decoded(photos, t
 
         monkeypatch.setattr(owner, method, charged)
 
-    def our_seconds(images, request, _buffer):
+    def our_seconds(images, request, _buffer=None):
         decode = 0.00025 if images.split.raw else 0.001 if images.split.path(0).suffix == ".tar" else 0.002
         return len(set(request.samples)) * decode + len(request.samples) * 0.001 * bool(images.policy)
 

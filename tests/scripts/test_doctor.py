@@ -96,6 +96,7 @@ def test_rocm_is_told_to_keep_channels_last(monkeypatch, hip, expected):
     monkeypatch.setattr(torch.version, "hip", hip)
     for name in ("is_available", "device_count", "set_device"):
         monkeypatch.setattr(torch.cuda, name, lambda *_: 1)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (9, 0))
     world.join_world("cuda")
     assert world.os.environ.get("PYTORCH_MIOPEN_SUGGEST_NHWC") == expected
 
@@ -192,9 +193,9 @@ class TestChecks:
 
     @pytest.mark.parametrize("name", ["graph", "no-sync"])
     def test_eager_steps_do_not_stand_in_for_a_failed_capture(self, name, monkeypatch, capsys):
-        monkeypatch.setattr(GraphedStep, "capture", None)
+        monkeypatch.setattr(GraphedStep, "capture", lambda *_: 1 / 0)
         assert checks.main(name, "cpu") == 1
-        assert capsys.readouterr().out == "the step could not be captured\n"
+        assert capsys.readouterr().out.startswith("the step could not be captured")
 
     def test_a_replay_that_leaves_out_one_residual_branchs_layer_fails_the_graph(self, monkeypatch, capsys):
         replay = GraphedStep.step
