@@ -15,8 +15,8 @@ from halfstep.data.errors import DataError
 from halfstep.data.index import Split
 from halfstep.data.indexing.contents import Contents
 from halfstep.data.indexing.names import quoted
-from halfstep.data.layouts.packed import conversion_of, converted_range
-from halfstep.data.layouts.parquet import in_parquet, read_images
+from halfstep.data.readers.packed import conversion_of, converted_range
+from halfstep.data.readers.parquet import in_parquet, read_images
 from halfstep.data.waiting import watched
 
 SETTING, OPTION = "data.value_range=[{0},{1}]", "--value-range {0} {1}"  # how a run and a command take the range

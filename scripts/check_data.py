@@ -20,8 +20,8 @@ from halfstep.data.errors import DataError
 from halfstep.data.index import Index, Split
 from halfstep.data.indexing.contents import Contents
 from halfstep.data.indexing.copies import originals_of
-from halfstep.data.layouts import open_index
 from halfstep.data.progress import progress_bar
+from halfstep.data.readers import open_index
 from halfstep.data.value_range import OPTION, check_pack, describe_range, find_range
 from halfstep.data.waiting import Patience, watched
 from halfstep.engine.loading.datasets import cache_folder

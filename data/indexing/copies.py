@@ -4,8 +4,8 @@ import numpy as np
 
 from halfstep.data.decode import BadImage
 from halfstep.data.indexing.contents import Contents, digest_of, positions
-from halfstep.data.layouts.packed import conversion_of
 from halfstep.data.packing.shrink import shrink, uncompress
+from halfstep.data.readers.packed import conversion_of
 
 _RECORD = np.dtype([("size", np.int64), ("digest", np.int64)])
 

@@ -12,7 +12,7 @@ from filelock import FileLock, Timeout
 
 from halfstep.data.errors import DataError
 from halfstep.data.files import atomic_write
-from halfstep.data.layouts.packed import UNFINISHED
+from halfstep.data.readers.packed import UNFINISHED
 
 _SCRATCH_FILE = re.compile(
     r"lock|(job\.json|(train|val)-(\d{5,}\.(tar|json)|index\.npz)|classes\.txt|halfstep\.json)\.(partial|claimed)"

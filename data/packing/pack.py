@@ -13,14 +13,14 @@ import numpy as np
 from halfstep.data.deep import as_range
 from halfstep.data.errors import DataError
 from halfstep.data.index import RAW_FIELDS, SOURCE_FIELDS, Index, Split
-from halfstep.data.layouts import packed
-from halfstep.data.layouts.packed import FORMAT, MANIFEST, UNFINISHED, read_manifest
-from halfstep.data.layouts.parquet import in_parquet
 from halfstep.data.packing.destination import check_same, claim, locked, remove_scratch
 from halfstep.data.packing.missing import missing_files
 from halfstep.data.packing.shard import Receipt, Shard, replacing, stored_size
 from halfstep.data.packing.space import check_space
 from halfstep.data.packing.workers import write_shards
+from halfstep.data.readers import packed
+from halfstep.data.readers.packed import FORMAT, MANIFEST, UNFINISHED, read_manifest
+from halfstep.data.readers.parquet import in_parquet
 from halfstep.data.waiting import Patience
 
 # ImageNet comes to 128 shards of about 1 GB, which a loader worker can all keep open.

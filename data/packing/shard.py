@@ -20,10 +20,10 @@ from halfstep.data.errors import DataError
 from halfstep.data.files import atomic_write
 from halfstep.data.index import Split
 from halfstep.data.indexing.contents import digest_of
-from halfstep.data.layouts.packed import UNFINISHED
-from halfstep.data.layouts.parquet import in_parquet, read_images
 from halfstep.data.packing.destination import claim
 from halfstep.data.packing.shrink import shrink, to_8_bits, uncompress
+from halfstep.data.readers.packed import UNFINISHED
+from halfstep.data.readers.parquet import in_parquet, read_images
 from halfstep.data.waiting import Patience, watched
 
 _READ_AT_ONCE = 16  # watching a read costs about as much as decoding a small image

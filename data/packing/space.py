@@ -15,9 +15,9 @@ from rich.filesize import decimal
 from halfstep.data.decode import BadImage, Picture
 from halfstep.data.errors import DataError
 from halfstep.data.index import Split
-from halfstep.data.layouts.packed import UNFINISHED
 from halfstep.data.packing.shard import Shard, read_all
 from halfstep.data.packing.shrink import shrunk_size
+from halfstep.data.readers.packed import UNFINISHED
 
 _SAMPLE = 1000  # images of a split that are measured: opening all of ImageNet's would take many minutes
 _BESIDE_IMAGE = 3.5 * tarfile.BLOCKSIZE  # two headers, the label, and on average half a block of padding

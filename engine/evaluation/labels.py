@@ -10,7 +10,7 @@ import numpy as np
 from halfstep.data.errors import DataError
 from halfstep.data.index import Index, Split
 from halfstep.data.indexing.names import SYNSET, canonical, some_of
-from halfstep.data.layouts import open_index
+from halfstep.data.readers import open_index
 from halfstep.engine.loading.datasets import cache_folder
 from halfstep.engine.runtime.errors import UserError
 from halfstep.engine.runtime.text import printable

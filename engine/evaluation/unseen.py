@@ -12,7 +12,7 @@ from halfstep.data.indexing.contents import Contents
 from halfstep.data.indexing.copies import originals_of
 from halfstep.data.indexing.holdout import hold_out
 from halfstep.data.indexing.trace import keys_of
-from halfstep.data.layouts import open_index
+from halfstep.data.readers import open_index
 from halfstep.data.waiting import watched
 from halfstep.engine.config import DataConfig
 from halfstep.engine.evaluation.labels import open_labelled

@@ -22,9 +22,9 @@ from halfstep.data.index import Split
 from halfstep.data.indexing.contents import Contents
 from halfstep.data.indexing.copies import originals_of
 from halfstep.data.indexing.trace import Trace
-from halfstep.data.layouts import open_index
-from halfstep.data.layouts.packed import follow_range
 from halfstep.data.policies import Policy
+from halfstep.data.readers import open_index
+from halfstep.data.readers.packed import follow_range
 from halfstep.data.value_range import check_pack, find_range
 from halfstep.engine.config import AugmentConfig, DataConfig
 from halfstep.engine.config.schedule import rising_sizes

@@ -12,7 +12,7 @@ from halfstep.data.index import Split
 from halfstep.data.indexing.contents import Contents
 from halfstep.data.indexing.copies import originals_of
 from halfstep.data.indexing.trace import Trace
-from halfstep.data.layouts import open_index
+from halfstep.data.readers import open_index
 from halfstep.engine.checkpoints.checkpoint import Checkpoint
 from halfstep.engine.config import DataConfig
 from halfstep.engine.loading.datasets import Dataset, cache_folder, has_protocol, trace_from, without_known

@@ -16,7 +16,7 @@ from rich.table import Column, Table
 from halfstep.data.indexing.contents import Contents
 from halfstep.data.indexing.copies import originals_of
 from halfstep.data.indexing.survey import CLOCK_TICK_SECONDS
-from halfstep.data.layouts import open_index
+from halfstep.data.readers import open_index
 from halfstep.data.waiting import Patience
 from halfstep.scripts.bench.index import IMAGENET_CLASSES, IMAGENET_IMAGES, peak_memory
 from halfstep.scripts.options import at_least, bench_parser

@@ -13,7 +13,7 @@ from rich.console import Console
 from rich.table import Column, Table
 
 from halfstep.data.indexing.survey import CLOCK_TICK_SECONDS
-from halfstep.data.layouts import open_index
+from halfstep.data.readers import open_index
 from halfstep.scripts.options import at_least, bench_parser
 
 IMAGENET_IMAGES, IMAGENET_CLASSES = 1_281_167, 1000

@@ -17,9 +17,9 @@ from rich.text import Text
 from halfstep.data.augment import MEAN, STD
 from halfstep.data.batches import TrainImages
 from halfstep.data.index import Split
-from halfstep.data.layouts import open_index
 from halfstep.data.loader import load_batches
 from halfstep.data.policies import Policy
+from halfstep.data.readers import open_index
 from halfstep.data.sampler import TrainSampler
 from halfstep.engine.runtime.errors import UserError
 from halfstep.scripts.bench.report import describe_environment, print_environment, write_json

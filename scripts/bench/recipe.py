@@ -10,8 +10,8 @@ import torch
 from PIL import Image
 from rich.console import Console
 
-from halfstep.data.layouts import open_index
 from halfstep.data.packing.pack import pack
+from halfstep.data.readers import open_index
 from halfstep.engine.config import SyntheticConfig
 from halfstep.engine.config.cli import load_config
 from halfstep.engine.config.overrides import as_override, with_files_read

@@ -1,6 +1,6 @@
 import pytest
 
-from halfstep.data.layouts import open_index
+from halfstep.data.readers import open_index
 from tests.support.layouts import write
 
 

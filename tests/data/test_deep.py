@@ -8,9 +8,9 @@ from PIL import Image
 
 from halfstep.data.decode import BadImage, decode
 from halfstep.data.errors import DataError
-from halfstep.data.layouts import open_index
 from halfstep.data.packing.pack import pack
 from halfstep.data.packing.shrink import to_8_bits
+from halfstep.data.readers import open_index
 from halfstep.data.sampler import Request
 from halfstep.data.value_range import find_range
 from halfstep.engine.config.cli import load_config

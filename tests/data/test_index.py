@@ -10,7 +10,7 @@ import pytest
 
 from halfstep.data.indexing import survey
 from halfstep.data.indexing.listing import Listing
-from halfstep.data.layouts import open_index
+from halfstep.data.readers import open_index
 from tests.support import layouts
 from tests.support.layouts import DATA, EXPECTED, LAYOUTS, contents, tar, write
 

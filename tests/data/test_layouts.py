@@ -8,8 +8,8 @@ import torch
 
 from halfstep.data.errors import DataError
 from halfstep.data.indexing.survey import walk
-from halfstep.data.layouts import open_index
 from halfstep.data.packing.pack import pack
+from halfstep.data.readers import open_index
 from halfstep.engine.config.cli import load_config
 from halfstep.engine.job import open_loaders
 from halfstep.engine.runtime.distributed import DistributedContext

@@ -11,9 +11,9 @@ from PIL import ExifTags, Image
 
 from halfstep.data.decode import decode
 from halfstep.data.errors import DataError
-from halfstep.data.layouts import open_index
 from halfstep.data.packing.pack import pack
 from halfstep.data.packing.shrink import shrink
+from halfstep.data.readers import open_index
 from halfstep.scripts.pack import main
 from tests.support import layouts
 from tests.support.layouts import DATA, EXPECTED, LAYOUTS, SYNSETS, contents, encode, tar, write

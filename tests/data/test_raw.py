@@ -14,9 +14,9 @@ from PIL import ExifTags, Image
 from halfstep.data.batches import EvalImages, TrainImages
 from halfstep.data.decode import decode
 from halfstep.data.errors import DataError
-from halfstep.data.layouts import open_index
 from halfstep.data.packing.pack import pack
 from halfstep.data.pictures import open_picture
+from halfstep.data.readers import open_index
 from halfstep.data.sampler import Request
 from halfstep.engine.loading.loaders import DataLoaders
 from halfstep.scripts import check_data

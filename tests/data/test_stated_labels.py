@@ -9,8 +9,8 @@ from itertools import product
 import pytest
 
 from halfstep.data.errors import DataError
-from halfstep.data.layouts import open_index
 from halfstep.data.packing.pack import pack
+from halfstep.data.readers import open_index
 from tests.support import layouts
 from tests.support.layouts import DATA, EXPECTED, SYNSETS, contents, flat, in_folders, tar, write
 

@@ -16,7 +16,7 @@ from halfstep.data.errors import DataError
 from halfstep.data.index import Split
 from halfstep.data.indexing import contents, trace
 from halfstep.data.indexing.copies import originals_of
-from halfstep.data.layouts import open_index
+from halfstep.data.readers import open_index
 from halfstep.scripts import bench, check_data, pack
 from tests.support import layouts
 from tests.support.evaluations import evaluate, on

@@ -13,8 +13,8 @@ import torch
 from halfstep import engine
 from halfstep.data.batches import TrainImages
 from halfstep.data.errors import DataError
-from halfstep.data.layouts import open_index
 from halfstep.data.loader import load_batches
+from halfstep.data.readers import open_index
 from halfstep.data.sampler import TrainSampler
 from halfstep.data.waiting import Patience, raise_if_cancelled, watched
 from halfstep.scripts import check_data, pack, predict

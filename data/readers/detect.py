@@ -8,10 +8,10 @@ from pathlib import Path
 from halfstep.data.errors import DataError
 from halfstep.data.indexing.listing import Source
 from halfstep.data.indexing.names import SYNSET, split_mentioned, split_of_folder
-from halfstep.data.layouts import folders, ilsvrc, lists, packed, parquet, webdataset
-from halfstep.data.layouts.answers import VAL_IMAGE
-from halfstep.data.layouts.reserved import without_test_list
-from halfstep.data.layouts.tree import Tree, the_only
+from halfstep.data.readers import folders, ilsvrc, lists, packed, parquet, webdataset
+from halfstep.data.readers.answers import VAL_IMAGE
+from halfstep.data.readers.reserved import without_test_list
+from halfstep.data.readers.tree import Tree, the_only
 from halfstep.data.waiting import watched
 
 SPLITS = ("train", "val")

@@ -8,9 +8,9 @@ from pathlib import Path
 
 from halfstep.data.indexing.listing import Source
 from halfstep.data.indexing.names import split_of_folder
-from halfstep.data.layouts.folders import ClassFolders
-from halfstep.data.layouts.packed import is_pack
-from halfstep.data.layouts.tree import Tree
+from halfstep.data.readers.folders import ClassFolders
+from halfstep.data.readers.packed import is_pack
+from halfstep.data.readers.tree import Tree
 from halfstep.data.waiting import watched
 
 _LABEL_FILE = re.compile(

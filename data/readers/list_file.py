@@ -14,8 +14,8 @@ from halfstep.data.indexing.names import is_image, is_junk, split_called, split_
 from halfstep.data.indexing.records import holds_records, read_table
 from halfstep.data.indexing.survey import Survey, list_folder
 from halfstep.data.indexing.tables import HEAD_LINES, Form, Row, find_form, labelled_rows, read_rows, splits_of_rows
-from halfstep.data.layouts.finder import Finder
-from halfstep.data.layouts.folders import files_under
+from halfstep.data.readers.finder import Finder
+from halfstep.data.readers.folders import files_under
 from halfstep.data.text import read_lines
 
 _KINDS = {".txt": "list file", ".jsonl": "JSON Lines file", ".parquet": "parquet list"}

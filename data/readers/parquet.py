@@ -12,7 +12,7 @@ from halfstep.data.indexing.listing import Archives, Listing, Sample, Source
 from halfstep.data.indexing.names import some_of, split_called
 from halfstep.data.indexing.records import features_of, open_parquet
 from halfstep.data.indexing.survey import Survey
-from halfstep.data.layouts.tree import Tree
+from halfstep.data.readers.tree import Tree
 from halfstep.data.waiting import watched
 
 _PARQUET = re.compile(r"(?<!^metadata)\.parquet$")  # which lists images, and holds none

@@ -10,8 +10,8 @@ from halfstep.data.errors import DataError
 from halfstep.data.indexing.listing import Archives, Listing, Sample, Source
 from halfstep.data.indexing.names import is_image
 from halfstep.data.indexing.survey import Survey
-from halfstep.data.indexing.tars import TAR, Member, members
-from halfstep.data.layouts.tree import Tree
+from halfstep.data.readers.tars import TAR, Member, members
+from halfstep.data.readers.tree import Tree
 from halfstep.data.text import decode_lines
 
 _LONGEST_LABEL = 1024

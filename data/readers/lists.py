@@ -9,10 +9,10 @@ from halfstep.data.errors import DataError
 from halfstep.data.indexing.listing import Source
 from halfstep.data.indexing.names import split_called, split_of_folder
 from halfstep.data.indexing.records import holds_records
-from halfstep.data.layouts.finder import bases_of
-from halfstep.data.layouts.list_file import ListFile
-from halfstep.data.layouts.overrule import overrules
-from halfstep.data.layouts.tree import Tree, the_only
+from halfstep.data.readers.finder import bases_of
+from halfstep.data.readers.list_file import ListFile
+from halfstep.data.readers.overrule import overrules
+from halfstep.data.readers.tree import Tree, the_only
 
 _SPLIT_LIST = re.compile(r"([a-z]+?)(?:[-_]?(?:list|labels|annotations))?\.(?:txt|csv|tsv)", re.IGNORECASE)
 _SHARED_LIST = re.compile(

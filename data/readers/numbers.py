@@ -9,8 +9,8 @@ from pathlib import Path
 
 from halfstep.data.errors import DataError
 from halfstep.data.indexing.listing import Listing, Source
-from halfstep.data.indexing.name_files import NAME_FILES, Names, read_names
 from halfstep.data.indexing.names import SYNSET, canonical, some_of
+from halfstep.data.readers.names_file import NAME_FILES, Names, read_names
 from halfstep.data.waiting import watched
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from halfstep.data.indexing.names import canonical, is_image
 from halfstep.data.indexing.survey import list_folder
-from halfstep.data.layouts.tree import Tree
+from halfstep.data.readers.tree import Tree
 
 IMAGE_FOLDERS = ("images", "img", "jpg", "data")
 

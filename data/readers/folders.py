@@ -11,8 +11,8 @@ from halfstep.data.errors import DataError
 from halfstep.data.indexing.listing import Listing, Sample, Source, left_out
 from halfstep.data.indexing.names import SYNSET, is_image, split_of_folder
 from halfstep.data.indexing.survey import Survey, list_folder, walk
-from halfstep.data.layouts.packed import is_pack
-from halfstep.data.layouts.tree import Tree
+from halfstep.data.readers.packed import is_pack
+from halfstep.data.readers.tree import Tree
 
 _SUFFIX = re.compile(r"((?<=/)(metadata|labels))?\.[A-Za-z0-9]{1,8}\Z")  # a file of labels is counted by its name
 _NOT_WORTH_MENTION = ("/Thumbs.db", "/desktop.ini")

@@ -12,7 +12,7 @@ from halfstep.data.index import Index, Split
 from halfstep.data.indexing.cache import load_listing
 from halfstep.data.indexing.listing import Listing, Source
 from halfstep.data.indexing.names import SYNSET, canonical, in_class_order, quoted, some_of
-from halfstep.data.indexing.numbers import Numbered, find_name_file, made_distinct
+from halfstep.data.readers.numbers import Numbered, find_name_file, made_distinct
 
 _MOST_SINGLETONS = 20  # a list of more images than this, no two of one class, is not a list of labels
 _IMAGENET_CLASSES = 1000

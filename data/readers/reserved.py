@@ -7,10 +7,10 @@ from pathlib import Path
 from halfstep.data.indexing.listing import Listing, Sample, Source, left_out
 from halfstep.data.indexing.survey import Survey
 from halfstep.data.indexing.tables import image_in
-from halfstep.data.layouts.finder import Finder, bases_of
-from halfstep.data.layouts.folders import ClassFolders
-from halfstep.data.layouts.list_file import ListFile
-from halfstep.data.layouts.tree import Tree
+from halfstep.data.readers.finder import Finder, bases_of
+from halfstep.data.readers.folders import ClassFolders
+from halfstep.data.readers.list_file import ListFile
+from halfstep.data.readers.tree import Tree
 from halfstep.data.text import read_lines
 
 _TEST_LIST = re.compile(r"^test(ing)?([-_]?(list|labels|annotations|images|files|set|split|ids))?\.(txt|[ct]sv)$", re.I)

@@ -6,9 +6,9 @@ import re
 from halfstep.data.errors import DataError
 from halfstep.data.indexing.names import canonical, split_of_folder
 from halfstep.data.indexing.tables import Form, labelled_rows
-from halfstep.data.layouts.finder import IMAGE_FOLDERS, Finder
-from halfstep.data.layouts.list_file import ListFile
-from halfstep.data.layouts.tree import Tree
+from halfstep.data.readers.finder import IMAGE_FOLDERS, Finder
+from halfstep.data.readers.list_file import ListFile
+from halfstep.data.readers.tree import Tree
 
 _NO_CLASS = {"", *IMAGE_FOLDERS}
 

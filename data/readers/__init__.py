@@ -5,11 +5,11 @@ from pathlib import Path
 
 from halfstep.data.errors import DataError
 from halfstep.data.index import Index
-from halfstep.data.indexing.assemble import assemble
 from halfstep.data.indexing.holdout import hold_out
-from halfstep.data.layouts.detect import find_sources
-from halfstep.data.layouts.others import find_others
-from halfstep.data.layouts.parquet import ParquetFiles
+from halfstep.data.readers.classes import assemble
+from halfstep.data.readers.detect import find_sources
+from halfstep.data.readers.others import find_others
+from halfstep.data.readers.parquet import ParquetFiles
 from halfstep.data.waiting import watched
 
 

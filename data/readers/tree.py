@@ -9,7 +9,7 @@ from pathlib import Path
 from halfstep.data.errors import DataError
 from halfstep.data.indexing.names import is_image, split_mentioned, split_of_folder
 from halfstep.data.indexing.survey import list_folder
-from halfstep.data.layouts.packed import is_pack
+from halfstep.data.readers.packed import is_pack
 
 
 @dataclass(frozen=True)

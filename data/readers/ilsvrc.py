@@ -11,10 +11,10 @@ from halfstep.data.index import OWN_FILE
 from halfstep.data.indexing.listing import Listing, Sample, Source, left_out
 from halfstep.data.indexing.names import SYNSET, is_image, split_of_folder
 from halfstep.data.indexing.survey import Survey
-from halfstep.data.indexing.tars import Member, members
-from halfstep.data.layouts.answers import VAL_IMAGE, Answers, find_answers
-from halfstep.data.layouts.folders import files_under
-from halfstep.data.layouts.tree import Tree
+from halfstep.data.readers.answers import VAL_IMAGE, Answers, find_answers
+from halfstep.data.readers.folders import files_under
+from halfstep.data.readers.tars import Member, members
+from halfstep.data.readers.tree import Tree
 
 _KAGGLE_TREE = ("ILSVRC", "Data", "CLS-LOC")
 
