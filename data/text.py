@@ -1,30 +1,28 @@
-"""Decodes the text that users bring: UTF-8, UTF-16 with a byte order mark, and class names in Windows-1252."""
+"""Turns the bytes of a user's text into a string."""
 
-import codecs
 import re
-from pathlib import Path
+
+import webencodings
+
+from halfstep.data.errors import DataError
+
+_ESCAPED_BYTE = re.compile("[\udc80-\udcff]")
 
 
-def decode_utf8(encoded: bytes) -> str:
-    """Other bytes are kept as they are in file names, so that a listed path still names the same file."""
-    return encoded.decode(errors="surrogateescape")
-
-
-def decode_lines(encoded: bytes) -> list[str]:
-    is_utf16 = encoded.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    text = encoded.decode("utf-16", errors="replace") if is_utf16 else decode_utf8(encoded)
-    return re.split(r"\r\n|\r|\n", text.replace("\ufeff", "").rstrip("\x1a"))
-
-
-def read_lines(path: Path, most_bytes: int = -1) -> list[str]:
-    with path.open("rb") as file:
-        return decode_lines(file.read(most_bytes))
-
-
-def decode_name(name: str) -> str:
-    """Reads a name that is not UTF-8 as Windows-1252, which old Windows programs write."""
-    encoded = name.encode(errors="surrogateescape")
+def decode(content: bytes, encoding: str | None, where: object) -> str:
+    """A byte order mark wins over `encoding`, which is UTF-8 by default."""
     try:
-        return encoded.decode()
-    except UnicodeDecodeError:
-        return encoded.decode("cp1252", errors="backslashreplace")
+        text, _ = webencodings.decode(content, encoding or "utf-8", errors="strict")
+    except UnicodeDecodeError as error:
+        around = error.object[max(error.start - 20, 0) : error.end + 20]
+        raise DataError(
+            f"{where} is not {encoding or 'UTF-8'} text: it has the bytes {around!r}.\nName its encoding, as in "
+            "data.encoding=cp1252 (Western Europe) or data.encoding=cp1251 (Cyrillic), or save it as UTF-8."
+        ) from None
+    if "\0" in text:
+        raise DataError(f"{where} has NUL characters in it. Save it as UTF-8 text, or set data.encoding=utf-16le.")
+    return str(text)
+
+
+def is_utf8(file_name: str) -> bool:
+    return not _ESCAPED_BYTE.search(file_name)

@@ -158,7 +158,7 @@ def _parquet_extents(sample: Split) -> Extents:
     extents = []
     for archive in np.unique(sample.places["archive"]).tolist():
         wanted = {row: at for at, (file, row, _) in enumerate(sample.places.tolist()) if file == archive}
-        images = read_images(sample.root / sample.archives[archive])
+        images = read_images(sample, min(wanted.values()))
         extents += [(sample.name(wanted[row]), extent_of(image)) for row, image in enumerate(images) if row in wanted]
     return _deep_among(extents)
 

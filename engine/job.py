@@ -33,7 +33,7 @@ from halfstep.ops.backend import EVERY_OP, fall_back, uses_kernels
 SAME_COPY = "Give every node the same copy of the data."
 _MAY_DIFFER_BY_NODE = (
     *("data.root", "data.workers", "data.timeout_seconds", "device", "callbacks", "checkpoint.every_", "profile."),
-    *("run.dir", "run.name", "run.time_limit_minutes"),
+    *("run.dir", "run.name", "run.time_limit_minutes", "data.labels"),
 )
 
 

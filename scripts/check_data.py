@@ -1,4 +1,4 @@
-"""`halfstep check-data ROOT`: decodes every image, and reports the layout, the classes and each odd file."""
+"""`halfstep check-data ROOT`: shows what was understood of a dataset, decodes every image, and names each odd file."""
 
 import argparse
 from collections import Counter
@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 from rich.console import Console
-from rich.table import Table
+from rich.table import Column, Table
 from rich.text import Text
 
 from halfstep.data.batches import describe_fault
@@ -21,15 +21,17 @@ from halfstep.data.index import Index, Split
 from halfstep.data.indexing.contents import Contents
 from halfstep.data.indexing.copies import originals_of
 from halfstep.data.progress import progress_bar
-from halfstep.data.readers import open_index
+from halfstep.data.readers import check_trainable, open_index
+from halfstep.data.readers.settings import Reading
 from halfstep.data.value_range import OPTION, check_pack, describe_range, find_range
 from halfstep.data.waiting import Patience, watched
 from halfstep.engine.loading.datasets import cache_folder
 from halfstep.engine.runtime.text import printable
-from halfstep.scripts.data_options import add_range_option, add_timeout_option
+from halfstep.scripts.data_options import add_range_option, add_reading_options, add_timeout_option, naming_options
 from halfstep.scripts.options import at_least
 
 _CHUNK = 128
+_EXAMPLES = 3  # of each split, from different classes
 _FLAT_LEVELS, _OUTLIERS = 16, 0.005  # 12 bits that are read as 16 give so many levels; the share left out at each end
 _Finding = tuple[str, str]  # "bad", "flat" or "copied", with the file and why
 _split: Split  # set once in each worker process, like these two
@@ -49,17 +51,24 @@ def main(argv: list[str]) -> int:
     )
     add_range_option(parser, "Default: the dataset's own, as a run finds it")
     add_timeout_option(parser)
+    add_reading_options(parser)
     options = parser.parse_args(argv)
-    with options.patience.applied():
+    with options.patience.applied(), naming_options():
         return _check(options)
 
 
 def _check(options: argparse.Namespace) -> int:
-    index = open_index(options.root.expanduser(), cache=cache_folder(), need=())
+    root = options.root.expanduser()
+    index = open_index(root, Reading.of(vars(options)), cache=cache_folder(), need=())
     splits = {name: split for name, split in (("train", index.train), ("val", index.val)) if split}
     console = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
-    console.print(f"layout: {index.layout}")
+    console.print(printable(f"layout: {index.layout}"))
+    console.print(_examples(index, splits))
+    console.print()
     console.print(_class_table(index, splits))
+    check_trainable(index, root)
+    if not index.val:
+        console.print("It has no validation split, so a run needs data.holdout=0.1 or data.val_split.")
     counts = Counter[str]()
 
     def report(findings: Iterable[_Finding]) -> None:
@@ -80,9 +89,22 @@ def _check(options: argparse.Namespace) -> int:
         report(_findings(name, split, options.workers, value_range, options.patience))
     if index.train and index.val:
         report(_copies(index.train, index.val))
+        if counts["copied"] == len(index.val):
+            report([("bad", "every validation image is a copy of a training image, so a run would have none to score")])
     found = ", ".join(f"{counts[kind]:,} {kind}" for kind in ("copied", "flat", "bad") if counts[kind] or kind == "bad")
     console.print(f"{sum(map(len, splits.values())):,} images in {len(index.classes):,} classes, {found}")
     return 3 if counts["bad"] else 0
+
+
+def _examples(index: Index, splits: dict[str, Split]) -> Table:
+    table = Table(Column("file", overflow="fold"), Column("class", overflow="fold"), "split", box=None, pad_edge=False)
+    for name, split in splits.items():
+        firsts = np.unique(split.labels, return_index=True)[1]
+        for sample in firsts[:: max(1, len(firsts) // _EXAMPLES)][:_EXAMPLES].tolist():
+            table.add_row(
+                Text(printable(split.names[sample])), Text(printable(index.classes[split.labels[sample]])), name
+            )
+    return table
 
 
 def _class_table(index: Index, splits: dict[str, Split]) -> Table:

@@ -9,22 +9,23 @@ from halfstep.data.cores import usable_cores
 from halfstep.data.packing.pack import pack
 from halfstep.data.progress import progress_bar
 from halfstep.data.readers import open_index
+from halfstep.data.readers.settings import Reading
 from halfstep.data.value_range import OPTION, check_pack, describe_range, find_range
 from halfstep.engine.loading.datasets import cache_folder
 from halfstep.engine.runtime.text import printable
-from halfstep.scripts.data_options import add_range_option, add_timeout_option
+from halfstep.scripts.data_options import add_range_option, add_reading_options, add_timeout_option, naming_options
 from halfstep.scripts.options import at_least
 
 
 def main(argv: list[str]) -> int:
     options = _parse(argv)
-    with options.patience.applied():
+    with options.patience.applied(), naming_options():
         return _pack(options)
 
 
 def _pack(options: argparse.Namespace) -> int:
     source, destination = options.source.expanduser(), options.destination.expanduser()
-    index = open_index(source, cache=cache_folder(), need=(), allow_parquet=True)
+    index = open_index(source, Reading.of(vars(options)), cache=cache_folder(), need=(), allow_parquet=True)
     counts = f"{len(index.train or ()):,} training and {len(index.val or ()):,} validation images"
     print(f"{index.layout}: {counts} in {len(index.classes):,} classes", flush=True)
     value_range = options.value_range
@@ -89,4 +90,5 @@ def _parse(argv: list[str]) -> argparse.Namespace:
         help="processes (default: one for each core)",
     )
     add_timeout_option(parser)
+    add_reading_options(parser)
     return parser.parse_args(argv)

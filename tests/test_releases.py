@@ -2,20 +2,29 @@
 
 import io
 import json
+import re
 import subprocess
 import tarfile
+from functools import partial
 from operator import itemgetter
+from pathlib import Path
 
 import pytest
 import torch
 
 from halfstep import engine
+from halfstep.data.errors import DataError
+from halfstep.data.readers import open_index
+from halfstep.data.readers.settings import Reading
 from halfstep.engine.config.cli import load_config
 from halfstep.engine.config.overrides import with_files_read
 from halfstep.engine.config.settings import flatten, settings_of
 from halfstep.engine.evaluation import evaluate
 from halfstep.scripts import compare
+from tests.support import describe_index, layouts
+from tests.support.layouts import DATA, write
 from tests.support.runs import ROOT, checkpoint_of, finish, result_of, start, tiny_run, train
+from tests.support.tables import IMAGES, OTHERS, records, rows, under
 
 FIRST = "9e5a3db"
 RELEASES = [FIRST, "1c7894b"]
@@ -122,3 +131,114 @@ def test_released_shards_train(release, photos, tmp_path):
     finish(start(release, "pack", photos, tmp_path / "shards", cwd=release))
     result = train(*tiny_run(tmp_path / "shards", tmp_path / "run"), "train.max_steps=1")
     assert (result["train_images"], result["val_images"], result["damaged_val_images"]) == (48, 13, 0)
+
+
+def described_by(release, top):
+    program = Path(describe_index.__file__).read_text()
+    return json.loads(finish(start("-c", program, top, cwd=release)).stdout)
+
+
+def described_now(root, **settings):
+    return describe_index.describe(partial(open_index, root, Reading(**settings), cache=root.parent / ".now"))
+
+
+@pytest.mark.parametrize("release", RELEASES[1:], indirect=True)
+def test_every_layout_has_the_releases_classes_order_holdout_and_batches(release, tmp_path):
+    others = [layouts.tiny_imagenet, layouts.sorted_tiny_imagenet, layouts.imagenet21k]
+    for layout in (*layouts.LAYOUTS, *others):
+        write(tmp_path / layout.__name__, layout(DATA))
+    for name, options in {"format 1": [], "format 2": ["--raw"]}.items():
+        finish(
+            start(release, "pack", tmp_path / "caffe_lists", tmp_path / name, "--workers", "1", *options, cwd=release)
+        )
+    before = described_by(release, tmp_path)
+    assert len(before) == 14
+    assert {name: described_now(tmp_path / name) for name in before} == before
+
+
+def labels(text, name="labels.csv"):
+    return IMAGES | OTHERS | {name: text}
+
+
+NUMBERS = labels(rows("{file} {number}"), "train.txt")
+# What the release read and now stops, each with the changelog's step: settings, and files to write or to remove.
+UPGRADES = {
+    "cp1252": (labels(rows("{file},é{name}").encode("cp1252")), {"encoding": "cp1252"}, {}),
+    "other headings": (
+        labels("Bild;Art\n" + rows("{file};{name}")),
+        {"image_column": "Bild", "label_column": "Art"},
+        {},
+    ),
+    "two label columns": (
+        labels("file,label,class_name\n" + rows("{file},{number},{name}")),
+        {"label_column": "class_name"},
+        {},
+    ),
+    "another split column": (
+        labels("file,label,use\n" + rows("{file},{name},train") + rows("{file},{name},val", OTHERS)),
+        {"split_column": "use"},
+        {},
+    ),
+    "no split column": (labels("file,label,holdout\n" + rows("{file},{name},{number}")), {"split_column": "none"}, {}),
+    "a list that draws on test": (
+        under("test") | {"train.txt": rows("test/{file} {name}")},
+        {"split_column": "none"},
+        {},
+    ),
+    "test in the names": (
+        {f"a/{split}_{file}": kind for split in ("train", "test") for file, kind in IMAGES.items()}
+        | {"labels.csv": rows("a/train_{file},{name}") + rows("a/test_{file},{name}")},
+        {},
+        {"labels.csv": "file,label,split\n" + rows("a/train_{file},{name},train") + rows("a/test_{file},{name},test")},
+    ),
+    "three cells": (
+        labels(rows("{file},{name},train") + rows("{file},{name},val", OTHERS)),
+        {},
+        {"labels.csv": "file,label,split\n" + rows("{file},{name},train") + rows("{file},{name},val", OTHERS)},
+    ),
+    "two words": (
+        labels(rows("{file} wild {name}"), "train.txt"),
+        {},
+        {"train.txt": "file label\n" + rows("{file} wild {name}")},
+    ),
+    "an unread table": (labels(rows("{file},{name}")) | {"old.csv": rows("{file},x")}, {"labels": "labels.csv"}, {}),
+    "captions": (
+        under("{name}")
+        | {"metadata.jsonl": records("jsonl", [{"file_name": f, "text": "A"} for f in under("{name}")])},
+        {"labels": "folders"},
+        {},
+    ),
+    "a class called test": (under("{name}") | under("test", OTHERS), {"labels": "folders"}, {}),
+    "an odd label": (labels(rows("{file},{name}").replace("roses", "None")), {}, {"classes.txt": "None"}),
+    "a header over names": (NUMBERS | {"classes.txt": "name\na\nb\nc"}, {}, {"classes.txt": "0 a\n1 b\n2 c"}),
+    "names against folders": (
+        under("{name}") | {"train.txt": rows("{name}/{file} {number}"), "classes.txt": "roses\ndaisy\ntulips"},
+        {},
+        {"classes.txt": None},
+    ),
+}
+
+
+@pytest.mark.parametrize("release", RELEASES[1:], indirect=True)
+def test_an_input_that_now_stops_reads_as_before_after_its_step(release, tmp_path):
+    for name, (files, _, _) in UPGRADES.items():
+        write(tmp_path / name, files)
+    before = described_by(release, tmp_path)
+    for name, (_, settings, edits) in UPGRADES.items():
+        with pytest.raises(DataError, match=re.escape(name)):
+            described_now(tmp_path / name)
+        for file, text in edits.items():
+            (tmp_path / name / file).unlink(missing_ok=True)
+            write(tmp_path / name, {file: text} if text else {})
+        assert described_now(tmp_path / name, **settings) == before[name], name
+
+
+@pytest.mark.sweep
+def test_a_run_on_such_an_input_resumes_after_its_step(release, root, tmp_path):
+    (root / "notes.csv").write_text("".join(f"{photo.name},blurred\n" for photo in root.glob("train/*/*")))
+    command = [*tiny_run(root, tmp_path / "run"), "run.time_limit_minutes=1e-9"]
+    finish(start(release / "train.py", *command, cwd=release))
+    with pytest.raises((DataError, engine.UserError), match=r"data\.labels=folders"):
+        engine.train(command)
+    engine.train([*command, "data.labels=folders"])
+    assert checkpoint_of(tmp_path / "run")["step"] == 2

@@ -1,4 +1,4 @@
-"""Keeps each split's listing, so that a dataset is scanned once and by one process."""
+"""Keeps each source's listings, so that a dataset is scanned once and by one process."""
 
 import hashlib
 import json
@@ -6,6 +6,7 @@ import zipfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from filelock import FileLock
@@ -19,26 +20,28 @@ from halfstep.data.strings import Strings
 from halfstep.data.waiting import watched
 
 # Raise this when the file changes, or what a scan would find. Other versions' files are then simply not used.
-_VERSION = 5
+_VERSION = 6
+_ARRAYS = ("text", "bounds", "places", "codes")
+_FACTS = ("labels", "path_names", "stated_names", "remark", "fault")
 
 
-def load_listing(source: Source, root: Path, cache: Path) -> Listing:
+def load_listings(source: Source, root: Path, cache: Path) -> dict[str, Listing]:
     """From the cache if nothing that the scan looked at has changed. A cache that cannot be written only costs time."""
     if not source.worth_caching:
         return watched(source.scan)(Survey(root, Progress(disable=True)))
     path = cache_file(cache, root, source)
-    if listing := _read(path):
-        return listing
+    if (listings := _read(path)) is not None:
+        return listings
     with taking_turns(path):
-        if listing := _read(path):  # another process made it while this one waited
-            return listing
+        if (listings := _read(path)) is not None:  # another process made it while this one waited
+            return listings
         with progress_bar() as progress:
             survey = Survey(root, progress)
-            listing = watched(source.scan)(survey)
+            listings = watched(source.scan)(survey)
         if survey.settled:
             with suppress(OSError):
-                _write(path, listing, survey.stamps)
-        return listing
+                _write(path, listings, survey.stamps)
+        return listings
 
 
 def cache_file(cache: Path, *subject: object) -> Path:
@@ -58,35 +61,30 @@ def taking_turns(path: Path) -> Iterator[None]:
 
 
 @watched
-def _read(path: Path) -> Listing | None:
+def _read(path: Path) -> dict[str, Listing] | None:
     """None if it is missing, stale or damaged. The zip's checksums detect damage."""
     try:
         with path.open("rb") as file, np.load(file, allow_pickle=False) as arrays:
-            facts = json.loads(arrays["facts"].tobytes())
-            if any(stamp(Path(name).stat()) != seen for name, seen in facts.pop("stamps").items()):
+            stamps, splits = json.loads(arrays["facts"].tobytes())
+            if any(stamp(Path(name).stat()) != seen for name, seen in stamps.items()):
                 return None
-            names, archives = Strings(arrays["names"], arrays["name_bounds"]), Strings.of(facts.pop("archives"))
-            return Listing(names, arrays["places"], archives, arrays["codes"], **facts)
+            listings = {}
+            for number, (split, facts) in enumerate(splits.items()):
+                text, bounds, places, codes = (arrays[f"{name}{number}"] for name in _ARRAYS)
+                archives = Strings.of(facts.pop("archives"))
+                listings[split] = Listing(Strings(text, bounds), places, archives, codes, **facts)
+            return listings
     except (OSError, EOFError, ValueError, KeyError, zipfile.BadZipFile):
         return None
 
 
-def _write(path: Path, listing: Listing, stamps: dict[str, list[int]]) -> None:
-    facts = {
-        "stamps": stamps,
-        "archives": list(listing.archives),
-        "labels": listing.labels,
-        "numbered": listing.numbered,
-        "hints": listing.hints,
-        "remark": listing.remark,
-    }
+def _write(path: Path, listings: dict[str, Listing], stamps: dict[str, list[int]]) -> None:
+    arrays: dict[str, Any] = {}
+    splits = {}
+    for number, (split, listing) in enumerate(listings.items()):
+        values = (listing.names.text, listing.names.bounds, listing.places, listing.codes)
+        arrays |= {f"{name}{number}": value for name, value in zip(_ARRAYS, values, strict=True)}
+        splits[split] = {name: getattr(listing, name) for name in _FACTS} | {"archives": list(listing.archives)}
     # Where there are no locks, ranks may write at once. A mix of their bytes fails the checksums and is rebuilt.
     with atomic_write(path) as file:
-        np.savez(
-            file,
-            facts=np.frombuffer(json.dumps(facts).encode(), np.uint8),
-            names=listing.names.text,
-            name_bounds=listing.names.bounds,
-            places=listing.places,
-            codes=listing.codes,
-        )
+        np.savez(file, facts=np.frombuffer(json.dumps([stamps, splits]).encode(), np.uint8), **arrays)

@@ -1,10 +1,10 @@
-"""One split as its files describe it, before its labels are matched to classes."""
+"""What every reader yields: for each split, its images and their labels as the files give them."""
 
 import posixpath
 from abc import ABC, abstractmethod
 from array import array
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, Self
@@ -12,15 +12,19 @@ from typing import Any, ClassVar, NamedTuple, Self
 import numpy as np
 
 from halfstep.data.index import OWN_FILE, PLACE
-from halfstep.data.indexing.names import SYNSET, canonical, encoding_warning, some_of
+from halfstep.data.indexing.names import SYNSET, canonical, some_of
 from halfstep.data.indexing.survey import Survey
 from halfstep.data.strings import Strings
 
+UNSTATED = ""  # the split of rows whose source names none
 
-class Sample(NamedTuple):
-    name: str
+Place = tuple[int, int, int]
+
+
+class Row(NamedTuple):
+    image: str
     label: str
-    place: tuple[int, int, int] = OWN_FILE
+    place: Place = OWN_FILE
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,46 +32,50 @@ class Listing:
     names: Strings
     places: np.ndarray
     archives: Strings
-    codes: np.ndarray  # each sample's position in `labels`
-    labels: list[str]  # each once, as the files give them
-    numbered: bool = False  # whether the labels are numbers that stand for names
-    hints: list[str] = field(default_factory=list)  # for each number, the class that its images' paths suggest
-    remark: str = ""  # what was guessed, left out or seems to be missing, for messages
+    codes: np.ndarray  # each image's position in `labels`
+    labels: list[str]  # each once
+    path_names: list[str] = field(default_factory=list)  # each label's synset or folder, if those go one to one
+    stated_names: list[str] = field(default_factory=list)  # the classes by number, if the format stores them
+    remark: str = ""  # what was left out
+    fault: str = ""  # why it cannot be used. That matters only to a job that needs this split
 
     @classmethod
-    def of(cls, samples: Iterable[Sample], archives: Iterable[str] = (), *, may_be_numbered: bool = False) -> Self:
+    def of(cls, rows: Iterable[tuple[str, str, Place]], archives: Iterable[str] = (), **facts: Any) -> Self:
         names: list[str] = []
         codes, places = array("i"), array("q")
         code_of: dict[str, int] = {}
-        for name, label, place in samples:
+        for name, label, place in rows:
             names.append(name)
             codes.append(code_of.setdefault(label, len(code_of)))
             places.extend(place)
-        labels = [canonical(label) for label in code_of]
-        numbered = may_be_numbered and all(label.isdecimal() for label in labels)
         return cls(
             Strings.of(names),
             np.frombuffer(places, [(name, np.int64) for name in PLACE.names or ()]).astype(PLACE),
             Strings.of(archives),
             np.array(codes, np.int32),
-            labels,
-            numbered,
-            _hints(names, codes) if numbered else [],
-            "".join(encoding_warning(code_of, "the labels' text")),
+            [canonical(label) for label in code_of],
+            _path_names(names, codes),
+            **facts,
         )
 
-    def saying(self, *remarks: str) -> Self:
-        return replace(self, remark="; ".join(filter(None, (self.remark, *remarks))))
+    def leaving_out(self, counts: Mapping[str, int]) -> Self:
+        kinds = some_of(f"{count:,} {kind}" for kind, count in Counter(counts).most_common() if count)
+        if not kinds:
+            return self
+        return replace(self, remark=f"{self.remark}, {kinds}" if self.remark else f"left out: {kinds}")
+
+    def rows(self) -> Iterable[tuple[str, str]]:
+        return zip(self.names, map(self.labels.__getitem__, self.codes.tolist()), strict=True)
 
     def __len__(self) -> int:
         return len(self.codes)
 
 
 class Source(ABC):
-    """Where one split is stored, and how. Subclasses are dataclasses, and their repr is the cache key."""
+    """Where images and their labels are stored. Subclasses are dataclasses, and their repr is the cache key."""
 
     worth_caching: ClassVar[bool] = True
-    may_be_numbered: ClassVar[bool] = False
+    has_written_labels: ClassVar[bool] = False  # which may be numbers that stand for names, or mistakes
 
     @property
     @abstractmethod
@@ -80,48 +88,22 @@ class Source(ABC):
         paths = getattr(self, fields(self)[0].name)
         return paths[0] if isinstance(paths, tuple) else paths
 
-    @property
-    def label_files(self) -> Sequence[Path]:
-        """The files beside the images that it takes their labels from."""
-        return ()
-
     @abstractmethod
-    def scan(self, survey: Survey) -> Listing: ...
-
-    def class_names(self) -> dict[int, str]:
-        """What the format itself says that its numbers stand for."""
-        return {}
+    def scan(self, survey: Survey) -> dict[str, Listing]:
+        """By split."""
 
 
-def left_out(counts: Mapping[str, int]) -> str:
-    kinds = some_of(f"{count:,} {kind}" for kind, count in Counter(counts).most_common() if count)
-    return kinds and f"left out: {kinds}"
+class Found(NamedTuple):
+    source: Source
+    listing: Listing
 
 
-class Archives(Source):
-    """Files that each hold images together with their labels."""
-
-    may_be_numbered = True
-
-    @abstractmethod
-    def _samples(self, archive: int, path: Path) -> Iterator[Sample]: ...
-
-    def _scan(self, paths: Sequence[Path], survey: Survey) -> Listing:
-        def samples() -> Iterator[Sample]:
-            for archive, path in enumerate(survey.track(paths)):
-                survey.watch(path)
-                yield from self._samples(archive, path)
-
-        return Listing.of(samples(), map(survey.relative, paths), may_be_numbered=True)
-
-
-def _hints(names: Iterable[str], codes: Iterable[int]) -> list[str]:
-    """A name for each code, if the paths' synsets, or else their folders, go one to one with the codes."""
-    hints: dict[int, str] = {}
+def _path_names(names: Iterable[str], codes: Iterable[int]) -> list[str]:
+    path_names: dict[int, str] = {}
     for name, code in zip(names, codes, strict=True):
         synset = SYNSET.search(name)
-        hint = synset[0] if synset else posixpath.basename(posixpath.dirname(name))
-        if not hint or hints.setdefault(code, hint) != hint:
+        path_name = synset[0] if synset else posixpath.basename(name.rpartition("/")[0])
+        if not path_name or path_names.setdefault(code, path_name) != path_name:
             return []
-    one_to_one = len(set(hints.values())) == len(hints) > 1
-    return [canonical(hint) for hint in hints.values()] if one_to_one else []
+    is_one_to_one = len(set(path_names.values())) == len(path_names) > 1
+    return [canonical(name) for name in path_names.values()] if is_one_to_one else []

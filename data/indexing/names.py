@@ -2,9 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Iterable, Sequence
-
-from halfstep.data.text import decode_name
+from collections.abc import Iterable
 
 _JPEG_SUFFIXES = (".jpg", ".jpeg", ".jpe", ".jfif", ".mpo")
 IMAGE_SUFFIXES = (*_JPEG_SUFFIXES, ".png", ".webp", ".avif", ".bmp", ".gif", ".tif", ".tiff", ".ppm", ".pgm")
@@ -19,7 +17,8 @@ SPLIT_WORDS = {
     "testing": "test",
 }
 
-_SPLIT_FOLDER = re.compile(r"(?:ILSVRC2012_img_)?([a-z]+?)(?:[-_ ]?(?:images|set|data))?", re.IGNORECASE)
+_SPLIT_NAME = re.compile(r"(?:ilsvrc2012_img_)?([a-z]+?)(?:[-_ ]?(?:images|set|data))?")
+_WORD = re.compile("[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 _LEFTOVERS = ("__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "System Volume Information", "lost+found")
 _JUNK = re.compile(rf"(?:^|/)(?:\.(?!\.?/)|(?:{'|'.join(map(re.escape, _LEFTOVERS))})(?:/|$))")
 
@@ -33,37 +32,31 @@ def is_junk(path: str) -> bool:
     return _JUNK.search(path) is not None
 
 
-def split_called(word: str) -> str | None:
-    return SPLIT_WORDS.get(word.lower())
+def words_of(name: str) -> list[str]:
+    """`PublicTest_2.jpg` has public, test and jpg."""
+    return [word.lower() for word in _WORD.findall(name)]
 
 
-def split_of_folder(name: str) -> str | None:
-    match = _SPLIT_FOLDER.fullmatch(name)
-    return split_called(match[1]) if match else None
+def split_called(name: str) -> str | None:
+    """`train`, `val` or `test`, for a name such as `Training` or `val_images`."""
+    match = _SPLIT_NAME.fullmatch(name.lower())
+    return SPLIT_WORDS.get(match[1]) if match else None
+
+
+def split_key(name: str) -> str:
+    """One spelling for a split's name, which may be the user's own, such as `dev`."""
+    return split_called(name) or name.lower()
 
 
 def split_mentioned(name: str) -> str | None:
-    """For files such as `imagenet1k-validation-07.tar`. The last such word counts, as in `train-photos-val.tar`."""
-    words = [word for word in re.findall("[a-z]+", name.lower()) if word in SPLIT_WORDS]
-    return split_called(words[-1]) if words else None
-
-
-def column_called(header: Sequence[str], headings: Sequence[str]) -> int | None:
-    """The column under the first of `headings` that is there, whatever its case and punctuation."""
-    plain = [re.sub("[^a-z]", "", cell.lower()) for cell in header]
-    return next((plain.index(heading) for heading in headings if heading in plain), None)
+    """For names such as `imagenet1k-validation-07.tar`. The last such word counts, as in `train-photos-val.tar`."""
+    splits = [SPLIT_WORDS[word] for word in words_of(name) if word in SPLIT_WORDS]
+    return splits[-1] if splits else None
 
 
 def canonical(name: str) -> str:
-    """One spelling for an accent, which macOS decomposes and old Windows programs write in their own code page."""
-    return name if name.isascii() else unicodedata.normalize("NFC", decode_name(name))
-
-
-def encoding_warning(names: Iterable[str], where: str) -> list[str]:
-    """Nothing in a file says which code page it is in, so any but Windows-1252 is misread."""
-    guessed = next((canonical(name) for name in names if re.search("[\udc80-\udcff]", name)), None)
-    fix = f"so {guessed!r} is read as Windows-1252. If that is wrong, save it as UTF-8"
-    return [f"warning: {where} is not UTF-8, {fix}"] if guessed else []
+    """One spelling for an accent, which macOS decomposes."""
+    return unicodedata.normalize("NFC", name)
 
 
 def in_class_order(classes: Iterable[str]) -> list[str]:

@@ -21,7 +21,7 @@ class Survey:
     def __init__(self, root: Path, progress: Progress) -> None:
         self.root = root
         self.stamps: dict[str, list[int]] = {}
-        self.settled = True  # whether any later change is sure to alter a stamp
+        self._just_changed = set[str]()
         self._progress = progress
         self._task = progress.add_task(f"Indexing {root.name}", total=None)
 
@@ -31,8 +31,17 @@ class Survey:
         status = os.stat(path)
         self.stamps[str(path)] = stamp(status)
         if abs(time.time() - status.st_ctime) < CLOCK_TICK_SECONDS:
-            self.settled = False
+            self._just_changed.add(str(path))
         return status
+
+    def forget(self, path: Path) -> None:
+        """For one that was looked at, and turned out not to matter."""
+        self.stamps.pop(str(path), None)
+
+    @property
+    def settled(self) -> bool:
+        """Whether any later change is sure to alter a stamp."""
+        return self._just_changed.isdisjoint(self.stamps)
 
     def relative(self, path: Path) -> str:
         return os.path.relpath(path, self.root)

@@ -100,7 +100,8 @@ class Shard:
 @watched
 def stored_size(split: Split) -> int:
     """Detects an image that was replaced under its old name. Timestamps cannot: copying the source changes them."""
-    archives, size = split.places["archive"], int(split.places["length"].sum())
+    archives = split.places["archive"]
+    size = 0 if in_parquet(split) else int(split.places["length"].sum())
     files = np.unique(archives, return_index=True)[1] if in_parquet(split) else np.flatnonzero(archives < 0)
     for sample in files.tolist():
         with suppress(OSError):  # reading it will say what is wrong
@@ -115,7 +116,7 @@ def replacing(path: Path, scratch: Path) -> AbstractContextManager[BinaryIO]:
 
 def read_all(content: Split, missing: Container[str] = ()) -> Iterator[bytes]:
     """Only the files named in `missing` may be absent, and they read as empty."""
-    images = read_images(content.path(0)) if in_parquet(content) else _read_files(content, missing)
+    images = read_images(content, 0) if in_parquet(content) else _read_files(content, missing)
     while some := watched(lambda: [*islice(images, _READ_AT_ONCE)])():
         yield from some
 

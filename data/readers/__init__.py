@@ -1,4 +1,4 @@
-"""Finds out how a dataset is stored, and indexes it in place. Each layout has a module here."""
+"""Reads a dataset in place. A file states its labels and splits, a setting states them, or the run stops."""
 
 from collections.abc import Collection, Sequence
 from pathlib import Path
@@ -6,15 +6,24 @@ from pathlib import Path
 from halfstep.data.errors import DataError
 from halfstep.data.index import Index
 from halfstep.data.indexing.holdout import hold_out
-from halfstep.data.readers.classes import assemble
-from halfstep.data.readers.detect import find_sources
-from halfstep.data.readers.others import find_others
+from halfstep.data.indexing.listing import Found
+from halfstep.data.indexing.names import quoted, some_of
+from halfstep.data.readers.classes import Classes
+from halfstep.data.readers.detect import Splits
+from halfstep.data.readers.names_file import name_files
+from halfstep.data.readers.numbers import is_numbered
+from halfstep.data.readers.packed import Packed
 from halfstep.data.readers.parquet import ParquetFiles
+from halfstep.data.readers.settings import Reading
+from halfstep.data.readers.unread import check_unread
 from halfstep.data.waiting import watched
+
+_NOTHING_STATED = Reading()
 
 
 def open_index(
     root: Path,
+    reading: Reading = _NOTHING_STATED,
     *,
     cache: Path,
     holdout: float | None = None,
@@ -34,29 +43,79 @@ def open_index(
     need = {"train"} if holdout else set(need)
     try:
         root = watched(root.resolve)()
-        sources = find_sources(root, need)
-        if not allow_parquet and any(isinstance(source, ParquetFiles) for source in sources.values()):
-            raise DataError(
-                f"{root} holds parquet files, which cannot be read in random order. "
-                f"Convert them once with `halfstep pack {root} NEW_FOLDER`."
-            )
-        if "train" in need - sources.keys():
-            raise DataError(f"{root} has no training split. Add one, or only evaluate with mode=eval.")
-        wanted = (need or sources.keys()) & sources.keys()
-        index = assemble(root, sources, wanted, classes, cache, find_others(root, sources.values()))
-        if "train" in need and len(index.classes) == 1:  # it would train to 100%, and mean nothing
-            raise DataError(
-                f"{sources['train'].where} has only one class, {index.classes[0]}. "
-                "Give data.root a folder for each class, or a list with two labels or more."
-            )
-        if "val" in need - sources.keys():  # checked last, so that an empty training split is reported first
-            raise DataError(
-                f"{root} has no validation split (val, valid or validation). "
-                "Add one, or hold out a tenth of the training images with data.holdout=0.1."
-            )
+        if not watched(root.is_dir)():
+            raise DataError(f"{root} is not a folder. Give the folder that holds the dataset.")
+        index = _index(Splits(root, reading, cache, need), need, classes, allow_parquet)
     except OSError as error:
         raise DataError(f"cannot read {error.filename or root}: {error.strerror or error}.") from error
     if holdout and index.train:
         layout = f"{index.layout}, with {holdout * 100:g}% of the training images held out for validation"
         return Index(layout, index.classes, *hold_out(index.train, holdout))
     return index
+
+
+def check_trainable(index: Index, root: Path) -> None:
+    if index.train and len(index.classes) == 1:  # it would train to 100%, and mean nothing
+        raise DataError(
+            f"{root} has only one class, {quoted(index.classes[0])}. Give data.root a folder for each class, or name a "
+            "table of labels with data.labels. For a public set in a format of its own, try data=torchvision."
+        )
+
+
+def _index(splits: Splits, need: set[str], given: Sequence[str] | None, allow_parquet: bool) -> Index:
+    root, keys = splits.root, {"train": "train", "val": splits.reading.val}
+    found = {name: each for name, key in keys.items() if name in (need or keys) and (each := splits.find(key))}
+    if "train" in need - found.keys() or not (need or found):
+        raise DataError(f"{root} has no training split. Add one, or only evaluate with mode=eval.")
+    if not allow_parquet and any(isinstance(source, ParquetFiles) for source, _ in found.values()):
+        raise DataError(
+            f"{root} holds parquet files, which cannot be read in random order. "
+            f"Convert them once with `halfstep pack {root} NEW_FOLDER`."
+        )
+    unused = watched(_unused)(splits, found)
+    classes = Classes(splits, given)
+    labelled = {name: classes.label(each, is_training=name == "train") for name, each in found.items()}
+    index = Index(_layout(found, splits.reading, unused), classes.names, labelled.get("train"), labelled.get("val"))
+    if "train" in need:
+        check_trainable(index, root)
+    if not index.val and ("val" in need or (splits.reading.val_split and not need)):
+        raise _no_validation(splits)
+    return index
+
+
+def _unused(splits: Splits, found: dict[str, Found]) -> list[str]:
+    if splits.reading.dataset or all(isinstance(source, Packed) for source, _ in found.values()):
+        return []
+    read = {*splits.tables_read, *splits.lists.tests()}
+    in_use = {splits.reading.val if name == "val" else name for name in found}
+    for split in {"train", "val", "test", splits.reading.val} - in_use:  # whose lists this job has no need to read
+        read.update(table.path for table in splits.lists.own(split) + splits.lists.inside(split))
+    if any(map(is_numbered, found.values())):
+        read.update(name_files(splits.root))
+    return check_unread(splits.tree, list(found.values()), read, splits.reading)
+
+
+def _layout(found: dict[str, Found], reading: Reading, unused: list[str]) -> str:
+    phrases = {
+        name: source.layout + (f" ({each.remark})" if each.remark else "") for name, (source, each) in found.items()
+    }
+    parts = [f"{name}: {phrase}" for name, phrase in phrases.items()]
+    if len(set(phrases.values())) == 1:
+        parts = list(phrases.values())[:1]
+    if "val" in found and reading.val != "val":
+        parts.append(f"validating on {quoted(reading.val)}")
+    if unused:
+        parts.append(f"not used: {some_of(unused)}")
+    return "; ".join(parts)
+
+
+def _no_validation(splits: Splits) -> DataError:
+    if splits.reading.val_split:
+        return DataError(
+            f"{splits.root} has no split called {quoted(splits.reading.val_split)}, which data.val_split names."
+        )
+    other = "Validate on its test split with data.val_split=test" if splits.has_labelled("test") else "Add one"
+    return DataError(
+        f"{splits.root} has no validation split (val, valid or validation). "
+        f"{other}, or hold out a tenth of the training images with data.holdout=0.1."
+    )

@@ -10,7 +10,7 @@ from pathlib import Path
 from halfstep.data.errors import DataError
 from halfstep.data.indexing.names import SYNSET
 from halfstep.data.indexing.survey import Survey
-from halfstep.data.text import decode_lines, read_lines
+from halfstep.data.text import decode
 
 VAL_IMAGE = re.compile(r"ILSVRC2012_val_(\d{8})", re.IGNORECASE)
 
@@ -24,10 +24,6 @@ class Devkit:
     path: Path  # the archive, or the folder with its two files
     title = "the devkit"
 
-    @property
-    def files(self) -> tuple[Path, ...]:
-        return self.path / _META, self.path / _TRUTH
-
     def read(self, survey: Survey) -> dict[int, str]:
         from scipy.io.matlab import MatReadError, loadmat  # slow to import, and a cached index never needs it
 
@@ -36,7 +32,7 @@ class Devkit:
             synsets = loadmat(io.BytesIO(files[_META]), squeeze_me=True)["synsets"]
             # The devkit's ids start at 1, and are not in the synsets' order.
             synset_of = dict(zip(map(int, synsets["ILSVRC2012_ID"]), map(str, synsets["WNID"]), strict=True))
-            answers = " ".join(decode_lines(files[_TRUTH])).split()
+            answers = decode(files[_TRUTH], None, self.path).split()
             if len(answers) > _VAL_IMAGES:  # a line too many moves every label after it
                 raise ValueError(f"it has {len(answers):,} answers for {_VAL_IMAGES:,} images")
             return {image: synset_of[int(answer)] for image, answer in enumerate(answers, 1)}
@@ -59,15 +55,11 @@ class KaggleSolution:
     path: Path
     title = "LOC_val_solution.csv"
 
-    @property
-    def files(self) -> tuple[Path, ...]:
-        return (self.path,)
-
     def read(self, survey: Survey) -> dict[int, str]:
         """A row is an image's id and, for each box, the same synset. Patterns find both, whatever the separator."""
         survey.watch(self.path)
         answers: dict[int, str] = {}
-        for number, line in enumerate(read_lines(self.path), 1):
+        for number, line in enumerate(decode(self.path.read_bytes(), None, self.path).splitlines(), 1):
             if image := VAL_IMAGE.search(line):
                 synsets = set(SYNSET.findall(line.lower()))
                 if len(synsets) != 1 or answers.setdefault(int(image[1]), *synsets) not in synsets:

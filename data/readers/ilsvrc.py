@@ -8,8 +8,8 @@ from typing import BinaryIO
 
 from halfstep.data.errors import DataError
 from halfstep.data.index import OWN_FILE
-from halfstep.data.indexing.listing import Listing, Sample, Source, left_out
-from halfstep.data.indexing.names import SYNSET, is_image, split_of_folder
+from halfstep.data.indexing.listing import UNSTATED, Listing, Place, Row, Source
+from halfstep.data.indexing.names import SYNSET, is_image, split_called
 from halfstep.data.indexing.survey import Survey
 from halfstep.data.readers.answers import VAL_IMAGE, Answers, find_answers
 from halfstep.data.readers.folders import files_under
@@ -17,6 +17,7 @@ from halfstep.data.readers.tars import Member, members
 from halfstep.data.readers.tree import Tree
 
 _KAGGLE_TREE = ("ILSVRC", "Data", "CLS-LOC")
+_CLASS_TAR = re.compile(r"n\d{8}\.tar")
 
 
 @dataclass(frozen=True)
@@ -33,18 +34,18 @@ class ClassTars(Source):
     def where(self) -> Path:
         return self.tars[0] if len(self.tars) == 1 else self.tars[0].parent
 
-    def scan(self, survey: Survey) -> Listing:
+    def scan(self, survey: Survey) -> dict[str, Listing]:
         # In the order of the unpacked folders, so that a run draws the same batches from either.
-        return Listing.of(sorted(self._samples(survey)), map(survey.relative, self.tars))
+        return {UNSTATED: Listing.of(sorted(self._rows(survey)), map(survey.relative, self.tars))}
 
-    def _samples(self, survey: Survey) -> Iterator[Sample]:
+    def _rows(self, survey: Survey) -> Iterator[Row]:
         for archive, path in enumerate(self.tars):
             size = survey.watch(path).st_size
             with path.open("rb") as file:
                 for name, offset, length in _members_of_members(file):
                     survey.report(archive + offset / size, len(self.tars))
                     if is_image(name) and (synset := SYNSET.search(path.name) or SYNSET.search(name)):
-                        yield Sample(name, synset[0], (archive, offset, length))
+                        yield Row(name, synset[0], (archive, offset, length))
 
 
 @dataclass(frozen=True)
@@ -56,11 +57,7 @@ class FlatValidation(Source):
     def layout(self) -> str:
         return f"{'flat folder' if self.images.is_dir() else 'ILSVRC2012 tar'} labelled by {self.answers.title}"
 
-    @property
-    def label_files(self) -> tuple[Path, ...]:
-        return self.answers.files
-
-    def scan(self, survey: Survey) -> Listing:
+    def scan(self, survey: Survey) -> dict[str, Listing]:
         synsets = self.answers.read(survey)
         if self.images.is_dir():
             archives, images = [], [(name, OWN_FILE) for name in files_under(self.images, survey) if is_image(name)]
@@ -70,9 +67,9 @@ class FlatValidation(Source):
                 images = sorted((name, (0, offset, length)) for name, offset, length in members(file) if is_image(name))
             archives = [survey.relative(self.images)]
         listing = Listing.of(self._label(images, synsets), archives)
-        return listing.saying(left_out({"repeated images": len(images) - len(listing)}))
+        return {UNSTATED: listing.leaving_out({"repeated images": len(images) - len(listing)})}
 
-    def _label(self, images: Iterable[tuple[str, tuple[int, int, int]]], synsets: dict[int, str]) -> Iterator[Sample]:
+    def _label(self, images: Iterable[tuple[str, Place]], synsets: dict[int, str]) -> Iterator[Row]:
         """By the number in each name, so that a missing image shifts no label, and a copy is not counted twice."""
         seen: set[int] = set()
         for name, place in images:
@@ -84,7 +81,7 @@ class FlatValidation(Source):
                 )
             if number not in seen:
                 seen.add(number)
-                yield Sample(name, synsets[number], place)
+                yield Row(name, synsets[number], place)
 
 
 def inside_kaggle_tree(root: Path) -> Path:
@@ -102,9 +99,11 @@ def find_flat(folder: Tree) -> Source | None:
     return FlatValidation(folder.path, answers) if answers else None
 
 
-def find_unpacked(tree: Tree, split: str) -> Source | None:
-    folder = tree.split_folder(split)
-    return find_flat(folder) if folder and split == "val" else None
+def has_tars(tree: Tree, split: str) -> bool:
+    return any(
+        file.name.lower() == f"ilsvrc2012_img_{split}.tar" or (split == "train" and _CLASS_TAR.fullmatch(file.name))
+        for file in tree.other_files
+    )
 
 
 def find_tars(tree: Tree, split: str) -> Source | None:
@@ -112,7 +111,7 @@ def find_tars(tree: Tree, split: str) -> Source | None:
     files = [*tree.other_files, *(folder.other_files if folder else ())]
     official = next((file for file in files if file.name.lower() == f"ilsvrc2012_img_{split}.tar"), None)
     if split == "train":
-        tars = [official] if official else [file for file in files if re.fullmatch(r"n\d{8}\.tar", file.name)]
+        tars = [official] if official else [file for file in files if _CLASS_TAR.fullmatch(file.name)]
         return ClassTars(tuple(tars)) if tars else None
     if official is None:
         return None
@@ -134,6 +133,6 @@ def _answers_near(images: Path) -> Answers | None:
     for folder in (images, *images.parents):
         if answers := find_answers(folder):
             return answers
-        if folder != images and folder.name not in _KAGGLE_TREE and not split_of_folder(folder.name):
+        if folder != images and folder.name not in _KAGGLE_TREE and not split_called(folder.name):
             break
     return None

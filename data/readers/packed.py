@@ -16,7 +16,7 @@ import numpy as np
 from halfstep.data.deep import ValueRange, as_range
 from halfstep.data.errors import DataError
 from halfstep.data.index import PLACE, RAW_FIELDS, SOURCE_FIELDS, Split
-from halfstep.data.indexing.listing import Listing, Source
+from halfstep.data.indexing.listing import UNSTATED, Listing, Source
 from halfstep.data.indexing.names import canonical
 from halfstep.data.indexing.survey import Survey
 from halfstep.data.strings import Strings
@@ -49,7 +49,7 @@ class Packed(Source):
             if (found := path.stat().st_size) != size:
                 raise DataError(f"{path} has {found:,} bytes and should have {size:,}. Copy it again.")
 
-    def scan(self, survey: Survey) -> Listing:
+    def scan(self, survey: Survey) -> dict[str, Listing]:
         self.check_whole()
         try:
             with self.index.open("rb") as file, np.load(file, allow_pickle=False) as arrays:
@@ -64,7 +64,8 @@ class Packed(Source):
             classes = [canonical(self.classes[label]) for label in np.flatnonzero(used)]
         except (EOFError, ValueError, LookupError, zipfile.BadZipFile) as error:
             raise DataError(f"{self.index} is damaged. Copy it again.") from error
-        return Listing(names, places, Strings.of(name for name, _ in self.shards), (used.cumsum() - 1)[labels], classes)
+        archives, codes = Strings.of(name for name, _ in self.shards), (used.cumsum() - 1)[labels]
+        return {UNSTATED: Listing(names, places, archives, codes, classes, stated_names=list(self.classes))}
 
 
 def is_pack(folder: Path) -> bool:

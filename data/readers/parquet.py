@@ -1,103 +1,137 @@
 """Hugging Face's parquet files. They can be read only in order, so they are packed and not trained on."""
 
+import json
 import re
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from halfstep.data.errors import DataError
 from halfstep.data.index import Split
-from halfstep.data.indexing.listing import Archives, Listing, Sample, Source
-from halfstep.data.indexing.names import some_of, split_called
-from halfstep.data.indexing.records import features_of, open_parquet
+from halfstep.data.indexing.listing import UNSTATED, Listing, Row, Source
+from halfstep.data.indexing.names import quoted, some_of, split_key
 from halfstep.data.indexing.survey import Survey
+from halfstep.data.readers.headings import image_columns, label_columns, split_columns, the_column
+from halfstep.data.readers.settings import Reading
 from halfstep.data.readers.tree import Tree
-from halfstep.data.waiting import watched
 
-_PARQUET = re.compile(r"(?<!^metadata)\.parquet$")  # which lists images, and holds none
-_LABEL_COLUMNS = ("label", "labels", "fine_label", "class")
+_PARQUET = re.compile(r"(?<!^metadata)\.parquet$", re.IGNORECASE)  # which lists images, and holds none
 
 
 @dataclass(frozen=True)
-class ParquetFiles(Archives):
-    """A sample's place is its file and its row."""
+class ParquetFiles(Source):
+    """An image's place is its file, its row and its column."""
 
     files: tuple[Path, ...]
+    reading: Reading
+
+    has_written_labels = True
 
     @property
     def layout(self) -> str:
         total = int(match[1]) if (match := re.search(r"\d-of-(\d+)", self.files[0].name)) else 0
         return "Hugging Face parquet" + (f" ({len(self.files)} of {total} files)" if total > len(self.files) else "")
 
-    @property
-    def label_files(self) -> tuple[Path, ...]:
-        return self.files
+    def scan(self, survey: Survey) -> dict[str, Listing]:
+        rows: list[Row] = []
+        names_in: list[list[str]] = []
+        for archive, path in enumerate(survey.track(self.files)):
+            survey.watch(path)
+            with _opened(path) as file:
+                header = file.schema_arrow.names
+                label = header[the_column(label_columns(header, self.reading), "label", header, path)]
+                self._check_one_split(file, path)
+                rows += self._rows(file, archive, label)
+                names_in.append(_class_names(file).get(label, []))
+            if names_in[-1] != names_in[0]:
+                raise DataError(
+                    f"{self.files[0]} and {path} number their classes differently. Save them as one dataset."
+                )
+        return {UNSTATED: Listing.of(rows, map(survey.relative, self.files), stated_names=names_in[0])}
 
-    def scan(self, survey: Survey) -> Listing:
-        names = self.class_names()
-        if other := next((path for path in self.files[1:] if _class_names(path) != names), None):
-            raise DataError(f"{self.files[0]} and {other} number their classes differently. Save them as one dataset.")
-        return self._scan(self.files, survey)
-
-    def class_names(self) -> dict[int, str]:
-        return _class_names(self.files[0])
-
-    def _samples(self, archive: int, path: Path) -> Iterator[Sample]:
-        with open_parquet(path) as file:
-            image, label = _image_column(file, path), _label_column(file, path)
-            table = file.read([f"{image}.path", label], use_threads=False).flatten()
-            splits = file.read(["split"])["split"].unique().to_pylist() if "split" in file.schema_arrow.names else []
-        if len({split_called(str(split)) for split in splits} - {None}) > 1:
-            raise DataError(f"{path} mixes the splits {some_of(map(str, splits))}. Save each in a file named for it.")
+    def _rows(self, file: Any, archive: int, label: str) -> Iterator[Row]:
+        path, embedded = self.files[archive], _embedded_columns(file)
+        if not embedded:
+            raise DataError(f"{path} holds no images. If it lists image files, name it with data.labels.")
+        is_plain = len(embedded) == 1 and not self.reading.image_column
+        image = 0 if is_plain else the_column(image_columns(embedded, self.reading), "image", embedded, path)
+        table = file.read([f"{embedded[image]}.path", label], use_threads=False).flatten()
         for row, (name, value) in enumerate(zip(*(column.to_pylist() for column in table.columns), strict=True)):
-            if not isinstance(value, int | str) or value in (-1, ""):
-                raise DataError(f"row {row} of {path} has {value!r} for a label. Each image needs exactly one class.")
-            yield Sample(name or f"{path.stem}-{row}", str(value), (archive, row, 0))
+            yield Row(name or f"{path.stem}-{row}", cell_of(value), (archive, row, image))
+
+    def _check_one_split(self, file: Any, path: Path) -> None:
+        header = file.schema_arrow.names
+        for heading in (header[column] for column in split_columns(header, self.reading)):
+            splits = sorted({split_key(str(value)) for value in file.read([heading])[heading].unique().to_pylist()})
+            if len(splits) > 1:
+                raise DataError(
+                    f"{path} mixes the splits {some_of(splits)}. Save each in a file named for it. "
+                    f"If {heading!r} holds no splits, set data.split_column=none."
+                )
+
+
+def find(tree: Tree, split: str | None, reading: Reading) -> Source | None:
+    files = [file for file in tree.archives_of(split, _PARQUET) if file != tree.path / (reading.labels or "")]
+    return ParquetFiles(tuple(files), reading) if files else None
 
 
 def in_parquet(split: Split) -> bool:
-    return split.path(0).suffix == ".parquet"
+    return split.path(0).suffix.lower() == ".parquet"
 
 
-def read_images(path: Path) -> Iterator[bytes]:
-    with open_parquet(path) as file:
-        for batch in file.iter_batches(64, columns=[f"{_image_column(file, path)}.bytes"], use_threads=False):
+def read_images(split: Split, sample: int) -> Iterator[bytes]:
+    """All those in the file that holds the sample."""
+    path = split.path(sample)
+    with _opened(path) as file:
+        column = _embedded_columns(file)[split.places["length"][sample]]
+        for batch in file.iter_batches(64, columns=[f"{column}.bytes"], use_threads=False):
             for encoded in batch.column(0).field("bytes").to_pylist():
                 if encoded is None:
                     raise DataError(f"{path} has rows without the image's bytes. Save it with the images embedded.")
                 yield encoded
 
 
-def find(tree: Tree, split: str) -> Source | None:
-    files = tree.files_of(split, _PARQUET)
-    return ParquetFiles(tuple(files)) if files else None
+def read_records(path: Path) -> list[dict[str, Any]]:
+    """The rows of a file that lists images, with names for the numbers that its schema names."""
+    with _opened(path) as file:
+        records = file.read().to_pylist()
+        for column, names in _class_names(file).items():
+            name_of = dict(enumerate(names))
+            for record in records:
+                record[column] = name_of.get(record.get(column))
+    return records
 
 
-def find_undivided(tree: Tree) -> Source | None:
-    files = tree.undivided_files(_PARQUET)
-    return ParquetFiles(tuple(files)) if files else None
+def cell_of(value: Any) -> str:
+    """A parquet or JSON value, as a CSV file would hold it."""
+    if isinstance(value, list):
+        return ";".join(map(cell_of, value))
+    return "" if value is None else str(value).strip()
 
 
-@watched
-def _class_names(path: Path) -> dict[int, str]:
-    with open_parquet(path) as file:
-        return dict(enumerate(features_of(file).get(_label_column(file, path), {}).get("names", ())))
+@contextmanager
+def _opened(path: Path) -> Iterator[Any]:
+    try:
+        import pyarrow.parquet
+    except ImportError as error:
+        raise DataError(f"reading {path} needs pyarrow. Install it with `pip install pyarrow`.") from error
+    try:
+        with pyarrow.parquet.ParquetFile(path) as file:
+            yield file
+    except (pyarrow.ArrowException, OSError, ValueError) as error:
+        cause = quoted(str(error).strip().partition("\n")[0])
+        raise DataError(f"cannot read {path} ({cause}). Get it again.") from error
 
 
-def _image_column(file: Any, path: Path) -> str:
+def _embedded_columns(file: Any) -> list[str]:
     leaves = {column.path for column in file.schema}
-    columns = [name for name in file.schema_arrow.names if {f"{name}.bytes", f"{name}.path"} <= leaves]
-    return _choose(columns, ("image", "img"), "image", path)
+    return [name for name in file.schema_arrow.names if {f"{name}.bytes", f"{name}.path"} <= leaves]
 
 
-def _label_column(file: Any, path: Path) -> str:
-    declared = [name for name, feature in features_of(file).items() if feature.get("_type") == "ClassLabel"]
-    columns = declared or [name for name in file.schema_arrow.names if name in _LABEL_COLUMNS]
-    return _choose(columns, _LABEL_COLUMNS, "label", path)
-
-
-def _choose(columns: list[str], usual: tuple[str, ...], kind: str, path: Path) -> str:
-    if chosen := columns if len(columns) == 1 else [name for name in usual if name in columns]:
-        return chosen[0]
-    raise DataError(f"cannot tell which column of {path} is the {kind}. Save it with one called `{kind}`.")
+def _class_names(file: Any) -> dict[str, list[str]]:
+    """For each of Hugging Face's ClassLabel columns."""
+    metadata = json.loads((file.schema_arrow.metadata or {}).get(b"huggingface", "{}"))
+    features = metadata.get("info", {}).get("features", {})
+    return {column: each["names"] for column, each in features.items() if isinstance(each, dict) and "names" in each}

@@ -7,7 +7,7 @@ from functools import cached_property
 from pathlib import Path
 
 from halfstep.data.errors import DataError
-from halfstep.data.indexing.names import is_image, split_mentioned, split_of_folder
+from halfstep.data.indexing.names import is_image, split_key, split_mentioned, words_of
 from halfstep.data.indexing.survey import list_folder
 from halfstep.data.readers.packed import is_pack
 
@@ -36,25 +36,31 @@ class Tree:
         return [tree for name, tree in self.folders.items() if name.lower() in names]
 
     def split_folder(self, split: str) -> "Tree | None":
-        path = the_only((self.path / name for name in self.folders if split_of_folder(name) == split), split)
+        path = the_only((self.path / name for name in self.folders if split_key(name) == split), split)
         return self.folders[path.name] if path else None
-
-    def files_of(self, split: str, kind: re.Pattern[str]) -> list[Path]:
-        """Those in the split's folder, or else those with the split in their names; here, or in `data` or `shards`."""
-        for tree in (self, *(tree for tree in self.folders_called("data", "shards") if not is_pack(tree.path))):
-            folder = tree.split_folder(split)
-            inside = folder.files_like(kind) if folder else []
-            if files := inside or [file for file in tree.files_like(kind) if split_mentioned(file.name) == split]:
-                return files
-        return []
 
     def files_like(self, kind: re.Pattern[str]) -> list[Path]:
         return [file for file in self.other_files if kind.search(file.name)]
 
-    def undivided_files(self, kind: re.Pattern[str]) -> list[Path]:
-        """Empty if there are folders beside them: the files are then leftovers from unpacking."""
-        files = self.files_like(kind) if all(is_pack(tree.path) for tree in self.folders.values()) else []
-        return [file for file in files if split_mentioned(file.name) != "test"] or files
+    def archives_of(self, split: str | None, kind: re.Pattern[str]) -> list[Path]:
+        """Those in the split's folder, or else those with the split in their names; here, or in `data` or `shards`.
+
+        With no split, all that are here, unless there are folders beside them: they are then left from unpacking.
+        """
+        if split is None:
+            files = self.files_like(kind) if all(is_pack(tree.path) for tree in self.folders.values()) else []
+            return [file for file in files if split_mentioned(file.name) != "test"] or files
+        for tree in (self, *(tree for tree in self.folders_called("data", "shards") if not is_pack(tree.path))):
+            folder = tree.split_folder(split)
+            inside = folder.files_like(kind) if folder else []
+            if files := inside or [file for file in tree.files_like(kind) if mentions(file.name, split)]:
+                return files
+        return []
+
+
+def mentions(name: str, split: str) -> bool:
+    mentioned = split_mentioned(name)
+    return mentioned == split if mentioned else split in words_of(name)
 
 
 def the_only(paths: Iterable[Path], split: str) -> Path | None:

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from halfstep.data.errors import DataError
-from halfstep.data.indexing.listing import Archives, Listing, Sample, Source
+from halfstep.data.indexing.listing import UNSTATED, Listing, Row, Source
 from halfstep.data.indexing.names import is_image
 from halfstep.data.indexing.survey import Survey
 from halfstep.data.readers.tars import TAR, Member, members
 from halfstep.data.readers.tree import Tree
-from halfstep.data.text import decode_lines
+from halfstep.data.text import decode
 
 _LONGEST_LABEL = 1024
 _NOT_SHARDS = ("ILSVRC2012_bbox_", "ILSVRC2012_devkit_", "ILSVRC2012_img_train_t3")  # image-net.org's other downloads
@@ -20,8 +20,11 @@ _SHARD_NUMBER = re.compile(r"(?:^|[-_])(\d{1,6})\.tar$")
 
 
 @dataclass(frozen=True)
-class Shards(Archives):
+class Shards(Source):
     tars: tuple[Path, ...]
+    encoding: str | None
+
+    has_written_labels = True
 
     @property
     def layout(self) -> str:
@@ -29,10 +32,13 @@ class Shards(Archives):
         span = max(numbers) - min(numbers) + 1 if numbers else 0
         return "WebDataset shards" + (f" ({len(self.tars)} of at least {span} files)" if span > len(self.tars) else "")
 
-    def scan(self, survey: Survey) -> Listing:
-        return self._scan(self.tars, survey)
+    def scan(self, survey: Survey) -> dict[str, Listing]:
+        rows = (row for archive in survey.track(range(len(self.tars))) for row in self._rows(archive, survey))
+        return {UNSTATED: Listing.of(rows, map(survey.relative, self.tars))}
 
-    def _samples(self, archive: int, path: Path) -> Iterator[Sample]:
+    def _rows(self, archive: int, survey: Survey) -> Iterator[Row]:
+        path = self.tars[archive]
+        survey.watch(path)
         images: list[Member] = []
         labels: dict[str, str] = {}
         with path.open("rb") as file:
@@ -41,38 +47,30 @@ class Shards(Archives):
                     images.append(member)
                 elif member.name.lower().endswith(".cls"):
                     label = os.pread(file.fileno(), min(member.length, _LONGEST_LABEL), member.offset)
-                    labels[member.name[: -len(".cls")]] = "\n".join(decode_lines(label)).strip()
+                    labels[member.name[: -len(".cls")]] = decode(
+                        label, self.encoding, f"{member.name} in {path}"
+                    ).strip()
         keys = [image.name.rpartition(".")[0] for image in images]
         taken: set[str] = set()
         for key, image in zip(keys, images, strict=True):
             if key not in labels and key.rpartition(".")[0] in labels:
                 continue  # another field of a sample, such as KEY.mask.png
-            if labels.get(key, "") in ("", "-1"):
+            if key not in labels:
                 raise DataError(
                     f"{image.name} in {path} has no label. A shard needs a KEY.cls with the class of each KEY.jpg; "
                     "unpack a tar of class folders."
                 )
-            if "\n" in labels[key]:
-                raise DataError(f"{key}.cls in {path} has several lines. Give each image one class.")
             if key in taken:
                 raise DataError(f"{path} has two images with the key {key}. Give each sample a key of its own.")
             taken.add(key)
-            yield Sample(image.name, labels[key], (archive, image.offset, image.length))
+            yield Row(image.name, labels[key], (archive, image.offset, image.length))
         if imageless := labels.keys() - taken:
             raise DataError(f"{min(imageless)}.cls in {path} has no image. Store it as {min(imageless)}.jpg.")
 
 
-def find(tree: Tree, split: str) -> Source | None:
-    return _shards_among(tree.files_of(split, TAR))
-
-
-def find_undivided(tree: Tree) -> Source | None:
-    return _shards_among(tree.undivided_files(TAR))
-
-
-def _shards_among(tars: list[Path]) -> Shards | None:
+def find(tree: Tree, split: str | None, encoding: str | None) -> Source | None:
     """Leaves out the compressed copy of a shard that has been decompressed."""
-    tars = [tar for tar in tars if not tar.name.startswith(_NOT_SHARDS)]
+    tars = [tar for tar in tree.archives_of(split, TAR) if not tar.name.startswith(_NOT_SHARDS)]
     plain = {tar.with_suffix("") for tar in tars if tar.suffix == ".tar"}
     tars = [tar for tar in tars if tar.suffix == ".tar" or tar.with_name(TAR.sub("", tar.name)) not in plain]
-    return Shards(tuple(tars)) if tars else None
+    return Shards(tuple(tars), encoding) if tars else None

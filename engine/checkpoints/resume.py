@@ -13,7 +13,7 @@ from halfstep.engine.checkpoints.own_model import response
 from halfstep.engine.config import Config
 from halfstep.engine.config.recipe import stretched_schedule
 from halfstep.engine.config.schedule import Schedule
-from halfstep.engine.config.settings import flatten, typed
+from halfstep.engine.config.settings import READING_KEYS, flatten, typed
 from halfstep.engine.loading.datasets import Dataset
 from halfstep.engine.loading.loaders import DataLoaders
 from halfstep.engine.runtime.errors import UserError
@@ -27,6 +27,7 @@ MAY_CHANGE = (
     *("ops.", "device", "cuda_graph", "compile", "train.accumulate", "train.max_steps", "precision.max_skips"),
     *("data.root", "data.workers", "data.max_damaged", "log.", "audit.", "profile.", "checkpoint.", "run."),
     *("data.timeout_seconds", "train.target_top1", "train.patience", "eval.", "callbacks"),
+    *READING_KEYS,  # the fingerprints tell whether they give the same images
 )
 _LENGTH = ("train.epochs", "optim.milestones", "optim.warmup_epochs")
 _OF_EVERY_RELEASE = (

@@ -68,6 +68,13 @@ class DataConfig:
     std: list[float] | None = None
     value_range: list[float] | None = None
     timeout_seconds: float = 300.0
+    labels: str | None = None
+    image_column: str | None = None
+    label_column: str | None = None
+    split_column: str | None = None
+    encoding: str | None = None
+    val_split: str | None = None
+    dataset: str | None = None
 
 
 @dataclass

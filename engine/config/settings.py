@@ -11,7 +11,8 @@ from typing import Any
 from omegaconf import OmegaConf
 
 from halfstep.data.policy_names import parse_policy
-from halfstep.engine.config import Config
+from halfstep.data.readers.settings import KEYS
+from halfstep.engine.config import Config, DataConfig
 from halfstep.engine.config.recipe import MIN_IMAGE_SIZE, follow_recipe
 from halfstep.engine.config.registry import LOSSES, OPS, OPTIMIZERS
 from halfstep.engine.runtime.errors import UserError
@@ -23,6 +24,7 @@ MAX_EPOCHS, MAX_PIXELS = 10**6, 2**13
 _USUAL_PIXELS = 1024
 _LARGEST: dict[type, float] = {int: 2**63 - 1, float: 1e38}  # that a tensor holds
 CONFIGS = Path(__file__).parents[2] / "configs"
+READING_KEYS = tuple(f"data.{key}" for key in KEYS)
 # These keys affect where a run writes, what it logs or how fast it loads, but never what it learns. The dataset is
 # identified by its contents, not by its path.
 _HARMLESS = (
@@ -214,13 +216,24 @@ def _check_sizes(config: Config, chosen_size: int) -> None:
         )
 
 
-def _check_combinations(config: Config) -> None:
-    data = config.data
-    reads_root = data.name in ("folder", "imagenet")
-    if reads_root and not data.root:
+def _check_data(data: DataConfig, mode: str) -> None:
+    reads_files = data.name in ("folder", "imagenet")
+    if reads_files and not data.root:
         raise UserError(f"data={data.name} needs to know where the images are. Add data.root=PATH.")
-    if data.root and not reads_root and (config.mode, data.name) != ("eval", "demo"):  # see follow_weights
-        raise UserError(f"data={data.name} does not read data.root. To train on {data.root}, add data=folder.")
+    if data.holdout and data.val_split:
+        raise UserError("data.holdout and data.val_split both choose the validation images. Leave one of them out.")
+    if (mode, data.name) == ("eval", "demo"):  # the default, which follow_weights replaces
+        return
+    if data.dataset and data.name != "torchvision":
+        raise UserError(f"data.dataset={data.dataset} names one of torchvision's sets. Add data=torchvision.")
+    taken = ("root", "dataset", "val_split") if data.name == "torchvision" else ()
+    for key in ("root", *KEYS):
+        if getattr(data, key) and not reads_files and key not in taken:
+            raise UserError(f"data={data.name} does not read data.{key}. To train on your own files, add data=folder.")
+
+
+def _check_combinations(config: Config) -> None:
+    _check_data(config.data, config.mode)
     if config.cuda_graph and (config.ops.optimizer != "fused" or "fused" not in OPTIMIZERS[config.optim.name].forms):
         raise UserError("cuda_graph=true needs ops.optimizer=fused. Leave cuda_graph unset.")
     if config.cuda_graph and config.train.sync_batch_norm:

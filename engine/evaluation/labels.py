@@ -3,15 +3,13 @@
 from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 
 from halfstep.data.errors import DataError
 from halfstep.data.index import Index, Split
 from halfstep.data.indexing.names import SYNSET, canonical, some_of
-from halfstep.data.readers import open_index
-from halfstep.engine.loading.datasets import cache_folder
+from halfstep.engine.loading.datasets import Files
 from halfstep.engine.runtime.errors import UserError
 from halfstep.engine.runtime.text import printable
 from halfstep.engine.weights import Weights
@@ -27,7 +25,7 @@ class Labelled:
     remark: str = ""
 
 
-def open_labelled(root: Path, split: str, weights: Weights) -> Labelled:
+def open_labelled(files: Files, split: str, weights: Weights) -> Labelled:
     known = weights.presumed_classes
     if not known:
         raise UserError(
@@ -35,31 +33,31 @@ def open_labelled(root: Path, split: str, weights: Weights) -> Labelled:
             f"{NAME_THE_OUTPUTS}. Weights trained with torchvision's ImageFolder have them sorted as text: 1, 10, 2."
         )
     try:
-        index = _open(root, {split}, known)
+        index = files.open(need={split}, classes=known)
     except DataError as refusal:
-        return _under_other_names(root, split, weights, refusal)
+        return _under_other_names(files, split, weights, refusal)
     labelled = Labelled(getattr(index, split), known, index.layout)
     _refuse_shared_names(labelled, weights)
-    return _checked_against_names(labelled, root, split, weights) if set(known) == {*SYNSETS} else labelled
+    return _checked_against_names(labelled, files, split, weights) if set(known) == {*SYNSETS} else labelled
 
 
-def _under_other_names(root: Path, split: str, weights: Weights, refusal: DataError) -> Labelled:
+def _under_other_names(files: Files, split: str, weights: Weights, refusal: DataError) -> Labelled:
     """The data and the weights may spell ImageNet's classes in different ways."""
     try:
-        own = _with_own_names(root, split, is_numbered=False)
+        own = _with_own_names(files, split, is_numbered=False)
     except DataError:
         raise refusal from None
     if match := match_classes(weights, own.classes):
         return _relabelled(own, split, match, weights)
     if weights.classes or any(map(SYNSET.fullmatch, own.classes)):
         raise refusal
-    raise _not_imagenets(own, root, weights)
+    raise _not_imagenets(own, files, weights)
 
 
-def _not_imagenets(own: Index, root: Path, weights: Weights) -> UserError:
+def _not_imagenets(own: Index, files: Files, weights: Weights) -> UserError:
     kind = "ImageNet's" if weights.classes else f"{weights.num_classes:,} unnamed"
     return UserError(
-        f"{weights.source} has {kind} classes, and nothing says which of them the classes of {root} are: "
+        f"{weights.source} has {kind} classes, and nothing says which of them the classes of {files.root} are: "
         f"{printable(some_of(own.classes, 3))}.\n"
         f"{NAME_THE_OUTPUTS}. Or fine-tune on this data first (recipe=finetune)."
     )
@@ -70,23 +68,19 @@ def relabel(split: Split, new_labels: list[int] | np.ndarray) -> Split:
     return Split.of(split.root, split.names, np.asarray(new_labels)[split.labels], split.places, split.archives)
 
 
-def _open(root: Path, splits: set[str], classes: list[str] | None) -> Index:
-    return open_index(root, cache=cache_folder(), classes=classes, need=splits)
-
-
-def _with_own_names(root: Path, split: str, *, is_numbered: bool) -> Index:
+def _with_own_names(files: Files, split: str, *, is_numbered: bool) -> Index:
     """With the classes that training would find, since only the training split may say what numbers stand for."""
-    index = _open(root, {split}, None)
+    index = files.open(need={split})
     if (is_numbered or all(map(str.isdecimal, index.classes))) and not set(index.classes) <= {*SYNSETS}:
         with suppress(DataError):
-            return _open(root, {"train", split}, None)
+            return files.open(need={"train", split})
     return index
 
 
-def _checked_against_names(labelled: Labelled, root: Path, split: str, weights: Weights) -> Labelled:
+def _checked_against_names(labelled: Labelled, files: Files, split: str, weights: Weights) -> Labelled:
     """Against ImageNet's synsets, the index takes a list's numbers for positions. Names that it gives them win."""
     try:
-        own = _with_own_names(root, split, is_numbered=True)
+        own = _with_own_names(files, split, is_numbered=True)
     except DataError:
         return labelled
     stated = np.array([None if index is None else SYNSETS[index] for index in indices_of(own.classes)], object)
@@ -101,7 +95,7 @@ def _checked_against_names(labelled: Labelled, root: Path, split: str, weights: 
         return labelled
     if match:
         return _relabelled(own, split, match, weights)
-    raise _not_imagenets(own, root, weights)
+    raise _not_imagenets(own, files, weights)
 
 
 def _relabelled(own: Index, split: str, match: ClassMatch, weights: Weights) -> Labelled:

@@ -27,6 +27,7 @@ def follow_weights(config: Config, weights: Weights, given: Collection[str], ran
         _read_root(config, trained, given)
     elif trained and "data" not in given and "data.root" not in given:
         config.data.name, config.data.root = trained.data.name, trained.data.root
+        config.data.dataset = config.data.dataset or trained.data.dataset
     if weights.run and trained:
         _follow_run(config, trained, given)
         # Kernels are chosen by shape, so another batch size may round a near-tie the other way.

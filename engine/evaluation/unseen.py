@@ -12,31 +12,30 @@ from halfstep.data.indexing.contents import Contents
 from halfstep.data.indexing.copies import originals_of
 from halfstep.data.indexing.holdout import hold_out
 from halfstep.data.indexing.trace import keys_of
-from halfstep.data.readers import open_index
 from halfstep.data.waiting import watched
 from halfstep.engine.config import DataConfig
 from halfstep.engine.evaluation.labels import open_labelled
-from halfstep.engine.loading.datasets import cache_folder, has_protocol, leave_out
+from halfstep.engine.loading.datasets import Files, cache_folder, has_protocol, leave_out
 from halfstep.engine.runtime.errors import UserError
 from halfstep.engine.weights import Weights
 from halfstep.engine.weights.seen import trace_of, trained_on, training_images
 
 
-def holdout_of_run(weights: Weights, root: Path) -> float | None:
-    """The run's holdout, if `root` is its dataset or a copy that keeps the names. Other data has its own split."""
+def holdout_of_run(weights: Weights, files: Files) -> float | None:
+    """The run's holdout, if these are its dataset or a copy that keeps the names. Other data has its own split."""
     if not (share := _share_of(weights)):
         return None
-    if is_root_of_run(weights, root):
+    if is_root_of_run(weights, files.root):
         return share
     with suppress(DataError, UserError):
-        images, trace = open_labelled(root, "train", weights).split, trace_of(weights.run)
+        images, trace = open_labelled(files, "train", weights).split, trace_of(weights.run)
         is_copy = trace and trace.is_copy(Contents(images, cache_folder()))
         if is_copy or _trained_on_exactly(weights, hold_out(images, share)[0]):
             return share
     return None
 
 
-def held_out(images: Split, share: float, weights: Weights) -> tuple[Split, str]:
+def held_out(images: Split, share: float, weights: Weights, files: Files) -> tuple[Split, str]:
     """The part of a training split to evaluate, and a description of it."""
     train, val = hold_out(images, share)
     which, trace = f"{share * 100:g}% of the training images held out", trace_of(weights.run)
@@ -47,7 +46,7 @@ def held_out(images: Split, share: float, weights: Weights) -> tuple[Split, str]
         listed = np.flatnonzero(np.isin(keys_of(images), trace.held_out))
         if share == _share_of(weights) and 2 * len(listed) > len(trace.held_out):
             return images.take(listed), f"{len(listed):,} images that the run held out, found by name"
-    elif _has_changed(images.root, weights):
+    elif _has_changed(files, weights):
         raise UserError(
             f"the images in {images.root} have changed since {weights.source} was trained there, and it does not "
             "record which it was trained on.\nPut them back as they were, or validate on new images."
@@ -55,15 +54,15 @@ def held_out(images: Split, share: float, weights: Weights) -> tuple[Split, str]
     return val, which
 
 
-def unseen(val: Split, weights: Weights, data: DataConfig) -> Split:
+def unseen(val: Split, weights: Weights, data: DataConfig, files: Files) -> Split:
     """Weights that record nothing of their training are taken to have been trained on this dataset's training split."""
     contents = Contents(val, cache_folder())
     if has_protocol(data) and not _share_of(weights) and not _is_training_set(contents, weights):
         return val
-    seen = trained_on(weights, contents)
+    seen = trained_on(weights, contents, files)
     if not trace_of(weights.run):
         with suppress(DataError):  # there may be no such split
-            train = open_index(val.root, cache=cache_folder(), holdout=data.holdout).train
+            train = files.open(holdout=data.holdout).train
             assert train
             seen |= originals_of(contents, Contents(train, cache_folder())) >= 0
     return leave_out(val, seen)
@@ -74,9 +73,9 @@ def is_root_of_run(weights: Weights, root: Path) -> bool:
     return bool(trained_at) and watched(Path(os.path.expanduser(str(trained_at))).resolve)() == watched(root.resolve)()
 
 
-def _has_changed(root: Path, weights: Weights) -> bool:
+def _has_changed(files: Files, weights: Weights) -> bool:
     can_tell = weights.run is not None and "data_fingerprint" in weights.run  # a slimmed checkpoint may lack it
-    return can_tell and is_root_of_run(weights, root) and not training_images(weights, root)
+    return can_tell and is_root_of_run(weights, files.root) and not training_images(weights, files)
 
 
 def _is_training_set(images: Contents, weights: Weights) -> bool:

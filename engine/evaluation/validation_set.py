@@ -1,17 +1,20 @@
 """The images to evaluate, labelled with the classifier's own indices."""
 
 from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from halfstep.data.augment import mean_colour
 from halfstep.data.batches import BatchSource, EvalImages, SyntheticImages
+from halfstep.data.errors import DataError
+from halfstep.data.readers.settings import KEYS, Reading
 from halfstep.data.value_range import check_range, sample_extents
 from halfstep.engine.config import DataConfig
 from halfstep.engine.evaluation.labels import open_labelled, relabel
 from halfstep.engine.evaluation.unseen import held_out, holdout_of_run, is_root_of_run, unseen
-from halfstep.engine.loading.datasets import cache_folder, root_of
+from halfstep.engine.loading.datasets import Files, cache_folder, files_of
 from halfstep.engine.runtime.errors import UserError
 from halfstep.engine.weights import Preprocessing, Weights
 from halfstep.models.weights import CLASSIFIER
@@ -41,19 +44,19 @@ class ValidationSet:
 def open_validation_set(
     data: DataConfig, weights: Weights, preprocessing: Preprocessing, given: Collection[str]
 ) -> ValidationSet:
-    """Sets `data.holdout` if the weights' run held out part of this very data."""
+    """Gives `data` the settings that the weights' run read its data by, and its holdout if this is that very data."""
     if data.name == "synthetic":
         count = data.synthetic.val_images
         noise = SyntheticImages(count, weights.num_classes, preprocessing.size)
         return ValidationSet("synthetic (generated)", weights.class_names(), noise, list(map(str, range(count))), None)
-    root = root_of(data)
-    if "data.holdout" not in given:
-        data.holdout = holdout_of_run(weights, root)
-    labelled = open_labelled(root, "train" if data.holdout else "val", weights)
-    whole, part = held_out(labelled.split, data.holdout, weights) if data.holdout else (labelled.split, "")
-    val = unseen(whole, weights, data)
+    files = _follow_reading(data, weights, given)
+    if "data.holdout" not in given and not data.val_split:
+        data.holdout = holdout_of_run(weights, files)
+    labelled = open_labelled(files, "train" if data.holdout else "val", weights)
+    whole, part = held_out(labelled.split, data.holdout, weights, files) if data.holdout else (labelled.split, "")
+    val = unseen(whole, weights, data, files)
     is_range_given = "data.value_range" in given and data.value_range
-    if not (is_range_given or is_root_of_run(weights, root)):  # a run is scored as it was trained
+    if not (is_range_given or is_root_of_run(weights, files.root)):  # a run is scored as it was trained
         check_range(sample_extents(val, cache_folder()), preprocessing.value_range)
     images = EvalImages(
         val,
@@ -69,6 +72,33 @@ def open_validation_set(
     description = f"{data.root or data.name} ({'; '.join(filter(None, (labelled.layout, part, labelled.remark)))})"
     left_out = len(whole) - len(val)
     return ValidationSet(description, labelled.classes, images, list(val.names), val.labels, left_out)
+
+
+def _follow_reading(data: DataConfig, weights: Weights, given: Collection[str]) -> Files:
+    """Another root takes the run's settings only if they read it: it may be a copy, or data of another form."""
+    files = files_of(data)
+    if not weights.run or data.name in ("demo", "imagenette"):
+        return files
+    run = Reading.of(weights.run["config"]["data"])
+    theirs = replace(files.reading, **{key: getattr(run, key) for key in KEYS if f"data.{key}" not in given})
+    if data.holdout:
+        theirs = replace(theirs, val_split=None)
+    if theirs != files.reading:
+        candidates = [Files(files.root, each) for each in (theirs, replace(theirs, val_split=files.reading.val_split))]
+        is_theirs = is_root_of_run(weights, files.root)
+        files = next((each for each in candidates if is_theirs or _can_be_read(each, weights)), files)
+    vars(data).update(vars(files.reading))
+    data.name = "torchvision" if data.dataset else data.name
+    return files
+
+
+def _can_be_read(files: Files, weights: Weights) -> bool:
+    assert weights.run
+    for split in ("val", "train") if weights.run["config"]["data"].get("holdout") else ("val",):
+        with suppress(DataError):
+            files.open(need={split}, classes=weights.classes)
+            return True
+    return False
 
 
 def only_present(data: ValidationSet, weights: Weights) -> tuple[ValidationSet, Weights]:

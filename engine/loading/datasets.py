@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -18,20 +18,22 @@ from halfstep.data.deep import as_range
 from halfstep.data.demo import demo_folder
 from halfstep.data.errors import DataError
 from halfstep.data.imagenette import imagenette_folder
-from halfstep.data.index import Split
+from halfstep.data.index import Index, Split
 from halfstep.data.indexing.contents import Contents
 from halfstep.data.indexing.copies import originals_of
 from halfstep.data.indexing.trace import Trace
 from halfstep.data.policies import Policy
 from halfstep.data.readers import open_index
 from halfstep.data.readers.packed import follow_range
+from halfstep.data.readers.settings import Reading
+from halfstep.data.readers.torchvision_sets import download_folder
 from halfstep.data.value_range import check_pack, find_range
 from halfstep.engine.config import AugmentConfig, DataConfig
 from halfstep.engine.config.schedule import rising_sizes
 from halfstep.engine.runtime.errors import UserError
 from halfstep.ops.autotune.choose import default_cache
 
-_BENCHMARKS = ("imagenet", "imagenette")
+_BENCHMARKS = ("imagenet", "imagenette", "torchvision")
 
 _scratch: ContextVar[Path | None] = ContextVar("scratch", default=None)
 
@@ -79,13 +81,25 @@ def scratch_cache() -> Iterator[None]:
             _scratch.reset(token)
 
 
-def root_of(data: DataConfig) -> Path:
+class Files(NamedTuple):
+    """Where a dataset is, and how to read it."""
+
+    root: Path
+    reading: Reading
+
+    def open(self, **options: Any) -> Index:
+        return open_index(self.root, self.reading, cache=cache_folder(), **options)
+
+
+def files_of(data: DataConfig) -> Files:
     """Generates or downloads a built-in dataset on first use."""
     if data.name == "custom":
         raise UserError("data=custom stands for datasets that are given to engine.train. Name another with data=.")
-    if data.root:
-        return Path(os.path.expanduser(data.root))
-    return {"demo": demo_folder, "imagenette": imagenette_folder}[data.name](cache_folder())
+    if data.name == "torchvision" and not data.dataset:
+        raise UserError("data=torchvision needs the name of a set. Add one such as data.dataset=CIFAR10.")
+    built_in = {"demo": demo_folder, "imagenette": imagenette_folder, "torchvision": download_folder}
+    root = Path(os.path.expanduser(data.root)) if data.root else built_in[data.name](cache_folder())
+    return Files(root, Reading.of(vars(data)))
 
 
 def open_dataset(data: DataConfig, augment: AugmentConfig, *, pinned: bool) -> Dataset:
@@ -99,7 +113,7 @@ def open_dataset(data: DataConfig, augment: AugmentConfig, *, pinned: bool) -> D
             SyntheticImages(sizes.val_images, sizes.num_classes, data.eval_size, pinned),
             "synthetic",
         )
-    index = open_index(root_of(data), cache=cache_folder(), holdout=data.holdout)
+    index = files_of(data).open(holdout=data.holdout)
     assert index.train
     data.value_range = follow_range(index.train, data.value_range)  # so that the weights carry a pack's range
     assert index.val

@@ -12,10 +12,18 @@ from halfstep.data.index import Split
 from halfstep.data.indexing.contents import Contents
 from halfstep.data.indexing.copies import originals_of
 from halfstep.data.indexing.trace import Trace
-from halfstep.data.readers import open_index
+from halfstep.data.readers.settings import Reading
 from halfstep.engine.checkpoints.checkpoint import Checkpoint
 from halfstep.engine.config import DataConfig
-from halfstep.engine.loading.datasets import Dataset, cache_folder, has_protocol, trace_from, without_known
+from halfstep.engine.loading.datasets import (
+    Dataset,
+    Files,
+    cache_folder,
+    files_of,
+    has_protocol,
+    trace_from,
+    without_known,
+)
 from halfstep.engine.runtime.distributed import DistributedContext
 from halfstep.engine.runtime.errors import UserError
 from halfstep.engine.runtime.text import printable
@@ -27,11 +35,11 @@ def trace_of(run: Checkpoint | None) -> Trace | None:
     return trace_from(run["data_trace"]) if run and run.get("data_trace") else None
 
 
-def trained_on(weights: Weights, val: Contents) -> np.ndarray:
+def trained_on(weights: Weights, val: Contents, files: Files) -> np.ndarray:
     """Whether each image's bytes were trained on. Raises if the checkpoint shows that some were, but not which."""
     trace = trace_of(weights.run)
     seen = val.positions_in(trace.exact) >= 0 if trace else np.zeros(len(val.split), bool)
-    if not (trace and trace.is_whole) and (train := training_images(weights, val.split.root)):
+    if not (trace and trace.is_whole) and (train := training_images(weights, files)):
         seen |= originals_of(val, Contents(train, val.cache)) >= 0
     if trace and (unexplained := np.flatnonzero((val.positions_in(trace.sampled) >= 0) & ~seen)).size:
         raise UserError(
@@ -42,15 +50,17 @@ def trained_on(weights: Weights, val: Contents) -> np.ndarray:
     return seen
 
 
-def training_images(weights: Weights, other_root: Path) -> Split | None:
-    """A checkpoint's training split, if it is still where it was or under `other_root`. Files may have been added."""
+def training_images(weights: Weights, other: Files) -> Split | None:
+    """A checkpoint's training split, if it is still where it was or among `other`. Images may have been added."""
     if not weights.run:
         return None
     data, trace = weights.run["config"]["data"], trace_of(weights.run)
-    for root in filter(None, (data["root"], other_root)):
+    places = [Path(os.path.expanduser(data["root"])), other.root] if data["root"] else [other.root]
+    for files in dict.fromkeys(
+        Files(root, reading) for root in places for reading in (Reading.of(data), other.reading)
+    ):
         with suppress(DataError):
-            path, holdout = Path(os.path.expanduser(root)), data.get("holdout")
-            train = open_index(path, cache=cache_folder(), holdout=holdout, need=("train",)).train
+            train = files.open(holdout=data.get("holdout"), need=("train",)).train
             assert train
             is_same = train.fingerprint == weights.run.get("data_fingerprint")
             if is_same or (trace and trace.is_copy(Contents(train, cache_folder()))):
@@ -72,5 +82,6 @@ def without_seen(
         trace = trace.after(earlier)
     if weights and weights.run and not has_protocol(config):
         val = Contents(data.val.split, cache_folder())
-        trace = trace.knowing(world.on_main(lambda: val.records(np.flatnonzero(trained_on(weights, val)))))
+        seen = world.on_main(lambda: val.records(np.flatnonzero(trained_on(weights, val, files_of(config)))))
+        trace = trace.knowing(seen)
     return world.on_all(lambda: without_known(data, trace, config))

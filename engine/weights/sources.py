@@ -5,8 +5,9 @@ from collections.abc import Collection
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from halfstep.data.errors import DataError
 from halfstep.data.indexing.names import canonical, some_of
-from halfstep.data.text import read_lines
+from halfstep.data.text import decode
 from halfstep.engine.checkpoints.checkpoint import Checkpoint
 from halfstep.engine.config import ModelConfig
 from halfstep.engine.runtime.errors import UserError, file_errors
@@ -138,7 +139,11 @@ def weights_of(model: ModelConfig, given: Collection[str], architecture: str | N
 
 def _classes_in(file: str, outputs: int) -> list[str]:
     with file_errors("read", file, "It should be a text file with the class of each output, one a line."):
-        lines = read_lines(Path(os.path.expanduser(file)))
+        content = Path(os.path.expanduser(file)).read_bytes()
+    try:
+        lines = decode(content, None, file).splitlines()
+    except DataError:
+        raise UserError(f"{printable(file)} is not UTF-8 text. Save it as that.") from None
     classes = [canonical(line.strip()) for line in lines if line.strip()]
     if len(classes) != outputs:
         raise UserError(

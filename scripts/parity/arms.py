@@ -10,10 +10,10 @@ from halfstep.engine.config import Config
 from halfstep.engine.config.cli import load_config
 from halfstep.engine.config.overrides import Settings, as_override, key_of  # noqa: F401 (re-exported)
 from halfstep.engine.config.recipe import left_to_weights
-from halfstep.engine.config.settings import affects_result, flatten, settings_of
+from halfstep.engine.config.settings import READING_KEYS, affects_result, flatten, settings_of
 from halfstep.engine.runtime.errors import UserError
 
-_SHARED_BY_ARMS = ("seed", "run.dir", "data.name", "data.root", "data.holdout", "data.synthetic.")
+_SHARED_BY_ARMS = ("seed", "run.dir", "data.name", "data.root", "data.holdout", "data.synthetic.", *READING_KEYS)
 _UNSCORED = ("ops.accuracy", "ema.")  # these do not affect the non-EMA weights, so even broken arms would agree
 
 

@@ -199,10 +199,12 @@ def test_missing_shards_are_reported(index_of):
 
 def test_accents_match_however_they_are_stored(index_of):
     decomposed, latin = unicodedata.normalize("NFD", "café"), os.fsdecode("café".encode("cp1252"))
-    index = index_of({f"train/{decomposed}/1.jpg": "1", "train/tea/2.jpg": "2", f"val/{latin}/{latin}.jpg": "3"})
+    index = index_of(
+        {f"train/{decomposed}/1.jpg": "1", "train/tea/2.jpg": "2", f"val/{latin}/{latin}.jpg": "3"}, encoding="cp1252"
+    )
     assert (index.classes, contents(index, "val")) == (["café", "tea"], [("café", b"3")])
     assert index.val.name(0).endswith(r"caf\xe9.jpg")
-    assert index_of({}, classes=["tea", decomposed]).val.labels.tolist() == [1]
+    assert index_of({}, classes=["tea", decomposed], encoding="cp1252").val.labels.tolist() == [1]
 
 
 def test_classes_that_are_numbers_go_in_order_of_value(index_of):
@@ -213,6 +215,47 @@ def test_plain_class_folders_are_whichever_split_is_wanted(index_of):
     vehicles = {f"{name}/1.jpg": name for name in ("car", "plane", "train")}
     checked, evaluated = index_of(vehicles, need=()), index_of({}, need=("val",))
     assert (len(checked.train), checked.val, evaluated.train, len(evaluated.val)) == (3, None, None, 3)
+
+
+@pytest.mark.parametrize("classes", [["invalid", "valid"], ["bullet_train", "car"], ["test_tube", "vial"]])
+def test_a_class_may_be_named_like_a_split(classes, index_of):
+    assert index_of({f"{name}/1.jpg": "" for name in classes}, need=("train",)).classes == classes
+
+
+def test_imagenets_repeated_validation_images_are_counted(index_of):
+    files = in_folders(DATA["val"][:4], "val") | flat(DATA["val"], "val") | layouts.devkit_files(DATA)
+    assert index_of(files, need=("val",)).layout.endswith("(left out: 4 repeated images)")
+
+
+def test_a_line_too_many_in_the_devkit_is_refused(index_of):
+    files = flat(DATA["val"], "val") | layouts.devkit_files({"val": DATA["val"] * 5000 + DATA["val"][:1]})
+    with pytest.raises(DataError, match="50,001 answers"):
+        index_of(files, need=("val",))
+
+
+def test_test_shards_are_not_part_of_an_undivided_set(index_of):
+    shards = {f"{name}-0.tar": tar({"a.jpg": name, "a.cls": "a"}) for name in ("shard", "test")}
+    assert contents(index_of(shards, need=()), "train") == [("a", b"shard")]
+
+
+@pytest.mark.parametrize("layout", [layouts.tiny_imagenet, layouts.sorted_tiny_imagenet, layouts.imagenet21k])
+def test_imagenets_relatives_read_as_downloaded(layout, index_of):
+    index = index_of(layout(DATA))
+    assert {split: contents(index, split) for split in DATA} == EXPECTED
+    assert contents(index_of({}, need=("val",), classes=SYNSETS), "val") == EXPECTED["val"]
+
+
+@pytest.mark.parametrize("above", [False, True])
+@pytest.mark.parametrize(
+    ("top", "classes"),
+    [("imagenetv2-matched-frequency-format-val", [str(n) for n in range(12)]), ("imagenet-a", SYNSETS)],
+)
+def test_imagenets_other_validation_sets_read_as_downloaded(top, classes, above, tmp_path):
+    files = {f"{top}/{name}/0.1_a b _ c_0.9.jpg": name for name in classes} | {f"{top}/README.txt": ""}
+    root = write(tmp_path / "set", files | {"imagenetv2-matched-frequency.tar.gz": ""})
+    index = open_index(root if above else root / top, cache=tmp_path, need=("val",))
+    assert (index.classes, index.layout) == (classes, "class folders")
+    assert contents(index, "val") == sorted((name, name.encode()) for name in classes)
 
 
 def test_a_holdout_is_stratified_and_the_same_in_any_layout(index_of, tmp_path):
@@ -249,10 +292,9 @@ REFUSED = {
     "gzip -d": {"train-0.tar.gz": gzip.compress(SHARD), "val-0.tar": SHARD},
     r"a\.jpg in \S+ has no label": {"train-0.tar": tar({"a.jpg": ""}), "val-0.tar": SHARD},
     r"a\.cls in \S+ has no image": {"train-0.tar": tar({"a.cls": "0"}), "val-0.tar": SHARD},
-    "halfstep pack": {"train-0.parquet": ""},
+    "halfstep pack": layouts.parquet(DATA),
     r"but \S+plain_text has": {"README.md": "", "plain_text/train-00000-of-00001.parquet": ""},
-    r"seg_test and seg_train look like splits": {"seg_train/sea/1.jpg": "", "seg_test/sea/2.jpg": ""},
-    r"test1 and train look like splits": {"train/cat.1.jpg": "", "test1/1.jpg": ""},
+    r"test1 and train may be splits": {"train/cat.1.jpg": "", "test1/1.jpg": ""},
     "only one class, images": {"train/images/1.jpg": "", "val/images/2.jpg": ""},
 }
 

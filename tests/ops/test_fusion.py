@@ -395,7 +395,7 @@ class TestAuto:
         assert report == ["fused: norms, maxpool", *["fused: norms, conv1, conv3"] * 2, *["fused: norms"] * 3]
         timed.clear()
         assert self.folds_in(model, count=3) == self.folds_in(copy.deepcopy(model)) == 2  # the copy reads the cache
-        assert self.folds_in(model, count=1) == 2  # an epoch's short last batch
+        assert self.folds_in(model, count=2) == 2  # an epoch's short last batch
         assert not timed
         self.folds_in(model, count=8)
         assert timed

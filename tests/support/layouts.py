@@ -119,8 +119,32 @@ def kaggle(data):
         **in_folders(data["train"], "ILSVRC/Data/CLS-LOC/train"),
         **flat(data["val"], "ILSVRC/Data/CLS-LOC/val"),
         "ILSVRC/Data/CLS-LOC/test/ILSVRC2012_test_00000001.JPEG": b"",
+        "LOC_train_solution.csv": solution_csv(sample[:2] for sample in data["train"]),
         "LOC_val_solution.csv": solution_csv(sample[:2] for sample in data["val"]),
     }
+
+
+def tiny_imagenet(data):
+    return {
+        **{f"train/{synset}/images/{name}": image for name, synset, image in data["train"]},
+        **{f"train/{synset}/{synset}_boxes.txt": f"{synset}_7.JPEG\t0\t1\t2\t3\n" for synset in SYNSETS},
+        **flat(data["val"], "val/images"),
+        "val/val_annotations.txt": "".join(f"{name}\t{synset}\t0\t4\t60\t63\n" for name, synset, _ in data["val"]),
+        "test/images/test_0.JPEG": "",
+        "wnids.txt": "\n".join(SYNSETS),
+        "words.txt": "".join(f"{synset}\tthing\n" for synset in SYNSETS),
+    }
+
+
+def sorted_tiny_imagenet(data):
+    """As the usual script leaves it, with the table still there."""
+    files = {name: content for name, content in tiny_imagenet(data).items() if not name.startswith("val/images/")}
+    return files | in_folders(data["val"], "val")
+
+
+def imagenet21k(data):
+    files = in_folders(data["train"], "imagenet21k_train") | in_folders(data["val"], "imagenet21k_val")
+    return files | {"imagenet21k_small_classes/n00004475/1.JPEG": ""}
 
 
 def paddle_lists(data):
