@@ -46,10 +46,17 @@ def read_cells(path: Path, reading: Reading, is_listed_image: Callable[[str], bo
     heads = {each: list(islice(_rows(head, each, path), _HEAD_ROWS)) for each in (*_SEPARATORS, WORDS, PAIR)}
     form = _headed(heads, reading) or _bare(heads, is_image) or _bare(heads, is_listed_image)
     if not form:
-        return None
+        return Cells([], []) if _has_no_rows(heads, reading) else None
     lines = io.StringIO(_SPACES_AFTER_QUOTE.sub('"', text), newline="")
     rows = _rows(lines, form.separator, path, skip=form.skip, strict=True)
     return Cells(form.header, (row for row in rows if row[1] != form.header), form.separator)
+
+
+def _has_no_rows(heads: dict[str, list[Line]], reading: Reading) -> bool:
+    """As a failed export leaves a table: empty, or with only its header."""
+    if len(heads[PAIR]) != 1:
+        return not heads[PAIR]
+    return any(image_columns(cells, reading) for rows in heads.values() for _, cells in rows)
 
 
 class _Form(NamedTuple):
@@ -153,7 +160,7 @@ def _json_records(text: str, path: Path) -> list[tuple[int, Any]]:
     return records
 
 
-def _from_records(records: list[tuple[int, dict[str, Any]]]) -> Cells | None:
+def _from_records(records: list[tuple[int, dict[str, Any]]]) -> Cells:
     header = list(dict.fromkeys(key for _, record in records for key in record))
     rows = ((number, [cell_of(record.get(key)) for key in header]) for number, record in records if record)
-    return Cells(header, rows) if header else None
+    return Cells(header, rows)

@@ -45,6 +45,8 @@ def _problem(label: str, labels: Collection[str]) -> str | None:
         return "no label"
     if _MISSING.fullmatch(label):
         return f"no label, only the mark {label!r}"
+    if "\0" in label:
+        return f"a NUL character in its label, {label!r:.80}"
     if is_image(label):
         return f"another image for a label, {label!r:.80}"
     words, items = re.split(r"\s*[\s/+&]\s*", label), re.split(r"\s*,\s*", label)

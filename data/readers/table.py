@@ -76,6 +76,8 @@ class Table(Source):
                 images.append(image)
                 labels.append(sys.intern(label or ""))
                 splits.append(split)
+        if not images:
+            raise DataError(f"{self.path} has no rows of an image and its label. Fill it in, or remove it.")
         if self.named_for != self.reading.val:  # whose labels must match known classes anyway
             check_words_are_one_label(cells, images, labels, self.path)
         if has_labels and not any(labels):
@@ -83,7 +85,7 @@ class Table(Source):
                 f"no row of {self.path} has a label. Fill its column in, or name another with data.label_column."
             )
         is_chosen = self.reading.labels or (self.reading.val_split and self.named_for == self.reading.val)
-        if images and not (has_labels or any(splits) or is_chosen):
+        if not (has_labels or any(splits) or is_chosen):
             raise DataError(
                 f"{self.path} lists images, and no labels. If each image's folder is its class, set "
                 f"{setting('labels', survey.relative(self.path))}. To leave it unread, set data.labels=folders."
@@ -128,8 +130,9 @@ class Table(Source):
 def _cleaned(label: str) -> str:
     if label.startswith('"') and label.endswith('"'):
         label = label[1:-1]
-    number = _WHOLE_NUMBER.fullmatch(label)
-    return number[1] if number else " ".join(label.split())
+    if number := _WHOLE_NUMBER.fullmatch(label):
+        return number[1]
+    return "\n".join(" ".join(line.split()) for line in label.strip().splitlines())
 
 
 def _is_leftover(path: str) -> bool:

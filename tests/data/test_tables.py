@@ -232,6 +232,7 @@ def labelled(*labels):
         ("file,label,split\n" + rows("{file},{name},train") + "x.jpg,a,trian", "line 8 .* not train, val or test"),
         ("file,label,is_test\n" + rows("{file},{name},0") + "x.jpg,a,maybe", "line 8 .* not train, val or test"),
         (rows("C:\\{file},{name}"), "cannot find the images"),
+        (labelled("a", "b", "a\nsecond line"), "several labels"),
         ("file,label\n", "no rows of an image and its label"),
     ],
 )
@@ -258,6 +259,14 @@ def test_an_odd_label_is_a_class_if_the_names_file_has_it(labels, index_of):
 def test_a_label_may_be_several_words(head, labels, index_of):
     text = head + "".join(f"{file} {label}\n" for file, label in zip(IMAGES, labels * 3, strict=True))
     assert index_of(IMAGES | {"train.txt": text}, need=()).classes == sorted(label.strip('"') for label in labels)
+
+
+@pytest.mark.parametrize(
+    ("name", "text"), [("labels.csv", ""), ("labels.csv", "file,label\n"), ("metadata.jsonl", "\n")]
+)
+def test_an_empty_table_does_not_make_the_folders_classes(name, text, index_of):
+    with pytest.raises(DataError, match="has no rows"):
+        index_of(BY_CAMERA | {name: text}, need=())
 
 
 def test_row_numbers_and_captions_are_not_labels(index_of):
