@@ -28,7 +28,7 @@ from halfstep.engine.runtime.errors import UserError
 from halfstep.engine.runtime.files import write_text
 from halfstep.engine.runtime.pace import keep_freed_memory
 from halfstep.engine.train_step.convs import ConvPlan, can_be_timed, conv_mode
-from halfstep.ops.backend import EVERY_OP, fall_back, uses_kernels
+from halfstep.ops.runtime.backend import EVERY_OP, fall_back, uses_kernels
 
 SAME_COPY = "Give every node the same copy of the data."
 _MAY_DIFFER_BY_NODE = (

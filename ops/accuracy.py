@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from halfstep.ops.backend import uses_kernels
-from halfstep.ops.rows import checked_labels, class_axis, ignored_label
+from halfstep.ops.runtime.backend import uses_kernels
+from halfstep.ops.runtime.rows import checked_labels, class_axis, ignored_label
 
 _CHUNK_ELEMENTS = 2**19  # small enough for the temporaries to fit in cache, large enough to be worth threading
 

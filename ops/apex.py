@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import Optimizer, ParamsT
 
-from halfstep.ops.rows import checked_labels
+from halfstep.ops.runtime.rows import checked_labels
 
 IGNORE_INDEX = -100
 BUILD_COMMAND = (

@@ -6,9 +6,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from halfstep.ops.backend import KERNEL_TYPES, uses_kernels
-from halfstep.ops.memory_layout import channels_last, rows_of
 from halfstep.ops.reference import BatchNormAct
+from halfstep.ops.runtime.backend import KERNEL_TYPES, uses_kernels
+from halfstep.ops.runtime.memory_layout import channels_last, rows_of
 
 
 class FusedBatchNormAct(BatchNormAct):

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from halfstep.ops import reference
 from halfstep.ops.accuracy import portable_hits
-from halfstep.ops.backend import uses_kernels
-from halfstep.ops.rows import check_device, check_smoothing, checked_labels, class_axis
+from halfstep.ops.runtime.backend import uses_kernels
+from halfstep.ops.runtime.rows import check_device, check_smoothing, checked_labels, class_axis
 
 
 def binary_cross_entropy(

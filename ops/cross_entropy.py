@@ -6,9 +6,9 @@ from typing import Any, Literal, TypedDict, Unpack, overload
 import torch
 from torch import Tensor
 
-from halfstep.ops import portable_cross_entropy
-from halfstep.ops.backend import uses_kernels
-from halfstep.ops.rows import check_device, check_smoothing, checked_labels, class_axis, ignored_label
+from halfstep.ops.portable import cross_entropy as portable_cross_entropy
+from halfstep.ops.runtime.backend import uses_kernels
+from halfstep.ops.runtime.rows import check_device, check_smoothing, checked_labels, class_axis, ignored_label
 
 
 class _Options(TypedDict, total=False):

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from halfstep.ops import reference
-from halfstep.ops.backend import uses_kernels
+from halfstep.ops.runtime.backend import uses_kernels
 
 
 def normalize_images(

@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from halfstep.ops.optimizer import FusedOptimizer, Group
-from halfstep.ops.portable_sgd import Pairs, columns, trust_ratio
+from halfstep.ops.portable.sgd import Pairs, columns, trust_ratio
 from halfstep.ops.sgd_state import Settings
 
 

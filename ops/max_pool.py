@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from halfstep.ops.backend import KERNEL_TYPES, uses_kernels
 from halfstep.ops.batch_norm import averaged, given_gradients, statistics
-from halfstep.ops.memory_layout import channels_last, rows_of
 from halfstep.ops.reference import MaxPool
+from halfstep.ops.runtime.backend import KERNEL_TYPES, uses_kernels
+from halfstep.ops.runtime.memory_layout import channels_last, rows_of
 
 
 class FusedMaxPool(MaxPool):

@@ -9,9 +9,9 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 from torch.optim.optimizer import ParamsT
 
-from halfstep.ops import portable_sgd
-from halfstep.ops.backend import uses_kernels
-from halfstep.ops.memory_layout import is_dense, ordered_like, same_order
+from halfstep.ops.portable import sgd as portable_sgd
+from halfstep.ops.runtime.backend import uses_kernels
+from halfstep.ops.runtime.memory_layout import is_dense, ordered_like, same_order
 from halfstep.ops.sgd_state import DynamicScale, Hyperparameters, Momentum, Scaling, Settings, Slot, is_capturing
 
 if TYPE_CHECKING:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from halfstep.ops.batch_norm import checked_keep, normalize, suits_kernels
-from halfstep.ops.memory_layout import rows_of
+from halfstep.ops.runtime.memory_layout import rows_of
 
 
 class FusedBatchNorm2d(nn.BatchNorm2d):

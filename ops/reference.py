@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from halfstep.ops.rows import checked_labels, class_axis
+from halfstep.ops.runtime.rows import checked_labels, class_axis
 
 
 def cross_entropy(logits: Tensor, target: Tensor, *, label_smoothing: float = 0.0) -> Tensor:

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from halfstep.ops.backend import uses_kernels
-from halfstep.ops.memory_layout import flat_runs, is_dense, may_overlap, ordered_like, same_order
+from halfstep.ops.runtime.backend import uses_kernels
+from halfstep.ops.runtime.memory_layout import flat_runs, is_dense, may_overlap, ordered_like, same_order
 
 Weight = float | Tensor
 

@@ -11,7 +11,7 @@ from halfstep.data.batches import Batch
 from halfstep.engine.audit.run import AuditFailure, Report
 from halfstep.engine.config import AuditConfig
 from halfstep.engine.runtime.distributed import DistributedContext
-from halfstep.ops.backend import fall_back
+from halfstep.ops.runtime.backend import fall_back
 
 
 @dataclass

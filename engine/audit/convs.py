@@ -9,8 +9,8 @@ from halfstep.data.batches import Batch
 from halfstep.engine.audit.layers import tap_layer
 from halfstep.engine.train_step.convs import Unit, units_of
 from halfstep.engine.train_step.step import TrainStep
-from halfstep.ops.autotune.check import three_ways
-from halfstep.ops.compare import Record
+from halfstep.ops.conv.autotune.check import three_ways
+from halfstep.ops.runtime.compare import Record
 
 _ELEMENTS = 2**23  # the most to hold in fp64. BatchNorm couples a channel's pixels, so a large layer gets fewer images
 

@@ -11,9 +11,9 @@ from torch import Tensor
 from halfstep.data.batches import Batch
 from halfstep.engine.train_step.step import TrainStep
 from halfstep.ops import reference
-from halfstep.ops.compare import Record, Results
-from halfstep.ops.memory_layout import channels_last
 from halfstep.ops.reference import BatchNormAct, MaxPool
+from halfstep.ops.runtime.compare import Record, Results
+from halfstep.ops.runtime.memory_layout import channels_last
 
 _PIXELS = (0, 2, 3)
 _PIECE = 2**21  # elements of a layer to hold in fp64 at once, as long as that makes at most 8 pieces

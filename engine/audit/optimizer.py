@@ -12,7 +12,7 @@ from halfstep.engine.config import OptimConfig
 from halfstep.engine.config.registry import OPTIMIZERS
 from halfstep.engine.train_step.moving_average import MovingAverage
 from halfstep.engine.train_step.step import TrainStep
-from halfstep.ops.compare import Record, Results
+from halfstep.ops.runtime.compare import Record, Results
 
 EMA_RATE = 0.25  # of the audited step
 _QUANTITIES = {"weight": "weight", "momentum_buffer": "momentum", "exp_avg": "momentum", "exp_avg_sq": "variance"}

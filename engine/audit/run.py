@@ -15,10 +15,10 @@ from halfstep.engine.runtime.errors import UserError
 from halfstep.engine.train_step.convs import ConvPlan
 from halfstep.engine.train_step.step import TrainStep
 from halfstep.models.resnet import ARCHITECTURES
-from halfstep.ops.autotune.trials import restoring_rng_and_memory, without_autotuning
-from halfstep.ops.backend import fall_back
-from halfstep.ops.compare import Finding, Results, compare
-from halfstep.ops.launch import KernelBuildError
+from halfstep.ops.conv.autotune.trials import restoring_rng_and_memory, without_autotuning
+from halfstep.ops.runtime.backend import fall_back
+from halfstep.ops.runtime.compare import Finding, Results, compare
+from halfstep.ops.runtime.launch import KernelBuildError
 
 MAX_IMAGES = 32
 

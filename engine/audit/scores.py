@@ -11,7 +11,7 @@ from halfstep.data.batches import Batch
 from halfstep.engine.config.registry import LOSSES
 from halfstep.engine.train_step.mixing import soft_labels
 from halfstep.engine.train_step.step import TrainStep
-from halfstep.ops.compare import Record, Results
+from halfstep.ops.runtime.compare import Record, Results
 
 
 def tap_loss(train_step: TrainStep, batch: Batch, record: Record) -> None:

@@ -12,11 +12,11 @@ from halfstep.engine.loading.datasets import cache_folder
 from halfstep.engine.runtime.precision import DTYPES
 from halfstep.engine.train_step.convs import ConvPlan, units_of
 from halfstep.models import build_model
-from halfstep.ops.autotune.choose import Tuner, pick, worth_timing
-from halfstep.ops.autotune.trials import Trial, restoring_rng_and_memory
-from halfstep.ops.autotune.units import Shape
-from halfstep.ops.launch import KernelBuildError
-from halfstep.ops.tiles import Tiles
+from halfstep.ops.conv.autotune.choose import Tuner, pick, worth_timing
+from halfstep.ops.conv.autotune.trials import Trial, restoring_rng_and_memory
+from halfstep.ops.conv.autotune.units import Shape
+from halfstep.ops.conv.tiles import Tiles
+from halfstep.ops.runtime.launch import KernelBuildError
 
 
 def choose(

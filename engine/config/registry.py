@@ -134,7 +134,10 @@ OPS = {
     ),
     "conv": Op(
         # The model calls these itself, layer by layer.
-        {"fused": "halfstep.ops.bottleneck:bottleneck", "reference": "halfstep.models.resnet:Bottleneck.by_layers"},
+        {
+            "fused": "halfstep.ops.conv.bottleneck:bottleneck",
+            "reference": "halfstep.models.resnet:Bottleneck.by_layers",
+        },
         kernels=("batch_norm", "fold", "fold_algebra", "gates", "grouped", "matmul", "max_pool", "pointwise"),
         audit="halfstep.engine.audit.convs:tap_conv",
         benchmarks=("conv",),

@@ -31,7 +31,7 @@ from halfstep.data.value_range import check_pack, find_range
 from halfstep.engine.config import AugmentConfig, DataConfig
 from halfstep.engine.config.schedule import rising_sizes
 from halfstep.engine.runtime.errors import UserError
-from halfstep.ops.autotune.choose import default_cache
+from halfstep.ops.conv.autotune.choose import default_cache
 
 _BENCHMARKS = ("imagenet", "imagenette", "torchvision")
 

@@ -14,7 +14,7 @@ from typing import TypeVar
 
 import torch
 
-from halfstep.ops.capture import seconds_for as seconds_for
+from halfstep.ops.runtime.capture import seconds_for as seconds_for
 
 T = TypeVar("T")
 

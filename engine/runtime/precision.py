@@ -2,7 +2,7 @@
 
 import torch
 
-from halfstep.ops.precision import autocast, is_emulated
+from halfstep.ops.runtime.precision import autocast, is_emulated
 
 __all__ = ["DTYPES", "autocast", "is_emulated"]
 

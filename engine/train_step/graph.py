@@ -16,8 +16,8 @@ from halfstep.data.batches import Batch
 from halfstep.engine.train_step.gradients import FlatGradients, SplitBackward
 from halfstep.engine.train_step.step import TrainStep
 from halfstep.models import ResNet
-from halfstep.ops import capture
-from halfstep.ops.capture import Work
+from halfstep.ops.runtime import capture
+from halfstep.ops.runtime.capture import Work
 
 # cuDNN's atomics let two eager steps differ by about 1%. An input baked into the graph gives tens of percent.
 REPLAY_TOLERANCE = 0.1

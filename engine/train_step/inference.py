@@ -11,7 +11,7 @@ from halfstep.engine.runtime.precision import autocast
 from halfstep.engine.train_step.fallback import Warn, failure_of, print_warning
 from halfstep.engine.train_step.opset import OpSet
 from halfstep.engine.train_step.outputs import logits_of
-from halfstep.ops import capture
+from halfstep.ops.runtime import capture
 
 # A replay runs the same kernels as an eager pass, and a forward pass uses almost no atomics.
 REPLAY_TOLERANCE = 0.01

@@ -16,7 +16,7 @@ from halfstep.engine.runtime.errors import Diverged, UserError
 from halfstep.engine.runtime.pace import Stopwatch, peak_memory
 from halfstep.engine.runtime.precision import autocast
 from halfstep.engine.train_step.step import Objective, TrainStep
-from halfstep.ops.autotune.trials import without_autotuning
+from halfstep.ops.conv.autotune.trials import without_autotuning
 
 STARVED = 0.25  # the share of a step that the host may wait for the loader without a warning
 CHECKED_IMAGES = 8  # before a save. They run unfused, beside the graphs' pools

@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 from torch import nn
 
-from halfstep.ops.autotune.units import shapes_of
+from halfstep.ops.conv.autotune.units import shapes_of
 from halfstep.ops.fusion.modules import Fused, FusedBlock, FusedNetwork, FusedStage, FusedTimm, FusedTorchvision, mixed
 from halfstep.ops.fusion.recognise import can_fold, has_hooked_layer, kind_of, must_be_called, read_block, stem_fault
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from halfstep.ops.batch_norm import has_usual_settings
-from halfstep.ops.bottleneck import Pairs, is_hooked
+from halfstep.ops.conv.bottleneck import Pairs, is_hooked
 from halfstep.ops.plain_norm import FusedBatchNorm2d
 
 _TORCHVISION, _TIMM = "torchvision.models.resnet", "timm.models.resnet"

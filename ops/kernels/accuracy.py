@@ -9,8 +9,8 @@ from torch import Tensor
 
 from halfstep.ops.kernels.opaque import opaque
 from halfstep.ops.kernels.rows import count_ahead, fold, load_labels, load_tile, plan, program_rows, row_offsets
-from halfstep.ops.launch import launch
-from halfstep.ops.memory_layout import any_strides
+from halfstep.ops.runtime.launch import launch
+from halfstep.ops.runtime.memory_layout import any_strides
 
 
 @triton.jit(do_not_specialize=["rows", "ignore_index"])

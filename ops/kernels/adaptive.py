@@ -35,7 +35,7 @@ from halfstep.ops.kernels.sgd import (
     update_block,
     updates_of,
 )
-from halfstep.ops.launch import launch
+from halfstep.ops.runtime.launch import launch
 from halfstep.ops.sgd_state import Hyperparameters, Slot
 
 BETA2 = tl.constexpr(Hyperparameters.COLUMNS.index("beta2"))

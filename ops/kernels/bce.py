@@ -17,8 +17,8 @@ from halfstep.ops.kernels.cross_entropy import PARTIALS, reduce_partials, store_
 from halfstep.ops.kernels.functions import log1p
 from halfstep.ops.kernels.opaque import opaque
 from halfstep.ops.kernels.rows import count_ahead, fold, load_labels, load_tile, plan, program_rows, store_tile
-from halfstep.ops.launch import launch
-from halfstep.ops.memory_layout import any_strides
+from halfstep.ops.runtime.launch import launch
+from halfstep.ops.runtime.memory_layout import any_strides
 
 
 @triton.jit

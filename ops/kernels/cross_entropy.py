@@ -29,9 +29,9 @@ from halfstep.ops.kernels.rows import (
     row_offsets,
     store_tile,
 )
-from halfstep.ops.launch import launch
-from halfstep.ops.memory_layout import any_strides
-from halfstep.ops.rows import shape_of_rows
+from halfstep.ops.runtime.launch import launch
+from halfstep.ops.runtime.memory_layout import any_strides
+from halfstep.ops.runtime.rows import shape_of_rows
 
 # The running maximum starts here and not at -inf, so that a leading tile of -inf logits does not give inf - inf.
 LOWEST = tl.constexpr(torch.finfo(torch.float32).min)

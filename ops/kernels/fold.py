@@ -28,8 +28,8 @@ from halfstep.ops.kernels.matmul import (
     tile_count,
 )
 from halfstep.ops.kernels.opaque import opaque
-from halfstep.ops.launch import launch
-from halfstep.ops.memory_layout import adjacent_channels, rows_of
+from halfstep.ops.runtime.launch import launch
+from halfstep.ops.runtime.memory_layout import adjacent_channels, rows_of
 
 __all__ = ["convolve", "gate", "gradient_sums", "gradients", "statistics"]  # as in portable_fold.py
 

@@ -12,12 +12,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from halfstep.ops.backend import backend_of
 from halfstep.ops.kernels.batch_norm import store_statistics
 from halfstep.ops.kernels.matmul import column_sums, elements, floats, outer_products, output_tile, rounded, tile_count
 from halfstep.ops.kernels.opaque import opaque
-from halfstep.ops.launch import launch
-from halfstep.ops.memory_layout import adjacent_channels, rows_of
+from halfstep.ops.runtime.backend import backend_of
+from halfstep.ops.runtime.launch import launch
+from halfstep.ops.runtime.memory_layout import adjacent_channels, rows_of
 
 # Kernels that add up partial sums and reduce along the rows of a matrix. Small matrices come in many spans.
 MANY_SPANS = {"SPANS": 32, "ROWS": 1, "COLUMNS": 64, "num_warps": 4, "maxnreg": 255}

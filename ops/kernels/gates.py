@@ -6,10 +6,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from halfstep.ops.backend import backend_of
 from halfstep.ops.kernels.matmul import elements, output_tile, tile_count
 from halfstep.ops.kernels.opaque import opaque
-from halfstep.ops.launch import launch
+from halfstep.ops.runtime.backend import backend_of
+from halfstep.ops.runtime.launch import launch
 
 TILE = {"ROWS": 32, "COLUMNS": 128, "num_warps": 8, "maxnreg": 128}
 INTERPRETED_TILE = TILE | {"ROWS": 256, "COLUMNS": 512}

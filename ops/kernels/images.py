@@ -6,9 +6,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from halfstep.ops.backend import backend_of
 from halfstep.ops.kernels.opaque import opaque
-from halfstep.ops.launch import launch
+from halfstep.ops.runtime.backend import backend_of
+from halfstep.ops.runtime.launch import launch
 
 
 @triton.jit

@@ -18,12 +18,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from halfstep.ops.backend import backend_of
 from halfstep.ops.kernels.batch_norm import is_closed, load_affine, per_channel
 from halfstep.ops.kernels.matmul import like_images
 from halfstep.ops.kernels.opaque import opaque
-from halfstep.ops.launch import launch
-from halfstep.ops.memory_layout import rows_of
+from halfstep.ops.runtime.backend import backend_of
+from halfstep.ops.runtime.launch import launch
+from halfstep.ops.runtime.memory_layout import rows_of
 
 TILE = {"PIXELS": 32, "CHANNELS": 64, "num_warps": 4, "maxnreg": 255}
 NORM_TILE = TILE | {"num_warps": 8}  # half the elements for each thread, whose registers also hold the norm

@@ -8,8 +8,8 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor
 
-from halfstep.ops.launch import dry_run
-from halfstep.ops.memory_layout import packed
+from halfstep.ops.runtime.launch import dry_run
+from halfstep.ops.runtime.memory_layout import packed
 
 Launcher = TypeVar("Launcher", bound=Callable[..., Any])
 Layout = Callable[[Tensor], Tensor]

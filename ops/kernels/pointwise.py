@@ -30,8 +30,8 @@ from halfstep.ops.kernels.matmul import (
     tile_count,
 )
 from halfstep.ops.kernels.opaque import opaque
-from halfstep.ops.launch import launch
-from halfstep.ops.memory_layout import rows_of
+from halfstep.ops.runtime.launch import launch
+from halfstep.ops.runtime.memory_layout import rows_of
 
 
 @triton.jit(do_not_specialize=["rows", "span"])

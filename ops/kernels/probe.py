@@ -5,7 +5,7 @@ import torch
 import triton
 import triton.language as tl
 
-from halfstep.ops.launch import run_on
+from halfstep.ops.runtime.launch import run_on
 
 
 @triton.jit

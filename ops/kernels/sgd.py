@@ -11,8 +11,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from halfstep.ops.backend import backend_of
-from halfstep.ops.launch import launch
+from halfstep.ops.runtime.backend import backend_of
+from halfstep.ops.runtime.launch import launch
 from halfstep.ops.sgd_state import CLIP_EPSILON, Hyperparameters, Scaling, Slot, is_capturing, upload
 
 BLOCK = 4096

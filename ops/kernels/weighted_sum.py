@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from halfstep.ops.launch import launch
+from halfstep.ops.runtime.launch import launch
 
 BLOCK = 2048
 NUM_WARPS = 4

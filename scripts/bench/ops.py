@@ -13,7 +13,7 @@ from rich.text import Text
 from halfstep.engine.config import registry
 from halfstep.engine.runtime.distributed import DistributedContext, join_world
 from halfstep.engine.runtime.precision import DTYPES
-from halfstep.ops.backend import backend_of
+from halfstep.ops.runtime.backend import backend_of
 from halfstep.scripts.bench import layer_cases, op_cases
 from halfstep.scripts.bench.op_cases import COMPILED, COPY, OURS, STOCK, Case
 from halfstep.scripts.bench.report import describe_environment, format_seconds, print_environment, table_of, write_json

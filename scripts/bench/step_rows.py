@@ -20,7 +20,7 @@ from halfstep.engine.train_step.stepper import Stepper, under_ddp
 from halfstep.models import ARCHITECTURES
 from halfstep.models.export import torchvision_model
 from halfstep.ops import apex
-from halfstep.ops.capture import recorder_for
+from halfstep.ops.runtime.capture import recorder_for
 from halfstep.scripts.bench import apex_rival
 from halfstep.scripts.bench.timing import WARMUP_CALLS
 from halfstep.scripts.bench.workload import CLASSES, LOSS_SCALE, LR, Workload

@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from halfstep.data.batches import Batch
 from halfstep.engine.runtime.distributed import DistributedContext
 from halfstep.engine.train_step.step import TrainStep
-from halfstep.ops.launch import Launch, record_launches
+from halfstep.ops.runtime.launch import Launch, record_launches
 from halfstep.scripts.bench.workload import CLASSES, LR, Workload
 
 aten = torch.ops.aten

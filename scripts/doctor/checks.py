@@ -27,8 +27,8 @@ from halfstep.engine.runtime.errors import UserError
 from halfstep.engine.train_step.graph import REPLAY_TOLERANCE, damped
 from halfstep.engine.train_step.step import TrainStep
 from halfstep.engine.train_step.stepper import Stepper
-from halfstep.ops.backend import backend_of
-from halfstep.ops.capture import recorder_for
+from halfstep.ops.runtime.backend import backend_of
+from halfstep.ops.runtime.capture import recorder_for
 from halfstep.scripts.bench import apex_rival
 from halfstep.scripts.bench.timing import Unavailable
 from halfstep.scripts.bench.traffic_counter import count_step

@@ -5,7 +5,7 @@ from timm.loss import BinaryCrossEntropy
 
 from halfstep import ops
 from halfstep.ops import reference
-from halfstep.ops.launch import record_launches
+from halfstep.ops.runtime.launch import record_launches
 from tests.support.binaries import EACH_TARGET, assert_fit, compile_launches
 from tests.support.precision import assert_as_exact_as_stock
 

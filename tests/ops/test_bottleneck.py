@@ -14,7 +14,7 @@ import torch.multiprocessing
 from halfstep.engine.runtime.precision import autocast
 from halfstep.engine.train_step.convs import units_of
 from halfstep.ops import FusedBatchNormAct
-from halfstep.ops.launch import record_launches
+from halfstep.ops.runtime.launch import record_launches
 from tests.support import interpreter
 from tests.support.bottlenecks import SMALL_RESNEXT, small_network
 

@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from halfstep.ops.accuracy import accuracy, count_hits
 from halfstep.ops.cross_entropy import cross_entropy_with_hits, softmax_cross_entropy
-from halfstep.ops.launch import record_launches
+from halfstep.ops.runtime.launch import record_launches
 from tests.support.binaries import QUICK_TARGETS, TARGETS, assert_fit, compile_launches
 
 pytest.importorskip("triton")

@@ -10,9 +10,9 @@ from torch.autograd.graph import saved_tensors_hooks
 from torchvision.models import resnet as tv
 
 from halfstep import ops
-from halfstep.ops.backend import backend_of
-from halfstep.ops.precision import autocast
-from halfstep.ops.tolerance import STOCK_ERROR_MULTIPLE, error_floor
+from halfstep.ops.runtime.backend import backend_of
+from halfstep.ops.runtime.precision import autocast
+from halfstep.ops.runtime.tolerance import STOCK_ERROR_MULTIPLE, error_floor
 from tests.support.norms import NORM_CHANGES
 
 CPU = torch.device("cpu")

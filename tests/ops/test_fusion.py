@@ -17,12 +17,12 @@ from torchvision.models.feature_extraction import create_feature_extractor
 from torchvision.ops import FrozenBatchNorm2d
 
 from halfstep import ops
-from halfstep.ops import portable_fold
-from halfstep.ops.autotune import trials
-from halfstep.ops.backend import uses_kernels
-from halfstep.ops.launch import KernelBuildError, record_launches
-from halfstep.ops.precision import autocast
-from halfstep.ops.tolerance import STOCK_ERROR_MULTIPLE
+from halfstep.ops.conv.autotune import trials
+from halfstep.ops.portable import fold as portable_fold
+from halfstep.ops.runtime.backend import uses_kernels
+from halfstep.ops.runtime.launch import KernelBuildError, record_launches
+from halfstep.ops.runtime.precision import autocast
+from halfstep.ops.runtime.tolerance import STOCK_ERROR_MULTIPLE
 from tests.support.runs import ROOT
 
 timm = pytest.importorskip("timm")
@@ -436,7 +436,7 @@ class TestAuto:
         def fail(*_):
             raise error.__new__(error)
 
-        monkeypatch.setattr("halfstep.ops.backend._without_kernels", set())
+        monkeypatch.setattr("halfstep.ops.runtime.backend._without_kernels", set())
         monkeypatch.setattr(trials, "clock", fail)
         with pytest.warns(UserWarning, match="ops.fuse"):
             assert self.folds_in(pair(dtype=torch.float32, conv="auto")[0]) == 0

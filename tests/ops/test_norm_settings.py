@@ -8,8 +8,8 @@ import torch
 from torch import nn
 
 from halfstep import ops
-from halfstep.ops.precision import autocast
 from halfstep.ops.reference import BatchNormAct
+from halfstep.ops.runtime.precision import autocast
 from tests.support.bottlenecks import small_network
 from tests.support.norms import NORM_CHANGES
 

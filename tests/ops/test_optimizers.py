@@ -10,7 +10,7 @@ import torch
 
 from halfstep import ops
 from halfstep.ops import adam, reference_optimizers
-from halfstep.ops.launch import record_launches
+from halfstep.ops.runtime.launch import record_launches
 from tests.ops.test_sgd import assert_identical, make_params, params_of, set_grads
 from tests.support.binaries import EACH_TARGET, assert_fit, compile_launches
 from tests.support.precision import assert_as_exact_as_stock

@@ -7,8 +7,8 @@ from torchvision.models import resnet18
 from torchvision.models.feature_extraction import get_graph_node_names
 
 from halfstep.ops import FusedBatchNorm2d
-from halfstep.ops.backend import uses_kernels
-from halfstep.ops.launch import record_launches
+from halfstep.ops.runtime.backend import uses_kernels
+from halfstep.ops.runtime.launch import record_launches
 
 
 @pytest.mark.parametrize(

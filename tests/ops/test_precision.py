@@ -2,7 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from halfstep.ops import precision
+from halfstep.ops.runtime import precision
 
 CPU = torch.device("cpu")
 

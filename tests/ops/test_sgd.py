@@ -9,9 +9,9 @@ import torchvision
 from hypothesis import given
 from hypothesis import strategies as st
 
-from halfstep.ops import portable_sgd
-from halfstep.ops.launch import record_launches
 from halfstep.ops.loss_scaler import LossScaler
+from halfstep.ops.portable import sgd as portable_sgd
+from halfstep.ops.runtime.launch import record_launches
 from halfstep.ops.sgd import FusedSGD
 from tests.support.binaries import EACH_TARGET, assert_fit, compile_launches
 from tests.support.precision import assert_as_exact_as_stock

@@ -5,7 +5,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from halfstep.ops.launch import record_launches
+from halfstep.ops.runtime.launch import record_launches
 from halfstep.ops.weighted_sum import weighted_sum
 from tests.support.binaries import EACH_TARGET, assert_fit, compile_launches
 from tests.support.precision import assert_as_exact_as_stock
@@ -66,7 +66,7 @@ def test_any_mix_of_layouts(device, layout, dtype):
 
 
 def test_long_channels_last_input_keeps_its_layout(device, monkeypatch):
-    monkeypatch.setattr("halfstep.ops.memory_layout._CPU_RUN", 100)
+    monkeypatch.setattr("halfstep.ops.runtime.memory_layout._CPU_RUN", 100)
     tensors = [LAYOUTS["channels_last"](random(9, 8, 7, 6, device=device, dtype=torch.half, seed=s)) for s in (0, 1)]
     result = weighted_sum(tensors, [0.3, 0.7])
     assert result.stride() == tensors[0].stride()

@@ -29,7 +29,7 @@ def test_each_route_is_credited_with_the_images_that_it_really_decoded(photos, t
         decode = 0.00025 if images.split.raw else 0.001 if images.split.path(0).suffix == ".tar" else 0.002
         return len(set(request.samples)) * decode + len(request.samples) * 0.001 * bool(images.policy)
 
-    monkeypatch.setattr("halfstep.ops.capture.time", Clock)
+    monkeypatch.setattr("halfstep.ops.runtime.capture.time", Clock)
     monkeypatch.setitem(sys.modules, "nvidia.dali", None)
     charge(ImageFolder, "__getitem__", lambda *_: 0.004)
     charge(TrainImages, "load", our_seconds)

@@ -7,7 +7,7 @@ import torch
 from rich.console import Console
 
 from halfstep.engine.config import OpsConfig
-from halfstep.ops import capture
+from halfstep.ops.runtime import capture
 from halfstep.scripts import bench
 from halfstep.scripts.bench import apex_rival, layer_cases, op_cases, timing
 from halfstep.scripts.bench.op_cases import APEX, COMPILED, COPY, FOREACH_SGD, FUSED_SGD, LIGER, OURS, STOCK
@@ -54,7 +54,7 @@ class Clock:
 @pytest.fixture
 def clock(monkeypatch):
     clock = Clock()
-    monkeypatch.setattr("halfstep.ops.capture.time", clock)
+    monkeypatch.setattr("halfstep.ops.runtime.capture.time", clock)
     return clock
 
 

@@ -14,7 +14,7 @@ import torch.distributed as dist
 from rich.console import Console
 
 from halfstep.engine.runtime.distributed import DistributedContext
-from halfstep.ops import capture
+from halfstep.ops.runtime import capture
 from halfstep.scripts import bench
 from halfstep.scripts.bench import step_rows, step_worker
 from halfstep.scripts.bench.step_heats import Outcome, Schedule, run_heats

@@ -11,7 +11,7 @@ from halfstep.engine.runtime import distributed as world
 from halfstep.engine.runtime.errors import UserError
 from halfstep.engine.train_step.graph import GraphedStep
 from halfstep.engine.train_step.step import TrainStep
-from halfstep.ops import capture
+from halfstep.ops.runtime import capture
 from halfstep.scripts import doctor
 from halfstep.scripts.bench import apex_rival, conv, ops, recipe, step, traffic
 from halfstep.scripts.bench.step_worker import OUT_OF_TIME
@@ -187,7 +187,7 @@ class TestChecks:
             assert checks.main(name, "cpu") == checks.SKIPPED_EXIT_CODE
 
     def test_a_gpu_without_triton_fails_the_kernels(self, monkeypatch):
-        monkeypatch.setattr("halfstep.ops.backend._TRITON_INSTALLED", False)
+        monkeypatch.setattr("halfstep.ops.runtime.backend._TRITON_INSTALLED", False)
         with pytest.raises(checks.CheckFailure, match="portable form"):
             checks.check_kernels("fp16", torch.device("cuda"))
 

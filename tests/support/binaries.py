@@ -11,7 +11,7 @@ from functools import cache, cached_property
 
 import pytest
 
-from halfstep.ops.launch import record_launches
+from halfstep.ops.runtime.launch import record_launches
 
 TARGETS = {
     "sm_80": ("cuda", 80, 32),

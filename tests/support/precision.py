@@ -1,7 +1,7 @@
 import torch
 
-from halfstep.ops.backend import backend_of
-from halfstep.ops.tolerance import STOCK_ERROR_MULTIPLE, error_floor
+from halfstep.ops.runtime.backend import backend_of
+from halfstep.ops.runtime.tolerance import STOCK_ERROR_MULTIPLE, error_floor
 
 
 def assert_as_exact_as_stock(ours, stock, exact):

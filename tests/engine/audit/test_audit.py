@@ -11,8 +11,9 @@ from halfstep.engine.audit import AuditFailure, audit
 from halfstep.engine.config.cli import load_config
 from halfstep.engine.config.registry import OPS
 from halfstep.models.resnet import ARCHITECTURES, Architecture
-from halfstep.ops import backend, conv_norm
-from halfstep.ops.compare import Results, compare
+from halfstep.ops.conv import conv_norm
+from halfstep.ops.runtime import backend
+from halfstep.ops.runtime.compare import Results, compare
 from tests.support.runs import checkpoint_of, events_of, train
 
 pytestmark = pytest.mark.usefixtures("small_resnet")

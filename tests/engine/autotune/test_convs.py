@@ -19,11 +19,11 @@ from halfstep.engine.runtime.errors import UserError
 from halfstep.engine.train_step import convs
 from halfstep.engine.train_step.convs import Shape
 from halfstep.models.resnet import ARCHITECTURES, Architecture
-from halfstep.ops import tiles
-from halfstep.ops.autotune import choose, trials
-from halfstep.ops.autotune.choose import pick
-from halfstep.ops.autotune.trials import Trial
-from halfstep.ops.tiles import CANDIDATES, Tiles
+from halfstep.ops.conv import tiles
+from halfstep.ops.conv.autotune import choose, trials
+from halfstep.ops.conv.autotune.choose import pick
+from halfstep.ops.conv.autotune.trials import Trial
+from halfstep.ops.conv.tiles import CANDIDATES, Tiles
 from halfstep.scripts import bench
 from tests.support import interpreter
 from tests.support.runs import result_of, train
@@ -168,7 +168,7 @@ def test_a_run_continues_where_no_kernel_can_be_built(with_clock, monkeypatch, t
     with_clock(fused_wins)
     monkeypatch.setattr(trials, "clock", real)
     monkeypatch.setattr(InterpretedFunction, "run", Mock(side_effect=OutOfResources(2, 1, "shared memory")))
-    monkeypatch.setattr("halfstep.ops.backend._without_kernels", set())
+    monkeypatch.setattr("halfstep.ops.runtime.backend._without_kernels", set())
     backends = train(*tiny, "train.max_steps=1", "audit.at_start=true")["backends"]
     assert (backends["conv"], backends["norm"]) == ("reference", "portable")
     assert "warning: using the slower portable form" in capsys.readouterr().err
@@ -233,7 +233,7 @@ def test_ranks_agree_although_their_timings_differ(interpreted, tmp_path):
 @pytest.mark.parametrize(("seconds", "backend"), [(fused_wins, "triton-interpreter"), (layers_win, "reference")])
 @pytest.mark.sample("layers_win")
 def test_a_run_prints_records_and_follows_the_choice(with_clock, tiny, tmp_path, capsys, seconds, backend):
-    from halfstep.ops.launch import record_launches
+    from halfstep.ops.runtime.launch import record_launches
 
     with_clock(seconds)
     with record_launches() as launches:

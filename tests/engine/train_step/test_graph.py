@@ -9,7 +9,7 @@ import torch.multiprocessing
 from halfstep.engine.runtime.distributed import DistributedContext
 from halfstep.engine.train_step.stepper import Stepper
 from halfstep.models.resnet import ARCHITECTURES, Architecture
-from halfstep.ops import capture
+from halfstep.ops.runtime import capture
 from tests.support import simulated_gpu
 from tests.support.bottlenecks import SMALL_RESNEXT
 from tests.support.runs import SMALL_RESNET, random_batch

@@ -4,7 +4,7 @@ import pickle
 import pytest
 import torch
 
-from halfstep.ops.launch import record_launches
+from halfstep.ops.runtime.launch import record_launches
 from tests.support.runs import random_batch
 from tests.support.steps import make_train_step
 

@@ -2,8 +2,9 @@
 
 import importlib
 
-from halfstep.ops import compare, tiles
-from halfstep.ops.autotune import trials
+from halfstep.ops.conv import tiles
+from halfstep.ops.conv.autotune import trials
+from halfstep.ops.runtime import compare
 
 
 def use_coarse_tiles(patch):

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from halfstep.ops.backend import backend_of
+from halfstep.ops.runtime.backend import backend_of
 
 
 class Tiles(NamedTuple):

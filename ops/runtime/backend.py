@@ -8,7 +8,7 @@ from typing import Literal
 
 import torch
 
-from halfstep.ops.launch import is_recording
+from halfstep.ops.runtime.launch import is_recording
 
 Backend = Literal["triton", "triton-interpreter", "portable"]
 

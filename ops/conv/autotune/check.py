@@ -6,13 +6,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from halfstep.ops.autotune.units import Unit
-from halfstep.ops.compare import Results
-from halfstep.ops.conv_norm import FEWEST_ROWS, every_nth_pixel
-from halfstep.ops.memory_layout import channels_last, rows_of
-from halfstep.ops.precision import autocast
+from halfstep.ops.conv.autotune.units import Unit
+from halfstep.ops.conv.conv_norm import FEWEST_ROWS, every_nth_pixel
+from halfstep.ops.conv.tiles import Tiles
 from halfstep.ops.reference import BatchNormAct
-from halfstep.ops.tiles import Tiles
+from halfstep.ops.runtime.compare import Results
+from halfstep.ops.runtime.memory_layout import channels_last, rows_of
+from halfstep.ops.runtime.precision import autocast
 
 _GRADIENTS = ("norm weight gradient", "norm bias gradient", "weight gradient")
 

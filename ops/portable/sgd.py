@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from halfstep.ops.memory_layout import flat_runs
+from halfstep.ops.runtime.memory_layout import flat_runs
 from halfstep.ops.sgd_state import CLIP_EPSILON, DynamicScale, Scaling, Settings, Slot, sgd_settings
 
 Pairs = list[tuple[Slot, Tensor]]  # a group's parameters that have gradients, and those

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from halfstep.ops.tolerance import BIAS_SIGMAS, STOCK_ERROR_MULTIPLE, TENSOR_CORE_BIAS, bias_floor, error_floor
+from halfstep.ops.runtime.tolerance import BIAS_SIGMAS, STOCK_ERROR_MULTIPLE, TENSOR_CORE_BIAS, bias_floor, error_floor
 
 
 @dataclass(frozen=True)

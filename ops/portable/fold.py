@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from halfstep.ops.memory_layout import rows_of
+from halfstep.ops.runtime.memory_layout import rows_of
 
 
 def statistics(

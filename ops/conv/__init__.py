@@ -1,0 +1,1 @@
+"""Convolutions with their BatchNorm folded in, the bottleneck that is built from them, and its tuner."""
