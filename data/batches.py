@@ -10,14 +10,14 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from halfstep.data.augment import ASPECT, FITS, GREY, INTERPOLATIONS, MIN_AREA, centre_crop, random_crop
-from halfstep.data.decode import BadImage, Picture
-from halfstep.data.deep import ValueRange
+from halfstep.data.augment.crops import ASPECT, FITS, GREY, INTERPOLATIONS, MIN_AREA, centre_crop, random_crop
+from halfstep.data.augment.image_ops import Colour
+from halfstep.data.augment.policies import Policy
 from halfstep.data.errors import DataError
-from halfstep.data.image_ops import Colour
+from halfstep.data.images.decode import BadImage, Picture
+from halfstep.data.images.deep import ValueRange
+from halfstep.data.images.pictures import open_picture
 from halfstep.data.index import Split
-from halfstep.data.pictures import open_picture
-from halfstep.data.policies import Policy
 from halfstep.data.sampler import Request
 from halfstep.data.waiting import watched
 

@@ -14,16 +14,16 @@ from rich.text import Text
 
 from halfstep.data.batches import describe_fault
 from halfstep.data.cores import usable_cores
-from halfstep.data.decode import BadImage, decode
-from halfstep.data.deep import ValueRange
 from halfstep.data.errors import DataError
+from halfstep.data.images.decode import BadImage, decode
+from halfstep.data.images.deep import ValueRange
+from halfstep.data.images.value_range import OPTION, check_pack, describe_range, find_range
 from halfstep.data.index import Index, Split
 from halfstep.data.indexing.contents import Contents
 from halfstep.data.indexing.copies import originals_of
 from halfstep.data.progress import progress_bar
 from halfstep.data.readers import check_trainable, open_index
 from halfstep.data.readers.settings import Reading
-from halfstep.data.value_range import OPTION, check_pack, describe_range, find_range
 from halfstep.data.waiting import Patience, watched
 from halfstep.engine.loading.datasets import cache_folder
 from halfstep.engine.runtime.text import printable

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from halfstep.data.deep import as_range
 from halfstep.data.errors import DataError
+from halfstep.data.images.deep import as_range
 from halfstep.data.readers.settings import KEYS
 from halfstep.data.waiting import Patience
 from halfstep.engine.config import DataConfig

@@ -6,11 +6,11 @@ from pathlib import Path
 from rich.filesize import decimal
 
 from halfstep.data.cores import usable_cores
-from halfstep.data.packing.pack import pack
+from halfstep.data.images.value_range import OPTION, check_pack, describe_range, find_range
+from halfstep.data.pack.pack import pack
 from halfstep.data.progress import progress_bar
 from halfstep.data.readers import open_index
 from halfstep.data.readers.settings import Reading
-from halfstep.data.value_range import OPTION, check_pack, describe_range, find_range
 from halfstep.engine.loading.datasets import cache_folder
 from halfstep.engine.runtime.text import printable
 from halfstep.scripts.data_options import add_range_option, add_reading_options, add_timeout_option, naming_options

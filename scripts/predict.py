@@ -12,9 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from halfstep.data.decode import BadImage, Picture
+from halfstep.data.images.decode import BadImage, Picture
+from halfstep.data.images.value_range import OPTION, check_files
 from halfstep.data.indexing.names import is_image, is_junk
-from halfstep.data.value_range import OPTION, check_files
 from halfstep.data.waiting import watched
 from halfstep.engine.runtime.distributed import join_world
 from halfstep.engine.runtime.errors import UserError

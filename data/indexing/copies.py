@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from halfstep.data.decode import BadImage
+from halfstep.data.images.decode import BadImage
 from halfstep.data.indexing.contents import Contents, digest_of, positions
-from halfstep.data.packing.shrink import shrink, uncompress
+from halfstep.data.pack.shrink import shrink, uncompress
 from halfstep.data.readers.packed import conversion_of
 
 _RECORD = np.dtype([("size", np.int64), ("digest", np.int64)])

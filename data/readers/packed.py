@@ -13,8 +13,8 @@ from typing import Any
 
 import numpy as np
 
-from halfstep.data.deep import ValueRange, as_range
 from halfstep.data.errors import DataError
+from halfstep.data.images.deep import ValueRange, as_range
 from halfstep.data.index import PLACE, RAW_FIELDS, SOURCE_FIELDS, Split
 from halfstep.data.indexing.listing import UNSTATED, Listing, Source
 from halfstep.data.indexing.names import canonical

@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from halfstep.data import ppm
 from halfstep.data.errors import DataError
 from halfstep.data.files import atomic_write
+from halfstep.data.images import ppm
 from halfstep.data.indexing.cache import cache_file
 from halfstep.data.indexing.listing import UNSTATED, Listing, Row, Source
 from halfstep.data.indexing.names import split_key

@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from halfstep.data.contents import changed_rows
+from halfstep.data.images.summaries import changed_rows
 from halfstep.engine.checkpoints.checkpoint import Checkpoint, read_latest
 from halfstep.engine.checkpoints.own_model import response
 from halfstep.engine.config import Config

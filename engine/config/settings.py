@@ -10,7 +10,7 @@ from typing import Any
 
 from omegaconf import OmegaConf
 
-from halfstep.data.policy_names import parse_policy
+from halfstep.data.augment.policy_names import parse_policy
 from halfstep.data.readers.settings import KEYS
 from halfstep.engine.config import Config, DataConfig
 from halfstep.engine.config.recipe import MIN_IMAGE_SIZE, follow_recipe

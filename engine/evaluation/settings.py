@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterable
 
-from halfstep.data.deep import as_range
+from halfstep.data.images.deep import as_range
 from halfstep.engine.config import Config
 from halfstep.engine.config.recipe import default_resize, follow_recipe
 from halfstep.engine.config.settings import typed

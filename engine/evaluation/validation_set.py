@@ -6,11 +6,11 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from halfstep.data.augment import mean_colour
+from halfstep.data.augment.crops import mean_colour
 from halfstep.data.batches import BatchSource, EvalImages, SyntheticImages
 from halfstep.data.errors import DataError
+from halfstep.data.images.value_range import check_range, sample_extents
 from halfstep.data.readers.settings import KEYS, Reading
-from halfstep.data.value_range import check_range, sample_extents
 from halfstep.engine.config import DataConfig
 from halfstep.engine.evaluation.labels import open_labelled, relabel
 from halfstep.engine.evaluation.unseen import held_out, holdout_of_run, is_root_of_run, unseen

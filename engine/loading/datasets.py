@@ -12,22 +12,22 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from halfstep.data.augment import MEAN, mean_colour
+from halfstep.data.augment.crops import MEAN, mean_colour
+from halfstep.data.augment.policies import Policy
 from halfstep.data.batches import BatchSource, EvalImages, SyntheticImages, TrainImages
-from halfstep.data.deep import as_range
 from halfstep.data.demo import demo_folder
 from halfstep.data.errors import DataError
 from halfstep.data.imagenette import imagenette_folder
+from halfstep.data.images.deep import as_range
+from halfstep.data.images.value_range import check_pack, find_range
 from halfstep.data.index import Index, Split
 from halfstep.data.indexing.contents import Contents
 from halfstep.data.indexing.copies import originals_of
 from halfstep.data.indexing.trace import Trace
-from halfstep.data.policies import Policy
 from halfstep.data.readers import open_index
 from halfstep.data.readers.packed import follow_range
 from halfstep.data.readers.settings import Reading
 from halfstep.data.readers.torchvision_sets import download_folder
-from halfstep.data.value_range import check_pack, find_range
 from halfstep.engine.config import AugmentConfig, DataConfig
 from halfstep.engine.config.schedule import rising_sizes
 from halfstep.engine.runtime.errors import UserError

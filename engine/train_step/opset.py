@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from halfstep import ops
-from halfstep.data.augment import MEAN, STD
+from halfstep.data.augment.crops import MEAN, STD
 from halfstep.engine.config import OpsConfig, OptimConfig, PrecisionConfig, TrainConfig
 from halfstep.engine.config.registry import LOSSES, OPS, OPTIMIZERS, Op
 from halfstep.engine.runtime.distributed import DistributedContext

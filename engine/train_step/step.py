@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from halfstep.data.augment import MEAN, STD
+from halfstep.data.augment.crops import MEAN, STD
 from halfstep.data.batches import Batch
-from halfstep.data.user_dataset import seed_host_generators
+from halfstep.data.user.dataset import seed_host_generators
 from halfstep.engine.config import Config
 from halfstep.engine.runtime.distributed import DistributedContext
 from halfstep.engine.runtime.errors import UserError

@@ -13,9 +13,9 @@ import torch
 from torch import nn
 
 from halfstep.data.batches import TrainImages
-from halfstep.data.contents import changed_rows, compared_samples, has_checksums, summarise
+from halfstep.data.images.summaries import changed_rows, compared_samples, has_checksums, summarise
 from halfstep.data.sampler import Request, TrainSampler
-from halfstep.data.user_dataset import UserImages
+from halfstep.data.user.dataset import UserImages
 from halfstep.engine.checkpoints import own_model
 from halfstep.engine.checkpoints.checkpoint import Checkpoint
 from halfstep.engine.checkpoints.resume import has_other_validation_set

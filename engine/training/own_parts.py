@@ -8,8 +8,8 @@ from torch import nn
 from torch.utils.data import Subset
 
 from halfstep.data.sampler import Request
-from halfstep.data.user_dataset import UserImages, fingerprint_of, is_ready, item_of, stated_classes, stated_labels
-from halfstep.data.user_files import copies_among, refuse_blank_files
+from halfstep.data.user.dataset import UserImages, fingerprint_of, is_ready, item_of, stated_classes, stated_labels
+from halfstep.data.user.files import copies_among, refuse_blank_files
 from halfstep.engine.config import AugmentConfig, DataConfig, ModelConfig, OpsConfig
 from halfstep.engine.loading.datasets import Dataset, cache_folder, images_of, unseen_samples
 from halfstep.engine.runtime.errors import UserError

@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
-from halfstep.data.user_dataset import is_ready, item_of
-from halfstep.data.value_range import describe_range
+from halfstep.data.images.value_range import describe_range
+from halfstep.data.user.dataset import is_ready, item_of
 from halfstep.engine.audit import Report
 from halfstep.engine.audit.auditor import Auditor
 from halfstep.engine.checkpoints import checkpoint

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from halfstep.data.augment import MEAN, STD, centre_crop, mean_colour
-from halfstep.data.decode import Picture
-from halfstep.data.deep import ValueRange, as_range
+from halfstep.data.augment.crops import MEAN, STD, centre_crop, mean_colour
+from halfstep.data.images.decode import Picture
+from halfstep.data.images.deep import ValueRange, as_range
 from halfstep.engine.runtime.errors import UserError
 from halfstep.engine.runtime.text import printable
 from halfstep.models.imagenet import english_name

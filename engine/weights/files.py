@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from safetensors import SafetensorError, safe_open
 
-from halfstep.data.augment import FITS, MEAN, STD
-from halfstep.data.deep import as_range
+from halfstep.data.augment.crops import FITS, MEAN, STD
+from halfstep.data.images.deep import as_range
 from halfstep.engine.checkpoints import checkpoint
 from halfstep.engine.runtime.errors import UserError
 from halfstep.engine.runtime.text import printable

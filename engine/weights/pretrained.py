@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from typing import Any
 
-from halfstep.data.augment import MEAN, STD
+from halfstep.data.augment.crops import MEAN, STD
 from halfstep.engine.checkpoints.checkpoint import Checkpoint
 from halfstep.engine.config import Config
 from halfstep.engine.config.recipe import MIN_IMAGE_SIZE, default_resize, left_to_weights

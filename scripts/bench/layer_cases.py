@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from halfstep import ops
-from halfstep.data.augment import MEAN, STD
+from halfstep.data.augment.crops import MEAN, STD
 from halfstep.engine.train_step.convs import Unit, forward_and_backward, units_of
 from halfstep.models import build_model
 from halfstep.ops import reference

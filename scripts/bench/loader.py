@@ -14,11 +14,11 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from halfstep.data.augment import MEAN, STD
+from halfstep.data.augment.crops import MEAN, STD
+from halfstep.data.augment.policies import Policy
 from halfstep.data.batches import TrainImages
 from halfstep.data.index import Split
 from halfstep.data.loader import load_batches
-from halfstep.data.policies import Policy
 from halfstep.data.readers import open_index
 from halfstep.data.sampler import TrainSampler
 from halfstep.engine.runtime.errors import UserError

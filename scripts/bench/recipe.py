@@ -10,7 +10,7 @@ import torch
 from PIL import Image
 from rich.console import Console
 
-from halfstep.data.packing.pack import pack
+from halfstep.data.pack.pack import pack
 from halfstep.data.readers import open_index
 from halfstep.engine.config import SyntheticConfig
 from halfstep.engine.config.cli import load_config

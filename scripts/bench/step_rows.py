@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from halfstep.data.augment import MEAN, STD
+from halfstep.data.augment.crops import MEAN, STD
 from halfstep.engine.config import OpsConfig
 from halfstep.engine.job import choose_convs, tune_process
 from halfstep.engine.runtime.distributed import DistributedContext

@@ -7,9 +7,9 @@ import torch
 from PIL import Image
 from torchvision import transforms
 
-from halfstep.data import augment
-from halfstep.data.augment import INTERPOLATIONS, centre_crop, random_box, random_crop
-from halfstep.data.decode import Picture
+from halfstep.data.augment import crops as augment
+from halfstep.data.augment.crops import INTERPOLATIONS, centre_crop, random_box, random_crop
+from halfstep.data.images.decode import Picture
 
 
 @pytest.mark.parametrize(("width", "height"), [(500, 375), (90, 400), (1000, 20)])

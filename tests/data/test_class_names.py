@@ -3,7 +3,7 @@
 import pytest
 
 from halfstep.data.errors import DataError
-from halfstep.data.packing.pack import pack
+from halfstep.data.pack.pack import pack
 from halfstep.data.readers import open_index
 from tests.support.layouts import contents, parquet_file
 from tests.support.tables import IMAGES, KINDS, is_right, rows, under

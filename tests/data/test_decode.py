@@ -8,9 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image, ImageOps
 
-from halfstep.data import decode as decoding
-from halfstep.data.decode import BadImage, Picture, decode
-from halfstep.data.jpeg import Jpeg
+from halfstep.data.images import decode as decoding
+from halfstep.data.images.decode import BadImage, Picture, decode
+from halfstep.data.images.jpeg import Jpeg
 
 ORANGE = (240, 130, 20)
 

@@ -6,13 +6,13 @@ import pytest
 import torch
 from PIL import Image
 
-from halfstep.data.decode import BadImage, decode
 from halfstep.data.errors import DataError
-from halfstep.data.packing.pack import pack
-from halfstep.data.packing.shrink import to_8_bits
+from halfstep.data.images.decode import BadImage, decode
+from halfstep.data.images.value_range import find_range
+from halfstep.data.pack.pack import pack
+from halfstep.data.pack.shrink import to_8_bits
 from halfstep.data.readers import open_index
 from halfstep.data.sampler import Request
-from halfstep.data.value_range import find_range
 from halfstep.engine.config.cli import load_config
 from halfstep.engine.loading.datasets import open_dataset, with_value_range
 from halfstep.scripts import check_data

@@ -10,11 +10,11 @@ from PIL import Image
 from torchvision import transforms
 from torchvision.transforms import v2
 
-from halfstep.data import augment
-from halfstep.data.augment import GREY, centre_crop, mean_colour, random_box, random_crop
+from halfstep.data.augment import crops as augment
+from halfstep.data.augment.crops import GREY, centre_crop, mean_colour, random_box, random_crop
+from halfstep.data.augment.policies import Policy
 from halfstep.data.batches import EvalImages, TrainImages
-from halfstep.data.decode import Picture
-from halfstep.data.policies import Policy
+from halfstep.data.images.decode import Picture
 from halfstep.data.sampler import Request
 from halfstep.engine.config.cli import load_config
 from halfstep.engine.loading.datasets import open_dataset

@@ -8,7 +8,7 @@ import torch
 
 from halfstep.data.errors import DataError
 from halfstep.data.indexing.survey import walk
-from halfstep.data.packing.pack import pack
+from halfstep.data.pack.pack import pack
 from halfstep.data.readers import open_index
 from halfstep.engine.config.cli import load_config
 from halfstep.engine.job import open_loaders

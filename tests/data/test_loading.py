@@ -14,11 +14,11 @@ import simplejpeg
 import torch
 
 from halfstep.data import cores, imagenette
+from halfstep.data.augment.policies import Policy
 from halfstep.data.batches import EvalImages, TrainImages
 from halfstep.data.demo import demo_folder
 from halfstep.data.errors import DataError, WorkerDied
 from halfstep.data.loader import load_batches
-from halfstep.data.policies import Policy
 from halfstep.data.readers import open_index
 from halfstep.data.sampler import Request, TrainSampler, eval_requests
 from halfstep.scripts import check_data

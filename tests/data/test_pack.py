@@ -9,10 +9,10 @@ import pytest
 from filelock import FileLock
 from PIL import ExifTags, Image
 
-from halfstep.data.decode import decode
 from halfstep.data.errors import DataError
-from halfstep.data.packing.pack import pack
-from halfstep.data.packing.shrink import shrink
+from halfstep.data.images.decode import decode
+from halfstep.data.pack.pack import pack
+from halfstep.data.pack.shrink import shrink
 from halfstep.data.readers import open_index
 from halfstep.scripts.pack import main
 from tests.support import layouts

@@ -8,7 +8,7 @@ import torch
 from PIL import Image
 from torchvision.transforms import InterpolationMode, v2
 
-from halfstep.data.policies import Policy
+from halfstep.data.augment.policies import Policy
 from tests.support.runs import ROOT
 
 PIXELS = np.random.default_rng(0).integers((10, 30, 0), (200, 256, 180), size=(23, 32, 3), dtype=np.uint8)
@@ -113,5 +113,5 @@ def test_an_unknown_policy_or_option_is_refused(name, reason):
 
 
 def test_a_name_can_be_checked_without_the_heavy_imports():
-    code = "import sys, halfstep.data.policy_names; assert not {'torch', 'numpy', 'PIL'} & set(sys.modules)"
+    code = "import sys, halfstep.data.augment.policy_names; assert not {'torch', 'numpy', 'PIL'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", code], cwd=ROOT, check=True)

@@ -12,10 +12,10 @@ import torch
 from PIL import ExifTags, Image
 
 from halfstep.data.batches import EvalImages, TrainImages
-from halfstep.data.decode import decode
 from halfstep.data.errors import DataError
-from halfstep.data.packing.pack import pack
-from halfstep.data.pictures import open_picture
+from halfstep.data.images.decode import decode
+from halfstep.data.images.pictures import open_picture
+from halfstep.data.pack.pack import pack
 from halfstep.data.readers import open_index
 from halfstep.data.sampler import Request
 from halfstep.engine.loading.loaders import DataLoaders

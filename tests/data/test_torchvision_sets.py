@@ -11,8 +11,8 @@ from scipy.io import savemat
 from torchvision import datasets
 
 from halfstep import engine
-from halfstep.data.decode import decode
 from halfstep.data.errors import DataError
+from halfstep.data.images.decode import decode
 from halfstep.data.indexing import survey
 from halfstep.data.readers import open_index
 from halfstep.data.readers.settings import Reading

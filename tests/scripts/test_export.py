@@ -7,8 +7,8 @@ import torchvision
 from PIL import Image
 from safetensors.torch import load_file
 
-from halfstep.data.augment import centre_crop
-from halfstep.data.decode import Picture
+from halfstep.data.augment.crops import centre_crop
+from halfstep.data.images.decode import Picture
 from halfstep.engine.runtime.errors import UserError
 from halfstep.engine.weights import Preprocessing, open_weights
 from halfstep.engine.weights.description import to_timm_config

@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torchvision.transforms import v2
 
 from halfstep import ops
-from halfstep.data.augment import MEAN, STD
+from halfstep.data.augment.crops import MEAN, STD
 from halfstep.engine.config.cli import load_config
 from halfstep.engine.config.schedule import Schedule, image_size
 from halfstep.engine.config.settings import options_of

@@ -7,8 +7,8 @@ import pytest
 from PIL import Image
 
 from halfstep import engine
-from halfstep.data import contents
 from halfstep.data.errors import DataError
+from halfstep.data.images import summaries as contents
 from tests.support.runs import At, checkpoint_of
 
 pytestmark = pytest.mark.usefixtures("small_resnet")

@@ -9,7 +9,7 @@ from omegaconf import OmegaConf
 from PIL import Image
 from torchvision import transforms
 
-from halfstep.data.augment import MEAN, STD
+from halfstep.data.augment.crops import MEAN, STD
 from halfstep.data.errors import DataError
 from halfstep.engine.reporting.board import GLANCE, GLANCE_BY_TIME
 from halfstep.engine.runtime import distributed as world

@@ -8,7 +8,7 @@ import pytest
 import torch
 from PIL import Image
 
-from halfstep.data.augment import MEAN
+from halfstep.data.augment.crops import MEAN
 from halfstep.engine.config.cli import load_config
 from halfstep.engine.runtime.errors import UserError
 from halfstep.engine.training.run import dry_run

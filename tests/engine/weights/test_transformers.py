@@ -7,7 +7,7 @@ import pytest
 import torch
 from PIL import Image
 
-from halfstep.data.decode import Picture
+from halfstep.data.images.decode import Picture
 from halfstep.engine.runtime.errors import UserError
 from halfstep.engine.weights import Preprocessing, open_weights
 from halfstep.models import ARCHITECTURES

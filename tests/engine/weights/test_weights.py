@@ -11,8 +11,8 @@ import torch
 import torchvision
 from safetensors.torch import save_file
 
-from halfstep.data.augment import centre_crop
-from halfstep.data.decode import Picture
+from halfstep.data.augment.crops import centre_crop
+from halfstep.data.images.decode import Picture
 from halfstep.engine.config.cli import load_config
 from halfstep.engine.runtime.distributed import DistributedContext
 from halfstep.engine.runtime.errors import UserError

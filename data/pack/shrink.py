@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 from PIL import ExifTags, Image
 
-from halfstep.data import ppm
-from halfstep.data.decode import Picture, decode, open_deep, orientation
-from halfstep.data.deep import ValueRange
+from halfstep.data.images import ppm
+from halfstep.data.images.decode import Picture, decode, open_deep, orientation
+from halfstep.data.images.deep import ValueRange
 
 QUALITY = 90
 LONGEST_SIDE = 65_500  # that a JPEG can have

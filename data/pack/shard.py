@@ -13,15 +13,15 @@ from typing import BinaryIO
 
 import numpy as np
 
-from halfstep.data import ppm
-from halfstep.data.decode import BadImage
-from halfstep.data.deep import ValueRange
 from halfstep.data.errors import DataError
 from halfstep.data.files import atomic_write
+from halfstep.data.images import ppm
+from halfstep.data.images.decode import BadImage
+from halfstep.data.images.deep import ValueRange
 from halfstep.data.index import Split
 from halfstep.data.indexing.contents import digest_of
-from halfstep.data.packing.destination import claim
-from halfstep.data.packing.shrink import shrink, to_8_bits, uncompress
+from halfstep.data.pack.destination import claim
+from halfstep.data.pack.shrink import shrink, to_8_bits, uncompress
 from halfstep.data.readers.packed import UNFINISHED
 from halfstep.data.readers.parquet import in_parquet, read_images
 from halfstep.data.waiting import Patience, watched

@@ -12,11 +12,11 @@ from pathlib import Path
 import numpy as np
 from rich.filesize import decimal
 
-from halfstep.data.decode import BadImage, Picture
 from halfstep.data.errors import DataError
+from halfstep.data.images.decode import BadImage, Picture
 from halfstep.data.index import Split
-from halfstep.data.packing.shard import Shard, read_all
-from halfstep.data.packing.shrink import shrunk_size
+from halfstep.data.pack.shard import Shard, read_all
+from halfstep.data.pack.shrink import shrunk_size
 from halfstep.data.readers.packed import UNFINISHED
 
 _SAMPLE = 1000  # images of a split that are measured: opening all of ImageNet's would take many minutes

@@ -9,9 +9,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from halfstep.data.decode import Picture
-from halfstep.data.image_ops import Colour, pad
-from halfstep.data.jpeg import Box
+from halfstep.data.augment.image_ops import Colour, pad
+from halfstep.data.images.decode import Picture
+from halfstep.data.images.jpeg import Box
 
 MEAN = (0.485, 0.456, 0.406)
 STD = (0.229, 0.224, 0.225)

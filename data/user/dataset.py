@@ -15,9 +15,9 @@ from PIL import Image
 from torch import Tensor
 from torch.utils.data import IterableDataset, Subset
 
-from halfstep.data import ppm
 from halfstep.data.batches import Batch, EvalImages, Loaded, TrainImages
 from halfstep.data.errors import DataError
+from halfstep.data.images import ppm
 from halfstep.data.sampler import Request
 
 

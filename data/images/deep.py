@@ -7,7 +7,7 @@ from typing import Any, Self
 import numpy as np
 from PIL import ExifTags, Image, ImageFile, TiffImagePlugin
 
-from halfstep.data.deep_colour import NETPBM_HEADER, has_low_bytes, join_bytes, ppm_values
+from halfstep.data.images.deep_colour import NETPBM_HEADER, has_low_bytes, join_bytes, ppm_values
 
 ValueRange = tuple[float, float]  # black, white
 

@@ -10,7 +10,7 @@ from contextlib import nullcontext
 
 from halfstep.data.errors import DataError
 from halfstep.data.index import Split
-from halfstep.data.packing.shard import Receipt, Shard
+from halfstep.data.pack.shard import Receipt, Shard
 
 
 def write_shards(pending: dict[Shard, Split], workers: int) -> Iterator[tuple[Shard, Receipt]]:

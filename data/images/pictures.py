@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from halfstep.data.decode import Picture
-from halfstep.data.deep import ValueRange
+from halfstep.data.images.decode import Picture
+from halfstep.data.images.deep import ValueRange
+from halfstep.data.images.jpeg import Box
 from halfstep.data.index import Split
-from halfstep.data.jpeg import Box
 
 
 def open_picture(

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 from PIL import Image, ImageEnhance, ImageOps
 
-from halfstep.data.jpeg import Box
+from halfstep.data.images.jpeg import Box
 
 Colour = tuple[int, ...]
 

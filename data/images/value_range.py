@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from halfstep.data.decode import BadImage, decode, open_deep
-from halfstep.data.deep import ValueRange
 from halfstep.data.errors import DataError
+from halfstep.data.images.decode import BadImage, decode, open_deep
+from halfstep.data.images.deep import ValueRange
 from halfstep.data.index import Split
 from halfstep.data.indexing.contents import Contents
 from halfstep.data.indexing.names import quoted

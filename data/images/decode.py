@@ -8,11 +8,11 @@ from collections.abc import Iterator
 import numpy as np
 from PIL import ExifTags, Image, ImageFile, ImageOps, UnidentifiedImageError
 
-from halfstep.data import ppm
-from halfstep.data.deep import DeepImage, ValueRange, is_deep_grey, mend_byte_order
-from halfstep.data.deep_colour import choose_low_bytes, is_deep_colour, mend_planes
-from halfstep.data.jpeg import Box, Jpeg
-from halfstep.data.metadata import without_metadata
+from halfstep.data.images import ppm
+from halfstep.data.images.deep import DeepImage, ValueRange, is_deep_grey, mend_byte_order
+from halfstep.data.images.deep_colour import choose_low_bytes, is_deep_colour, mend_planes
+from halfstep.data.images.jpeg import Box, Jpeg
+from halfstep.data.images.metadata import without_metadata
 
 MAX_PIXELS = 2**27  # 134 million: room for any camera's photos, and 400 MB once decoded
 

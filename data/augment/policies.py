@@ -11,9 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from halfstep.data.augment import GREY, pick_interpolation
-from halfstep.data.image_ops import Colour, apply_op, erase
-from halfstep.data.policy_names import RandOptions, parse_policy
+from halfstep.data.augment.crops import GREY, pick_interpolation
+from halfstep.data.augment.image_ops import Colour, apply_op, erase
+from halfstep.data.augment.policy_names import RandOptions, parse_policy
 
 _BLACK = (0, 0, 0)
 

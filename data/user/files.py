@@ -13,12 +13,12 @@ from PIL import Image
 from torch.utils.data import ConcatDataset, Subset, TensorDataset
 
 from halfstep.data.errors import DataError
+from halfstep.data.images.value_range import DARK_LEVELS, sample_extents
 from halfstep.data.index import OWN_FILE, PLACE, Split
 from halfstep.data.indexing.contents import Contents, digest_of
 from halfstep.data.indexing.copies import originals_of
 from halfstep.data.strings import Strings
-from halfstep.data.user_dataset import seed_host_generators
-from halfstep.data.value_range import DARK_LEVELS, sample_extents
+from halfstep.data.user.dataset import seed_host_generators
 
 MOST_LOADED = 20_000  # items of both sets. Loading more, in one process and at every start, would take too long
 _TRIED = 16  # deep files

@@ -10,14 +10,14 @@ from typing import Any
 
 import numpy as np
 
-from halfstep.data.deep import as_range
 from halfstep.data.errors import DataError
+from halfstep.data.images.deep import as_range
 from halfstep.data.index import RAW_FIELDS, SOURCE_FIELDS, Index, Split
-from halfstep.data.packing.destination import check_same, claim, locked, remove_scratch
-from halfstep.data.packing.missing import missing_files
-from halfstep.data.packing.shard import Receipt, Shard, replacing, stored_size
-from halfstep.data.packing.space import check_space
-from halfstep.data.packing.workers import write_shards
+from halfstep.data.pack.destination import check_same, claim, locked, remove_scratch
+from halfstep.data.pack.missing import missing_files
+from halfstep.data.pack.shard import Receipt, Shard, replacing, stored_size
+from halfstep.data.pack.space import check_space
+from halfstep.data.pack.workers import write_shards
 from halfstep.data.readers import packed
 from halfstep.data.readers.packed import FORMAT, MANIFEST, UNFINISHED, read_manifest
 from halfstep.data.readers.parquet import in_parquet

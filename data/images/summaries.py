@@ -16,7 +16,7 @@ from torch import Tensor
 from halfstep.data.batches import BatchSource, EvalImages, TrainImages
 from halfstep.data.errors import DataError
 from halfstep.data.index import Split
-from halfstep.data.user_dataset import UserImages, item_of, seed_host_generators, stated_labels
+from halfstep.data.user.dataset import UserImages, item_of, seed_host_generators, stated_labels
 from halfstep.data.waiting import raise_if_cancelled, watched
 
 # These bound what every start of a run pays, whatever the size of the dataset.

@@ -1,0 +1,1 @@
+"""From a picture to a view: crops, and the policies that follow them."""

@@ -1,0 +1,1 @@
+"""The torch Datasets that a user gives to `engine.train`."""
