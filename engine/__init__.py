@@ -4,7 +4,6 @@ import shlex
 from collections.abc import Sequence
 from typing import Any
 
-from halfstep.compat import alias
 from halfstep.engine.reporting.callbacks import Callback, Run, checked_callbacks
 from halfstep.engine.runtime.errors import Interrupted, UserError
 
@@ -49,7 +48,3 @@ def train(
         if config.mode == "eval":
             return evaluate(config, overrides)
         return run(config, given, **parts, callbacks=checked_callbacks(callbacks, config.callbacks), stop=Interrupted)
-
-
-if __name__ == "engine":  # its name in earlier releases
-    alias(__name__)

@@ -3,8 +3,3 @@
 from halfstep.models.resnet import ARCHITECTURES, ResNet, build_model
 
 __all__ = ["ARCHITECTURES", "ResNet", "build_model"]
-
-if __name__ == "models":  # its name in earlier releases
-    from halfstep.compat import alias
-
-    alias(__name__)

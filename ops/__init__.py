@@ -38,8 +38,3 @@ __all__ = [
     "unfuse",
     "weighted_sum",
 ]
-
-if __name__ == "ops":  # its name in earlier releases
-    from halfstep.compat import alias
-
-    alias(__name__)

@@ -26,9 +26,7 @@ MAY_IMPORT = {
     **{part: {"ops", "data", "models", *ENGINE[:place]} for place, part in enumerate(ENGINE)},
     **{job: {"ops", "data", "models", *ENGINE} for job in JOBS},
 }
-SOURCES = [
-    path for top in ("ops", "data", "models", "engine", "scripts", "compat") for path in (ROOT / top).rglob("*.py")
-]
+SOURCES = [path for top in ("ops", "data", "models", "engine", "scripts") for path in (ROOT / top).rglob("*.py")]
 
 
 def layer_of(parts):
@@ -50,7 +48,6 @@ def test_imports_go_one_way():
         if (layer := layer_of(path.relative_to(ROOT).with_suffix("").parts)) in MAY_IMPORT
         for name in imported_by(path)
         if name.startswith("halfstep.") and layer_of(name.split(".")[1:]) not in {layer, *MAY_IMPORT[layer]}
-        if (path.name, name) != ("__init__.py", "halfstep.compat.alias")
     ]
     assert upward == []
 
