@@ -9,8 +9,8 @@ from torch import Tensor
 
 from halfstep.data.batches import Batch
 from halfstep.engine.config import OptimConfig
-from halfstep.engine.config.registry import OPTIMIZERS
 from halfstep.engine.train_step.moving_average import MovingAverage
+from halfstep.engine.train_step.registry import OPTIMIZERS
 from halfstep.engine.train_step.step import TrainStep
 from halfstep.ops.runtime.compare import Record, Results
 

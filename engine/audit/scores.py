@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from halfstep.data.batches import Batch
-from halfstep.engine.config.registry import LOSSES
 from halfstep.engine.train_step.mixing import soft_labels
+from halfstep.engine.train_step.registry import LOSSES
 from halfstep.engine.train_step.step import TrainStep
 from halfstep.ops.runtime.compare import Record, Results
 

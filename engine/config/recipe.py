@@ -5,7 +5,7 @@ from operator import attrgetter
 from typing import Any
 
 from halfstep.engine.config import AugmentConfig, Config, DataConfig, RecipeConfig
-from halfstep.engine.config.registry import OPTIMIZERS
+from halfstep.engine.train_step.registry import OPTIMIZERS
 
 MIN_IMAGE_SIZE = 24  # up to 16 px the last stage starts from one pixel, where oneDNN's bf16 gradient is uninitialised
 LARGE_BATCH_WARMUP = 5  # in epochs, at the recipe's own run length (Goyal et al., 2017)

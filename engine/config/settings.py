@@ -14,8 +14,8 @@ from halfstep.data.augment.policy_names import parse_policy
 from halfstep.data.readers.settings import KEYS
 from halfstep.engine.config import Config, DataConfig
 from halfstep.engine.config.recipe import MIN_IMAGE_SIZE, follow_recipe
-from halfstep.engine.config.registry import LOSSES, OPS, OPTIMIZERS
 from halfstep.engine.runtime.errors import UserError
+from halfstep.engine.train_step.registry import LOSSES, OPS, OPTIMIZERS
 
 Rule = tuple[Callable[[Any], bool], str]  # a test, and what it asks for
 

@@ -10,12 +10,12 @@ from torch import Tensor, nn
 from halfstep import ops
 from halfstep.data.augment.crops import MEAN, STD
 from halfstep.engine.config import OpsConfig, OptimConfig, PrecisionConfig, TrainConfig
-from halfstep.engine.config.registry import LOSSES, OPS, OPTIMIZERS, Op
 from halfstep.engine.runtime.distributed import DistributedContext
 from halfstep.engine.runtime.errors import UserError
 from halfstep.engine.runtime.precision import DTYPES
 from halfstep.engine.train_step.convs import ConvPlan, conv_mode, units_of
 from halfstep.engine.train_step.mixing import soft_labels
+from halfstep.engine.train_step.registry import LOSSES, OPS, OPTIMIZERS, Op
 from halfstep.engine.train_step.updater import FusedUpdater, StockUpdater, Updater
 from halfstep.models.resnet import NormLayer, ResNet
 from halfstep.ops import apex, reference

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.optim import SGD, Optimizer
 
 from halfstep import ops
-from halfstep.engine.config.registry import OPTIMIZERS
+from halfstep.engine.train_step.registry import OPTIMIZERS
 from halfstep.ops import reference
 from halfstep.ops.optimizer import FusedOptimizer
 from halfstep.scripts.bench import apex_rival

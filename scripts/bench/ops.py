@@ -10,9 +10,9 @@ import torch
 from rich.console import Console
 from rich.text import Text
 
-from halfstep.engine.config import registry
 from halfstep.engine.runtime.distributed import DistributedContext, join_world
 from halfstep.engine.runtime.precision import DTYPES
+from halfstep.engine.train_step import registry
 from halfstep.ops.runtime.backend import backend_of
 from halfstep.scripts.bench import layer_cases, op_cases
 from halfstep.scripts.bench.op_cases import COMPILED, COPY, OURS, STOCK, Case

@@ -9,7 +9,7 @@ from halfstep import ops
 from halfstep.data.batches import Batch
 from halfstep.engine.audit import AuditFailure, audit
 from halfstep.engine.config.cli import load_config
-from halfstep.engine.config.registry import OPS
+from halfstep.engine.train_step.registry import OPS
 from halfstep.models.resnet import ARCHITECTURES, Architecture
 from halfstep.ops.conv import conv_norm
 from halfstep.ops.runtime import backend

@@ -6,9 +6,9 @@ import torch
 
 from halfstep.engine.config import OpsConfig
 from halfstep.engine.config.cli import load_config
-from halfstep.engine.config.registry import LOSSES, OPS, OPTIMIZERS, Loss, Optimizer
 from halfstep.engine.runtime.distributed import DistributedContext
 from halfstep.engine.runtime.errors import UserError
+from halfstep.engine.train_step.registry import LOSSES, OPS, OPTIMIZERS, Loss, Optimizer
 from halfstep.engine.train_step.step import TrainStep
 from tests.support.runs import random_batch
 
