@@ -9,9 +9,9 @@ import hydra
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig
 
-from halfstep import engine
 from halfstep.engine.config.cli import job_config, plain_errors, register_with_hydra, say_how_to_resume
-from halfstep.engine.config.overrides import Composed, as_override, with_files_read
+from halfstep.engine.config.overrides import as_override, with_files_read
+from halfstep.engine.dispatch import run_job
 from halfstep.scripts.sweep import Sweep
 
 register_with_hydra()
@@ -29,15 +29,10 @@ def train(settings: DictConfig) -> None:
 def _run_alone(settings: DictConfig) -> None:
     hydra_settings = HydraConfig.get()
     hydras_folder = None if hydra_settings.run.dir == "." else hydra_settings.runtime.output_dir
-    config, code = job_config(settings, settings.run.dir or hydras_folder), 0
-    try:
-        if engine.train(Composed(hydra_settings.overrides.task, config)) is not None or config.run.dry:
-            return
-    except engine.Interrupted as stop:
-        code = stop.args[0]
-    assert config.run.dir  # which the run has chosen by now
-    say_how_to_resume(f"run.dir={os.path.abspath(config.run.dir) if hydra_settings.job.chdir else config.run.dir}")
-    sys.exit(code)
+    ending = run_job(job_config(settings, settings.run.dir or hydras_folder), hydra_settings.overrides.task)
+    if ending.folder and ending.result is None:
+        say_how_to_resume(f"run.dir={os.path.abspath(ending.folder) if hydra_settings.job.chdir else ending.folder}")
+        sys.exit(128 + ending.signal if ending.signal else 0)
 
 
 @plain_errors()

@@ -3,8 +3,9 @@
 import errno
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
@@ -20,47 +21,56 @@ from halfstep.engine.autotune.choose import choose
 from halfstep.engine.checkpoints.new_folder import launch_of
 from halfstep.engine.checkpoints.run_dir import claim_for_evaluation, claim_for_training
 from halfstep.engine.config import Config
-from halfstep.engine.config.settings import flatten, path_of
+from halfstep.engine.config.keys import SETTINGS, flatten, path_of, updated
 from halfstep.engine.loading.datasets import Dataset
 from halfstep.engine.loading.loaders import DataLoaders
 from halfstep.engine.runtime.distributed import DistributedContext, join_world
 from halfstep.engine.runtime.errors import UserError
 from halfstep.engine.runtime.files import write_text
 from halfstep.engine.runtime.pace import keep_freed_memory
-from halfstep.engine.train_step.convs import ConvPlan, can_be_timed, conv_mode
+from halfstep.engine.train_step.convs import ConvPlan, conv_mode
+from halfstep.ops.conv.autotune.trials import can_be_timed
 from halfstep.ops.runtime.backend import EVERY_OP, fall_back, uses_kernels
 
 SAME_COPY = "Give every node the same copy of the data."
-_MAY_DIFFER_BY_NODE = (
-    *("data.root", "data.workers", "data.timeout_seconds", "device", "callbacks", "checkpoint.every_", "profile."),
-    *("run.dir", "run.name", "run.time_limit_minutes", "data.labels"),
-)
+
+
+@dataclass
+class Job:
+    config: Config  # as far as it is settled
+    world: DistributedContext
+    _held: ExitStack = field(default_factory=ExitStack)  # keeps the job's folder locked until it ends
+
+    def claim_run_folder(self) -> Path:
+        config = self.config
+        label = f"{config.model.name}_{config.precision.name}_{path_of(flatten(config))}"
+        launch = launch_of(str(config))
+        return self._claim(lambda: claim_for_training(config.run.dir, label, launch, self._held, config.run.name))
+
+    def claim_eval_folder(self) -> Path:
+        label = f"{self.config.model.name}_{self.config.precision.name}_eval"
+        return self._claim(lambda: claim_for_evaluation(self.config.run.dir, label, self._held))
+
+    def _claim(self, claim: Callable[[], Path]) -> Path:
+        folder = self.world.on_main(claim)
+        self.config = updated(self.config, {"run.dir": str(folder)})
+        return folder
 
 
 @contextmanager
-def start_job(config: Config) -> Iterator[tuple[DistributedContext, ExitStack]]:
-    """Joins the other ranks. Yields the context, and an ExitStack that keeps the job's folder locked until it ends."""
-    world = join_world(config.device)
+def start_job(config: Config) -> Iterator[Job]:
+    """Joins the other ranks, and checks that they have the same settings."""
+    job = Job(config, join_world(config.device))
     patience = Patience(config.data.timeout_seconds)
-    with world.left_cleanly(), explained_failures(config, world), patience.applied(), ExitStack() as held:
-        shared = {key: value for key, value in flatten(config).items() if not key.startswith(_MAY_DIFFER_BY_NODE)}
+    with job.world.left_cleanly(), explained_failures(job), patience.applied(), job._held:
+        shared = {key: value for key, value in flatten(config).items() if not SETTINGS[key].may_differ_by_node}
         shared["model.weights"] = "set" if config.model.weights else "unset"  # rank 0 alone reads them
-        world.check_same("settings", shared, "Start every node with the same command.")
-        yield world, held
+        job.world.check_same("settings", shared, "Start every node with the same command.")
+        yield job
 
 
 def open_loaders(config: Config, world: DistributedContext, dataset: Dataset | None = None) -> DataLoaders:
     return DataLoaders(config.data, config.augment, config.train, config.seed, world, dataset)
-
-
-def claim_eval_folder(config: Config, held: ExitStack) -> Path:
-    return claim_for_evaluation(config.run.dir, f"{config.model.name}_{config.precision.name}_eval", held)
-
-
-def claim_run_folder(config: Config, held: ExitStack) -> Path:
-    path = path_of(flatten(config))
-    label = f"{config.model.name}_{config.precision.name}_{path}"
-    return claim_for_training(config.run.dir, label, launch_of(str(config)), held, config.run.name)
 
 
 def begin_run(folder: Path, config: Config) -> None:
@@ -104,16 +114,12 @@ def set_up_ops(
     if is_fused and len(set(world.gather(uses_kernels(EVERY_OP, world.device)))) > 1:  # one node lacks a compiler
         fall_back(EVERY_OP)
     convs = choose_convs(config, world, images, sizes)
-    return convs, make_auditor(config, world, num_classes, convs)
-
-
-def make_auditor(config: Config, world: DistributedContext, num_classes: int, convs: ConvPlan | None = None) -> Auditor:
     check = partial(audit, config, num_classes, world.device, plan=convs)
-    return Auditor(config.audit, world, check if "fused" in vars(config.ops).values() else None)
+    return convs, Auditor(config.audit, world, check if is_fused else None)
 
 
 @contextmanager
-def explained_failures(config: Config, world: DistributedContext) -> Iterator[None]:
+def explained_failures(job: Job) -> Iterator[None]:
     resume = "The same command and run.dir resume from the last checkpoint."
     try:
         yield
@@ -122,18 +128,18 @@ def explained_failures(config: Config, world: DistributedContext) -> Iterator[No
     except RuntimeError as error:
         message = str(error)
         if isinstance(error, torch.OutOfMemoryError) or "can't allocate memory" in message:
-            raise UserError(out_of_memory(config, world)) from error
+            raise UserError(out_of_memory(job.config, job.world)) from error
         if re.search(r"Connection (closed|reset) by peer|Broken pipe", message):
             raise UserError(
-                f"rank {world.rank} lost contact with another rank, whose own log says why.\n{resume}"
+                f"rank {job.world.rank} lost contact with another rank, whose own log says why.\n{resume}"
             ) from error
         raise
     except OSError as error:
         if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-            raise UserError(f"cannot write to {config.run.dir}: {error.strerror}.\n{resume}") from error
+            raise UserError(f"cannot write to {job.config.run.dir}: {error.strerror}.\n{resume}") from error
         if error.errno in (errno.EMFILE, errno.ENFILE):
             raise UserError(f"too many files are open. Raise ulimit -n, or lower data.workers.\n{resume}") from error
-        if _is_in_run_dir(error.filename, config.run.dir):
+        if _is_in_run_dir(error.filename, job.config.run.dir):
             cause = "it has been deleted or moved" if error.errno == errno.ENOENT else error.strerror
             raise UserError(f"cannot write to {os.fsdecode(error.filename)}: {cause}.") from error
         raise

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from halfstep.data.indexing import survey
-from halfstep.engine.config.settings import options_of
+from halfstep.engine.config.fields import options_of
 from halfstep.engine.runtime.errors import file_errors
 
 MODELS = ("resnet50", "resnext101_32x4d")

@@ -19,13 +19,13 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.experimental.callback import Callback
 from omegaconf import DictConfig
 
-from halfstep import engine
 from halfstep.data.errors import DataError
 from halfstep.engine.checkpoints.new_folder import launch_of, new_folder
+from halfstep.engine.config import MAX_NAME_BYTES
 from halfstep.engine.config.cli import job_config, plain_errors, say_how_to_resume
-from halfstep.engine.config.overrides import Composed, key_of
-from halfstep.engine.config.settings import MAX_NAME_BYTES
-from halfstep.engine.runtime.errors import Diverged, Interrupted, UserError, file_errors
+from halfstep.engine.config.overrides import key_of
+from halfstep.engine.dispatch import run_job
+from halfstep.engine.runtime.errors import Diverged, UserError, file_errors
 from halfstep.engine.runtime.files import write_text
 from halfstep.engine.runtime.text import printable, printable_lines
 from halfstep.scripts.parallel_jobs import ParallelJobs
@@ -120,11 +120,12 @@ class Sweep(Callback):
         code = 0
         try:
             config = job_config(settings, folder, outcome.name)
-            result = engine.train(Composed(HydraConfig.get().overrides.task, config))
-            outcome.failure, outcome.can_resume = None, result is None and not config.run.dry
-        except Interrupted as stop:
-            code = stop.args[0]
-            outcome.failure = f"it was stopped by signal {code - 128}, and saved"
+            ending = run_job(config, HydraConfig.get().overrides.task)
+            if ending.signal:
+                code = 128 + ending.signal
+                outcome.failure = f"it was stopped by signal {ending.signal}, and saved"
+            else:
+                outcome.failure, outcome.can_resume = None, ending.result is None and not config.run.dry
         except (Exception, SystemExit) as error:
             if int(os.environ.get("WORLD_SIZE", 1)) > 1 and not isinstance(error, Diverged):
                 traceback.print_exc()

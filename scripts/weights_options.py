@@ -4,7 +4,7 @@ import argparse
 import dataclasses
 import sys
 
-from halfstep.engine.config.settings import options_of
+from halfstep.engine.config.fields import options_of
 from halfstep.engine.weights import Preprocessing, Weights, open_weights
 from halfstep.scripts.options import at_least
 

@@ -9,13 +9,12 @@ import subprocess
 import sys
 import time
 import zipfile
-from contextlib import ExitStack
 
 import pytest
 import torch
 
 from halfstep.engine.config.cli import load_config
-from halfstep.engine.job import claim_run_folder
+from halfstep.engine.job import start_job
 from halfstep.engine.runtime.errors import UserError
 from halfstep.engine.training.run import dry_run
 from tests.support.runs import (
@@ -62,7 +61,7 @@ def test_hydras_parser_is_built_where_argparse_checks_help_texts(tmp_path):
         ("data=folder data.root=nowhere", "nowhere is not a folder"),
         ("model=null", "there is no model=null"),
         ("--config-dir . --config-name tabs", 'tabs.yaml", line 2, column 1. Indent with spaces'),
-        ("--config-dir . --config-name windows", "windows.yaml as YAML: it is not UTF-8"),
+        ("--config-dir . --config-name windows", "a config file as YAML: it is not UTF-8"),
         ("--multirun seed=1,2 run.dir=.", "multirun.yaml, which is not halfstep's"),
         ("--multirun seed=1,2 run.dir=tabs.yaml/runs", "cannot create tabs.yaml/runs: Not a directory"),
     ],
@@ -145,8 +144,8 @@ def test_a_terminal_gets_a_bar_with_the_time_left(tiny, small_resnet_everywhere)
 def test_two_jobs_in_one_second_get_two_folders(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(time, "strftime", lambda _: "now")
-    with ExitStack() as held:
-        folders = [claim_run_folder(load_config(), held).name for _ in range(2)]
+    with start_job(load_config()) as first, start_job(load_config()) as second:
+        folders = [job.claim_run_folder().name for job in (first, second)]
     assert folders == ["now_resnet50_fp16_fused", "now_resnet50_fp16_fused_2"]
 
 
@@ -179,6 +178,11 @@ def test_three_ranks_on_two_nodes_train_like_one_that_accumulates(tiny, tmp_path
     for name in alone:
         if name.endswith(("weight", "bias")):
             torch.testing.assert_close(ranks[name], alone[name], rtol=1e-4, atol=1e-5)
+
+
+def test_a_bare_import_in_a_checkout_gives_the_same_objects():
+    program = "import ops, halfstep.ops; assert all(getattr(ops, n) is getattr(halfstep.ops, n) for n in ops.__all__)"
+    finish(start("-c", program, cwd=ROOT))
 
 
 IMPORT_EVERYTHING = """

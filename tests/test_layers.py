@@ -1,6 +1,7 @@
-"""The layers of docs/architecture.md: imports go one way, and few files see the whole config."""
+"""The layers of docs/architecture.md: imports go one way."""
 
 import ast
+import graphlib
 import re
 
 from tests.support.runs import ROOT
@@ -25,6 +26,7 @@ MAY_IMPORT = {
     "models": {"ops"},
     **{part: {"ops", "data", "models", *ENGINE[:place]} for place, part in enumerate(ENGINE)},
     **{job: {"ops", "data", "models", *ENGINE} for job in JOBS},
+    "dispatch": {*ENGINE, *JOBS},
 }
 SOURCES = [path for top in ("ops", "data", "models", "engine", "scripts") for path in (ROOT / top).rglob("*.py")]
 
@@ -39,6 +41,8 @@ def imported_by(path):
             yield from (f"{node.module}.{each.name}" for each in node.names)
         elif isinstance(node, ast.Import):
             yield from (each.name for each in node.names)
+        elif isinstance(node, ast.Constant) and re.fullmatch(r"halfstep(\.\w+)+(:[\w.]+)?", str(node.value)):
+            yield node.value.partition(":")[0]  # an import by string
 
 
 def test_imports_go_one_way():
@@ -53,14 +57,22 @@ def test_imports_go_one_way():
 
 
 def test_the_engine_has_no_part_outside_the_layers():
-    assert {path.stem for path in (ROOT / "engine").iterdir() if path.name[0] not in "._"} == {*ENGINE, *JOBS}
+    assert {path.stem for path in (ROOT / "engine").iterdir() if path.name[0] not in "._"} == {
+        *ENGINE,
+        *JOBS,
+        "dispatch",
+    }
 
 
-def test_at_most_ten_files_take_the_whole_config():
-    def takes_config(path):
-        arguments = [node for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.arg)]
-        return any(each.annotation and re.search(r"\bConfig\b", ast.unparse(each.annotation)) for each in arguments)
+def test_there_is_no_import_cycle():
+    def module_of(path):
+        return ".".join(["halfstep", *path.relative_to(ROOT).with_suffix("").parts]).removesuffix(".__init__")
 
-    files = [str(path.relative_to(ROOT)) for path in SOURCES if takes_config(path)]
-    assert "engine/job.py" in files
-    assert len(files) <= 10, files
+    paths = {module_of(path): path for path in SOURCES}
+    imports = {}
+    for module, path in paths.items():
+        # `from package import name` imports a module of that name if there is one, and otherwise the package.
+        named = (name if name in paths else name.rpartition(".")[0] for name in imported_by(path))
+        imports[module] = {name for name in named if name in paths and name != module}
+    assert imports["halfstep.engine.training.run"]
+    graphlib.TopologicalSorter(imports).prepare()

@@ -17,8 +17,8 @@ from halfstep.data.errors import DataError
 from halfstep.data.readers import open_index
 from halfstep.data.readers.settings import Reading
 from halfstep.engine.config.cli import load_config
+from halfstep.engine.config.keys import flatten, settings_of
 from halfstep.engine.config.overrides import with_files_read
-from halfstep.engine.config.settings import flatten, settings_of
 from halfstep.engine.evaluation import evaluate
 from halfstep.scripts import compare
 from tests.support import describe_index, layouts

@@ -7,9 +7,10 @@ from torch import Tensor
 
 from halfstep.data.batches import Batch
 from halfstep.engine.audit.layers import tap_layer
-from halfstep.engine.train_step.convs import Unit, units_of
+from halfstep.engine.train_step.convs import units_of
 from halfstep.engine.train_step.step import TrainStep
 from halfstep.ops.conv.autotune.check import three_ways
+from halfstep.ops.conv.autotune.units import Unit
 from halfstep.ops.runtime.compare import Record
 
 _ELEMENTS = 2**23  # the most to hold in fp64. BatchNorm couples a channel's pixels, so a large layer gets fewer images

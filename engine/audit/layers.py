@@ -20,10 +20,10 @@ _PIECE = 2**21  # elements of a layer to hold in fp64 at once, as long as that m
 
 
 def tap_input(train_step: TrainStep, batch: Batch, record: Record) -> None:
-    mean, std, size = train_step.ops.mean, train_step.ops.std, batch.pixels.shape[1]
+    mean, std, size = train_step.normalize.mean, train_step.normalize.std, batch.pixels.shape[1]
     # Apply mixup and cutmix together. A random draw could leave the images nearly unchanged.
     mix = mean.new_tensor([0.3, size // 4, size // 8, size // 2, size - 3]) if train_step.mixer else None
-    fused = train_step.ops.normalize(batch.pixels, mix)
+    fused = train_step.normalize(batch.pixels, mix)
     stock = reference.normalize_images(batch.pixels, mean, std, mix).to(fused.dtype)
     exact = reference.normalize_images(batch.pixels, mean.double(), std.double(), mix)
     padding = (0, 0, 0, 0, 0, fused.shape[1] - 3)

@@ -1,7 +1,6 @@
 """The check of the optimizer step."""
 
 from collections.abc import Iterable
-from pkgutil import resolve_name
 from typing import Any
 
 import torch
@@ -97,7 +96,7 @@ def _stock_step(optim: OptimConfig, state: State, grad: Tensor, group: dict[str,
         key: value.to(grad.device, grad.dtype if key != "step" else None, copy=True) for key, value in state.items()
     }
     weight, row = kept.pop("weight"), OPTIMIZERS[optim.name]
-    twin = resolve_name(row.forms["reference"])([weight], 0.0, **row.arguments(optim))
+    twin = row.forms["reference"]([weight], 0.0, **row.arguments(optim))
     twin.param_groups[0].update(lr=group["lr"], weight_decay=group["weight_decay"])
     twin.state[weight], weight.grad = kept, torch.empty_like(weight).copy_(grad)
     twin.step()

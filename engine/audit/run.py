@@ -1,15 +1,18 @@
 """Runs one instrumented step on a scratch copy of the model, so that the real run is unaffected."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
-from pkgutil import resolve_name
 
 import torch
 from torch import Tensor, nn
 
 from halfstep.data.batches import Batch
-from halfstep.engine.audit.optimizer import EMA_RATE
+from halfstep.engine.audit.convs import tap_conv
+from halfstep.engine.audit.layers import tap_input, tap_norm
+from halfstep.engine.audit.optimizer import EMA_RATE, tap_optimizer
+from halfstep.engine.audit.scores import tap_accuracy, tap_loss
 from halfstep.engine.config import Config
+from halfstep.engine.config.keys import updated
 from halfstep.engine.runtime.distributed import DistributedContext
 from halfstep.engine.runtime.errors import UserError
 from halfstep.engine.train_step.convs import ConvPlan
@@ -21,6 +24,15 @@ from halfstep.ops.runtime.compare import Finding, Results, compare
 from halfstep.ops.runtime.launch import KernelBuildError
 
 MAX_IMAGES = 32
+# For each op, what hooks into a scratch step, and records the fused, stock and exact results.
+TAPS = {
+    "loss": tap_loss,
+    "accuracy": tap_accuracy,
+    "optimizer": tap_optimizer,
+    "input": tap_input,
+    "norm": tap_norm,
+    "conv": tap_conv,
+}
 
 
 class AuditFailure(UserError):
@@ -71,8 +83,8 @@ def audit(
                 findings, unproven = _watch_a_step(scratch, batch)
                 break
             except KernelBuildError as error:
-                needing = [op for op, row in scratch.ops.rows.items() if error.module in row.kernels] or [error.module]
-                for op in needing:
+                needing = [op for op, modules in scratch.ops.kernels.items() if error.module in modules]
+                for op in needing or [error.module]:
                     fall_back(op)
                     fallbacks[op] = str(error)
             finally:
@@ -92,11 +104,10 @@ def _scratch_step(
     config: Config, num_classes: int, device: torch.device, weights: dict[str, Tensor] | None, plan: ConvPlan | None
 ) -> TrainStep:
     # Keep the run's ops, but use one rank and one batch, and freeze no layer.
-    train = replace(config.train, sync_batch_norm=False, accumulate=1)
-    model = replace(config.model, freeze_backbone=False)
-    if model.name not in ARCHITECTURES:  # the user's own, for whose loss and optimizer one of ours stands in
-        model.name, weights = "resnet18", None
-    config = replace(config, train=train, model=model, compile=False)
+    values = {"train.sync_batch_norm": False, "train.accumulate": 1, "model.freeze_backbone": False, "compile": False}
+    config = updated(config, values)
+    if config.model.name not in ARCHITECTURES:  # the user's own, for whose loss and optimizer one of ours stands in
+        config, weights = updated(config, {"model.name": "resnet18"}), None
     train_step = TrainStep(config, num_classes, DistributedContext(device), plan)
     train_step.model.use_kernels({})  # run unfused; the fused convolutions are checked on the same tensors
     if weights is None:
@@ -128,7 +139,7 @@ def _watch_a_step(train_step: TrainStep, batch: Batch) -> tuple[list[Finding], l
             findings.append(finding)
 
     for op in fused:
-        resolve_name(train_step.ops.rows[op].audit)(train_step, batch, partial(record, op))
+        TAPS[op](train_step, batch, partial(record, op))
     train_step.step([batch], lr=torch.empty(()).uniform_(0.05, 0.5).item(), ema_rate=EMA_RATE)
     expected = {f"{op} {quantity}" for op in fused for quantity in seen[op] or {"results"}}
     return findings, sorted(expected - {f"{finding.op} {finding.quantity}" for finding in findings})

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
-from pkgutil import resolve_name
 
 import torch
 from torch import Tensor
@@ -17,7 +16,7 @@ from halfstep.ops.runtime.compare import Record, Results
 def tap_loss(train_step: TrainStep, batch: Batch, record: Record) -> None:
     train = train_step.config.train
     row, smoothing = LOSSES[train.loss], train.label_smoothing
-    twin = partial(resolve_name(row.forms["reference"]), label_smoothing=smoothing, **row.arguments(train))
+    twin = partial(row.forms["reference"], label_smoothing=smoothing, **row.arguments(train))
     incoming = train_step.updater.scale(torch.ones((), device=train_step.world.device))  # the loss scale
 
     def run(loss_of: Callable[[Tensor], Tensor], logits: Tensor) -> tuple[Tensor, Tensor]:
@@ -26,11 +25,11 @@ def tap_loss(train_step: TrainStep, batch: Batch, record: Record) -> None:
         return loss, torch.autograd.grad(loss * incoming, logits)[0]
 
     def check(logits: Tensor, labels: Tensor) -> None:
-        compare(lambda x: train_step.ops.score(x, labels, smoothing)[0], logits, labels)
+        compare(lambda x: train_step.criterion.plain(x, labels, smoothing)[0], logits, labels)
         if train_step.mixer or train.balance == "weights":
             share = logits.new_full((), 0.375, dtype=torch.float32)
             soft = soft_labels(labels, share, logits.shape[1])
-            compare(lambda x: train_step.ops.score_mixed(x, labels, share, smoothing)[0], logits, soft)
+            compare(lambda x: train_step.criterion.mixed(x, labels, share, smoothing)[0], logits, soft)
 
     def compare(fused_loss: Callable[[Tensor], Tensor], logits: Tensor, target: Tensor) -> None:
         exact_target = target.double() if target.is_floating_point() else target
@@ -55,9 +54,9 @@ def tap_accuracy(train_step: TrainStep, batch: Batch, record: Record) -> None:
         is_label = _ranking(logits) == labels[:, None]
         exact = torch.stack([is_label[:, :1].sum(), is_label[:, :5].sum()])
         if train_step.mixer:  # the mixed-label path counts hits with a separate kernel
-            _, hits = train_step.ops.score_mixed(logits, labels, logits.new_ones((), dtype=torch.float32), 0.0)
+            _, hits = train_step.criterion.mixed(logits, labels, logits.new_ones((), dtype=torch.float32), 0.0)
             record(Results("top-1 and top-5 counts", hits[:2], exact, exact))
-        for score in (train_step.ops.score, train_step.ops.score_for_validation):
+        for score in (train_step.criterion.plain, train_step.criterion.for_validation):
             record(Results("top-1 and top-5 counts", score(logits, labels)[1][:2], exact, exact))
 
     _on_logits(train_step, batch, check)

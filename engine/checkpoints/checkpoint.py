@@ -106,7 +106,6 @@ class Saver:
 
     def __init__(self, folder: Path, config: CheckpointConfig, world: DistributedContext) -> None:
         self._folder, self._config, self._world = folder, config, world
-        self.best_by = config.best_by
         self._thread = ThreadPoolExecutor(1, "checkpoint")
         self._write: Future[None] | None = None
         self._saved_at = time.monotonic()

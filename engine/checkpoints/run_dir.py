@@ -10,7 +10,7 @@ from filelock import FileLock, SoftFileLock, Timeout
 
 from halfstep.engine.checkpoints import checkpoint
 from halfstep.engine.checkpoints.new_folder import OWNER, new_folder
-from halfstep.engine.config.settings import is_saved_config
+from halfstep.engine.config.keys import is_saved_config
 from halfstep.engine.runtime.errors import UserError, file_errors
 
 _KERNEL_LOCK, _SOFT_LOCK = ".flock", ".running"

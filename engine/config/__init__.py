@@ -1,203 +1,404 @@
-"""The schema of the configuration. docs/configuration.md explains each key."""
+"""Every setting, declared once. A config is read-only: settling one gives a new one."""
 
+import math
+import re
 from dataclasses import dataclass, field
 from typing import Any
 
 from omegaconf import II, MISSING
 
+from halfstep.engine.config.fields import (
+    BELOW_ONE,
+    EPOCHS,
+    FRACTION,
+    POSITIVE,
+    Affects,
+    Rule,
+    at_least,
+    between,
+    one_of,
+    options_of,
+    pair,
+    setting,
+)
 
-@dataclass
+MIN_IMAGE_SIZE = 24  # up to 16 px the last stage starts from one pixel, where oneDNN's bf16 gradient is uninitialised
+MAX_EPOCHS, MAX_PIXELS = 10**6, 2**13
+MAX_NAME_BYTES = 200  # of run.name, which is a folder's
+
+_COMPUTING, _NOTHING = Affects.COMPUTING, Affects.NOTHING
+_FORM = one_of(*options_of("ops"))
+_CROP_SIZE = between(MIN_IMAGE_SIZE, MAX_PIXELS)
+_TWO_EPOCHS = pair(0, MAX_EPOCHS, f"two epochs up to {MAX_EPOCHS:,}, such as [23,27]")
+
+
+def _is_free_folder_name(name: str) -> bool:
+    is_taken = re.search(r"/|^\.|^(checkpoints|eval|config.yaml|metrics.jsonl|result.json)$", name)
+    return name.isprintable() and len(name.encode()) <= MAX_NAME_BYTES and not is_taken
+
+
+@dataclass(frozen=True)
 class ModelConfig:
-    name: str = MISSING
-    zero_init_residual: bool = False
-    weights: str | None = None
-    use_ema: bool = False
-    freeze_backbone: bool = False
-    drop_path: float = 0.0
-    init: str = "torchvision"
-    weights_prefix: str | None = None
-    classes: str | None = None
+    name: str = setting(MISSING, "What `model=` chose", one_of(*options_of("model")))
+    zero_init_residual: bool = setting(False, "Start each block as the identity")
+    init: str = setting(
+        "torchvision",
+        "Convolutions by fan-out. Or `fan_in`; `mlperf`, which also gives the classifier a deviation of 0.01; "
+        "`mosaic`, which has fan-in everywhere, BatchNorm's γ uniform in 0 to 1, and a classifier bias of −ln(classes)",
+        one_of("torchvision", "fan_in", "mlperf", "mosaic"),
+    )
+    drop_path: float = setting(
+        0.0,
+        "Stochastic depth: the chance that an image skips the last block's branch. It rises linearly to that from 0",
+        BELOW_ONE,
+    )
+    weights: str | None = setting(None, "[Weights](weights.md#sources) to start from or evaluate")
+    weights_prefix: str | None = setting(
+        None, "Which network to take from a file of several, such as `teacher.backbone`"
+    )
+    use_ema: bool = setting(
+        False, "Take their moving average, or the plain weights. Unset, the [better](weights.md#the-moving-average)"
+    )
+    classes: str | None = setting(None, "A text file that [names their outputs](weights.md#classes), one a line")
+    freeze_backbone: bool = setting(False, "Train only the classifier. BatchNorm's statistics are frozen too")
 
 
-@dataclass
+@dataclass(frozen=True)
 class OpsConfig:
-    loss: str = MISSING
-    accuracy: str = MISSING
-    optimizer: str = MISSING
-    norm: str = MISSING
-    input: str = MISSING
-    conv: str = "reference"  # the default for stored configs that predate the key, as for any op added later
+    loss: str = setting(MISSING, "`fused`, `reference` or `apex`", _FORM, _COMPUTING)
+    accuracy: str = setting(MISSING, "The same. Where apex has no such op, the reference runs", _FORM, _COMPUTING)
+    optimizer: str = setting(MISSING, "The same", _FORM, _COMPUTING)
+    norm: str = setting(MISSING, "The same, for BatchNorm and the max pool", _FORM, _COMPUTING)
+    input: str = setting(MISSING, "The same, for normalising and mixing the images", _FORM, _COMPUTING)
+    conv: str = setting(
+        "reference",  # what a stored config without the key ran, as for any op that is added
+        "[Fold BatchNorm into convolutions](ops.md#convolutions): `auto`, `fused` or `reference`",
+        one_of("auto", "fused", "reference"),
+        _COMPUTING,
+    )
 
 
-@dataclass
+@dataclass(frozen=True)
 class PrecisionConfig:
-    name: str = MISSING
-    loss_scaling: bool = MISSING
-    initial_scale: float = 65536.0
-    growth_interval: int = 2000
-    min_scale: float = 1.0
-    max_scale: float = 2.0**24
-    max_skips: int = 50
+    name: str = setting(MISSING, "What `precision=` chose", one_of(*options_of("precision")))
+    loss_scaling: bool = setting(MISSING, "Scale the loss, and skip steps that [overflow](running.md#overflows)")
+    initial_scale: float = setting(65536.0, "The scale halves at each overflow")
+    growth_interval: int = setting(2000, "It doubles after this many clean steps", at_least(1))
+    min_scale: float = setting(1.0, "Its lower limit", POSITIVE)
+    max_scale: float = setting(
+        2.0**24, "Its upper limit", Rule(lambda scale: 0 < scale <= 2**64, "more than 0 and at most 2^64")
+    )
+    max_skips: int = setting(50, "Stop after this many overflows in a row", at_least(1), _COMPUTING)
 
 
-@dataclass
+@dataclass(frozen=True)
 class SyntheticConfig:
-    num_classes: int = 1000
-    train_images: int = 1_281_167
-    val_images: int = 256
+    num_classes: int = setting(1000, "The classes of `data=synthetic`", between(1, 10**6))
+    train_images: int = setting(1_281_167, "Its training images", between(1, 10**8))
+    val_images: int = setting(256, "Its validation images", between(1, 10**8))
 
 
-@dataclass
+@dataclass(frozen=True)
 class DataConfig:
-    name: str = MISSING
-    root: str | None = None
-    image_size: int = II("recipe.image_size")
-    start_size: int | None = None
-    rise_epochs: list[float] | None = None
-    eval_size: int | None = None
-    eval_resize: int | None = None
-    workers: int | None = None
-    holdout: float | None = None
-    exif_orientation: bool = False
-    max_damaged: float = 0.01
+    name: str = setting(MISSING, "What `data=` chose", one_of(*options_of("data")))
+    # A dataset is known by its fingerprint, so a resume may find and read the same images in another way.
+    root: str | None = setting(
+        None, "The dataset's folder, for `data=imagenet`, `folder` or `torchvision`", None, _NOTHING, by_node=True
+    )
+    dataset: str | None = setting(None, "The [public set](data.md#public-sets) of `data=torchvision`", None, _COMPUTING)
+    labels: str | None = setting(
+        None, "The [table to read](data.md#settings), or `folders`", None, _COMPUTING, by_node=True
+    )
+    image_column: str | None = setting(None, "Its column of images, if no heading settles that", None, _COMPUTING)
+    label_column: str | None = setting(None, "Its column of labels", None, _COMPUTING)
+    split_column: str | None = setting(None, "Its column of splits, or `none`", None, _COMPUTING)
+    encoding: str | None = setting(None, "Of label files that are not UTF-8, such as `cp1252`", None, _COMPUTING)
+    val_split: str | None = setting(None, "The split to validate on, such as `test`", None, _COMPUTING)
+    holdout: float | None = setting(
+        None,
+        "[Validate on this share](data.md#splits) of each training class",
+        Rule(lambda share: 0 < share < 1, "more than 0 and less than 1"),
+    )
+    image_size: int = setting(II("recipe.image_size"), "A training crop's side, 24 or more", _CROP_SIZE)
+    start_size: int | None = setting(None, "Crops grow from this size to `data.image_size`", _CROP_SIZE)
+    rise_epochs: list[float] | None = setting(None, "They grow between these two epochs", _TWO_EPOCHS)
+    rise_steps: int | None = setting(
+        None,
+        "Grow in this many jumps, since each size costs a graph and a choice of kernels. Unset, by 8 px at any epoch",
+        at_least(1),
+    )
+    eval_size: int | None = setting(None, "The evaluation crop's side", between(8, MAX_PIXELS))
+    eval_resize: int | None = setting(
+        None, "The short side before that crop. With `squash` or `pad` the two are equal", between(8, MAX_PIXELS)
+    )
+    interpolation: str = setting(
+        "bilinear",
+        "Or `bicubic`, for training and validation. It [follows the weights](weights.md#preprocessing), "
+        "as do the next four",
+        one_of("bilinear", "bicubic"),
+    )
+    fit: str = setting(
+        "crop",
+        "Or `squash` or `pad`: [how an image that is not square](data.md#fitting-the-data) meets the square input",
+        one_of("crop", "squash", "pad"),
+    )
+    mean: list[float] | None = setting(
+        None,
+        "Of red, green and blue, on a scale of 0 to 1. Unset, ImageNet's",
+        Rule(lambda rgb: len(rgb) == 3 and all(0 <= each <= 1 for each in rgb), "three values from 0 to 1"),
+    )
+    std: list[float] | None = setting(
+        None,
+        "Their deviations",
+        Rule(lambda rgb: len(rgb) == 3 and all(0 < each <= 1 for each in rgb), "three values above 0, up to 1"),
+    )
+    value_range: list[float] | None = setting(
+        None,
+        "`[BLACK,WHITE]` for [deep images](data.md#deep-images), such as `[0,4095]`. Unset, the dataset's own",
+        Rule(
+            lambda ends: len(ends) == 2 and -math.inf < ends[0] < ends[1] < math.inf,
+            "the values of black and white, such as [0,4095]",
+        ),
+    )
+    exif_orientation: bool = setting(
+        False, "Turn photos upright. On for `data=folder`; off for ImageNet, as in published results"
+    )
+    max_damaged: float = setting(
+        0.01, "The share of each split's images that may be [damaged](data.md#damaged-files)", FRACTION, _COMPUTING
+    )
+    workers: int | None = setting(
+        None,
+        "Loader processes per rank. 0 loads in the training process. Unset, [from the cores](data.md#workers)",
+        between(0, 1024),
+        _NOTHING,
+        by_node=True,
+    )
+    timeout_seconds: float = setting(
+        300.0, "The longest [wait for data](running.md#stalls)", POSITIVE, _NOTHING, by_node=True
+    )
     synthetic: SyntheticConfig = field(default_factory=SyntheticConfig)
-    rise_steps: int | None = None
-    interpolation: str = "bilinear"
-    fit: str = "crop"
-    mean: list[float] | None = None
-    std: list[float] | None = None
-    value_range: list[float] | None = None
-    timeout_seconds: float = 300.0
-    labels: str | None = None
-    image_column: str | None = None
-    label_column: str | None = None
-    split_column: str | None = None
-    encoding: str | None = None
-    val_split: str | None = None
-    dataset: str | None = None
 
 
-@dataclass
+@dataclass(frozen=True)
 class RecipeConfig:
-    """A recipe as published. Unset `train` and `optim` values are derived from it, rescaled."""
+    """A recipe as published. Unset `data`, `train` and `optim` values are derived from it, rescaled."""
 
-    name: str = MISSING
-    epochs: int = MISSING
-    batch_size: int = MISSING
-    lr: float = MISSING
-    warmup_epochs: float = 0.0
-    milestones: list[float] = field(default_factory=list)
-    image_size: int = 224
-    start_size: int | None = None
-    rise_epochs: list[float] = field(default_factory=lambda: [0.0, 0.0])
-    eval_size: int = 224
-    eval_resize: int = 256
+    name: str = setting(MISSING, "What `recipe=` chose")
+    epochs: int = setting(
+        MISSING, "As published, before it is [fitted to the run](#fitting-a-recipe-to-your-run)", between(1, MAX_EPOCHS)
+    )
+    batch_size: int = setting(MISSING, "The published batch", at_least(1))
+    lr: float = setting(MISSING, "The rate at that batch", POSITIVE)
+    warmup_epochs: float = setting(0.0, "The published warm-up", at_least(0))
+    milestones: list[float] = setting([], "The published milestones", EPOCHS)
+    image_size: int = setting(224, "The published crop", between(1, MAX_PIXELS))
+    start_size: int | None = setting(None, "The size that it grows from", between(1, MAX_PIXELS))
+    rise_epochs: list[float] = setting([0.0, 0.0], "The epochs between which it grows", _TWO_EPOCHS)
+    eval_size: int = setting(224, "The published evaluation crop", between(1, MAX_PIXELS))
+    eval_resize: int = setting(256, "The short side before that crop", between(1, MAX_PIXELS))
 
 
-@dataclass
+@dataclass(frozen=True)
 class TrainConfig:
-    epochs: int = II("recipe.epochs")
-    batch_size: int = II("recipe.batch_size")
-    accumulate: Any = 1  # an int, or "auto" until a run has found one
-    max_steps: int | None = None
-    label_smoothing: float = 0.0
-    sync_batch_norm: bool = False
-    compress_gradients: bool = False
-    loss: str = "cross_entropy"
-    bce_threshold: float | None = None
-    bce_sum_classes: bool = False
-    target_top1: float | None = None
-    patience: int | None = None
-    balance: str = "none"
+    epochs: int = setting(II("recipe.epochs"), "The length of the run", between(1, MAX_EPOCHS))
+    batch_size: int = setting(
+        II("recipe.batch_size"),
+        "Global, over ranks and accumulation. It must split into equal batches of 2 or more",
+        at_least(1),
+    )
+    accumulate: Any = setting(
+        1,
+        "Batches per update on each rank. `auto` takes the least that [fits the card](running.md#memory)",
+        Rule(lambda value: value == "auto" or (type(value) is int and value >= 1), "1 or more, or auto"),
+        _COMPUTING,
+    )
+    max_steps: int | None = setting(
+        None, "Stop after this step, evaluate and save. The schedule is unchanged", at_least(1), _COMPUTING
+    )
+    target_top1: float | None = setting(
+        None,
+        "[Stop early](running.md#stopping-early) at this percentage",
+        Rule(lambda percent: 0 < percent <= 100, "a percentage, such as 75.9"),
+        _COMPUTING,
+    )
+    patience: int | None = setting(None, "Stop after this many evaluations without a gain", at_least(1), _COMPUTING)
+    loss: str = setting(
+        "cross_entropy",
+        "Or [`bce`](ops.md#binary-cross-entropy). Validation loss is always plain cross-entropy",
+        one_of("cross_entropy", "bce"),
+    )
+    label_smoothing: float = setting(0.0, "For training only", FRACTION)
+    bce_threshold: float | None = setting(None, "Make targets above this 1, and the rest 0", BELOW_ONE)
+    bce_sum_classes: bool = setting(False, "Sum over the classes, and do not average")
+    balance: str = setting(
+        "none",
+        "Even out [unequal classes](weights.md#unequal-classes) by loss `weights` or by `sampling`",
+        one_of("none", "weights", "sampling"),
+    )
+    sync_batch_norm: bool = setting(False, "BatchNorm statistics over all ranks. Rules out the CUDA graph")
+    compress_gradients: bool = setting(False, "All-reduce gradients in fp16. Needs a loss scale")
 
 
-@dataclass
+@dataclass(frozen=True)
 class EvalConfig:
-    every_epochs: int = 1
-    classes: str = "all"
+    every_epochs: int = setting(1, "The last step is always evaluated", at_least(1), _COMPUTING)
+    classes: str = setting(
+        "all",
+        "For `mode=eval` on a [subset of the classes](weights.md#evaluation): with `present`, the model chooses only "
+        "among those that have images",
+        one_of("all", "present"),
+        _COMPUTING,
+    )
 
 
-@dataclass
+@dataclass(frozen=True)
 class OptimConfig:
-    name: str = "sgd"
-    lr: float | None = None
-    schedule: str = MISSING
-    milestones: list[float] | None = None
-    gamma: float = 0.1
-    warmup_epochs: float | None = None
-    warmup_from: float = 0.01
-    momentum: float = MISSING
-    nesterov: bool = False
-    weight_decay: float = MISSING
-    norm_weight_decay: float = II("optim.weight_decay")
-    max_grad_norm: float | None = None
-    bias_weight_decay: float = II("optim.weight_decay")
-    decoupled_decay: bool = False
-    decay_to: float = 0.0
-    power: float = 2.0
-    backbone_lr_factor: float = 1.0
+    name: str = setting(
+        "sgd",
+        "Or [`adamw`, `lars`, `lamb`](ops.md#fusedadamw-fusedlamb-and-fusedlars)",
+        one_of("sgd", "adamw", "lars", "lamb"),
+    )
+    lr: float | None = setting(None, "The peak learning rate. Unset, the recipe's, scaled to the batch", at_least(0))
+    backbone_lr_factor: float = setting(1.0, "The share of the rate that all but the classifier get", POSITIVE)
+    schedule: str = setting(
+        MISSING,
+        "Or, after the warm-up, a fall that is `cosine`, linear (`one_cycle`) or `polynomial`. Skipped steps count too",
+        one_of("step", "cosine", "one_cycle", "polynomial"),
+    )
+    decay_to: float = setting(0.0, "The share of the rate at which those three would end", FRACTION)
+    power: float = setting(2.0, "The polynomial's power", POSITIVE)
+    milestones: list[float] | None = setting(None, "The epochs at which `step` lowers the rate", EPOCHS)
+    gamma: float = setting(0.1, "What it multiplies the rate by", FRACTION)
+    warmup_epochs: float | None = setting(None, "The length of a linear rise, which may be fractional", at_least(0))
+    warmup_from: float = setting(0.01, "The share of the rate that it rises from", FRACTION)
+    momentum: float = setting(MISSING, "As in `torch.optim.SGD`. For AdamW and LAMB it is β₁", BELOW_ONE)
+    nesterov: bool = setting(False, "As in `torch.optim.SGD`")
+    weight_decay: float = setting(MISSING, "As in `torch.optim.SGD`", at_least(0))
+    norm_weight_decay: float = setting(
+        II("optim.weight_decay"), "For BatchNorm's weights and biases. Unset, `optim.weight_decay`", at_least(0)
+    )
+    bias_weight_decay: float = setting(
+        II("optim.weight_decay"),
+        "The same for the classifier's bias. LARS and LAMB apply no trust ratio where the decay is 0",
+        at_least(0),
+    )
+    decoupled_decay: bool = setting(
+        False,
+        "For SGD and AdamW: each step shrinks the weights by the decay × the schedule's factor, whatever the rate and "
+        "outside the momentum",
+    )
+    max_grad_norm: float | None = setting(None, "Clip gradients to this global norm. Unset, 1 for LAMB", POSITIVE)
 
 
-@dataclass
+@dataclass(frozen=True)
 class AugmentConfig:
-    min_area: float = 0.08
-    policy: str = "none"
-    erasing: float = 0.0
-    repeats: int = 1
-    mixup: float = 0.0
-    cutmix: float = 0.0
-    group_repeats: bool = False
-    interpolation: str = II("data.interpolation")
-    hflip: float = 0.5
-    vflip: float = 0.0
-    aspect: list[float] = field(default_factory=lambda: [3 / 4, 4 / 3])
-    color_jitter: float = 0.0
-    hue: float = 0.0
+    min_area: float = setting(
+        0.08,
+        "The smallest share of an image in a crop",
+        Rule(lambda share: 0 < share <= 1, "more than 0 and at most 1"),
+    )
+    aspect: list[float] = setting(
+        [3 / 4, 4 / 3], "The range of a crop's width over its height", pair(0.01, 100, "a range within [0.01,100]")
+    )
+    interpolation: str = setting(
+        II("data.interpolation"),
+        "For training alone. `random` picks one of the two for each view. Unset, `data.interpolation`",
+        one_of("bilinear", "bicubic", "random"),
+    )
+    hflip: float = setting(0.5, "The chance of a left-right flip", FRACTION)
+    vflip: float = setting(0.0, "The chance of an up-down flip", FRACTION)
+    color_jitter: float = setting(
+        0.0, "The largest change in brightness, contrast and saturation, as in torchvision's ColorJitter", FRACTION
+    )
+    hue: float = setting(0.0, "The largest change in hue", Rule(lambda turn: 0 <= turn <= 0.5, "between 0 and 0.5"))
+    policy: str = setting(
+        "none",
+        "torchvision's TrivialAugmentWide (`trivial`) or RandAugment (`rand`), or "
+        "[timm's RandAugment](data.md#policies) such as `rand-m7-mstd0.5-inc1`",
+    )
+    erasing: float = setting(0.0, "The chance of random erasing", FRACTION)
+    repeats: int = setting(1, "Views of each image in a global batch. An epoch keeps its steps", between(1, 1024))
+    group_repeats: bool = setting(
+        False, "Keep an image's views close, so that they share one decode. Otherwise they are spread over the ranks"
+    )
+    mixup: float = setting(
+        0.0, "Its alpha. As in torchvision, an image mixes with the one before it in its rank's batch", at_least(0)
+    )
+    cutmix: float = setting(0.0, "Its alpha. With mixup too, each batch gets one of them", at_least(0))
 
 
-@dataclass
+@dataclass(frozen=True)
 class EmaConfig:
-    decay: float | None = None
-    every_steps: int = 1
-    half_life_steps: float | None = None
+    decay: float | None = setting(None, "Keep a [moving average](#the-moving-average) of the weights", BELOW_ONE)
+    half_life_steps: float | None = setting(None, "The other way to give its rate", POSITIVE)
+    every_steps: int = setting(1, "Steps between its updates", at_least(1))
 
     @property
     def is_on(self) -> bool:
         return self.decay is not None or self.half_life_steps is not None
 
 
-@dataclass
+@dataclass(frozen=True)
 class AuditConfig:
-    at_start: bool | None = None
-    every_steps: int | None = None
+    at_start: bool | None = setting(
+        None,
+        "[Audit](checking.md#audit) the fused ops before training. Unset, on a GPU or with `audit.every_steps`",
+        None,
+        _NOTHING,
+    )
+    every_steps: int | None = setting(None, "Repeat the audit, and plot its errors", at_least(1), _NOTHING)
 
 
-@dataclass
+@dataclass(frozen=True)
 class LogConfig:
-    every_steps: int = 50
+    every_steps: int = setting(50, "Steps between logged points", at_least(1), _NOTHING)
 
 
-@dataclass
+@dataclass(frozen=True)
 class CheckpointConfig:
-    every_steps: int | None = None
-    every_minutes: float | None = 10.0
-    best_by: str = "top1"
+    every_minutes: float | None = setting(
+        10.0, "Save this often, and after each epoch and on stopping", POSITIVE, _NOTHING, by_node=True
+    )
+    every_steps: int | None = setting(None, "Save after this many steps too", at_least(1), _NOTHING, by_node=True)
+    best_by: str = setting(
+        "top1", "Or `balanced_top1`: what `best.pt` is chosen by", one_of("top1", "balanced_top1"), _NOTHING
+    )
 
 
-@dataclass
+@dataclass(frozen=True)
 class ProfileConfig:
-    steps: list[int] | None = None
+    steps: list[int] | None = setting(
+        None,
+        "`[FIRST,LAST]`: [trace](running.md#profiling) these steps",
+        pair(1, math.inf, "[FIRST,LAST], such as [20,22]"),
+        _NOTHING,
+        by_node=True,
+    )
 
 
-@dataclass
+@dataclass(frozen=True)
 class RunConfig:
-    dir: str | None = None
-    time_limit_minutes: float | None = None
-    name: str | None = None
-    dry: bool = False
+    dir: str | None = setting(
+        None,
+        "[The run directory](running.md#the-run-directory). Unset, `runs/DATE_MODEL_PRECISION_OPS`",
+        None,
+        _NOTHING,
+        by_node=True,
+    )
+    name: str | None = setting(
+        None,
+        "Added to the folder's name in TensorBoard. In a sweep, what varies",
+        Rule(_is_free_folder_name, f"a name for a new folder, without / and of at most {MAX_NAME_BYTES} bytes"),
+        _NOTHING,
+        by_node=True,
+    )
+    time_limit_minutes: float | None = setting(
+        None, "Save and [stop](running.md#stopping) this long after starting", POSITIVE, _NOTHING, by_node=True
+    )
+    dry: bool = setting(False, "What `--dry-run` sets", None, _NOTHING)
 
 
-@dataclass
+@dataclass(frozen=True)
 class Config:
     model: ModelConfig = field(default_factory=ModelConfig)
     ops: OpsConfig = field(default_factory=OpsConfig)
@@ -205,6 +406,7 @@ class Config:
     data: DataConfig = field(default_factory=DataConfig)
     recipe: RecipeConfig = field(default_factory=RecipeConfig)
     train: TrainConfig = field(default_factory=TrainConfig)
+    eval: EvalConfig = field(default_factory=EvalConfig)
     optim: OptimConfig = field(default_factory=OptimConfig)
     augment: AugmentConfig = field(default_factory=AugmentConfig)
     ema: EmaConfig = field(default_factory=EmaConfig)
@@ -213,11 +415,27 @@ class Config:
     checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
     profile: ProfileConfig = field(default_factory=ProfileConfig)
     run: RunConfig = field(default_factory=RunConfig)
-    mode: str = "train"
-    device: str = "auto"
-    cuda_graph: bool | None = None
-    compile: bool = False
-    seed: int = 0
-    deterministic: bool = False
-    eval: EvalConfig = field(default_factory=EvalConfig)
-    callbacks: list[str] = field(default_factory=list)
+    mode: str = setting("train", "`eval` only [evaluates](weights.md#evaluation)", one_of("train", "eval"))
+    device: str = setting(
+        "auto",
+        "`cuda` (ROCm too) or `cpu`. `auto` stops if there is a GPU that torch cannot use",
+        one_of("auto", "cuda", "cpu"),
+        _COMPUTING,
+        by_node=True,
+    )
+    cuda_graph: bool | None = setting(
+        None,
+        "Replay steps as a [CUDA graph](running.md#the-cuda-graph). Unset, on a GPU with the fused optimizer",
+        None,
+        _COMPUTING,
+    )
+    compile: bool = setting(False, "Use [torch.compile](running.md#torchcompile)", None, _COMPUTING)
+    seed: int = setting(
+        0,
+        "Sets initial weights, sample order and augmentation, whatever `ops` is",
+        Rule(lambda seed: 0 <= seed < 2**63, "between 0 and 2^63"),
+    )
+    deterministic: bool = setting(False, "Deterministic algorithms only: no cuDNN autotuning or `ops.conv` timing")
+    callbacks: list[str] = setting(
+        [], "[Callbacks](python.md#callbacks) by name, such as `[my_module:MyLogger]`", None, _NOTHING, by_node=True
+    )

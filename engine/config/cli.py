@@ -2,7 +2,6 @@
 
 import difflib
 import errno
-import io
 import os
 import re
 import select
@@ -12,6 +11,7 @@ import threading
 import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, redirect_stderr
+from operator import attrgetter
 
 import yaml
 from hydra import compose, initialize_config_module
@@ -24,8 +24,10 @@ from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBase
 
 from halfstep.data.errors import DataError
 from halfstep.engine.config import Config
+from halfstep.engine.config.checks import settle
+from halfstep.engine.config.fields import options_of
+from halfstep.engine.config.keys import SETTINGS, schema, typed, updated
 from halfstep.engine.config.recipe import follow_recipe
-from halfstep.engine.config.settings import flatten, options_of, settle, typed
 from halfstep.engine.runtime.errors import UserError
 from halfstep.engine.runtime.text import Unfailing, discard, print_any_name, printable_lines
 
@@ -33,7 +35,7 @@ GROUPS = ("model", "ops", "precision", "data", "recipe", "experiment")
 
 
 def register_with_hydra() -> None:
-    ConfigStore.instance().store(name="schema", node=Config)
+    ConfigStore.instance().store(name="schema", node=schema())
     OmegaConf.register_new_resolver("sweep_dir", lambda run_dir: os.path.expanduser(run_dir or "runs"), replace=True)
     OmegaConf.register_new_resolver("if_resnext", lambda name, yes, no: yes if "resnext" in name else no, replace=True)
     OmegaConf.register_new_resolver("rescaled", lambda value, now, then: value * now / then, replace=True)
@@ -49,22 +51,18 @@ def load_config(overrides: Sequence[str] = (), *, check: bool = True) -> Config:
             config = typed(OmegaConf.to_container(compose("config", list(overrides))))
     finally:
         GlobalHydra.instance().hydra = running
-    if check:
-        return settle(config)
-    follow_recipe(config)
-    return config
+    return settle(config) if check else follow_recipe(config)
 
 
 def job_config(settings: DictConfig, folder: str | None, name: str | None = None) -> Config:
     """The config of the job that Hydra is running, in `folder`. A sweep gives its jobs a `name`."""
     config, hydra = settle(typed(OmegaConf.to_container(settings))), HydraConfig.get()
-    config.run.dir, config.run.name = folder, config.run.name or name or None
+    values = {"run.dir": folder, "run.name": config.run.name or name or None}
     if hydra.job.chdir:  # inputs are named from where the command was typed
-        config.data.root = _from(hydra.runtime.cwd, config.data.root)
-        config.model.weights = _from(hydra.runtime.cwd, config.model.weights)
-        config.model.classes = _from(hydra.runtime.cwd, config.model.classes)
+        for key in ("data.root", "model.weights", "model.classes"):
+            values[key] = _from(hydra.runtime.cwd, attrgetter(key)(config))
         sys.path.append(hydra.runtime.cwd)  # for the callbacks
-    return config
+    return updated(config, values)
 
 
 def _from(folder: str, name: str | None) -> str | None:
@@ -100,7 +98,7 @@ def plain_errors() -> Iterator[None]:
     except (UserError, DataError) as error:
         sys.exit(printable_lines(f"error: {error}"))
     except (HydraException, OmegaConfBaseException, yaml.YAMLError, UnicodeDecodeError) as error:
-        if isinstance(error, UnicodeDecodeError) and not _yaml_file_of(error):
+        if isinstance(error, UnicodeDecodeError) and not _is_from_yaml(error):
             raise
         sys.exit(printable_lines(f"error: {explain(error)}"))
     except OSError as error:
@@ -123,11 +121,8 @@ def _print_unless_raised_again(failure: threading.ExceptHookArgs) -> None:
         threading.__excepthook__(failure)
 
 
-def _yaml_file_of(error: BaseException) -> str | None:
-    """The file that was being read, which a decoding error does not name."""
-    values = (value for frame, _ in traceback.walk_tb(error.__traceback__) for value in frame.f_locals.values())
-    names = (str(value.name) for value in values if isinstance(value, io.IOBase) and hasattr(value, "name"))
-    return next((name for name in names if name.lower().endswith((".yaml", ".yml"))), None)
+def _is_from_yaml(error: BaseException) -> bool:
+    return any(frame.filename.startswith(yaml.__path__[0]) for frame in traceback.extract_tb(error.__traceback__))
 
 
 def _reader_has_left() -> bool:
@@ -137,13 +132,15 @@ def _reader_has_left() -> bool:
     return bool(watch.poll(0))
 
 
-def explain(error: BaseException) -> str:
+def explain(error: BaseException, file: str = "a config file") -> str:
     if isinstance(error, yaml.YAMLError | UnicodeDecodeError):
         if isinstance(error, yaml.MarkedYAMLError):
-            fault = " ".join(str(error).split()) + ". Indent with spaces, not tabs" * ("'\\t'" in str(error))
+            fault = " ".join(str(error).split())
+            if "'\\t'" in fault:
+                fault += ". Indent with spaces, not tabs"
         else:
             fault = "it is not UTF-8 text. Save it as UTF-8"
-        return f"cannot read {_yaml_file_of(error) or 'a file'} as YAML: {fault}."
+        return f"cannot read {file} as YAML: {fault}."
     if isinstance(error, OverrideParseException):
         return (
             f"cannot read '{error.override}'. Write KEY=VALUE, and quote a value with special characters twice: "
@@ -157,7 +154,7 @@ def explain(error: BaseException) -> str:
     overridden = re.search(r"(?:override|overriding) (?!a value)'?\+*([\w.@/]+)", message)
     cause = error.__cause__ or error
     key = overridden[1] if overridden else getattr(cause, "full_key", None)
-    keys = [*flatten(Config()), *GROUPS]
+    keys = [*SETTINGS, *GROUPS]
     if key and key not in keys and (overridden or isinstance(cause, ConfigAttributeError | ConfigKeyError)):
         return _unknown_key(key, keys)
     if key and isinstance(cause, OmegaConfBaseException):

@@ -15,17 +15,11 @@ from hydra.errors import HydraException
 from omegaconf._utils import get_yaml_loader  # which reads 1e-4 as a number, and refuses a key that is given twice
 from omegaconf.errors import OmegaConfBaseException
 
+from halfstep.engine.config import MAX_NAME_BYTES, Config
 from halfstep.engine.config.cli import GROUPS, explain, load_config
+from halfstep.engine.config.fields import CONFIGS, options_of
+from halfstep.engine.config.keys import flatten, is_saved_config, typed, types_of_keys
 from halfstep.engine.config.recipe import left_to_weights
-from halfstep.engine.config.settings import (
-    CONFIGS,
-    MAX_NAME_BYTES,
-    flatten,
-    is_saved_config,
-    options_of,
-    typed,
-    types_of_keys,
-)
 from halfstep.engine.runtime.errors import UserError, file_errors
 
 Settings = dict[str, Any]  # by dotted key, or by group
@@ -49,21 +43,13 @@ class _AsWritten(yaml.SafeLoader):
     yaml_implicit_resolvers = {"<": yaml.SafeLoader.yaml_implicit_resolvers["<"]}  # noqa: RUF012
 
 
-class Composed(list[str]):
-    """Overrides, with the config that they have given."""
-
-    def __init__(self, overrides: Iterable[str], config: Any) -> None:
-        super().__init__(overrides)
-        self.config = config
-
-
-def composed(arguments: Sequence[str], defaults: Sequence[str] = ()) -> Composed:
-    """As the command line would compose them, but leaving the caller's own Hydra and OmegaConf as they were."""
+def composed(arguments: Sequence[str], defaults: Sequence[str] = ()) -> tuple[Config, list[str]]:
+    """The config and its overrides, as on the command line. The caller's own Hydra and OmegaConf stay as they were."""
     state = copy.deepcopy(Singleton.get_state())
     try:
         overrides = with_files_read(arguments)
         overrides[:0] = [each for each in defaults if key_of(each) not in map(key_of, overrides)]
-        return Composed(overrides, load_config(overrides))
+        return load_config(overrides), overrides
     except (HydraException, OmegaConfBaseException) as error:
         raise UserError(explain(error)) from error
     finally:
@@ -136,7 +122,7 @@ def _overrides_in(path: str) -> list[str]:
             file.seek(0)
             as_written = _with_text_keys(yaml.load(file, _AsWritten) or {})
         except yaml.YAMLError as error:
-            raise UserError(explain(error)) from error
+            raise UserError(explain(error, path)) from error
         except (ValueError, TypeError, LookupError, AttributeError) as error:  # which PyYAML's constructors let out
             raise UserError(f"cannot read {path} as YAML: a value does not fit its type or !!tag.") from error
     if not isinstance(content, dict):

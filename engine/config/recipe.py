@@ -1,32 +1,35 @@
 """Fits a published recipe to this run's batch size, length and image size, wherever the user has set nothing."""
 
+import math
 from collections.abc import Collection
 from operator import attrgetter
 from typing import Any
 
-from halfstep.engine.config import AugmentConfig, Config, DataConfig, RecipeConfig
-from halfstep.engine.train_step.registry import OPTIMIZERS
+from halfstep.engine.config import MIN_IMAGE_SIZE, AugmentConfig, Config, DataConfig, RecipeConfig
+from halfstep.engine.config.keys import updated
 
-MIN_IMAGE_SIZE = 24  # up to 16 px the last stage starts from one pixel, where oneDNN's bf16 gradient is uninitialised
 LARGE_BATCH_WARMUP = 5  # in epochs, at the recipe's own run length (Goyal et al., 2017)
 
 
-def follow_recipe(config: Config) -> None:
+def follow_recipe(config: Config) -> Config:
     recipe, data = config.recipe, config.data
-    if config.optim.lr is None:
-        config.optim.lr = scaled_lr(config)
-    if config.optim.max_grad_norm is None:
-        config.optim.max_grad_norm = OPTIMIZERS[config.optim.name].max_grad_norm
-    for (section, key), value in stretched_schedule(config, config.train.epochs).items():
-        if getattr(getattr(config, section), key) is None:
-            setattr(getattr(config, section), key, value)
-    if data.start_size is None:
-        start_size = round(data.image_size * (recipe.start_size or recipe.image_size) / recipe.image_size)
-        data.start_size = max(MIN_IMAGE_SIZE, start_size)
-    if data.eval_size is None:
-        data.eval_size = round(data.image_size * recipe.eval_size / recipe.image_size)
-    if data.eval_resize is None:
-        data.eval_resize = default_resize(recipe, data.eval_size, data.fit)
+    start_size = round(data.image_size * (recipe.start_size or recipe.image_size) / recipe.image_size)
+    config = _where_unset(
+        config,
+        {
+            "optim.lr": scaled_lr(config),
+            "optim.max_grad_norm": 1.0 if config.optim.name == "lamb" else None,  # clipping is part of its rule
+            "data.start_size": max(MIN_IMAGE_SIZE, start_size),
+            "data.eval_size": round(data.image_size * recipe.eval_size / recipe.image_size),
+        },
+    )
+    # These follow from the ones above.
+    resize = default_resize(recipe, config.data.eval_size or 0, data.fit)
+    return _where_unset(config, {"data.eval_resize": resize, **stretched_schedule(config, config.train.epochs)})
+
+
+def _where_unset(config: Config, values: dict[str, Any]) -> Config:
+    return updated(config, {key: value for key, value in values.items() if attrgetter(key)(config) is None})
 
 
 def default_resize(recipe: RecipeConfig, eval_size: int, fit: str) -> int:
@@ -62,7 +65,8 @@ def left_to_weights(config: Config, given: Collection[str]) -> list[str]:
 
 def scaled_lr(config: Config) -> float:
     ratio = config.train.batch_size / config.recipe.batch_size
-    return round(config.recipe.lr * OPTIMIZERS[config.optim.name].lr_factor(ratio), 15)
+    factor = ratio if config.optim.name == "sgd" else math.sqrt(ratio)  # the others' updates are normalised
+    return round(config.recipe.lr * factor, 15)
 
 
 def needs_warmup(config: Config) -> bool:
@@ -71,14 +75,14 @@ def needs_warmup(config: Config) -> bool:
     return recipe.warmup_epochs == 0 and config.train.batch_size > recipe.batch_size and lr > recipe.lr
 
 
-def stretched_schedule(config: Config, epochs: int) -> dict[tuple[str, str], Any]:
+def stretched_schedule(config: Config, epochs: int) -> dict[str, Any]:
     """The settings, counted in epochs, that the recipe gives a run of this length."""
     recipe = config.recipe
     warmup = LARGE_BATCH_WARMUP if needs_warmup(config) else recipe.warmup_epochs
     return {
-        ("optim", "warmup_epochs"): warmup * epochs / recipe.epochs,
-        ("optim", "milestones"): [epoch * epochs / recipe.epochs for epoch in recipe.milestones],
-        ("data", "rise_epochs"): [epoch * epochs / recipe.epochs for epoch in recipe.rise_epochs],
+        "optim.warmup_epochs": warmup * epochs / recipe.epochs,
+        "optim.milestones": [epoch * epochs / recipe.epochs for epoch in recipe.milestones],
+        "data.rise_epochs": [epoch * epochs / recipe.epochs for epoch in recipe.rise_epochs],
     }
 
 
@@ -91,5 +95,6 @@ def describe_rate(config: Config) -> str:
         text += f", rescaled from recipe={recipe.name}'s {recipe.lr:g} at batch {recipe.batch_size}"
     if optim.warmup_epochs:
         text += f", warm-up for {optim.warmup_epochs:.3g} epochs"
-        text += " because of the larger batch" * needs_warmup(config)
+        if needs_warmup(config):
+            text += " because of the larger batch"
     return text

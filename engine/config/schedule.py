@@ -57,6 +57,11 @@ class Schedule:
         return 1.0 if step < self.warmup_steps + self.ema_every else self.ema_rate_per_turn
 
 
+def last_step_of(train: TrainConfig, steps_per_epoch: int) -> int:
+    total = train.epochs * steps_per_epoch
+    return min(total, train.max_steps or total)
+
+
 def _ema_rate_per_turn(ema: EmaConfig, train: TrainConfig) -> float:
     if ema.half_life_steps:
         return 1 - 0.5 ** (ema.every_steps / ema.half_life_steps)

@@ -8,12 +8,15 @@ import torch
 from torch import Tensor, nn
 
 from halfstep.data.waiting import Patience
+from halfstep.engine.config import Config
 from halfstep.engine.evaluation.validation_set import ValidationSet
-from halfstep.engine.loading.loaders import ValidationLoader, are_too_many
+from halfstep.engine.loading.loaders import ValidationLoader, are_too_many, worker_count
 from halfstep.engine.runtime.distributed import DistributedContext
 from halfstep.engine.runtime.errors import UserError
 from halfstep.engine.runtime.meter import Confusion, Score
+from halfstep.engine.train_step.criterion import Criterion
 from halfstep.engine.train_step.inference import Inference
+from halfstep.engine.train_step.normalizer import Normalizer
 from halfstep.engine.train_step.opset import OpSet
 
 TOP = 5
@@ -60,24 +63,18 @@ class Predictions:
             causes.append(f"{damaged:,} are damaged, such as {first}. halfstep check-data lists them all.")
         if non_finite:
             causes.append(f"The outputs for {non_finite:,} hold an inf or a NaN. Try precision=fp32.")
-        limit = f", which is over data.max_damaged={max_share:g}" * (damaged + non_finite < images)
+        limit = f", which is over data.max_damaged={max_share:g}" if damaged + non_finite < images else ""
         summary = f"{damaged + non_finite:,} of the {images:,} validation images cannot be scored{limit}."
         raise UserError("\n".join([summary, *causes]))
 
 
 def predict_all(
-    model: nn.Module,
-    ops: OpSet,
-    data: ValidationSet,
-    world: DistributedContext,
-    *,
-    batch_size: int,
-    workers: int,
-    cuda_graph: bool | None = None,
-    patience: Patience | None = None,
+    model: nn.Module, ops: OpSet, data: ValidationSet, config: Config, world: DistributedContext, batch_size: int
 ) -> Predictions:
     """All ranks call this together, and each gets the predictions for the whole set."""
-    inference, outputs = Inference(model, ops, batch_size, cuda_graph), []
+    normalize, criterion = Normalizer(ops, config.data), Criterion(ops, config.train)
+    inference, outputs = Inference(model, ops, normalize, criterion, batch_size, config.cuda_graph), []
+    workers, patience = worker_count(config.data, world), Patience(config.data.timeout_seconds)
     confusion = Confusion(len(data.classes), world.device)
 
     def keep(logits: Tensor, labels: Tensor) -> None:

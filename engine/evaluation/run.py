@@ -10,15 +10,14 @@ import torch
 
 from halfstep.data.batches import Batch, SyntheticImages
 from halfstep.data.sampler import Request
-from halfstep.data.waiting import Patience
 from halfstep.engine.config import Config
 from halfstep.engine.evaluation.output import refuse_foreign_files, report, subset_remark
 from halfstep.engine.evaluation.predictions import predict_all
-from halfstep.engine.evaluation.settings import follow_weights, given_keys
+from halfstep.engine.evaluation.settings import follow_weights, given_keys, preprocessing_of
 from halfstep.engine.evaluation.validation_set import only_present, open_validation_set
-from halfstep.engine.job import SAME_COPY, begin_run, claim_eval_folder, set_up_ops, start_job
+from halfstep.engine.job import SAME_COPY, begin_run, set_up_ops, start_job
 from halfstep.engine.loading.datasets import describe_left_out
-from halfstep.engine.loading.loaders import Transfer, worker_count
+from halfstep.engine.loading.loaders import Transfer
 from halfstep.engine.reporting.summary import header, what_ran
 from halfstep.engine.runtime.errors import UserError
 from halfstep.engine.runtime.text import printable
@@ -32,24 +31,25 @@ _AUDIT_IMAGES = 16
 def evaluate(config: Config, overrides: Sequence[str]) -> dict[str, Any]:
     """Returns the contents of result.json. `overrides` tell which settings are the user's own."""
     given = given_keys(overrides)
-    with start_job(config) as (world, held):
-        weights = world.on_main(lambda: _open_weights(config, given))  # so only one rank downloads, or needs the file
-        preprocessing = follow_weights(config, weights, given, world.size)
-        data = world.on_all(lambda: open_validation_set(config.data, weights, preprocessing, given))
+    with start_job(config) as job:
+        world = job.world
+        weights = world.on_main(partial(_open_weights, config, given))  # so only one rank downloads, or needs the file
+        config = follow_weights(config, weights, given, world.size)
+        preprocessing = preprocessing_of(config.data, weights)
+        job.config, data = world.on_all(partial(open_validation_set, config, weights, preprocessing, given))
         world.check_same("datasets", data.facts(), SAME_COPY)
         num_classes = weights.num_classes
         if config.eval.classes == "present":
             data, weights = only_present(data, weights)
-        folder = world.on_main(lambda: claim_eval_folder(config, held))
+        folder = job.claim_eval_folder()
         world.on_main(lambda: refuse_foreign_files(folder))
-        config.run.dir = str(folder)
+        config = job.config
 
         images = max(1, config.train.batch_size // (world.size * config.train.accumulate))
         convs, auditor = set_up_ops(config, world, weights.num_classes, max(2, images), [preprocessing.size])
         auditor.at_start(partial(_noise, weights.num_classes, preprocessing.size, world.device), for_training=False)
-        ops = OpSet(config.ops, config.precision, config.train, config.optim, world, convs)
+        ops = OpSet(config, world, convs)
         del ops.choices["optimizer"]  # so that it is not reported as having run
-        ops.mean, ops.std = (255 * torch.tensor(v, device=ops.device) for v in (preprocessing.mean, preprocessing.std))
         if world.is_main:
             origin = f"{weights.origin}, {num_classes:,} classes"
             lines: dict[str, str | None] = {
@@ -63,10 +63,7 @@ def evaluate(config: Config, overrides: Sequence[str]) -> dict[str, Any]:
 
         model = weights.build_model(ops.norm_layer(), ops.pool_layer()).to(world.device)
         model.use_kernels(ops.conv_tiles(model, preprocessing.size))
-        workers, patience = worker_count(config.data, world), Patience(config.data.timeout_seconds)
-        predictions = predict_all(
-            model, ops, data, world, batch_size=images, workers=workers, cuda_graph=config.cuda_graph, patience=patience
-        )
+        predictions = predict_all(model, ops, data, config, world, images)
         predictions.check(config.data.max_damaged)
         result = {
             **predictions.score.fields(),

@@ -11,7 +11,7 @@ from halfstep.data.batches import BatchSource, EvalImages, SyntheticImages
 from halfstep.data.errors import DataError
 from halfstep.data.images.value_range import check_range, sample_extents
 from halfstep.data.readers.settings import KEYS, Reading
-from halfstep.engine.config import DataConfig
+from halfstep.engine.config import Config, DataConfig
 from halfstep.engine.evaluation.labels import open_labelled, relabel
 from halfstep.engine.evaluation.unseen import held_out, holdout_of_run, is_root_of_run, unseen
 from halfstep.engine.loading.datasets import Files, cache_folder, files_of
@@ -42,16 +42,20 @@ class ValidationSet:
 
 
 def open_validation_set(
-    data: DataConfig, weights: Weights, preprocessing: Preprocessing, given: Collection[str]
-) -> ValidationSet:
-    """Gives `data` the settings that the weights' run read its data by, and its holdout if this is that very data."""
-    if data.name == "synthetic":
-        count = data.synthetic.val_images
+    config: Config, weights: Weights, preprocessing: Preprocessing, given: Collection[str]
+) -> tuple[Config, ValidationSet]:
+    """Also returns `config` with the settings that the weights' run read its data by, and with its holdout."""
+    if config.data.name == "synthetic":
+        count = config.data.synthetic.val_images
         noise = SyntheticImages(count, weights.num_classes, preprocessing.size)
-        return ValidationSet("synthetic (generated)", weights.class_names(), noise, list(map(str, range(count))), None)
-    files = _follow_reading(data, weights, given)
+        names = list(map(str, range(count)))
+        return config, ValidationSet("synthetic (generated)", weights.class_names(), noise, names, None)
+    files = _files_to_read(config.data, weights, given)
+    data = replace(config.data, **vars(files.reading))
+    if data.dataset:
+        data = replace(data, name="torchvision")
     if "data.holdout" not in given and not data.val_split:
-        data.holdout = holdout_of_run(weights, files)
+        data = replace(data, holdout=holdout_of_run(weights, files))
     labelled = open_labelled(files, "train" if data.holdout else "val", weights)
     whole, part = held_out(labelled.split, data.holdout, weights, files) if data.holdout else (labelled.split, "")
     val = unseen(whole, weights, data, files)
@@ -71,10 +75,11 @@ def open_validation_set(
     )
     description = f"{data.root or data.name} ({'; '.join(filter(None, (labelled.layout, part, labelled.remark)))})"
     left_out = len(whole) - len(val)
-    return ValidationSet(description, labelled.classes, images, list(val.names), val.labels, left_out)
+    opened = ValidationSet(description, labelled.classes, images, list(val.names), val.labels, left_out)
+    return replace(config, data=data), opened
 
 
-def _follow_reading(data: DataConfig, weights: Weights, given: Collection[str]) -> Files:
+def _files_to_read(data: DataConfig, weights: Weights, given: Collection[str]) -> Files:
     """Another root takes the run's settings only if they read it: it may be a copy, or data of another form."""
     files = files_of(data)
     if not weights.run or data.name in ("demo", "imagenette"):
@@ -87,8 +92,6 @@ def _follow_reading(data: DataConfig, weights: Weights, given: Collection[str]) 
         candidates = [Files(files.root, each) for each in (theirs, replace(theirs, val_split=files.reading.val_split))]
         is_theirs = is_root_of_run(weights, files.root)
         files = next((each for each in candidates if is_theirs or _can_be_read(each, weights)), files)
-    vars(data).update(vars(files.reading))
-    data.name = "torchvision" if data.dataset else data.name
     return files
 
 

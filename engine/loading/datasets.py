@@ -28,6 +28,7 @@ from halfstep.data.readers import open_index
 from halfstep.data.readers.packed import follow_range
 from halfstep.data.readers.settings import Reading
 from halfstep.data.readers.torchvision_sets import download_folder
+from halfstep.data.user.dataset import UserImages
 from halfstep.engine.config import AugmentConfig, DataConfig
 from halfstep.engine.config.schedule import rising_sizes
 from halfstep.engine.runtime.errors import UserError
@@ -49,6 +50,7 @@ class Dataset:
     labels: np.ndarray | None = None  # of the training samples, if they are known beforehand
     trace: dict[str, torch.Tensor] | None = None  # a Trace, as a checkpoint holds it
     left_out: int = 0  # validation images that are trained on, and so are not in `val`
+    value_range: list[float] | None = None  # the one that was given, or else its pack's
 
     def facts(self) -> dict[str, object]:
         """For the ranks to compare, the most telling first."""
@@ -103,19 +105,14 @@ def files_of(data: DataConfig) -> Files:
 
 
 def open_dataset(data: DataConfig, augment: AugmentConfig, *, pinned: bool) -> Dataset:
-    assert data.eval_size
     if data.name == "synthetic":
-        sizes = data.synthetic
+        classes = [f"class_{label}" for label in range(data.synthetic.num_classes)]
         return Dataset(
-            "synthetic (generated)",
-            [f"class_{label}" for label in range(sizes.num_classes)],
-            SyntheticImages(sizes.train_images, sizes.num_classes, data.image_size, pinned, rising_sizes(data)),
-            SyntheticImages(sizes.val_images, sizes.num_classes, data.eval_size, pinned),
-            "synthetic",
+            "synthetic (generated)", classes, *_noise(data, pinned), "synthetic", value_range=data.value_range
         )
     index = files_of(data).open(holdout=data.holdout)
     assert index.train
-    data.value_range = follow_range(index.train, data.value_range)  # so that the weights carry a pack's range
+    data = replace(data, value_range=follow_range(index.train, data.value_range))
     assert index.val
     trace = Trace.of(index.train, index.val if data.holdout else None, cache_folder())
     if not has_protocol(data):
@@ -129,21 +126,41 @@ def open_dataset(data: DataConfig, augment: AugmentConfig, *, pinned: bool) -> D
         index.train.fingerprint,
         index.val.fingerprint,
         index.train.labels,
+        value_range=data.value_range,
     )
     return without_known(dataset, trace, data)
 
 
-def with_value_range(dataset: Dataset, data: DataConfig, *, is_given: bool) -> Dataset:
-    """Finds a new run's `data.value_range`. One that initial weights have brought stays, if it shows the images."""
+def _noise(data: DataConfig, pinned: bool) -> tuple[SyntheticImages, SyntheticImages]:
+    assert data.eval_size
+    sizes = data.synthetic
+    train = SyntheticImages(sizes.train_images, sizes.num_classes, data.image_size, pinned, rising_sizes(data))
+    return train, SyntheticImages(sizes.val_images, sizes.num_classes, data.eval_size, pinned)
+
+
+def with_transforms(dataset: Dataset, data: DataConfig, augment: AugmentConfig) -> Dataset:
+    """The same images, under settings that a checkpoint or initial weights have had their say in."""
+    train, val = dataset.train, dataset.val
+    if isinstance(train, TrainImages) and isinstance(val, EvalImages):
+        train, val = images_of(train.split, val.split, data, augment)
+    elif isinstance(train, UserImages) and isinstance(val, UserImages):
+        augmented, cropped = images_of(None, None, data, augment)
+        train, val = replace(train, transform=augmented), replace(val, transform=cropped)
+    elif isinstance(train, SyntheticImages):
+        train, val = _noise(data, train.pinned)
+    return replace(dataset, train=train, val=val)
+
+
+def value_range_of(dataset: Dataset, preferred: list[float] | None, *, is_given: bool) -> list[float] | None:
+    """A new run's `data.value_range`. One that initial weights have brought stays, if it shows the images."""
     train, val = dataset.train, dataset.val
     if not (isinstance(train, TrainImages) and isinstance(val, EvalImages)):
-        return dataset
-    ends = as_range(data.value_range)
-    check_pack(train.split, val.split, ends if is_given else None, cache_folder())
-    if not is_given:
-        ends = find_range(train.split, val.split, cache_folder(), preferred=ends)
-        data.value_range = list(ends) if ends else None
-    return replace(dataset, train=replace(train, value_range=ends), val=replace(val, value_range=ends))
+        return preferred
+    check_pack(train.split, val.split, as_range(preferred) if is_given else None, cache_folder())
+    if is_given:
+        return preferred
+    ends = find_range(train.split, val.split, cache_folder(), preferred=as_range(preferred))
+    return list(ends) if ends else None
 
 
 def has_protocol(data: DataConfig) -> bool:

@@ -22,6 +22,7 @@ from halfstep.engine.runtime.distributed import DistributedContext
 from halfstep.engine.runtime.errors import UserError
 from halfstep.engine.runtime.meter import Score
 from halfstep.engine.runtime.pace import paced
+from halfstep.engine.runtime.text import counted
 
 MAX_WORKERS = 32
 
@@ -276,8 +277,8 @@ def train_sampler(
     if train.batch_size % shares or train.batch_size < 2 * shares:
         nearest = max(2, round(train.batch_size / shares)) * shares
         raise UserError(
-            f"train.batch_size={train.batch_size} cannot be split into equal batches of 2 or more over {ranks} "
-            f"rank{'s' * (ranks > 1)} with train.accumulate={train.accumulate}. Try train.batch_size={nearest}."
+            f"train.batch_size={train.batch_size} cannot be split into equal batches of 2 or more over "
+            f"{counted(ranks, 'rank')} with train.accumulate={train.accumulate}. Try train.batch_size={nearest}."
         )
     if train.batch_size > images:
         raise UserError(f"train.batch_size={train.batch_size} is more than the {images} training images. Lower it.")

@@ -6,7 +6,7 @@ from typing import Any
 from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.plugins.hparams import api_pb2, metadata, plugin_data_pb2
 
-from halfstep.engine.config.settings import path_of, types_of_keys
+from halfstep.engine.config.keys import path_of, types_of_keys
 from halfstep.engine.runtime.text import printable
 
 # TensorBoard sorts groups and tags by name and opens the first, so these are copies under names that sort first.

@@ -1,7 +1,7 @@
 """Writes a trace of a range of steps, for Perfetto or chrome://tracing."""
 
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable
 from pathlib import Path
 from typing import TypeVar
 
@@ -14,9 +14,9 @@ T = TypeVar("T")
 
 
 def profiled(
-    steps: Iterable[tuple[int, T]], config: ProfileConfig, world: DistributedContext, folder: Path
-) -> Iterator[tuple[int, T]]:
-    """Passes numbered steps through, tracing the work that is done with those that `config` asks for."""
+    steps: Iterable[T], done: int, config: ProfileConfig, world: DistributedContext, folder: Path
+) -> Generator[T]:
+    """Passes the steps after the first `done` through, tracing the work on those that `config` asks for."""
     if not config.steps:
         yield from steps
         return
@@ -29,8 +29,8 @@ def profiled(
     with warnings.catch_warnings(action="ignore"):  # torch warns of no warm-up; a resumed run may have no room for it
         plan = torch.profiler.schedule(skip_first=first, wait=0, warmup=0, active=last - first + 1, repeat=1)
     with torch.profiler.profile(schedule=plan, on_trace_ready=save, record_shapes=True, acc_events=True) as profiler:
-        for step, item in steps:
+        for step, item in enumerate(steps, done):
             profiler.step_num = step  # a resumed run does not start at 0
             profiler.step()
             with torch.profiler.record_function(f"step {step + 1}"):
-                yield step, item
+                yield item

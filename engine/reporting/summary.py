@@ -6,8 +6,8 @@ from typing import Any
 import torch
 
 from halfstep.engine.config import TrainConfig
-from halfstep.engine.runtime.precision import is_emulated
 from halfstep.engine.train_step.opset import OpSet
+from halfstep.ops.runtime.precision import is_emulated
 
 # Input pixels needed per multiprocessor: about one image. With far fewer, the late stages leave some of them idle.
 FILLING_PIXELS = 0.9 * 224 * 224
@@ -15,7 +15,7 @@ FILLING_PIXELS = 0.9 * 224 * 224
 
 def header(model: str, precision: str, ops: OpSet, origin: dict[str, str | None], rest: dict[str, str | None]) -> str:
     """The opening lines, each under its label. `origin` says where the weights came from."""
-    emulated = " (emulated)" * is_emulated(ops.device, ops.dtype)
+    emulated = " (emulated)" if is_emulated(ops.device, ops.dtype) else ""
     lines = {
         "model": f"{model} in {precision}{emulated} on {device_name(ops.device)}",
         **origin,

@@ -14,8 +14,6 @@ from typing import TypeVar
 
 import torch
 
-from halfstep.ops.runtime.capture import seconds_for as seconds_for
-
 T = TypeVar("T")
 
 WARMUP_STEPS = 3  # these start workers, tune cuDNN and build kernels, and are left out of the run's throughput

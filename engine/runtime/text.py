@@ -91,3 +91,7 @@ def _spelled(character: str) -> str:
     if unicodedata.category(character) in _CONTROLS or unicodedata.bidirectional(character) in _REORDERING:
         return character.encode("unicode_escape").decode()
     return character
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"

@@ -8,12 +8,10 @@ import torch
 from halfstep.engine.config import OpsConfig
 from halfstep.models.resnet import Bottleneck, ResNet
 from halfstep.ops.conv.autotune.trials import can_be_timed
-from halfstep.ops.conv.autotune.units import Shape, Unit, forward_and_backward, shapes_of, shrunk
+from halfstep.ops.conv.autotune.units import Shape, Unit, shapes_of, shrunk
 from halfstep.ops.conv.bottleneck import pairs_of
 from halfstep.ops.conv.tiles import Tiles
 from halfstep.ops.runtime.backend import backend_of
-
-__all__ = ["ConvPlan", "Shape", "Unit", "can_be_timed", "conv_mode", "forward_and_backward", "units_of"]
 
 
 def units_of(model: ResNet, image_size: int) -> dict[str, Unit]:

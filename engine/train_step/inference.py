@@ -7,11 +7,13 @@ from torch import Tensor, nn
 
 from halfstep.data.batches import Batch
 from halfstep.engine.runtime.meter import Meter
-from halfstep.engine.runtime.precision import autocast
+from halfstep.engine.train_step.criterion import Criterion
 from halfstep.engine.train_step.fallback import Warn, failure_of, print_warning
+from halfstep.engine.train_step.normalizer import Normalizer
 from halfstep.engine.train_step.opset import OpSet
 from halfstep.engine.train_step.outputs import logits_of
 from halfstep.ops.runtime import capture
+from halfstep.ops.runtime.precision import autocast
 
 # A replay runs the same kernels as an eager pass, and a forward pass uses almost no atomics.
 REPLAY_TOLERANCE = 0.01
@@ -21,9 +23,17 @@ class Inference:
     """From pixels to logits. The graph reads the weights in place, so it sees training updates and the EMA swap."""
 
     def __init__(
-        self, model: nn.Module, ops: OpSet, batch_size: int, cuda_graph: bool | None, warn: Warn = print_warning
+        self,
+        model: nn.Module,
+        ops: OpSet,
+        normalize: Normalizer,
+        criterion: Criterion,
+        batch_size: int,
+        cuda_graph: bool | None,
+        warn: Warn = print_warning,
     ) -> None:
-        self._model, self._ops, self._batch_size, self._warn = model, ops, batch_size, warn
+        self._model, self._ops, self._normalize, self._criterion = model, ops, normalize, criterion
+        self._batch_size, self._warn = batch_size, warn
         self._wants_graph = ops.device.type == "cuda" if cuda_graph is None else cuda_graph
         self._replay: capture.Work | None = None
         self._pixels = self._logits = torch.empty(0)
@@ -35,7 +45,7 @@ class Inference:
         for pixels, labels in batches:
             logits = self._logits_of(pixels)
             with autocast(self._ops.device, self._ops.dtype):
-                meter.add(*self._ops.score_for_validation(logits, labels))
+                meter.add(*self._criterion.for_validation(logits, labels))
             if watch:
                 watch(logits, labels)
         return meter
@@ -58,7 +68,7 @@ class Inference:
 
     def _forward(self, pixels: Tensor) -> Tensor:
         with autocast(self._ops.device, self._ops.dtype):
-            return logits_of(self._model(self._ops.normalize(pixels)))
+            return logits_of(self._model(self._normalize(pixels)))
 
     def _capture(self, pixels: Tensor) -> None:
         def work() -> None:

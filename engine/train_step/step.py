@@ -10,47 +10,44 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from halfstep.data.augment.crops import MEAN, STD
 from halfstep.data.batches import Batch
 from halfstep.data.user.dataset import seed_host_generators
 from halfstep.engine.config import Config
 from halfstep.engine.runtime.distributed import DistributedContext
 from halfstep.engine.runtime.errors import UserError
 from halfstep.engine.runtime.meter import Meter, Score
-from halfstep.engine.runtime.precision import autocast
 from halfstep.engine.train_step.convs import ConvPlan
+from halfstep.engine.train_step.criterion import Criterion
 from halfstep.engine.train_step.drop_path import DropPath
 from halfstep.engine.train_step.fallback import Warn, print_warning
 from halfstep.engine.train_step.inference import Inference
 from halfstep.engine.train_step.mixing import Mixer
 from halfstep.engine.train_step.modes import keeping_modes, start_training
 from halfstep.engine.train_step.moving_average import MovingAverage
+from halfstep.engine.train_step.normalizer import Normalizer
 from halfstep.engine.train_step.opset import OpSet
 from halfstep.engine.train_step.outputs import AUXILIARY_WEIGHT, auxiliary_logits_of, logits_of
 from halfstep.engine.train_step.running_statistics import RunningStatistics
+from halfstep.engine.train_step.updater import make_updater
 from halfstep.models import build_model
+from halfstep.ops.runtime.precision import autocast
 
 
 class Objective(nn.Module):
     """From a batch to its loss and hits. It is one module so that DDP and torch.compile each wrap all of it."""
 
-    def __init__(self, model: nn.Module, ops: OpSet, label_smoothing: float) -> None:
+    def __init__(self, model: nn.Module, normalize: Normalizer, criterion: Criterion, label_smoothing: float) -> None:
         super().__init__()
-        self.model, self.ops, self.label_smoothing = model, ops, label_smoothing
+        self.model, self.normalize, self.criterion, self.label_smoothing = model, normalize, criterion, label_smoothing
 
     def forward(self, pixels: Tensor, labels: Tensor, mix: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """`mix` is a row of Mixer's table."""
-        output = self.model(self.ops.normalize(pixels, None if mix is None else mix[1:]))
-        loss, hits = self._score(logits_of(output), labels, mix)
+        share, image_mix = (None, None) if mix is None else (mix[0], mix[1:])
+        output = self.model(self.normalize(pixels, image_mix))
+        loss, hits = self.criterion.for_training(logits_of(output), labels, share, self.label_smoothing)
         for logits in auxiliary_logits_of(output):
-            loss = loss + AUXILIARY_WEIGHT * self._score(logits, labels, mix)[0]
+            loss = loss + AUXILIARY_WEIGHT * self.criterion.for_training(logits, labels, share, self.label_smoothing)[0]
         return loss, hits
-
-    def _score(self, logits: Tensor, labels: Tensor, mix: Tensor | None) -> tuple[Tensor, Tensor]:
-        if mix is None and self.ops.class_weights is None:
-            return self.ops.score(logits, labels, self.label_smoothing)
-        share = logits.new_ones((), dtype=torch.float32) if mix is None else mix[0]
-        return self.ops.score_mixed(logits, labels, share, self.label_smoothing)
 
 
 class TrainStep:
@@ -63,37 +60,39 @@ class TrainStep:
         world: DistributedContext,
         convs: ConvPlan | None = None,
         model: nn.Module | None = None,
+        class_weights: Tensor | None = None,
         warn: Warn = print_warning,
     ) -> None:
         """`model` is the user's, in place of the one that the config names. `warn` hears why a graph is given up."""
         self.config, self.world, self.warn = config, world, warn
-        self.ops = OpSet(config.ops, config.precision, config.train, config.optim, world, convs)
-        statistics = config.data.mean or MEAN, config.data.std or STD
-        self.ops.mean, self.ops.std = (255 * torch.tensor(values, device=world.device) for values in statistics)
+        self.ops = OpSet(config, world, convs)
         self.dtype = self.ops.dtype
         torch.manual_seed(config.seed)
         self.is_ours = model is None
+        channels_last = model is None or any(each.ndim == 4 and not each.is_contiguous() for each in model.parameters())
         self.model: Any = self._built_model(num_classes) if model is None else self._adopted(model)
-        self.model.to(world.device)
-        if model is not None:  # it was built before anything was seeded, so it may differ between the ranks
-            for tensor in (*model.parameters(), *model.buffers()):
-                world.broadcast_(tensor.detach())
         self.fit_kernels(config.data.image_size)
         if config.model.freeze_backbone:
             self.model.eval().requires_grad_(False).fc.requires_grad_(True)  # its statistics are frozen too
-        self.updater = self.ops.updater(self.model)
-        self.statistics = RunningStatistics(self.model)
-        averaging, mixing = config.ema.is_on, config.augment.mixup or config.augment.cutmix
-        self.average = MovingAverage(self.model, self.statistics, self.updater.optimizer) if averaging else None
-        self.mixer = Mixer(config.augment, config.seed, config.train.accumulate, world) if mixing else None
-        self.meter = Meter(world.device)
-        images = config.train.batch_size // (world.size * config.train.accumulate)
-        rate, accumulate = config.model.drop_path, config.train.accumulate
-        self.drop_path = DropPath(self.model, rate, config.seed, accumulate, images, world) if rate else None
-        self.inference = Inference(self.model, self.ops, images, config.cuda_graph, warn)
-        self.objective: nn.Module = Objective(self.model, self.ops, config.train.label_smoothing)
+
+        self.normalize = Normalizer(self.ops, config.data, channels_last=channels_last)
+        self.criterion = Criterion(self.ops, config.train, class_weights)
+        self.objective: nn.Module = Objective(self.model, self.normalize, self.criterion, config.train.label_smoothing)
         if config.compile:
             self.objective.compile(dynamic=False)
+        self.updater = make_updater(self.model, self.ops, config)
+        self.statistics = RunningStatistics(self.model)
+        self.meter = Meter(world.device)
+
+        accumulate, drop_rate = config.train.accumulate, config.model.drop_path
+        images = config.train.batch_size // (world.size * accumulate)
+        is_mixing = config.augment.mixup or config.augment.cutmix
+        self.average = MovingAverage(self.model, self.statistics, self.updater.optimizer) if config.ema.is_on else None
+        self.mixer = Mixer(config.augment, config.seed, accumulate, world) if is_mixing else None
+        self.drop_path = DropPath(self.model, drop_rate, config.seed, accumulate, images, world) if drop_rate else None
+        self.inference = Inference(
+            self.model, self.ops, self.normalize, self.criterion, images, config.cuda_graph, warn
+        )
 
     def _built_model(self, num_classes: int) -> Any:
         chosen, norm, pool = self.config.model, self.ops.norm_layer(), self.ops.pool_layer()
@@ -104,12 +103,25 @@ class TrainStep:
             pool=pool,
             zero_init_residual=chosen.zero_init_residual,
             init=chosen.init,
-        )
+        ).to(self.world.device)
 
     def _adopted(self, model: nn.Module) -> Any:
-        self.ops.is_channels_last = any(each.ndim == 4 and not each.is_contiguous() for each in model.parameters())
         start_training(model)
+        model.to(self.world.device)
+        for tensor in (*model.parameters(), *model.buffers()):
+            self.world.broadcast_(tensor.detach())  # it was built before anything was seeded, so the ranks may differ
         return model
+
+    def setup(self) -> dict[str, Any]:
+        """How the steps are computed."""
+        return {
+            "backends": self.ops.backends(),
+            "device": self.world.device.type,
+            "ranks": self.world.size,
+            "train.accumulate": self.config.train.accumulate,
+            "cuda_graph": self.config.cuda_graph,
+            "compile": self.config.compile,
+        }
 
     def fit_kernels(self, image_size: int) -> None:
         self.image_size = image_size
@@ -117,6 +129,7 @@ class TrainStep:
             self.model.use_kernels(self.ops.conv_tiles(self.model, image_size))
 
     def step(self, batches: Sequence[Batch], lr: float, number: int = 0, ema_rate: float = 0.0) -> None:
+        """One update. A graph replays the last two calls, and puts the ranks' all-reduce between them."""
         self.prepare(batches, lr, number, ema_rate)
         self.compute_gradients(batches)
         self.update()

@@ -4,10 +4,13 @@ from abc import ABC, abstractmethod
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from halfstep import ops
-from halfstep.engine.config import PrecisionConfig
+from halfstep.engine.config import Config, PrecisionConfig
+from halfstep.engine.train_step.opset import OpSet
+from halfstep.engine.train_step.parameter_groups import parameter_groups
+from halfstep.engine.train_step.registry import OPTIMIZERS
 from halfstep.ops.optimizer import FusedOptimizer
 
 
@@ -44,6 +47,15 @@ class Updater(ABC):
             for index, entry in state["state"].items()
         }
         self.optimizer.load_state_dict({"state": moments, "param_groups": own})
+
+
+def make_updater(model: nn.Module, opset: OpSet, config: Config) -> Updater:
+    optim, make = config.optim, opset.forms["optimizer"]
+    groups, arguments = parameter_groups(model, optim), OPTIMIZERS[optim.name].arguments(optim)
+    if opset.choices["optimizer"] == "fused":
+        optimizer = make(groups, optim.lr, **arguments, max_grad_norm=optim.max_grad_norm)
+        return FusedUpdater(optimizer, config.precision, opset.device)
+    return StockUpdater(make(groups, optim.lr, **arguments), config.precision, opset.device, optim.max_grad_norm)
 
 
 def _copy_like(parameter: Tensor, value: Tensor) -> Tensor:

@@ -45,7 +45,7 @@ def _checked_images(loaders: DataLoaders, saved: Checkpoint | None, folder: Path
         loaders.check_classes()
     train = summarise(data.train)
     inputs = {"train": torch.from_numpy(train), "val": torch.from_numpy(summarise(data.val))}
-    if not saved or "inputs" not in saved:
+    if not saved or not saved["inputs"]:
         return inputs
     if changed := _changed_training_image(loaders, saved, train):
         raise UserError(
@@ -88,7 +88,7 @@ def _drawn(sampler: TrainSampler, steps: int) -> np.ndarray:
 
 def _checked_weights(chosen: ModelConfig, saved: Checkpoint | None, folder: Path) -> str | None:
     """A digest of the weights that the run began with, if they came from a file. A resume does not need that file."""
-    before = saved.get("inputs", {}).get("weights") if saved else None
+    before = saved["inputs"].get("weights") if saved else None
     if not chosen.weights or not Path(chosen.weights).expanduser().exists() or (saved and not before):
         return before
     weights = open_weights(chosen.weights, architecture=chosen.name, ema=chosen.use_ema, prefix=chosen.weights_prefix)
@@ -114,4 +114,4 @@ def _checked_model(model: nn.Module, loaders: DataLoaders, saved: Checkpoint | N
             f"{folder}'s checkpoint is of another model: {difference}.\n"
             "Build the model as before to resume it, or choose another run.dir."
         )
-    return saved.get("inputs", {}).get("model", description)
+    return saved["inputs"].get("model", description)

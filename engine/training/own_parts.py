@@ -1,5 +1,6 @@
 """Fits a run's settings to a model or datasets that the user has brought, and refuses those that need ours."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,8 @@ from torch.utils.data import Subset
 from halfstep.data.sampler import Request
 from halfstep.data.user.dataset import UserImages, fingerprint_of, is_ready, item_of, stated_classes, stated_labels
 from halfstep.data.user.files import copies_among, refuse_blank_files
-from halfstep.engine.config import AugmentConfig, DataConfig, ModelConfig, OpsConfig
+from halfstep.engine.config import AugmentConfig, Config, DataConfig
+from halfstep.engine.config.keys import flatten, updated
 from halfstep.engine.loading.datasets import Dataset, cache_folder, images_of, unseen_samples
 from halfstep.engine.runtime.errors import UserError
 from halfstep.engine.train_step.outputs import logits_of
@@ -18,31 +20,61 @@ from halfstep.engine.train_step.step import TrainStep
 
 CUSTOM = "custom"
 SPLIT_ADVICE = "To split one, use random_split with generator=torch.Generator().manual_seed(0)."
+_ONLY_FOR_OURS = ("model.weights", "model.freeze_backbone", "model.drop_path", "cuda_graph", "train.sync_batch_norm")
 
 
-def follow_model(model: nn.Module, chosen: ModelConfig, ops: OpsConfig, needs_ours: dict[str, Any]) -> None:
-    """`needs_ours` has the other settings that work only with halfstep's own ResNets."""
+@dataclass(frozen=True)
+class OwnParts:
+    model: Any = None
+    train_set: Any = None
+    val_set: Any = None
+
+    @property
+    def has_data(self) -> bool:
+        return self.train_set is not None or self.val_set is not None
+
+
+def follow_model(config: Config, model: Any) -> Config:
+    if model is None:
+        return config
     if not isinstance(model, nn.Module):
         raise UserError(f"model must be a torch.nn.Module, not a {type(model).__name__}.")
-    own = {f"model.{key}": getattr(chosen, key) for key in ("weights", "freeze_backbone", "drop_path")}
-    if refused := [key for key, value in (own | needs_ours).items() if value]:
-        raise UserError(f"{refused[0]} works only with halfstep's own models. Leave it unset with a model of yours.")
-    chosen.name = f"{CUSTOM} {type(model).__name__}"
-    ops.norm = ops.conv = ops.input = "reference"
+    settings = flatten(config)
+    for key in _ONLY_FOR_OURS:
+        if settings[key]:
+            raise UserError(f"{key} works only with halfstep's own models. Leave it unset with a model of yours.")
+    return updated(
+        config,
+        {
+            "model.name": f"{CUSTOM} {type(model).__name__}",
+            **dict.fromkeys(("ops.norm", "ops.conv", "ops.input"), "reference"),
+            "cuda_graph": False,  # its forward pass may do what a graph would freeze
+        },
+    )
 
 
-def dataset_of(train_set: Any, val_set: Any, data: DataConfig, augment: AugmentConfig, needs_labels: bool) -> Dataset:
-    if train_set is None or val_set is None:
+def follow_datasets(config: Config, parts: OwnParts) -> Config:
+    """Items that are float tensors are used as they are, so they set the sizes."""
+    if config.data.name != CUSTOM:
+        raise UserError(f"data={config.data.name} names other images than train_set and val_set. Leave it out.")
+    if parts.train_set is None or parts.val_set is None:
         raise UserError(f"train_set and val_set go together. {SPLIT_ADVICE}")
-    (image, _), (val_image, _) = item_of(train_set, 0), item_of(val_set, 0)
+    (image, _), (val_image, _) = item_of(parts.train_set, 0), item_of(parts.val_set, 0)
+    values: dict[str, Any] = {}
     if is_ready(image):
         height, width = image.shape[-2:]
-        data.image_size = data.start_size = max(height, width)
-        if height != width and augment.cutmix:
+        if height != width and config.augment.cutmix:
             raise UserError(f"augment.cutmix needs square images, and the dataset's are {width}×{height}.")
+        side = max(height, width)
+        values |= {"data.image_size": side, "data.start_size": side, "ops.input": "reference"}
     if is_ready(val_image):
-        data.eval_size = data.eval_resize = max(val_image.shape[-2:])
+        side = max(val_image.shape[-2:])
+        values |= {"data.eval_size": side, "data.eval_resize": side}
+    return updated(config, values)
 
+
+def dataset_of(parts: OwnParts, data: DataConfig, augment: AugmentConfig, *, needs_labels: bool) -> Dataset:
+    train_set, val_set = parts.train_set, parts.val_set
     classes, labels = stated_classes(train_set), stated_labels(train_set)
     if classes and stated_classes(val_set) not in (None, classes):
         raise UserError("train_set and val_set have different `classes`, so their labels would not agree.")
@@ -58,7 +90,7 @@ def dataset_of(train_set: Any, val_set: Any, data: DataConfig, augment: AugmentC
         val_set = Subset(val_set, unseen_samples(seen, "item 0 of val_set").tolist())
     augmented, cropped = images_of(None, None, data, augment)
     train, val = UserImages(train_set, augmented, len(classes)), UserImages(val_set, cropped, len(classes))
-    kind = "used as they are" if is_ready(image) else "augmented by halfstep"
+    kind = "used as they are" if is_ready(item_of(train_set, 0)[0]) else "augmented by halfstep"
     train_print, val_print = fingerprint_of(train_set), fingerprint_of(val_set)
     description = f"your {type(train_set).__name__}, {kind}"
     return Dataset(description, classes, train, val, train_print, val_print, known, left_out=int(seen.sum()))
@@ -69,7 +101,7 @@ def check_outputs(train_step: TrainStep, data: Dataset) -> None:
     """A model with too few outputs would otherwise give a NaN loss, and one with too many a wrong confusion matrix."""
     pixels = data.train.load(Request([0, 0], [0, 1])).batch.pixels.to(train_step.world.device)
     with train_step.in_evaluation_mode():
-        shape = tuple(logits_of(train_step.model(train_step.ops.normalize(pixels))).shape)
+        shape = tuple(logits_of(train_step.model(train_step.normalize(pixels))).shape)
     if shape != (2, len(data.classes)):
         raise UserError(
             f"for 2 images and {len(data.classes)} classes the model must give that many logits, not {shape}."

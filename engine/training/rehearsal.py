@@ -1,23 +1,29 @@
 """Finds out before step 1 whether a run fits its card, and with which `train.accumulate`."""
 
 import gc
-from collections.abc import Callable
-from typing import TypeVar
+from functools import partial
+from typing import NamedTuple
 
 import torch
+from torch import nn
 
 from halfstep.data.batches import Batch
+from halfstep.engine.audit import Report
+from halfstep.engine.audit.auditor import Auditor
 from halfstep.engine.checkpoints.checkpoint import Checkpoint
-from halfstep.engine.config import TrainConfig
+from halfstep.engine.config import Config
+from halfstep.engine.config.keys import updated
+from halfstep.engine.config.schedule import rising_sizes
+from halfstep.engine.job import open_loaders, set_up_ops
 from halfstep.engine.loading.loaders import DataLoaders
 from halfstep.engine.runtime.distributed import DistributedContext
 from halfstep.engine.runtime.errors import UserError
+from halfstep.engine.train_step.convs import ConvPlan
 from halfstep.engine.train_step.step import TrainStep, load_weights
 from halfstep.engine.train_step.stepper import Stepper
-from halfstep.engine.training.monitor import fault_before_saving
+from halfstep.engine.training.divergence import fault_before_saving
 from halfstep.engine.training.own_parts import check_outputs
-
-T = TypeVar("T")
+from halfstep.engine.training.setup import Start
 
 # Left free for what comes later: cuDNN's workspaces at other sizes, kernels that load on first use, NCCL's buffers.
 HEADROOM_BYTES = 2**30
@@ -25,36 +31,34 @@ MOST_HEADROOM = 0.1  # of a small card
 STEPS_OF_BATCHES = 3  # two steps are in flight while the next one's batches arrive
 
 
-def begin_accumulate(train: TrainConfig) -> bool:
-    """Whether it is `auto`, whose search begins at 1."""
-    is_auto = train.accumulate == "auto"
-    if is_auto:
-        train.accumulate = 1
-    return is_auto
+class Kernels(NamedTuple):
+    """What was chosen and checked for a run's batches."""
+
+    convs: ConvPlan | None
+    auditor: Auditor
+    first_audit: Report | None
 
 
-def recorded_accumulate(saved: Checkpoint, ranks: int) -> int:
-    """What gives BatchNorm the batches that it has had, where these ranks can."""
-    parts = saved["config"]["train"]["accumulate"] * len(saved["rank_statistics"])
-    return parts // ranks if parts % ranks == 0 else 1
-
-
-def fit_in_memory(train: TrainConfig, world: DistributedContext, start: Callable[[], T], *, is_auto: bool) -> T:
-    """Calls `start` with ever higher `train.accumulate`, until it no longer runs out of memory on any rank.
+def rehearsed(
+    start: Start, world: DistributedContext, model: nn.Module | None, *, is_auto: bool
+) -> tuple[Config, Kernels]:
+    """Tries ever higher `train.accumulate`, until no rank runs out of memory. Returns the config with that value.
 
     Unless `is_auto`, a run that needs more than it asked for stops, since BatchNorm would see other batches.
     """
-    asked, share = train.accumulate, train.batch_size // world.size
+    train = start.config.train
+    asked = _recorded_accumulate(start.saved, world.size) if is_auto and start.saved else train.accumulate
+    share = train.batch_size // world.size
     for accumulate in (parts for parts in range(asked, share // 2 + 1) if share % parts == 0):
-        train.accumulate = accumulate
+        config = updated(start.config, {"train.accumulate": accumulate})
         try:
-            started = start()
+            kernels = _attempt(start._replace(config=config), world, model)
         except torch.OutOfMemoryError:
             if world.is_main:
                 print(f"Batches of {share // accumulate} images do not fit in the card's memory.", flush=True)
         else:
             if is_auto or accumulate == asked:
-                return started
+                return config, kernels
             raise UserError(
                 f"out of memory with {share // asked} images at a time, in a rehearsal before the first step.\n"
                 f"train.accumulate={accumulate} fits, and keeps the global batch of {train.batch_size}. "
@@ -71,17 +75,41 @@ def fit_in_memory(train: TrainConfig, world: DistributedContext, start: Callable
     )
 
 
-def rehearse(build_scratch: Callable[[], TrainStep], loaders: DataLoaders, last_step: int) -> None:
+def _recorded_accumulate(saved: Checkpoint, ranks: int) -> int:
+    """What gives BatchNorm the batches that it has had, where these ranks can."""
+    parts = saved["config"]["train"]["accumulate"] * len(saved["rank_statistics"])
+    return parts // ranks if parts % ranks == 0 else 1
+
+
+def _attempt(start: Start, world: DistributedContext, model: nn.Module | None) -> Kernels:
+    """All that depends on `train.accumulate`: the kernels, their audit and the rehearsal."""
+    config = start.config
+    if config.compile:
+        torch.compiler.reset()  # earlier attempts and a sweep's earlier jobs count towards its limit on recompiling
+    loaders = open_loaders(config, world, start.data)
+    sizes = sorted({*rising_sizes(config.data), config.data.image_size})
+    convs, auditor = set_up_ops(config, world, len(start.data.classes), loaders.sampler.micro_batch_size, sizes)
+    first_step = start.saved["step"] if start.saved else 0
+    first_audit = auditor.at_start(partial(loaders.batch_at, first_step), for_training=True)
+    if world.device.type == "cuda":
+        rehearse(config, loaders, convs, model)
+    return Kernels(convs, auditor, first_audit)
+
+
+def rehearse(config: Config, loaders: DataLoaders, convs: ConvPlan | None, model: nn.Module | None) -> None:
     """Does all that will take the run's memory. Every rank raises if one runs out of it.
 
     The scratch step is of one rank, so that none waits in a collective for another that has run out. If it has the
-    user's model, that is put back as it was. `last_step` has the run's largest images.
+    user's model, that is put back as it was.
     """
-    largest = loaders.world.on_all(lambda: loaders.batch_at(last_step))
+    world, last_step = loaders.world, config.train.epochs * loaders.sampler.steps_per_epoch - 1
+    largest = world.on_all(lambda: loaders.batch_at(last_step))
+    alone = updated(config, {"train.batch_size": config.train.batch_size // world.size, "train.sync_batch_norm": False})
 
     def on_this_rank() -> None:
-        scratch = build_scratch()
-        scratch.ops.class_weights = loaders.class_weights
+        classes, one_rank = len(loaders.data.classes), DistributedContext(world.device)
+        # If a capture fails, the run itself will say why.
+        scratch = TrainStep(alone, classes, one_rank, convs, model, loaders.class_weights, warn=lambda _: None)
         if scratch.is_ours:
             _run_everything(scratch, loaders, largest)
             return
@@ -93,7 +121,7 @@ def rehearse(build_scratch: Callable[[], TrainStep], loaders: DataLoaders, last_
             scratch.model.zero_grad()
             load_weights(scratch.model, weights)
 
-    loaders.world.on_all(on_this_rank)
+    world.on_all(on_this_rank)
 
 
 def _run_everything(scratch: TrainStep, loaders: DataLoaders, largest: Batch) -> None:

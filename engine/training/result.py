@@ -36,13 +36,14 @@ def result_of(trainer: Trainer) -> dict[str, Any]:
         "hardware": state.hardware,
         "cuda_graph": trainer.stepper.replays_cuda_graph,
         "setups": state.setups,
-        **what_ran(trainer.train_step.ops, trainer.world.size, trainer.auditor.passed),
+        **what_ran(trainer.train_step.ops, trainer.world.size, trainer.kernels.auditor.passed),
     }
 
 
 def last_line(result: dict[str, Any], best_by: str, folder: Path) -> str:
     merit = "top-1" if best_by == "top1" else "balanced top-1"
-    skips = f", {skipped:,} of {result['steps']:,} steps skipped" if (skipped := result["skipped_steps"]) else ""
+    skipped = result["skipped_steps"]
+    skips = f", {skipped:,} of {result['steps']:,} steps skipped" if skipped else ""
     averaged = f" ({result['ema_top1']:.2f}% with the moving average)" if result["last_weights"] == "ema" else ""
     whose = " with the moving average" if result["best_weights"] == "ema" else ""
     return (
@@ -60,8 +61,8 @@ def leave_average_in_model(train_step: TrainStep) -> None:
 
 def _target(trainer: Trainer, weights: str) -> dict[str, Any] | None:
     """What it took to reach train.target_top1, if the run did."""
-    state, sampler, target = trainer.state, trainer.loaders.sampler, trainer.stopping.target_top1
-    if not (target and trainer.stopping.reason(state) == "target_top1"):
+    state, sampler, target = trainer.state, trainer.loaders.sampler, trainer.config.train.target_top1
+    if trainer.stopped_by() != "target_top1":
         return None
     return {
         "top1": target,

@@ -1,34 +1,36 @@
-"""When a run is evaluated, and when its scores end it before its schedule does."""
+"""When a run's scores end it before its schedule does."""
 
-from dataclasses import dataclass
 from typing import Any
 
-from halfstep.engine.checkpoints.resume import RunState
+from halfstep.engine.checkpoints.state import RunState
+from halfstep.engine.config import TrainConfig
 
 
-@dataclass(frozen=True)
-class Stopping:
-    every_epochs: int = 1
-    target_top1: float | None = None
-    patience: int | None = None
-
-    def reason(self, state: RunState) -> str | None:
-        """The setting that ends the run here. It follows from the saved state, so every rank and resume agrees."""
-        top1, scores = state.top1(), state.scores
-        if top1 is None:
-            return None
-        if self.target_top1 and top1 >= self.target_top1:
-            return "target_top1"
-        if self.patience and scores and len(scores) - 1 - scores.index(max(scores)) >= self.patience:
-            return "patience"
+def stop_reason(train: TrainConfig, state: RunState) -> str | None:
+    """The setting that ends the run here. It follows from the saved state, so every rank and resume agrees."""
+    top1, scores = state.top1(), state.scores
+    if top1 is None:
         return None
+    if train.target_top1 and top1 >= train.target_top1:
+        return "target_top1"
+    if train.patience and scores and len(scores) - 1 - scores.index(max(scores)) >= train.patience:
+        return "patience"
+    return None
 
-    def describe(self, result: dict[str, Any]) -> str:
-        if target := result["target"]:
-            return (
-                f"reached {target['top1']:g}% top-1{' with the moving average' * (target['weights'] == 'ema')} in "
-                f"{target['minutes']:.2f} minutes: {target['epochs']:.3g} epochs, {target['images']:,} images"
-            )
-        causes = {"patience": f"no gain in {self.patience} evaluations", "callback": "a callback asked for it"}
-        stalled = [f"stopped early: {causes[result['stopped_by']]}"] if result["stopped_by"] else []
-        return "; ".join(stalled + [f"did not reach train.target_top1={self.target_top1}"] * bool(self.target_top1))
+
+def describe_stop(train: TrainConfig, result: dict[str, Any]) -> str:
+    """Empty for a run that had no target, and went to its end."""
+    if target := result["target"]:
+        whose = " with the moving average" if target["weights"] == "ema" else ""
+        return (
+            f"reached {target['top1']:g}% top-1{whose} in {target['minutes']:.2f} minutes: "
+            f"{target['epochs']:.3g} epochs, {target['images']:,} images"
+        )
+    parts = []
+    if result["stopped_by"] == "patience":
+        parts.append(f"stopped early: no gain in {train.patience} evaluations")
+    if result["stopped_by"] == "callback":
+        parts.append("stopped early: a callback asked for it")
+    if train.target_top1:
+        parts.append(f"did not reach train.target_top1={train.target_top1}")
+    return "; ".join(parts)

@@ -5,9 +5,10 @@ from typing import Any
 
 from halfstep.data.augment.crops import MEAN, STD
 from halfstep.engine.checkpoints.checkpoint import Checkpoint
-from halfstep.engine.config import Config
-from halfstep.engine.config.recipe import MIN_IMAGE_SIZE, default_resize, left_to_weights
-from halfstep.engine.config.settings import flatten, settle, typed
+from halfstep.engine.config import MIN_IMAGE_SIZE, Config
+from halfstep.engine.config.checks import settle
+from halfstep.engine.config.keys import flatten, typed, updated
+from halfstep.engine.config.recipe import default_resize, left_to_weights
 from halfstep.engine.runtime.distributed import DistributedContext
 from halfstep.engine.runtime.errors import UserError
 from halfstep.engine.weights.classes import UnclearClasses, match_classes
@@ -18,38 +19,35 @@ from halfstep.models.weights import CLASSIFIER, load_into
 
 def follow_initial_weights(
     config: Config, given: Collection[str], saved: Checkpoint | None, world: DistributedContext
-) -> Weights | None:
-    """Completes `config` with what the weights bring, and returns them. All ranks call this together.
+) -> tuple[Config, Weights | None]:
+    """`config` with what the weights bring, and those weights. All ranks call this together.
 
     A resumed run takes the values that it began with, and does not read the weights.
     """
     keys = left_to_weights(config, given)
     if saved:
         stored = flatten(typed(saved["config"]))
-        _assign(config, {key: stored[key] for key in keys})
-        return None
+        return updated(config, {key: stored[key] for key in keys}), None
     if not config.model.weights:
         if config.recipe.name == "finetune" and not config.model.name.startswith("custom "):
             raise UserError(
                 "recipe=finetune needs weights to start from. Add model.weights=PATH, or public ones such as "
                 "model=resnet50 model.weights=hf:timm/resnet50.a1_in1k. To train from scratch, choose another recipe."
             )
-        return None
+        return config, None
     weights = world.on_main(lambda: weights_of(config.model, given, config.model.name))
-    _take_settings(config, keys, weights)
-    settle(config)
-    return weights
+    return settle(_with_settings_of(weights, config, keys)), weights
 
 
-def _take_settings(config: Config, keys: Collection[str], weights: Weights) -> None:
-    def take(values: dict[str, Any]) -> None:
-        _assign(config, {key: value for key, value in values.items() if key in keys})
+def _with_settings_of(weights: Weights, config: Config, keys: Collection[str]) -> Config:
+    def taking(config: Config, values: dict[str, Any]) -> Config:
+        return updated(config, {key: value for key, value in values.items() if key in keys})
 
-    take({"model.use_ema": weights.is_ema})
-    data, theirs = config.data, weights.preprocessing
+    config, theirs = taking(config, {"model.use_ema": weights.is_ema}), weights.preprocessing
     if theirs is None:
-        return
-    take(
+        return config
+    config = taking(
+        config,
         {
             "data.fit": theirs.fit,
             "data.interpolation": theirs.interpolation,
@@ -57,31 +55,23 @@ def _take_settings(config: Config, keys: Collection[str], weights: Weights) -> N
             "data.mean": None if theirs.mean == MEAN else list(theirs.mean),
             "data.std": None if theirs.std == STD else list(theirs.std),
             "data.value_range": list(theirs.value_range) if theirs.value_range else None,
-        }
+        },
     )
     # These derive from the settings above, whether those are the weights' or the user's.
-    take({"augment.interpolation": data.interpolation})
-    take({"data.start_size": data.image_size, "data.eval_size": data.image_size})
+    size, interpolation = config.data.image_size, config.data.interpolation
+    config = taking(config, {"augment.interpolation": interpolation, "data.start_size": size, "data.eval_size": size})
+    data = config.data
     assert data.eval_size
     if config.recipe.name == "finetune" and data.fit == theirs.fit:
-        take({"data.eval_resize": round(data.eval_size * theirs.resize / theirs.size)})
+        values: dict[str, Any] = {"data.eval_resize": round(data.eval_size * theirs.resize / theirs.size)}
     else:
-        take({"data.eval_resize": default_resize(config.recipe, data.eval_size, data.fit)})
+        values = {"data.eval_resize": default_resize(config.recipe, data.eval_size, data.fit)}
     if weights.run:  # a run that ruled out flips or small crops did so because they change its labels
         augment = typed(weights.run["config"]).augment
-        take(
-            {
-                "augment.hflip": augment.hflip,
-                "augment.aspect": augment.aspect,
-                "augment.min_area": max(augment.min_area, config.augment.min_area),
-            }
-        )
-
-
-def _assign(config: Config, values: dict[str, Any]) -> None:
-    for key, value in values.items():
-        section, name = key.split(".")
-        setattr(getattr(config, section), name, value)
+        values["augment.hflip"] = augment.hflip
+        values["augment.aspect"] = augment.aspect
+        values["augment.min_area"] = max(augment.min_area, config.augment.min_area)
+    return taking(config, values)
 
 
 def load_for_training(model: ResNet, weights: Weights, classes: list[str]) -> str:
@@ -106,5 +96,7 @@ def _classifier_rows(weights: Weights, classes: list[str]) -> tuple[list[int] | 
     if match is None:
         cause = "have other names than the data's" if weights.classes else "are unnamed (model.classes names them)"
         return None, f"with a new classifier: its {len(classes):,} classes {cause}"
-    order = " reordered by class name" * (match.outputs != sorted(match.outputs))
-    return match.outputs, f"with its classifier{order}" + f" ({match.remark})" * bool(match.remark)
+    remark = "with its classifier"
+    if match.outputs != sorted(match.outputs):
+        remark += " reordered by class name"
+    return match.outputs, f"{remark} ({match.remark})" if match.remark else remark

@@ -8,11 +8,11 @@ from pathlib import Path
 from halfstep.data.errors import DataError
 from halfstep.data.indexing.names import canonical, some_of
 from halfstep.data.text import decode
+from halfstep.engine.checkpoints.best import better_entry
 from halfstep.engine.checkpoints.checkpoint import Checkpoint
 from halfstep.engine.config import ModelConfig
 from halfstep.engine.runtime.errors import UserError, file_errors
 from halfstep.engine.runtime.text import printable
-from halfstep.engine.weights.best import better_entry
 from halfstep.engine.weights.description import OTHER_CROP, Description, Preprocessing
 from halfstep.engine.weights.downloads import from_hub, from_torchvision
 from halfstep.engine.weights.files import config_beside, is_checkpoint, read_file, weights_in

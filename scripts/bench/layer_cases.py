@@ -8,9 +8,10 @@ from torch import Tensor, nn
 
 from halfstep import ops
 from halfstep.data.augment.crops import MEAN, STD
-from halfstep.engine.train_step.convs import Unit, forward_and_backward, units_of
+from halfstep.engine.train_step.convs import units_of
 from halfstep.models import build_model
 from halfstep.ops import reference
+from halfstep.ops.conv.autotune.units import Unit, forward_and_backward
 from halfstep.ops.conv.conv_norm import has_kernels
 from halfstep.ops.conv.tiles import tiles_for
 from halfstep.scripts.bench.op_cases import COMPILED, OURS, STOCK, Case

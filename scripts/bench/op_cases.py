@@ -5,7 +5,6 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cache, partial
-from pkgutil import resolve_name
 from typing import Any
 
 import torch
@@ -224,12 +223,12 @@ def optimizer_case(shapes: Sequence[Sequence[int]], device: torch.device, name: 
 
     def apex() -> Step:
         apex_rival.require(device)
-        return contender(resolve_name(row.forms["apex"]))
+        return contender(row.forms["apex"])
 
     for_graphs = {"capturable": True} if name == "adamw" and device.type == "cuda" else {}
     contenders: dict[str, Contender] = {
-        OURS: partial(contender, resolve_name(row.forms["fused"]), max_grad_norm=None),
-        STOCK: partial(contender, resolve_name(row.forms["reference"]), **for_graphs),
+        OURS: partial(contender, row.forms["fused"], max_grad_norm=None),
+        STOCK: partial(contender, row.forms["reference"], **for_graphs),
     }
     if name == "sgd":
         contenders[FOREACH_SGD] = partial(contender, SGD, foreach=True)

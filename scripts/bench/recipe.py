@@ -16,7 +16,7 @@ from halfstep.engine.config import SyntheticConfig
 from halfstep.engine.config.cli import load_config
 from halfstep.engine.config.overrides import as_override, with_files_read
 from halfstep.engine.evaluation.settings import given_keys
-from halfstep.engine.job import explained_failures
+from halfstep.engine.job import Job, explained_failures
 from halfstep.engine.runtime.distributed import DistributedContext, join_world
 from halfstep.scripts.bench.projection import Projection, Scale, project
 from halfstep.scripts.bench.report import describe_environment, print_environment, table_of, write_json
@@ -49,7 +49,11 @@ def main(argv: list[str]) -> int:
         config = load_config([*overrides, *stand_in])
         console, environment = Console(highlight=False, quiet=not world.is_main), describe_environment(world.device)
         print_environment(environment, console)
-        with world.left_cleanly(), explained_failures(config, world), console.status("Timing", refresh_per_second=1):
+        with (
+            world.left_cleanly(),
+            explained_failures(Job(config, world)),
+            console.status("Timing", refresh_per_second=1),
+        ):
             if stand_in:
                 _write_stand_in(Path(folder))
             scale = IMAGENET if args.imagenet or stand_in else None

@@ -10,7 +10,8 @@ import torch
 from rich.console import Console
 
 from halfstep.engine.runtime.distributed import DistributedContext, join_world
-from halfstep.engine.runtime.precision import DTYPES, is_emulated
+from halfstep.engine.runtime.precision import DTYPES
+from halfstep.ops.runtime.precision import is_emulated
 from halfstep.scripts.bench.report import describe_environment, print_environment, write_json
 from halfstep.scripts.bench.step_heats import Outcome, Schedule, run_heats
 from halfstep.scripts.bench.step_rows import ABLATIONS, OURS, RIVALS, ROWS, why_unavailable

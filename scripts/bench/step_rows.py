@@ -14,13 +14,14 @@ from halfstep.engine.config import OpsConfig
 from halfstep.engine.job import choose_convs, tune_process
 from halfstep.engine.runtime.distributed import DistributedContext
 from halfstep.engine.runtime.pace import keep_freed_memory
-from halfstep.engine.runtime.precision import DTYPES, autocast
+from halfstep.engine.runtime.precision import DTYPES
 from halfstep.engine.train_step.step import TrainStep
 from halfstep.engine.train_step.stepper import Stepper, under_ddp
 from halfstep.models import ARCHITECTURES
 from halfstep.models.export import torchvision_model
 from halfstep.ops import apex
 from halfstep.ops.runtime.capture import recorder_for
+from halfstep.ops.runtime.precision import autocast
 from halfstep.scripts.bench import apex_rival
 from halfstep.scripts.bench.timing import WARMUP_CALLS
 from halfstep.scripts.bench.workload import CLASSES, LOSS_SCALE, LR, Workload

@@ -13,7 +13,8 @@ import torch
 import torch.distributed as dist
 
 from halfstep.engine.runtime.distributed import DistributedContext
-from halfstep.engine.runtime.pace import peak_memory, seconds_for
+from halfstep.engine.runtime.pace import peak_memory
+from halfstep.ops.runtime.capture import seconds_for
 from halfstep.scripts.bench.step_rows import ROWS, TrainingLoop
 from halfstep.scripts.bench.timing import WARMUP_CALLS, Stopped, Untimed
 from halfstep.scripts.bench.workload import Workload

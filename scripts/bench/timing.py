@@ -8,8 +8,7 @@ from typing import Literal
 
 import torch
 
-from halfstep.engine.runtime.pace import seconds_for
-from halfstep.ops.runtime.capture import garbage_collector_paused, recorder_for
+from halfstep.ops.runtime.capture import garbage_collector_paused, recorder_for, seconds_for
 
 Step = Callable[[], object]
 Contender = Callable[[], Step]  # sets up state of its own, and returns the work to time

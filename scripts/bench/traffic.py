@@ -14,6 +14,7 @@ from rich.text import Text
 from halfstep import ops
 from halfstep.engine.runtime.errors import UserError
 from halfstep.engine.runtime.precision import DTYPES
+from halfstep.engine.train_step.updater import make_updater
 from halfstep.scripts.bench.report import describe_environment, table_of, write_json
 from halfstep.scripts.bench.traffic_counter import CATEGORIES, LAYERS, Traffic, count_step
 from halfstep.scripts.bench.workload import Workload
@@ -48,9 +49,9 @@ def use_torchvision(train_step: Any, fuse: bool) -> None:
     for weight in model.parameters():
         weight.data = weight.data.contiguous()
     train_step.model = train_step.objective.model = ops.fuse(model) if fuse else model
-    train_step.updater = train_step.ops.updater(model)
-    constants = {"mean": train_step.ops.mean, "std": train_step.ops.std, "dtype": train_step.dtype}
-    train_step.ops.normalize = lambda pixels, _mix: ops.normalize_images(pixels, **constants, channels=3)
+    train_step.updater = make_updater(model, train_step.ops, train_step.config)
+    constants = {"mean": train_step.normalize.mean, "std": train_step.normalize.std, "dtype": train_step.dtype}
+    train_step.objective.normalize = lambda pixels, _mix: ops.normalize_images(pixels, **constants, channels=3)
 
 
 def print_result(result: Result, console: Console) -> None:

@@ -10,8 +10,8 @@ from typing import Any
 from omegaconf.errors import OmegaConfBaseException
 
 from halfstep.engine.config.cli import GROUPS
+from halfstep.engine.config.keys import affects_result, flatten, typed
 from halfstep.engine.config.overrides import Settings, fewest_for
-from halfstep.engine.config.settings import affects_result, flatten, typed
 from halfstep.engine.runtime.errors import UserError
 from halfstep.scripts import runs
 

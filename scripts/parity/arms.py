@@ -6,14 +6,23 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from halfstep.data.readers.settings import KEYS
 from halfstep.engine.config import Config
 from halfstep.engine.config.cli import load_config
+from halfstep.engine.config.keys import affects_result, flatten, settings_of
 from halfstep.engine.config.overrides import Settings, as_override, key_of  # noqa: F401 (re-exported)
 from halfstep.engine.config.recipe import left_to_weights
-from halfstep.engine.config.settings import READING_KEYS, affects_result, flatten, settings_of
 from halfstep.engine.runtime.errors import UserError
 
-_SHARED_BY_ARMS = ("seed", "run.dir", "data.name", "data.root", "data.holdout", "data.synthetic.", *READING_KEYS)
+_SHARED_BY_ARMS = (
+    "seed",
+    "run.dir",
+    "data.name",
+    "data.root",
+    "data.holdout",
+    "data.synthetic.",
+    *(f"data.{key}" for key in KEYS),
+)
 _UNSCORED = ("ops.accuracy", "ema.")  # these do not affect the non-EMA weights, so even broken arms would agree
 
 

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from halfstep.engine.config.cli import load_config
-from halfstep.engine.config.settings import settings_of
+from halfstep.engine.config.keys import settings_of
 from halfstep.engine.runtime.errors import UserError
 from halfstep.engine.runtime.files import to_json, write_text
 from halfstep.scripts.parity import report

@@ -6,7 +6,8 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from halfstep.engine.config import Config
-from halfstep.engine.config.settings import flatten, options_of, settings_of
+from halfstep.engine.config.fields import options_of
+from halfstep.engine.config.keys import flatten, settings_of
 from halfstep.engine.runtime.errors import UserError
 from halfstep.scripts.parity.arms import Arm, Settings, as_override, configs_of, differing, keys_of, known_beforehand
 from halfstep.scripts.parity.runs import Run

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from halfstep.engine.config.settings import settings_of
+from halfstep.engine.config.keys import settings_of
 from halfstep.engine.runtime.errors import UserError
 from halfstep.scripts.parity.arms import Settings, differing
 from halfstep.scripts.runs import (

@@ -13,7 +13,7 @@ from pathlib import Path
 from halfstep.data.batches import Batch
 from halfstep.engine.config import Config
 from halfstep.engine.config.cli import load_config
-from halfstep.engine.config.settings import settings_of
+from halfstep.engine.config.keys import settings_of, updated
 from halfstep.engine.job import open_loaders, tune_process
 from halfstep.engine.loading.loaders import DataLoaders, are_too_many
 from halfstep.engine.runtime.distributed import join_world
@@ -95,8 +95,7 @@ class Evaluator:
 
 
 def _open(overrides: Sequence[str], run: Run) -> tuple[DataLoaders, TrainStep]:
-    config = load_config(overrides)
-    config.data.max_damaged = 1  # a comparison has a limit of its own
+    config = updated(load_config(overrides), {"data.max_damaged": 1})  # a comparison has a limit of its own
     world = join_world(config.device)
     tune_process(config, world.device)
     loaders = open_loaders(config, world)

@@ -14,7 +14,7 @@ from pathlib import Path
 import torch
 
 from halfstep.engine.config import Config
-from halfstep.engine.config.settings import settings_of
+from halfstep.engine.config.keys import settings_of
 from halfstep.engine.job import open_loaders
 from halfstep.engine.runtime.distributed import DistributedContext
 from halfstep.engine.runtime.errors import UserError, file_errors

@@ -1,3 +1,4 @@
+import dataclasses
 import io
 import os
 
@@ -14,7 +15,7 @@ from halfstep.data.pack.shrink import to_8_bits
 from halfstep.data.readers import open_index
 from halfstep.data.sampler import Request
 from halfstep.engine.config.cli import load_config
-from halfstep.engine.loading.datasets import open_dataset, with_value_range
+from halfstep.engine.loading.datasets import open_dataset, value_range_of, with_transforms
 from halfstep.scripts import check_data
 from halfstep.scripts import pack as pack_command
 from tests.support import layouts
@@ -205,7 +206,9 @@ def test_the_sample_reads_parquet_and_passes_over_what_is_not_a_file(index_of, t
 def opened(root, *settings):
     config = load_config(["data=folder", f"data.root='{root}'", "data.image_size=24", *settings])
     dataset = open_dataset(config.data, config.augment, pinned=False)
-    return with_value_range(dataset, config.data, is_given=bool(config.data.value_range)), config.data
+    found = value_range_of(dataset, dataset.value_range, is_given=bool(dataset.value_range))
+    data = dataclasses.replace(config.data, value_range=found)
+    return with_transforms(dataset, data, config.augment), data
 
 
 def batches_of(dataset):

@@ -11,6 +11,7 @@ from halfstep.data.indexing.survey import walk
 from halfstep.data.pack.pack import pack
 from halfstep.data.readers import open_index
 from halfstep.engine.config.cli import load_config
+from halfstep.engine.config.keys import updated
 from halfstep.engine.job import open_loaders
 from halfstep.engine.runtime.distributed import DistributedContext
 from halfstep.engine.train_step.step import TrainStep
@@ -50,7 +51,7 @@ def test_every_layout_gives_the_same_evaluation_counts(small_resnet, tmp_path):
 
     scores = []
     for root in (*roots, tmp_path / "packed"):
-        config.data.root = str(root)
+        config = updated(config, {"data.root": str(root)})
         scores.append(open_loaders(config, world).validate(train_step.evaluate)[0])
     assert scores[0].correct1 > 5  # better than one answer for all, so that the images matter too
     assert {(score.correct1, score.images) for score in scores} == {(scores[0].correct1, 10)}

@@ -518,4 +518,4 @@ def test_a_setting_that_does_not_fit_is_refused(settings, message, index_of):
 @pytest.mark.parametrize("heading", ["class id", "größe (cm)", "it's, $(so)", "1.10"])
 def test_the_setting_in_a_message_can_be_typed_as_it_stands(heading):
     typed = shlex.split(setting("label_column", heading))
-    assert composed(["data=folder", "data.root=a", *typed]).config.data.label_column == heading
+    assert composed(["data=folder", "data.root=a", *typed])[0].data.label_column == heading

@@ -5,7 +5,7 @@ import torch
 import torchvision
 from torchvision.models.resnet import Bottleneck
 
-from halfstep.engine.config.settings import options_of
+from halfstep.engine.config.fields import options_of
 from halfstep.models import ARCHITECTURES, build_model
 from halfstep.models.resnet import Architecture
 

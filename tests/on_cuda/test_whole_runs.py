@@ -11,8 +11,8 @@ from tests.support.runs import checkpoint_of, metrics_of, result_of, train
 
 OPS = ("loss", "accuracy", "optimizer", "norm", "input", "conv")
 WITHOUT_REHEARSAL = """
-    from halfstep.engine.training import run
-    run.rehearse = lambda *_: None
+    from halfstep.engine.training import rehearsal
+    rehearsal.rehearse = lambda *_: None
 """
 
 
@@ -109,7 +109,7 @@ def test_a_users_model_is_rehearsed_and_left_as_it_was(card, on_cuda, tmp_path):
     program = f"""
         from torch import nn
         from halfstep import engine
-        from halfstep.engine.training import run
+        from halfstep.engine.training import rehearsal
 
         def train(folder):
             torch.manual_seed(0)
@@ -118,7 +118,7 @@ def test_a_users_model_is_rehearsed_and_left_as_it_was(card, on_cuda, tmp_path):
             engine.train(settings, model=nn.Sequential(*layers, nn.Linear(4, 3)))
 
         train("rehearsed")
-        run.rehearse = lambda *_: None
+        rehearsal.rehearse = lambda *_: None
         train("plain")
     """
     card.run(code=program)

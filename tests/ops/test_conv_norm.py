@@ -5,9 +5,9 @@ import torch
 from torch import nn
 
 from halfstep.engine.audit.convs import three_ways
-from halfstep.engine.train_step.convs import Shape, Unit
 from halfstep.ops import FusedBatchNormAct
 from halfstep.ops.conv import tiles
+from halfstep.ops.conv.autotune.units import Shape, Unit
 from halfstep.ops.conv.tiles import CANDIDATES, tiles_for
 from halfstep.ops.runtime.backend import uses_kernels
 from tests.support.precision import assert_as_exact_as_stock

@@ -12,6 +12,7 @@ import psutil
 import torch
 from PIL import Image
 
+from halfstep import engine
 from halfstep.data.batches import Batch
 from halfstep.engine import Callback
 from halfstep.models.resnet import Architecture
@@ -75,11 +76,7 @@ def tiny_run(root, folder):
 
 def train(*overrides):
     """Runs in this process, and returns the result."""
-    from halfstep.engine.config.cli import load_config
-    from halfstep.engine.evaluation.settings import given_keys
-    from halfstep.engine.training.run import run
-
-    return run(load_config(overrides), given_keys(overrides))
+    return engine.train(overrides)
 
 
 class At(Callback):

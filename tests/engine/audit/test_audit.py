@@ -9,7 +9,7 @@ from halfstep import ops
 from halfstep.data.batches import Batch
 from halfstep.engine.audit import AuditFailure, audit
 from halfstep.engine.config.cli import load_config
-from halfstep.engine.train_step.registry import OPS
+from halfstep.engine.train_step.registry import LOSSES, OPS
 from halfstep.models.resnet import ARCHITECTURES, Architecture
 from halfstep.ops.conv import conv_norm
 from halfstep.ops.runtime import backend
@@ -90,7 +90,7 @@ def test_an_optimizer_setting_that_is_1_percent_off_is_caught(monkeypatch, rule,
 
 def test_a_bce_that_ignores_its_threshold_is_caught(monkeypatch):
     real = ops.binary_cross_entropy
-    monkeypatch.setattr(ops, "binary_cross_entropy", lambda *args, threshold, **options: real(*args, **options))
+    monkeypatch.setitem(LOSSES["bce"].forms, "fused", lambda *args, threshold, **options: real(*args, **options))
     with pytest.raises(AuditFailure, match=r"^the fused loss failed"):
         run_audit("ops.norm=reference", *RULES["lamb"].split())
 
@@ -107,7 +107,7 @@ def test_an_audit_leaves_no_weights_in_memory():
 
 def plant_in_loss(monkeypatch, change):
     real = ops.cross_entropy_with_hits
-    monkeypatch.setattr(ops, "cross_entropy_with_hits", lambda *args, **options: change(real, *args, **options))
+    monkeypatch.setattr(OPS["loss"], "with_hits", lambda *args, **options: change(real, *args, **options))
 
 
 def gradient_rounded_before_scaling(monkeypatch):
@@ -160,7 +160,7 @@ def plant_in_optimizer(monkeypatch, groups, decay_afterwards):
     unhooked_step = ops.FusedSGD.step
     if getattr(unhooked_step, "hooked", False):  # torch wraps it, to run the hooks, when the first one is built
         unhooked_step = unhooked_step.__wrapped__
-    monkeypatch.setattr(ops, "FusedSGD", Broken)
+    monkeypatch.setitem(OPS["optimizer"].forms, "fused", Broken)
 
 
 def decay_lost_for_one_group(monkeypatch):
@@ -299,7 +299,9 @@ def test_a_pass_that_ignores_drop_path_is_caught(device, monkeypatch, launcher):
 
 def test_swapped_colours_are_caught(monkeypatch, interpreted):
     real = ops.normalize_images
-    monkeypatch.setattr(ops, "normalize_images", lambda pixels, *args, **kwargs: real(pixels.flip(3), *args, **kwargs))
+    monkeypatch.setitem(
+        OPS["input"].forms, "fused", lambda pixels, *args, **kwargs: real(pixels.flip(3), *args, **kwargs)
+    )
     with pytest.raises(AuditFailure, match="the fused input failed"):
         run_audit("ops=reference", "ops.input=fused")
 

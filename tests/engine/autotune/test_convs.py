@@ -17,12 +17,12 @@ from halfstep.engine.reporting.summary import batch_advice
 from halfstep.engine.runtime.distributed import DistributedContext
 from halfstep.engine.runtime.errors import UserError
 from halfstep.engine.train_step import convs
-from halfstep.engine.train_step.convs import Shape
 from halfstep.models.resnet import ARCHITECTURES, Architecture
 from halfstep.ops.conv import tiles
 from halfstep.ops.conv.autotune import choose, trials
 from halfstep.ops.conv.autotune.choose import pick
 from halfstep.ops.conv.autotune.trials import Trial
+from halfstep.ops.conv.autotune.units import Shape
 from halfstep.ops.conv.tiles import CANDIDATES, Tiles
 from halfstep.scripts import bench
 from tests.support import interpreter

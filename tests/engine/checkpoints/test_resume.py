@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from halfstep.data.batches import TrainImages
+from halfstep.engine import Interrupted
 from halfstep.engine.checkpoints import checkpoint
 from halfstep.engine.runtime.errors import UserError
 from halfstep.engine.train_step.step import TrainStep
@@ -28,7 +29,7 @@ def interrupted(*overrides, after, inside="step"):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(TrainStep, inside, signalled)
-        with pytest.raises(SystemExit, match="143"):
+        with pytest.raises(Interrupted, match="stopped by signal 15"):
             train(*overrides)
 
 

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from halfstep import engine
 from halfstep.data.errors import DataError
 from halfstep.engine.config.cli import GROUPS
-from halfstep.engine.config.settings import types_of_keys
+from halfstep.engine.config.keys import types_of_keys
 from halfstep.models.resnet import ARCHITECTURES
 from tests.support.runs import SMALL_RESNET, tiny_run
 

@@ -1,12 +1,13 @@
 import re
+from dataclasses import FrozenInstanceError
 
 import pytest
 
-from halfstep.engine.config import Config
+from halfstep.engine.config import reference
 from halfstep.engine.config.cli import load_config, plain_errors
-from halfstep.engine.config.settings import flatten, options_of
+from halfstep.engine.config.fields import options_of
+from halfstep.engine.config.keys import updated
 from halfstep.engine.training.run import dry_run
-from tests.support.runs import ROOT
 
 IMAGENET = ["data=imagenet", "data.root=/imagenet"]
 
@@ -104,6 +105,13 @@ def test_a_mistake_gets_one_line_with_the_cause(overrides, expected):
     assert "\n" not in stop.value.code
 
 
-def test_the_docs_name_every_key():
-    page = (ROOT / "docs" / "configuration.md").read_text()
-    assert [key for key in flatten(Config()) if f"`{key}`" not in page and not key.endswith(".name")] == []
+def test_the_docs_tables_are_the_schemas():
+    page = reference.PAGE.read_text("utf-8")
+    assert page == reference.with_tables(page), "run python -m halfstep.engine.config.reference"
+
+
+def test_a_config_is_read_only():
+    config = load_config()
+    with pytest.raises(FrozenInstanceError):
+        config.train.epochs = 1
+    assert (updated(config, {"train.epochs": 1}).train.epochs, config.train.epochs) == (1, 3)

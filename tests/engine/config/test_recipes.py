@@ -12,8 +12,8 @@ from torchvision.transforms import v2
 from halfstep import ops
 from halfstep.data.augment.crops import MEAN, STD
 from halfstep.engine.config.cli import load_config
+from halfstep.engine.config.fields import options_of
 from halfstep.engine.config.schedule import Schedule, image_size
-from halfstep.engine.config.settings import options_of
 from halfstep.engine.evaluation import evaluate
 from halfstep.engine.train_step.mixing import draw_mix, soft_labels
 from halfstep.models.initialisation import INITIALISATIONS
@@ -215,7 +215,7 @@ def test_mixing_parameters_are_distributed_as_in_torchvision(kind, alphas):
 def test_every_loss_gives_the_soft_label_loss(small_resnet, loss):
     logits, labels, share = torch.randn(6, 10), torch.arange(6), torch.tensor(0.3)
     with apex_from():
-        ours, hits = make_train_step(f"ops.loss={loss}").ops.score_mixed(logits, labels, share, 0.1)
+        ours, hits = make_train_step(f"ops.loss={loss}").criterion.mixed(logits, labels, share, 0.1)
     target = 0.3 * F.one_hot(labels, 10) + 0.7 * F.one_hot(labels.roll(1), 10)
     torch.testing.assert_close(ours, F.cross_entropy(logits, target, label_smoothing=0.1))
     assert hits[0] == (logits.argmax(1) == labels.roll(1)).sum()

@@ -3,7 +3,7 @@ import torch
 
 from halfstep.engine.runtime.distributed import DistributedContext
 from halfstep.engine.train_step.drop_path import DropPath
-from halfstep.engine.training.monitor import first_non_finite
+from halfstep.engine.training.divergence import first_non_finite
 from halfstep.models import build_model
 from tests.support.bottlenecks import small_network
 from tests.support.runs import random_batch

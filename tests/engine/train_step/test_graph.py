@@ -58,12 +58,12 @@ def test_replays_of_fused_convolutions_match_eager_steps_and_an_overflow_is_skip
     for stepper in (graphed, eager):
         train_step = stepper.train_step
         stepper.step([random_batch(device)], 0.01)
-        before, std = train_step.state_dict(), train_step.ops.std.clone()
-        train_step.ops.std.fill_(1e-9)  # so that the first activations overflow
+        before, std = train_step.state_dict(), train_step.normalize.std.clone()
+        train_step.normalize.std.fill_(1e-9)  # so that the first activations overflow
         stepper.step([random_batch(device, seed=1)], 0.02)
         kept = ([state["model"], state["optimizer"]["state"]] for state in (train_step.state_dict(), before))
         torch.testing.assert_close(*kept, rtol=0, atol=0)
-        train_step.ops.std.copy_(std)
+        train_step.normalize.std.copy_(std)
         stepper.step([random_batch(device, seed=2)], 0.03, 2)
         assert train_step.updater.scaler_state()["skipped_steps"] == 1
     assert "without a CUDA graph" not in capsys.readouterr().err
@@ -79,7 +79,7 @@ def test_replays_of_every_optimizer_match_eager_steps_through_an_overflow(device
     )
     for stepper in (graphed, eager):
         for step in range(3):
-            stepper.train_step.ops.std.fill_(1e-9 if step == 1 else 58)
+            stepper.train_step.normalize.std.fill_(1e-9 if step == 1 else 58)
             stepper.step([random_batch(device, seed=step)], 0.01 * (step + 1), step, 0.25)
     assert capsys.readouterr().err == ""
     assert graphed.train_step.updater.scaler_state()["skipped_steps"] == 1

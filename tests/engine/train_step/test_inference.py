@@ -41,8 +41,9 @@ def test_replays_follow_the_weights_the_average_and_a_short_last_batch(device, c
 
 def test_a_graph_that_freezes_its_input_is_dropped(device, capsys):
     graphed, eager = (make_train_step("train.batch_size=4", f"cuda_graph={on}", device=device) for on in (True, False))
-    normalize = graphed.ops.normalize
-    graphed.ops.normalize = lambda pixels: normalize(torch.from_numpy(pixels.cpu().numpy().copy()).to(device))
+    graphed.model.register_forward_pre_hook(
+        lambda _, inputs: torch.from_numpy(inputs[0].cpu().numpy().copy()).to(device)
+    )
     assert graphed.evaluate([random_batch(device)] * 2) == eager.evaluate([random_batch(device)] * 2)
     assert capsys.readouterr().err.count("warning: evaluating without a CUDA graph") == 1
 

@@ -17,8 +17,8 @@ from tensorboard.plugins.hparams import api_pb2, metadata
 
 from halfstep.data.batches import Batch
 from halfstep.engine.reporting import board
+from halfstep.engine.reporting.console import ConsoleReporter
 from halfstep.engine.reporting.pictures import as_seen
-from halfstep.engine.reporting.reporter import RunProgress
 from halfstep.engine.runtime.meter import Confusion
 from halfstep.engine.train_step.step import TrainStep
 from tests.support.runs import events_of, free_port, metrics_of, random_batch, train
@@ -107,11 +107,11 @@ def test_the_grid_shows_the_mixed_images_above_their_labels():
 
 
 def test_the_bar_names_the_epoch_that_is_under_way(monkeypatch):
-    progress, shown = RunProgress(range(4, 12), lambda step: (step - 1) // 4 + 1), []
+    progress, shown = ConsoleReporter(range(4, 12), lambda step: (step - 1) // 4 + 1), []
     monkeypatch.setattr(progress, "_on_terminal", True)
     for _ in range(8):
         shown.append(progress._bar.tasks[0].fields["epoch"])
-        progress.advance()
+        progress.on_step(None)
     assert [*shown, progress._bar.tasks[0].fields["epoch"]] == [2] * 4 + [3] * 5
 
 

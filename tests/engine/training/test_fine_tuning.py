@@ -10,7 +10,7 @@ from halfstep.engine.evaluation import evaluate
 from halfstep.engine.job import open_loaders
 from halfstep.engine.runtime.distributed import DistributedContext
 from halfstep.engine.runtime.meter import Confusion
-from halfstep.engine.train_step.step import Objective
+from halfstep.engine.train_step.criterion import Criterion
 from tests.support.runs import checkpoint_of, events_of, random_batch, tiny_run, train, write_class_folders
 from tests.support.steps import make_train_step
 
@@ -54,9 +54,9 @@ def test_sampling_draws_the_classes_equally_and_alike_for_any_ranks(unequal):
 def test_weights_scale_each_images_own_smoothed_loss(unequal, path, share):
     weights = loaders_of(unequal, "weights").class_weights
     assert weights.tolist() == pytest.approx([20 / 40, 20 / 18, 20 / 2])
-    ops, logits, labels = make_train_step(f"ops={path}").ops, torch.randn(4, 3), torch.tensor([0, 0, 2, 1])
-    ops.class_weights, mix = weights, share and torch.tensor([share, share, 0, 0, 0, 0])
-    loss, _ = Objective(lambda _: logits, ops, 0.1)(random_batch("cpu").pixels, labels, mix)
+    step, logits, labels = make_train_step(f"ops={path}"), torch.randn(4, 3), torch.tensor([0, 0, 2, 1])
+    criterion = Criterion(step.ops, step.config.train, weights)
+    loss, _ = criterion.for_training(logits, labels, share and torch.tensor(share), 0.1)
     own, other = (
         (weights[each] * F.cross_entropy(logits, each, label_smoothing=0.1, reduction="none")).mean()
         for each in (labels, labels.roll(1))

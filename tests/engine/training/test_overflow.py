@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from halfstep.engine.runtime.errors import UserError
-from halfstep.engine.training.monitor import first_non_finite
+from halfstep.engine.training.divergence import first_non_finite
 from tests.support.runs import checkpoint_of, random_batch, train
 from tests.support.steps import make_train_step
 

@@ -17,13 +17,14 @@ from halfstep.engine.config.cli import load_config
 from halfstep.engine.runtime.distributed import DistributedContext
 from halfstep.engine.runtime.errors import UserError
 from halfstep.engine.runtime.files import to_json
-from halfstep.engine.runtime.precision import autocast
+from halfstep.engine.train_step.normalizer import Normalizer
 from halfstep.engine.train_step.opset import OpSet
 from halfstep.engine.weights import Preprocessing, open_weights
 from halfstep.engine.weights.description import from_timm_config, to_timm_config
 from halfstep.engine.weights.pretrained import load_for_training
 from halfstep.models import build_model
 from halfstep.models.imagenet import SYNSETS, english_name
+from halfstep.ops.runtime.precision import autocast
 from tests.support.weights import hub_weights, random_state, saved, timm_folder
 
 CLASSES = ["blue", "green", "red"]
@@ -276,7 +277,9 @@ def test_public_weights_give_timms_answers(test_data):
     expected = theirs(ours.normalize(pixels))
     torch.testing.assert_close(weights.build_model()(ours.normalize(pixels)), expected, rtol=0, atol=1e-4)
     config = load_config(["ops=fused", "precision=fp16"])
-    ops = OpSet(config.ops, config.precision, config.train, config.optim, DistributedContext(torch.device("cpu")))
+    ops = OpSet(config, DistributedContext(torch.device("cpu")))
     with autocast(ops.device, torch.float16):
-        chosen = weights.build_model(ops.norm_layer())(ops.normalize(pixels.permute(0, 2, 3, 1))).argmax(1, True)
+        chosen = weights.build_model(ops.norm_layer())(Normalizer(ops, config.data)(pixels.permute(0, 2, 3, 1))).argmax(
+            1, True
+        )
     assert (expected.amax(1, True) - expected.gather(1, chosen)).max() < 0.05  # the same class, or a near-tie

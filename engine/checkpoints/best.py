@@ -5,7 +5,7 @@ from pathlib import Path
 
 from halfstep.engine.checkpoints import checkpoint
 from halfstep.engine.checkpoints.checkpoint import Checkpoint
-from halfstep.engine.checkpoints.resume import RunState
+from halfstep.engine.checkpoints.state import RunState
 from halfstep.engine.runtime.errors import UserError
 from halfstep.engine.runtime.meter import Score
 
