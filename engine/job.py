@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from functools import partial
 from pathlib import Path
 
@@ -76,7 +76,7 @@ def open_loaders(config: Config, world: DistributedContext, dataset: Dataset | N
 def begin_run(folder: Path, config: Config) -> None:
     """result.json is removed first and written last, so a folder that has one is complete."""
     (folder / "result.json").unlink(missing_ok=True)
-    write_text(folder / "config.yaml", OmegaConf.to_yaml(OmegaConf.structured(config)))
+    write_text(folder / "config.yaml", OmegaConf.to_yaml(asdict(config)))
 
 
 def tune_process(config: Config, device: torch.device) -> None:

@@ -41,7 +41,9 @@ def imported_by(path):
             yield from (f"{node.module}.{each.name}" for each in node.names)
         elif isinstance(node, ast.Import):
             yield from (each.name for each in node.names)
-        elif isinstance(node, ast.Constant) and re.fullmatch(r"halfstep(\.\w+)+(:[\w.]+)?", str(node.value)):
+        elif isinstance(node, ast.Constant) and re.fullmatch(
+            r"halfstep\.(ops|data|models|engine|scripts)[\w.:]*", str(node.value)
+        ):
             yield node.value.partition(":")[0]  # an import by string
 
 
