@@ -42,7 +42,7 @@ def choose(
     tiles = {size: pick(at_size, tuner.tried, always) for size, at_size in timed.items()}
     table = [row for size in sizes for row in _rows(timed[size], tiles[size], tuner.tried)]
     if faults := tuner.faults():
-        more = f" result.json lists {len(faults) - 1} more." * (len(faults) > 1)
+        more = f" result.json lists {len(faults) - 1} more." if len(faults) > 1 else ""
         print(f"warning: dropped a kernel for {faults[0]}.{more}", file=sys.stderr)
     return ConvPlan(tiles, _summary(shapes[sizes[-1]], tiles[sizes[-1]], len(tuner.missing)), table)
 

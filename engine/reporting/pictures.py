@@ -47,7 +47,8 @@ def as_seen(batch: Batch, mix: Tensor | None, classes: Sequence[str]) -> Tensor:
         tile.paste(Image.fromarray(image.numpy()).resize((_SIDE, _SIDE)), (2, 2))
         shares = [(own, 1.0)] if share == 1 or own == other else [(own, share), (other, 1 - share)]
         for line, (label, part) in enumerate(shares):
-            text = f"{part:.0%} " * (part < 1) + (english_name(classes[label]) or classes[label])
+            name = english_name(classes[label]) or classes[label]
+            text = f"{part:.0%} {name}" if part < 1 else name
             caption(tile, (2, _SIDE + 3 + line * LINE), text, "black", _SIDE)
         tiles.append(np.asarray(tile))
     return torch.from_numpy(np.stack(tiles))

@@ -72,7 +72,7 @@ def markdown_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
 def markdown_code(text: str) -> str:
     """Wraps untrusted text in a Markdown code span that nothing inside it can close."""
     text, fence = printable(" ".join(text.split())), _fence(text, shortest=1)
-    padding = " " * ("`" in text)
+    padding = " " if "`" in text else ""
     return f"{fence}{padding}{text}{padding}{fence}" if text else "none"
 
 

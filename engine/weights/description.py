@@ -35,9 +35,9 @@ class Preprocessing:
     round_down: bool = False  # the crop's offset, as transformers does. torchvision and timm round to even.
 
     def __str__(self) -> str:
-        crop = f" cropped from {self.resize}" * (self.fit == "crop" or self.resize != self.size)
+        crop = f" cropped from {self.resize}" if self.fit == "crop" or self.resize != self.size else ""
         fit = {"crop": "", "squash": ", squashed", "pad": ", padded"}[self.fit]
-        statistics = f", mean {list(self.mean)}, std {list(self.std)}" * ((self.mean, self.std) != (MEAN, STD))
+        statistics = f", mean {list(self.mean)}, std {list(self.std)}" if (self.mean, self.std) != (MEAN, STD) else ""
         values = ", deep values from {:g} to {:g}".format(*self.value_range) if self.value_range else ""
         return f"{self.size} px{crop}{fit}, {self.interpolation}{statistics}{values}"
 

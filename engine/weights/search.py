@@ -88,7 +88,8 @@ def find_network(content: Any, name: str, *, ema: bool, prefix: str | None, opti
     if layer := _classifier(beside, trunk.root, state):
         for part in ("weight", "bias"):
             taken[*layer, part], state[f"fc.{part}"] = f"fc.{part}", tensors[*layer, part]
-        roots += [layer] * (layer != (*trunk.root, "fc"))
+        if layer != (*trunk.root, "fc"):
+            roots.append(layer)
     left, remark = _summary([key for key in tensors if key not in taken], list(taken)), ""
     is_transformers = trunk.rename is _from_transformers
     if left or (len(roots) > 1 and not is_transformers):

@@ -123,7 +123,8 @@ def open_weights(
     if is_checkpoint(content) and "config" in content:
         run = {key: value for key, value in content.items() if key not in _TRAINING_STATE}
         remark = ""  # the rest is our own training state
-    name += " (EMA)" * ema
+    if ema:
+        name += " (EMA)"
     preprocessing, caveats = description.preprocessing, description.caveats
     return Weights(name, path, state, architecture, classes, preprocessing, caveats, run, remark, ema)
 
