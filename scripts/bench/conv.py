@@ -9,7 +9,7 @@ from rich.text import Text
 
 from halfstep.engine.job import choose_convs, tune_process
 from halfstep.engine.runtime.distributed import join_world
-from halfstep.scripts.bench.report import describe_environment, print_environment, table_of, write_json
+from halfstep.scripts.bench.harness import describe_environment, print_environment, table_of, write_json
 from halfstep.scripts.bench.workload import Workload, default_batch_size
 from halfstep.scripts.options import at_least, bench_parser
 from halfstep.scripts.processes import SKIPPED_EXIT_CODE

@@ -49,7 +49,7 @@ def main(argv: list[str]) -> int:
     # Imported here, so that the measured processes start without torch.
     import torch
 
-    from halfstep.scripts.bench.report import describe_environment, print_environment, write_json
+    from halfstep.scripts.bench.harness import describe_environment, print_environment, write_json
 
     parser = bench_parser("copies", __doc__)
     parser.add_argument(

@@ -40,7 +40,7 @@ def main(argv: list[str]) -> int:
     # Imported here, so that the measured processes start without torch.
     import torch
 
-    from halfstep.scripts.bench.report import describe_environment, print_environment, write_json
+    from halfstep.scripts.bench.harness import describe_environment, print_environment, write_json
 
     parser = bench_parser("index", __doc__)
     parser.add_argument("--entries", type=at_least(1), default=IMAGENET_IMAGES, help="default: ImageNet's %(default)s")

@@ -22,7 +22,7 @@ from halfstep.data.loader import load_batches
 from halfstep.data.readers import open_index
 from halfstep.data.sampler import TrainSampler
 from halfstep.engine.runtime.errors import UserError
-from halfstep.scripts.bench.report import describe_environment, print_environment, write_json
+from halfstep.scripts.bench.harness import describe_environment, print_environment, write_json
 from halfstep.scripts.bench.timing import Contender, Step, Timing, Unavailable, Untimed, time_interleaved
 from halfstep.scripts.options import at_least, bench_parser
 from halfstep.scripts.pack import main as pack

@@ -15,8 +15,8 @@ from halfstep.engine.runtime.distributed import DistributedContext, join_world
 from halfstep.engine.runtime.precision import DTYPES
 from halfstep.ops.runtime.backend import backend_of
 from halfstep.scripts.bench import layer_cases, op_cases
+from halfstep.scripts.bench.harness import describe_environment, format_seconds, print_environment, table_of, write_json
 from halfstep.scripts.bench.op_cases import COMPILED, COPY, OURS, STOCK, Case
-from halfstep.scripts.bench.report import describe_environment, format_seconds, print_environment, table_of, write_json
 from halfstep.scripts.bench.timing import Mode, Timing, Untimed, modes_of, time_interleaved
 from halfstep.scripts.bench.workload import default_batch_size
 from halfstep.scripts.options import at_least, bench_parser

@@ -18,8 +18,8 @@ from halfstep.engine.config.overrides import as_override, with_files_read
 from halfstep.engine.evaluation.settings import given_keys
 from halfstep.engine.job import explained_failures
 from halfstep.engine.runtime.distributed import DistributedContext, join_world
+from halfstep.scripts.bench.harness import describe_environment, print_environment, table_of, write_json
 from halfstep.scripts.bench.projection import Projection, Scale, project
-from halfstep.scripts.bench.report import describe_environment, print_environment, table_of, write_json
 from halfstep.scripts.bench.workload import BATCH_SIZES, LOSS_SCALE, batch_size_within
 from halfstep.scripts.options import at_least, bench_parser
 

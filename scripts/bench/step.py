@@ -11,9 +11,9 @@ from rich.console import Console
 
 from halfstep.engine.runtime.distributed import DistributedContext, join_world
 from halfstep.engine.runtime.precision import DTYPES, is_emulated
-from halfstep.scripts.bench.report import describe_environment, print_environment, write_json
-from halfstep.scripts.bench.step_heats import Outcome, Schedule, run_heats
-from halfstep.scripts.bench.step_rows import ABLATIONS, OURS, RIVALS, ROWS, why_unavailable
+from halfstep.scripts.bench.harness import describe_environment, print_environment, write_json
+from halfstep.scripts.bench.step_groups import Outcome, Schedule, run_heats
+from halfstep.scripts.bench.step_loops import ABLATIONS, OURS, RIVALS, ROWS, why_unavailable
 from halfstep.scripts.bench.step_tables import Result, describe_method, print_result
 from halfstep.scripts.bench.step_worker import Job, Worker
 from halfstep.scripts.bench.timing import Untimed

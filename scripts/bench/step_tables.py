@@ -7,9 +7,9 @@ from rich.console import Console
 from rich.text import Text
 
 from halfstep.engine.runtime.distributed import DistributedContext
-from halfstep.scripts.bench.report import table_of
-from halfstep.scripts.bench.step_heats import Outcome
-from halfstep.scripts.bench.step_rows import ABLATIONS, OURS, RIVALS, ROWS
+from halfstep.scripts.bench.harness import table_of
+from halfstep.scripts.bench.step_groups import Outcome
+from halfstep.scripts.bench.step_loops import ABLATIONS, OURS, RIVALS, ROWS
 from halfstep.scripts.bench.timing import Timing, Untimed
 from halfstep.scripts.bench.workload import Workload
 

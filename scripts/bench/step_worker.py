@@ -14,7 +14,7 @@ import torch.distributed as dist
 
 from halfstep.engine.runtime.distributed import DistributedContext
 from halfstep.engine.runtime.pace import peak_memory, seconds_for
-from halfstep.scripts.bench.step_rows import ROWS, TrainingLoop
+from halfstep.scripts.bench.step_loops import ROWS, TrainingLoop
 from halfstep.scripts.bench.timing import WARMUP_CALLS, Stopped, Untimed
 from halfstep.scripts.bench.workload import Workload
 from halfstep.scripts.processes import Process, python

@@ -14,7 +14,7 @@ from rich.text import Text
 from halfstep import ops
 from halfstep.engine.runtime.errors import UserError
 from halfstep.engine.runtime.precision import DTYPES
-from halfstep.scripts.bench.report import describe_environment, table_of, write_json
+from halfstep.scripts.bench.harness import describe_environment, table_of, write_json
 from halfstep.scripts.bench.traffic_counter import CATEGORIES, LAYERS, Traffic, count_step
 from halfstep.scripts.bench.workload import Workload
 from halfstep.scripts.options import at_least, bench_parser

@@ -11,7 +11,7 @@ from halfstep.engine.runtime.files import to_json, write_text
 from halfstep.engine.runtime.text import printable
 from halfstep.scripts import runs
 from halfstep.scripts.compare import table
-from halfstep.scripts.compare.rows import Run, grouped, read_run, warnings_about
+from halfstep.scripts.compare.summaries import Run, grouped, read_run, warnings_about
 
 
 def compare(paths: Sequence[Path], outputs: dict[str, Path | None]) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 from rich.cells import cell_len
 
 from halfstep.engine.runtime.text import markdown_code, markdown_table, printable
-from halfstep.scripts.compare.rows import Run
+from halfstep.scripts.compare.summaries import Run
 from halfstep.scripts.parity.statistics import Sample
 
 Groups = Sequence[Sequence[Run]]

@@ -14,7 +14,7 @@ from rich.console import Console
 
 from halfstep.engine.runtime.distributed import DistributedContext, join_world
 from halfstep.engine.runtime.errors import UserError, file_errors
-from halfstep.scripts.bench.report import describe_environment, print_environment
+from halfstep.scripts.bench.harness import describe_environment, print_environment
 from halfstep.scripts.bench.step_worker import OUT_OF_TIME
 from halfstep.scripts.doctor.plan import CHECKS, MINUTES, NAMES, plan
 from halfstep.scripts.doctor.report import Report, headline

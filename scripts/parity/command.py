@@ -14,10 +14,10 @@ from halfstep.engine.runtime.errors import UserError
 from halfstep.engine.runtime.files import to_json, write_text
 from halfstep.scripts.parity import report
 from halfstep.scripts.parity.arms import Arm, as_override, configs_of, differing, key_of, keys_of
+from halfstep.scripts.parity.eligibility import find_runs
 from halfstep.scripts.parity.findings import Question, conclude
 from halfstep.scripts.parity.matching import Pair, pair_by_settings
 from halfstep.scripts.parity.plot import gather_curves, save_plot
-from halfstep.scripts.parity.runs import find_runs
 from halfstep.scripts.parity.scoring import PLACEMENT, Evaluator
 from halfstep.scripts.parity.statistics import Verdict
 from halfstep.scripts.parity.study import LOCK_FILE, PLAN_FILE, Study, locked

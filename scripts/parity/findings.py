@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from halfstep.scripts.parity import statistics
 from halfstep.scripts.parity.arms import Arm, Settings, differing, has_fused_ops
+from halfstep.scripts.parity.eligibility import Run
 from halfstep.scripts.parity.matching import Pair
-from halfstep.scripts.parity.runs import Run
 from halfstep.scripts.parity.scoring import Marks
 from halfstep.scripts.parity.statistics import Sample, Verdict
 

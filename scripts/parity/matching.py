@@ -9,7 +9,7 @@ from halfstep.engine.config import Config
 from halfstep.engine.config.settings import flatten, options_of, settings_of
 from halfstep.engine.runtime.errors import UserError
 from halfstep.scripts.parity.arms import Arm, Settings, as_override, configs_of, differing, keys_of, known_beforehand
-from halfstep.scripts.parity.runs import Run
+from halfstep.scripts.parity.eligibility import Run
 
 _DEFAULTS = flatten(Config())
 

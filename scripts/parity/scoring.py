@@ -22,7 +22,7 @@ from halfstep.engine.runtime.files import to_json, write_text
 from halfstep.engine.runtime.text import printable
 from halfstep.engine.train_step.step import TrainStep
 from halfstep.scripts.parity.arms import as_override
-from halfstep.scripts.parity.runs import Dataset, Run
+from halfstep.scripts.parity.eligibility import Dataset, Run
 
 EVALUATOR = ("ops=reference", "precision=fp32")
 PLACEMENT = ("data.root", "data.workers", "device")  # the keys that say where the evaluator runs

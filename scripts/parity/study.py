@@ -20,8 +20,8 @@ from halfstep.engine.runtime.distributed import DistributedContext
 from halfstep.engine.runtime.errors import UserError, file_errors
 from halfstep.engine.runtime.files import to_json, write_text
 from halfstep.scripts.parity.arms import Arm, as_override, has_fused_ops, known_beforehand
+from halfstep.scripts.parity.eligibility import Dataset, is_finished, load_run, settings_so_far
 from halfstep.scripts.parity.matching import Pair, departures, listed, pair_by_seed
-from halfstep.scripts.parity.runs import Dataset, is_finished, load_run, settings_so_far
 from halfstep.scripts.parity.statistics import FEWEST_SEEDS
 from halfstep.scripts.processes import ROOT, Process, python
 

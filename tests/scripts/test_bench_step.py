@@ -16,9 +16,9 @@ from rich.console import Console
 from halfstep.engine.runtime.distributed import DistributedContext
 from halfstep.ops.runtime import capture
 from halfstep.scripts import bench
-from halfstep.scripts.bench import step_rows, step_worker
-from halfstep.scripts.bench.step_heats import Outcome, Schedule, run_heats
-from halfstep.scripts.bench.step_rows import ROWS, why_unavailable
+from halfstep.scripts.bench import step_loops, step_worker
+from halfstep.scripts.bench.step_groups import Outcome, Schedule, run_heats
+from halfstep.scripts.bench.step_loops import ROWS, why_unavailable
 from halfstep.scripts.bench.step_tables import Result, print_result
 from halfstep.scripts.bench.step_worker import OUT_OF_TIME, Job, Reading, Worker
 from halfstep.scripts.bench.timing import Stopped, Timing, Untimed
@@ -128,7 +128,7 @@ def test_killing_a_process_kills_its_descendants():
 
 @pytest.mark.usefixtures("small_resnet")
 def test_a_row_whose_capture_failed_says_so(monkeypatch):
-    monkeypatch.setattr(step_rows, "tune_process", lambda *_: None)
+    monkeypatch.setattr(step_loops, "tune_process", lambda *_: None)
     ablations = [ROWS[row].build(SMALL, CPU) for row in ("no-norm", "no-graph")]
     assert [loop.describe() for loop in ablations] == ["", ""]
     for loop in ablations:
@@ -150,8 +150,8 @@ def test_every_stock_loop_takes_the_same_steps(monkeypatch):
         model.layer3, model.layer4, model.fc = torch.nn.Identity(), torch.nn.Identity(), torch.nn.Linear(128, 1000)
         return model
 
-    monkeypatch.setattr(step_rows, "torchvision_model", small_model)
-    monkeypatch.setattr(step_rows, "recorder_for", lambda _: capture.Recorder())
+    monkeypatch.setattr(step_loops, "torchvision_model", small_model)
+    monkeypatch.setattr(step_loops, "recorder_for", lambda _: capture.Recorder())
     monkeypatch.setattr(torch, "compile", lambda module, **_: module)
     changes = {}
     with apex_from(), torch.backends.cudnn.flags(enabled=True):
@@ -166,7 +166,7 @@ def test_every_stock_loop_takes_the_same_steps(monkeypatch):
 
 
 def test_the_stock_loop_skips_buffer_broadcasts_as_halfstep_does(monkeypatch):
-    monkeypatch.setattr(step_rows, "torchvision_model", lambda *_: torch.nn.BatchNorm2d(3))
+    monkeypatch.setattr(step_loops, "torchvision_model", lambda *_: torch.nn.BatchNorm2d(3))
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     try:
         with torch.backends.cudnn.flags(enabled=True):
@@ -184,7 +184,7 @@ def test_the_stock_resnext_has_the_same_shapes_as_ours():
 
     with torch.device("meta"):
         models = (
-            step_rows.torchvision_model(ARCHITECTURES["resnext101_32x4d"], 1000),
+            step_loops.torchvision_model(ARCHITECTURES["resnext101_32x4d"], 1000),
             build_model("resnext101_32x4d", 1000),
         )
     theirs, ours = ({name: value.shape for name, value in model.state_dict().items()} for model in models)

@@ -17,9 +17,9 @@ from halfstep.engine.runtime.errors import UserError
 from halfstep.models.resnet import ARCHITECTURES
 from halfstep.scripts.parity import main, report
 from halfstep.scripts.parity.arms import Arm, as_override, settings_of
+from halfstep.scripts.parity.eligibility import Dataset, find_runs
 from halfstep.scripts.parity.findings import Question, conclude
 from halfstep.scripts.parity.matching import Pair, pair_by_settings
-from halfstep.scripts.parity.runs import Dataset, find_runs
 from halfstep.scripts.parity.scoring import Marks
 from halfstep.scripts.parity.study import LOCK_FILE, PLAN_FILE, Plan
 from tests.support.runs import ROOT, SMALL_RESNET, events_of, result_of, small_resnet_site, start, tiny_run, train

@@ -14,7 +14,7 @@ from halfstep.engine.runtime.errors import UserError
 from halfstep.engine.training.run import dry_run
 from halfstep.engine.weights import open_weights
 from halfstep.scripts import export
-from halfstep.scripts.parity.runs import load_run
+from halfstep.scripts.parity.eligibility import load_run
 from halfstep.scripts.parity.scoring import Evaluator
 from tests.engine.evaluation.test_evaluation import evaluate
 from tests.scripts.test_predict import answers
