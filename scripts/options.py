@@ -25,7 +25,7 @@ def at_least(least: float, highest: float | None = None) -> Callable[[str], floa
     return number
 
 
-def json_file(text: str) -> Path:
+def output_file(text: str) -> Path:
     """An argparse type for an output path. It is checked up front, so that a typo does not lose the results."""
     path = Path(text)
     if path.is_dir() or not path.parent.is_dir():
@@ -43,7 +43,7 @@ def bench_parser(name: str, description: str | None, *shared: str) -> argparse.A
     }
     for option in shared:
         parser.add_argument(option, **options[option], help="default: %(default)s")
-    parser.add_argument("--json", type=json_file, metavar="PATH", help="also write the results to this file")
+    parser.add_argument("--json", type=output_file, metavar="PATH", help="also write the results to this file")
     return parser
 
 

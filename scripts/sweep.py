@@ -28,6 +28,7 @@ from halfstep.engine.config.settings import MAX_NAME_BYTES
 from halfstep.engine.runtime.errors import Diverged, Interrupted, UserError, file_errors
 from halfstep.engine.runtime.files import write_text
 from halfstep.engine.runtime.text import printable, printable_lines
+from halfstep.scripts.compare import print_table
 from halfstep.scripts.parallel_jobs import ParallelJobs
 
 
@@ -155,9 +156,7 @@ class Sweep(Callback):
         for outcome in failed:
             print(printable(f"job {outcome.job} ({outcome.name}) failed: {outcome.failure}"), file=sys.stderr)
         try:
-            from halfstep.scripts.compare.command import print_table  # only now, since it loads torch
-
-            print_table([folder for outcome in outcomes if (folder := _folder_for_table(outcome))])
+            print_table([folder for folder in map(_folder_for_table, outcomes) if folder])
         finally:
             if any(outcome.can_resume for outcome in outcomes):
                 say_how_to_resume(self._to_resume)

@@ -8,8 +8,6 @@ from halfstep.engine.config.settings import options_of
 from halfstep.engine.weights import Preprocessing, Weights, open_weights
 from halfstep.scripts.options import at_least
 
-whole_number = at_least  # its released name
-
 
 def add_weights_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument

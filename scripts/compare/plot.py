@@ -7,7 +7,8 @@ from matplotlib.figure import Figure
 
 from halfstep.engine.runtime.files import atomic_write
 from halfstep.engine.runtime.text import printable
-from halfstep.scripts.compare.table import Groups, label_of, shown
+from halfstep.scripts.compare.summaries import known_values
+from halfstep.scripts.compare.table import Groups, format_setting, label_of
 
 
 def save_plot(groups: Groups, path: Path) -> None:
@@ -18,13 +19,13 @@ def save_plot(groups: Groups, path: Path) -> None:
     speed.set(ylabel="images/s", xticks=range(len(groups)), xticklabels=range(1, len(groups) + 1))
     for place, group in enumerate(groups):
         style = {"color": f"C{place % 10}", "linestyle": ("-", "--", ":")[place // 10 % 3], "marker": "."}
-        for run in group:
-            epochs, seconds, top1 = zip(*run.curve, strict=True) if run.curve else ((), (), ())
+        for summary in group:
+            epochs, seconds, top1 = zip(*summary.evaluations, strict=True) if summary.evaluations else ((), (), ())
             (line,) = by_epoch.plot(epochs, top1, **style)
             by_time.plot([each / 60 for each in seconds], top1, **style)
-        settings = " ".join(f"{key}={shown(value)}" for key, value in group[0].row.settings.items())
+        settings = " ".join(f"{key}={format_setting(value)}" for key, value in group[0].settings.items())
         line.set_label(textwrap.shorten(printable(f"{place + 1}. {label_of(group)}  {settings}"), 170))
-        if rates := [run.row.ips for run in group if run.row.ips]:
+        if rates := known_values(group, "ips"):
             speed.bar(place, sum(rates) / len(rates), color=style["color"])
     for axes in panels:
         axes.spines[["top", "right"]].set_visible(False)

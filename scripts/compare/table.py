@@ -1,15 +1,15 @@
 """The comparison as a table, for a terminal and for Markdown."""
 
+import statistics
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from rich.cells import cell_len
 
 from halfstep.engine.runtime.text import markdown_code, markdown_table, printable
-from halfstep.scripts.compare.summaries import Run
-from halfstep.scripts.parity.statistics import Sample
+from halfstep.scripts.compare.summaries import Summary, known_values
 
-Groups = Sequence[Sequence[Run]]
+Groups = Sequence[Sequence[Summary]]
 
 _FIGURES = {
     "top1": ("top-1", "{:.2f}"),
@@ -24,8 +24,8 @@ _FIGURES = {
 _WITH_SPREAD = ("top1", "best_top1", "ema_top1", "ips")
 
 
-def label_of(group: Sequence[Run]) -> str:
-    folders = [run.row.run for run in group]
+def label_of(group: Sequence[Summary]) -> str:
+    folders = known_values(group, "run")
     if len(folders) == 1:
         return folders[0]
     parent = folders[0].rpartition("/")[0] + "/"
@@ -34,59 +34,63 @@ def label_of(group: Sequence[Run]) -> str:
     return parent + "{" + ",".join(folder.removeprefix(parent) for folder in folders) + "}"
 
 
-def shown(value: Any) -> str:
-    return "unset" if value is None else f"{value:.6g}" if isinstance(value, float) else str(value)
+def format_setting(value: Any) -> str:
+    if value is None:
+        return "unset"
+    return f"{value:.6g}" if isinstance(value, float) else str(value)
 
 
-def _cells(groups: Groups, as_text: Callable[[str], str]) -> list[list[str]]:
-    """The header and the rows. Whatever a user wrote goes through `as_text`."""
-    rows = [run.row for group in groups for run in group]
-    figures = [key for key in _FIGURES if key != "ema_top1" or any(row.ema_top1 is not None for row in rows)]
-    has_seeds = len({row.seed for row in rows}) > 1
-    lines = [["run", *rows[0].settings, *["seed"] * has_seeds, "epochs", *(_FIGURES[key][0] for key in figures)]]
+def _cells(groups: Groups, escape: Callable[[str], str]) -> list[list[str]]:
+    """The header and the rows. Whatever a user wrote goes through `escape`."""
+    summaries = [summary for group in groups for summary in group]
+    figures = [key for key in _FIGURES if key != "ema_top1" or known_values(summaries, key)]
+    has_seeds = len(set(known_values(summaries, "seed"))) > 1
+    rows = []
     for group in groups:
-        first, epochs = group[0].row, Sample.of([run.row.epochs for run in group]).mean
-        lines.append(
-            [
-                as_text(label_of(group)),
-                *(as_text(shown(value)) for value in first.settings.values()),
-                *[",".join(str(run.row.seed) for run in group)] * has_seeds,
-                f"{epochs:.4g}" + f" of {group[0].config['train.epochs']}, unfinished" * (not first.finished),
-                *(_figure(group, key) for key in figures),
-            ]
-        )
-    return lines
+        row = {"run": escape(label_of(group))}
+        row |= {key: escape(format_setting(value)) for key, value in group[0].settings.items()}
+        if has_seeds:
+            row["seed"] = ",".join(map(str, known_values(group, "seed")))
+        row["epochs"] = f"{statistics.fmean(known_values(group, 'epochs')):.4g}"
+        if not group[0].run.finished:
+            row["epochs"] += f" of {group[0].config['train.epochs']}, unfinished"
+        row |= {_FIGURES[key][0]: _format_figure(group, key) for key in figures}
+        rows.append(row)
+    return [list(rows[0]), *(list(row.values()) for row in rows)]
 
 
-def _figure(group: Sequence[Run], key: str) -> str:
-    values = [value for run in group if (value := getattr(run.row, key)) is not None]
+def _format_figure(group: Sequence[Summary], key: str) -> str:
+    values = known_values(group, key)
     if not values:
         return "-"
-    sample, style = Sample.of(values), _FIGURES[key][1]
+    mean, style = statistics.fmean(values), _FIGURES[key][1]
     if key == "train_seconds":
-        minutes, seconds = divmod(round(sample.mean), 60)
-        return "~" * any(run.row.time_is_estimated for run in group) + f"{minutes // 60}:{minutes % 60:02}:{seconds:02}"
-    spread = f" ± {style.format(sample.spread)}" if sample.count > 1 and key in _WITH_SPREAD else ""
-    return style.format(sample.mean) + spread
+        minutes, seconds = divmod(round(mean), 60)
+        clock = f"{minutes // 60}:{minutes % 60:02}:{seconds:02}"
+        return f"~{clock}" if any(known_values(group, "time_is_estimated")) else clock
+    if len(values) > 1 and key in _WITH_SPREAD:
+        return f"{style.format(mean)} ± {style.format(statistics.stdev(values))}"
+    return style.format(mean)
 
 
 def notes_on(groups: Groups) -> list[str]:
-    runs = [run for group in groups for run in group]
-    notes = ["± is the standard deviation between seeds."] * any(len(group) > 1 for group in groups)
-    notes += ["~ is the sum of the steps' times, for a run that logged no clock."] * any(
-        run.row.time_is_estimated for run in runs
-    )
+    notes = []
+    if any(len(group) > 1 for group in groups):
+        notes.append("± is the standard deviation between seeds.")
+    if any(summary.figures["time_is_estimated"] for group in groups for summary in group):
+        notes.append("~ is the sum of the steps' times, for a run that logged no clock.")
     return notes
 
 
 def for_terminal(groups: Groups) -> str:
     """Never wrapped or cut to the terminal's width, so that it can be searched and pasted."""
-    lines, texts = _cells(groups, printable), 1 + len(groups[0][0].row.settings)
+    lines = _cells(groups, printable)
+    text_columns = 1 + len(groups[0][0].settings)
     widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
 
     def padded(column: int, cell: str) -> str:
         padding = " " * (widths[column] - cell_len(cell))
-        return cell + padding if column < texts else padding + cell
+        return cell + padding if column < text_columns else padding + cell
 
     return "\n".join("  ".join(padded(*each) for each in enumerate(line)) for line in lines)
 

@@ -15,9 +15,9 @@ EXIT_CODES = {"equivalent": 0, "different": 3, "inconclusive": 4}
 def main(argv: list[str]) -> int:
     options = _parse(argv)
 
-    from halfstep.scripts.parity.command import compare  # after parsing, so that --help does not wait for torch to load
+    from halfstep.scripts.parity.command import run_parity  # after parsing, so that --help does not wait for torch
 
-    return EXIT_CODES[compare(options, shlex.join(["halfstep", "parity", *argv]))]
+    return EXIT_CODES[run_parity(options, shlex.join(["halfstep", "parity", *argv]))]
 
 
 def _parse(argv: list[str]) -> argparse.Namespace:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from halfstep.engine.config import Config
 from halfstep.engine.config.cli import load_config
-from halfstep.engine.config.overrides import Settings, as_override, key_of  # noqa: F401 (re-exported)
+from halfstep.engine.config.overrides import Settings, key_of
 from halfstep.engine.config.recipe import left_to_weights
 from halfstep.engine.config.settings import READING_KEYS, affects_result, flatten, settings_of
 from halfstep.engine.runtime.errors import UserError
@@ -51,7 +51,8 @@ def configs_of(arms: Sequence[Arm], shared: Sequence[str]) -> dict[Arm, Config]:
     compared = differing(*map(flatten, configs.values()))
     if unshared := [key for key in compared if key.startswith(_SHARED_BY_ARMS)]:
         raise UserError(f"both arms need the same {unshared[0]}. Set it outside --baseline and --candidate.")
-    if not (compared := list(filter(affects_result, compared))):
+    compared = [key for key in compared if affects_result(key)]
+    if not compared:
         variants = " and ".join(f"--{arm.role} {shlex.quote(arm.variant)}" for arm in arms)
         raise UserError(f"{variants} train the same thing here, so there is nothing to compare.")
     if all(key.startswith(_UNSCORED) for key in compared):

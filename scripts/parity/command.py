@@ -9,21 +9,23 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from halfstep.engine.config.cli import load_config
+from halfstep.engine.config.overrides import as_override, key_of
 from halfstep.engine.config.settings import settings_of
 from halfstep.engine.runtime.errors import UserError
 from halfstep.engine.runtime.files import to_json, write_text
 from halfstep.scripts.parity import report
-from halfstep.scripts.parity.arms import Arm, as_override, configs_of, differing, key_of, keys_of
-from halfstep.scripts.parity.eligibility import find_runs
+from halfstep.scripts.parity.arms import Arm, configs_of, differing, keys_of
+from halfstep.scripts.parity.eligibility import require_eligible
 from halfstep.scripts.parity.findings import Question, conclude
 from halfstep.scripts.parity.matching import Pair, pair_by_settings
 from halfstep.scripts.parity.plot import gather_curves, save_plot
 from halfstep.scripts.parity.scoring import PLACEMENT, Evaluator
 from halfstep.scripts.parity.statistics import Verdict
 from halfstep.scripts.parity.study import LOCK_FILE, PLAN_FILE, Study, locked
+from halfstep.scripts.runs import find_runs
 
 
-def compare(options: Namespace, command: str) -> Verdict:
+def run_parity(options: Namespace, command: str) -> Verdict:
     arms = [Arm("baseline", options.baseline), Arm("candidate", options.candidate)]
     question = Question(arms, options.margin, command)
     in_variants = keys_of(override for arm in arms for override in arm.overrides)
@@ -60,7 +62,10 @@ def _judge_runs(question: Question, options: Namespace) -> Verdict:
     if "seed" in keys_of(options.overrides):
         raise UserError("--runs judges every seed that it finds, so seed= does not go with it.")
     about_runs = [override for override in options.overrides if key_of(override) != "device"]
-    pairs = pair_by_settings(find_runs(options.runs), question.arms, about_runs)
+    runs = find_runs(options.runs, "Give --runs the folders that hold config.yaml, or a parent.")
+    for run in runs:
+        require_eligible(run)
+    pairs = pair_by_settings(runs, question.arms, about_runs)
     run_dir = load_config([override for override in options.overrides if key_of(override) == "run.dir"]).run.dir
     identity = sorted(path.resolve() for path in options.runs)
     folder = _choose_folder(options, run_dir, pairs[0].baseline.settings["model.name"], identity)
@@ -86,9 +91,9 @@ def _choose_folder(options: Namespace, run_dir: str | None, model: str, identity
 
 def _score_and_report(question: Question, pairs: Sequence[Pair], folder: Path, overrides: Sequence[str]) -> Verdict:
     # The runs may each name another copy of the data, and all must be scored on one.
-    placement = [as_override("data.root", pairs[0].baseline.data_root)]
+    placement = [as_override("data.root", pairs[0].baseline.config["data"]["root"])]
     placement += [override for override in overrides if key_of(override) in PLACEMENT]
-    findings = conclude(question, pairs, Evaluator(placement, folder / "scores.json").mark)
+    findings = conclude(question, pairs, Evaluator(placement, folder / "scores.json").score)
     write_text(folder / "parity.json", to_json(dataclasses.asdict(findings), indent=2))
     save_plot(findings, folder / "parity.png")
     write_text(folder / "report.md", report.markdown(findings, plot="parity.png"))

@@ -4,12 +4,13 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
+from halfstep.engine.config.overrides import Settings
 from halfstep.scripts.parity import statistics
-from halfstep.scripts.parity.arms import Arm, Settings, differing, has_fused_ops
-from halfstep.scripts.parity.eligibility import Run
+from halfstep.scripts.parity.arms import Arm, differing, has_fused_ops
 from halfstep.scripts.parity.matching import Pair
-from halfstep.scripts.parity.scoring import Marks
+from halfstep.scripts.parity.scoring import Score
 from halfstep.scripts.parity.statistics import Sample, Verdict
+from halfstep.scripts.runs import Run
 
 
 @dataclass(frozen=True)
@@ -88,17 +89,17 @@ class Question:
     notes: Sequence[str] = ()
 
 
-def conclude(question: Question, pairs: Sequence[Pair], mark: Callable[[Run], Marks]) -> Findings:
-    margin, alpha, first = question.margin, statistics.alpha_at(question.look), pairs[0].baseline
+def conclude(question: Question, pairs: Sequence[Pair], score: Callable[[Run], Score]) -> Findings:
+    margin, first = question.margin, pairs[0].baseline
+    alpha = statistics.alpha_at(question.look)
     runs = [run for pair in pairs for run in pair]
-    marks = {run.folder: mark(run) for run in runs}
-    compared = differing(*(run.settings for run in pairs[0]))
-    baseline, candidate = (
-        _arm_findings(arm, [(run, marks[run.folder]) for run in arm_runs], compared, alpha)
-        for arm, arm_runs in zip(question.arms, zip(*pairs, strict=True), strict=True)
-    )
+    scores = {run: score(run) for run in runs}
+    compared = differing(first.settings, pairs[0].candidate.settings)
+    baseline = _arm_findings(question.arms[0], [pair.baseline for pair in pairs], scores, compared, alpha)
+    candidate = _arm_findings(question.arms[1], [pair.candidate for pair in pairs], scores, compared, alpha)
     both = list(zip(baseline.runs, candidate.runs, strict=True))
-    one_image = 100 / first.dataset.val_images
+    val_images = first.result["val_images"]
+    one_image = 100 / val_images
 
     def gap_in(accuracy: Callable[[RunFindings], float]) -> Sample:
         # Accuracy changes in whole images, so floor the spread at one image in case the seeds agree by chance.
@@ -108,7 +109,7 @@ def conclude(question: Question, pairs: Sequence[Pair], mark: Callable[[Run], Ma
         return gap_in(lambda run: run.own_top1_by_epoch[epoch])
 
     gap = gap_in(lambda run: run.top1)
-    flaw = _flaw(baseline, candidate, margin, marks[first.folder].guessing_top1, first.dataset.val_images)
+    flaw = _flaw(baseline, candidate, margin, scores[first].guessing_top1, val_images)
     verdict, reason, seeds_needed = _judge(gap, margin, question.look, flaw)
     epochs = sorted(set.intersection(*(set(run.top1_by_epoch()) for run in runs)))
     log_ratio = Sample.of([math.log(new.ips / old.ips) for old, new in both])
@@ -130,30 +131,29 @@ def conclude(question: Question, pairs: Sequence[Pair], mark: Callable[[Run], Ma
         candidate=candidate,
         seeds=[pair.baseline.seed for pair in pairs],
         ranks=first.result["ranks"],
-        val_images=first.dataset.val_images,
+        val_images=val_images,
         shared_settings={key: value for key, value in first.settings.items() if key not in compared},
         command=question.command,
     )
 
 
-def _arm_findings(arm: Arm, marked: Sequence[tuple[Run, Marks]], compared: list[str], alpha: float) -> ArmFindings:
-    first = marked[0][0]
-    runs = [
-        RunFindings(
-            run.seed, str(run.folder), marks.top1, marks.top5, marks.diverged, run.result["ips"], run.top1_by_epoch()
-        )
-        for run, marks in marked
-    ]
+def _arm_findings(
+    arm: Arm, runs: Sequence[Run], scores: dict[Run, Score], compared: list[str], alpha: float
+) -> ArmFindings:
+    first, found = runs[0], []
+    for run in runs:
+        score, ips, curve = scores[run], run.result["ips"], run.top1_by_epoch()
+        found.append(RunFindings(run.seed, str(run.folder), score.top1, score.top5, score.diverged, ips, curve))
     return ArmFindings(
         role=arm.role,
         variant=arm.variant,
         compared={key: first.settings.get(key) for key in compared},
         backends=first.result["backends"],
-        devices=sorted({run.result["device"] for run, _ in marked}),
-        top1=Estimate.of(Sample.of([run.top1 for run in runs]), alpha),
-        top5=Estimate.of(Sample.of([run.top5 for run in runs]), alpha),
-        ips=Estimate.of(Sample.of([run.ips for run in runs]), alpha),
-        runs=runs,
+        devices=sorted({run.result["device"] for run in runs}),
+        top1=Estimate.of(Sample.of([run.top1 for run in found]), alpha),
+        top5=Estimate.of(Sample.of([run.top5 for run in found]), alpha),
+        ips=Estimate.of(Sample.of([run.ips for run in found]), alpha),
+        runs=found,
     )
 
 

@@ -6,10 +6,12 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from halfstep.engine.config import Config
+from halfstep.engine.config.overrides import Settings, as_override
 from halfstep.engine.config.settings import flatten, options_of, settings_of
 from halfstep.engine.runtime.errors import UserError
-from halfstep.scripts.parity.arms import Arm, Settings, as_override, configs_of, differing, keys_of, known_beforehand
-from halfstep.scripts.parity.eligibility import Run
+from halfstep.scripts.parity.arms import Arm, configs_of, differing, keys_of, known_beforehand
+from halfstep.scripts.parity.eligibility import DataIdentity
+from halfstep.scripts.runs import Run
 
 _DEFAULTS = flatten(Config())
 
@@ -24,12 +26,12 @@ def pair_by_settings(runs: Sequence[Run], arms: Sequence[Arm], shared: Sequence[
     recorded = {key for run in runs for key in run.settings}  # ignore keys that are newer than every run
     expected = {
         arm: {key: value for key, value in settings.items() if key in recorded}
-        for arm, settings in _expected_beside(runs[0], arms, shared).items()
+        for arm, settings in _expected_settings(runs[0], arms, shared).items()
     }
     by_arm: dict[Arm, list[Run]] = {arm: [] for arm in arms}
     for run in runs:
-        arm = min(arms, key=lambda arm: len(departures(run.settings, expected[arm])))
-        if found := departures(run.settings, expected[arm]):
+        arm = min(arms, key=lambda arm: len(mismatches(run.settings, expected[arm])))
+        if found := mismatches(run.settings, expected[arm]):
             beside = "" if run is runs[0] else f" beside {runs[0].folder}"
             raise UserError(
                 f"{run.folder} is neither arm. As the {arm.role} ({arm.variant}){beside}, it has {listed(found)}.\n"
@@ -50,11 +52,11 @@ def pair_by_seed(by_arm: dict[Arm, list[Run]]) -> list[Pair]:
         raise UserError(f"{run.folder} has no partner: the other arm has no run with seed={run.seed}.")
     pairs = [Pair(baselines[seed], candidates[seed]) for seed in sorted(baselines)]
     for run in (*baselines.values(), *candidates.values()):
-        _require_same_circumstances(run, pairs[0].baseline)
+        _require_same_ranks_and_data(run, pairs[0].baseline)
     return pairs
 
 
-def departures(actual: Settings, expected: Settings) -> list[str]:
+def mismatches(actual: Settings, expected: Settings) -> list[str]:
     """In words, each expected setting that `actual` does not have."""
     found = {key: actual.get(key, _before_it_existed(key, actual)) for key in expected}
     return [
@@ -72,33 +74,34 @@ def _left_to_the_run(key: str, value: Any, actual: Settings) -> bool:
 
 
 def listed(differences: Sequence[str], most: int = 6) -> str:
-    return "; ".join(differences[:most]) + (f"; and {len(differences) - most} more" if len(differences) > most else "")
+    text = "; ".join(differences[:most])
+    return f"{text}; and {len(differences) - most} more" if len(differences) > most else text
 
 
-def _expected_beside(witness: Run, arms: Sequence[Arm], shared: Sequence[str]) -> dict[Arm, Settings]:
-    """Each arm's settings, taking whatever the arms do not set from the run `witness`.
+def _expected_settings(example: Run, arms: Sequence[Arm], shared: Sequence[str]) -> dict[Arm, Settings]:
+    """Each arm's settings, taking whatever the arms do not set from the run `example`.
 
     The configs are composed as the trainer composes them, so derived keys follow the compared ones.
     """
     named = keys_of([*shared, *(override for arm in arms for override in arm.overrides)])
     groups = [
-        f"{group}={witness.settings[f'{group}.name']}"
+        f"{group}={example.settings[f'{group}.name']}"
         for group in ("model", "precision", "data", "recipe")
-        if group not in named and witness.settings.get(f"{group}.name") in options_of(group)
+        if group not in named and example.settings.get(f"{group}.name") in options_of(group)
     ]
-    given = [*groups, as_override("data.root", witness.data_root), *shared]
+    given = [*groups, as_override("data.root", example.config["data"]["root"]), *shared]
     baseline, candidate = map(settings_of, configs_of(arms, given).values())
     compared = differing(baseline, candidate)
     inherited = [
-        as_override(key, witness.settings[key])
+        as_override(key, example.settings[key])
         for key in baseline
-        if key in witness.settings
+        if key in example.settings
         and key not in (*compared, *named)
         and not key.endswith(".name")
         and not (key.startswith("ops.") and "ops" in named)
     ]
-    from_a_later_release = {key: value for key, value in witness.settings.items() if key not in baseline}
-    configs_of(arms, [*inherited, *given])  # which refuses arms that these settings make alike
+    from_a_later_release = {key: value for key, value in example.settings.items() if key not in baseline}
+    configs_of(arms, [*inherited, *given])  # refuses arms that these settings make alike
     return {arm: known_beforehand([*inherited, *given, *arm.overrides]) | from_a_later_release for arm in arms}
 
 
@@ -119,16 +122,16 @@ def _require_alike(runs: Sequence[Run]) -> None:
     """Within an arm even the backends must agree: one run whose kernel fell back would dilute the others."""
     first, *others = [run.settings | flatten({"backends": run.result["backends"]}) for run in runs]
     for run, facts in zip(runs[1:], others, strict=True):
-        if found := departures(facts, {key: _before_it_existed(key, first) for key in facts} | first):
+        if found := mismatches(facts, {key: _before_it_existed(key, first) for key in facts} | first):
             raise UserError(f"{run.folder} cannot share an arm with {runs[0].folder}: it has {listed(found)}.")
 
 
-def _require_same_circumstances(run: Run, other: Run) -> None:
+def _require_same_ranks_and_data(run: Run, other: Run) -> None:
     # The number of ranks sets how many images each BatchNorm sees.
     if run.result["ranks"] != other.result["ranks"]:
         difference = f"ranks={run.result['ranks']}, not {other.result['ranks']}"
-    elif run.dataset != other.dataset:
-        difference = f"other data: {run.dataset.difference_from(other.dataset)}"
+    elif DataIdentity.of(run) != DataIdentity.of(other):
+        difference = f"other data: {DataIdentity.of(run).difference_from(DataIdentity.of(other))}"
     else:
         return
     raise UserError(f"{run.folder} cannot be compared with {other.folder}: it has {difference}.")
@@ -137,6 +140,7 @@ def _require_same_circumstances(run: Run, other: Run) -> None:
 def _by_seed(runs: Iterable[Run]) -> dict[int, Run]:
     by_seed: dict[int, Run] = {}
     for run in runs:
-        if (twin := by_seed.setdefault(run.seed, run)) is not run:
+        if twin := by_seed.get(run.seed):
             raise UserError(f"{twin.folder} and {run.folder} are the same arm with seed={run.seed}. Leave one out.")
+        by_seed[run.seed] = run
     return by_seed

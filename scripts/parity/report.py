@@ -9,9 +9,10 @@ from halfstep.scripts.parity.scoring import EVALUATOR
 
 def summary(findings: Findings) -> str:
     arms = (findings.baseline, findings.candidate)
+    pairs = zip(findings.baseline.runs, findings.candidate.runs, strict=True)
     lines = [
         *((arm.role, f"{arm.variant}: top-1 {_with_spread(arm.top1)}, {arm.ips.mean:,.0f} images/s") for arm in arms),
-        ("gaps", "  ".join(f"{new.top1 - old.top1:+.2f}" for old, new in zip(*(a.runs for a in arms), strict=True))),
+        ("gaps", "  ".join(f"{new.top1 - old.top1:+.2f}" for old, new in pairs)),
         ("mean gap", f"{_with_interval(findings.top1_gap)} points, at {_confidence(findings)} confidence"),
         ("speed", f"{_throughput(findings)} the baseline's"),
         ("audit", findings.audit),
@@ -84,7 +85,7 @@ def _seeds_table(baseline: ArmFindings, candidate: ArmFindings) -> str:
         (
             [
                 str(old.seed),
-                *(f"{run.top1:.2f}{' (diverged)' * run.diverged}" for run in (old, new)),
+                *(f"{run.top1:.2f} (diverged)" if run.diverged else f"{run.top1:.2f}" for run in (old, new)),
                 f"{new.top1 - old.top1:+.2f}",
                 *(f"{run.top5:.2f}" for run in (old, new)),
                 f"{new.top5 - old.top5:+.2f}",

@@ -13,6 +13,7 @@ from pathlib import Path
 from halfstep.data.batches import Batch
 from halfstep.engine.config import Config
 from halfstep.engine.config.cli import load_config
+from halfstep.engine.config.overrides import as_override
 from halfstep.engine.config.settings import settings_of
 from halfstep.engine.job import open_loaders, tune_process
 from halfstep.engine.loading.loaders import DataLoaders, are_too_many
@@ -21,8 +22,8 @@ from halfstep.engine.runtime.errors import UserError
 from halfstep.engine.runtime.files import to_json, write_text
 from halfstep.engine.runtime.text import printable
 from halfstep.engine.train_step.step import TrainStep
-from halfstep.scripts.parity.arms import as_override
-from halfstep.scripts.parity.eligibility import Dataset, Run
+from halfstep.scripts.parity.eligibility import DataIdentity
+from halfstep.scripts.runs import Run
 
 EVALUATOR = ("ops=reference", "precision=fp32")
 PLACEMENT = ("data.root", "data.workers", "device")  # the keys that say where the evaluator runs
@@ -32,7 +33,7 @@ _MOST_DAMAGED = 0.01  # of the validation images
 
 
 @dataclass(frozen=True)
-class Marks:
+class Score:
     top1: float
     top5: float
     diverged: bool
@@ -44,37 +45,38 @@ class Evaluator:
         """`placement` holds overrides of the PLACEMENT keys."""
         self._placement = placement
         self._cache = cache
-        self._marks = _read_cache(cache)
+        self._scores = _read_cache(cache)
         self._opened: dict[tuple[str, ...], tuple[DataLoaders, TrainStep]] = {}
 
-    def mark(self, run: Run) -> Marks:
+    def score(self, run: Run) -> Score:
         overrides = self._overrides(run)
-        with run.checkpoint.open("rb") as checkpoint:
+        with run.checkpoint_path.open("rb") as checkpoint:
             digest = hashlib.file_digest(checkpoint, "sha256")
         digest.update(ascii(overrides).encode())
-        if (key := digest.hexdigest()) not in self._marks:
-            print(printable(f"Scoring {run.checkpoint}"), flush=True)
-            self._marks[key] = self._evaluate(run, overrides)
-            write_text(self._cache, to_json({key: dataclasses.asdict(marks) for key, marks in self._marks.items()}))
-        return self._marks[key]
+        key = digest.hexdigest()
+        if key not in self._scores:
+            print(printable(f"Scoring {run.checkpoint_path}"), flush=True)
+            self._scores[key] = self._evaluate(run, overrides)
+            write_text(self._cache, to_json({key: dataclasses.asdict(each) for key, each in self._scores.items()}))
+        return self._scores[key]
 
     def _overrides(self, run: Run) -> tuple[str, ...]:
         data_keys = [key for key in settings_of(Config()) if key.startswith("data.") and key in run.settings]
         return (
             *EVALUATOR,
             *(as_override(key, run.settings[key]) for key in ("model.name", *data_keys)),
-            f"train.batch_size={min(_BATCH_SIZE, run.dataset.train_images)}",
+            f"train.batch_size={min(_BATCH_SIZE, run.result['train_images'])}",
             *self._placement,
         )
 
-    def _evaluate(self, run: Run, overrides: tuple[str, ...]) -> Marks:
+    def _evaluate(self, run: Run, overrides: tuple[str, ...]) -> Score:
         if overrides not in self._opened:
             self._opened[overrides] = _open(overrides, run)
         loaders, train_step = self._opened[overrides]
         try:
-            train_step.model.load_state_dict(run.weights())
+            train_step.model.load_state_dict(run.load_checkpoint()["model"])
         except RuntimeError as error:
-            raise UserError(f"{run.checkpoint} does not hold the model that its config.yaml describes.") from error
+            raise UserError(f"{run.checkpoint_path} does not hold the model that its config.yaml describes.") from error
         labels: Counter[int] = Counter()
 
         def counted(batches: Iterable[Batch]) -> Iterator[Batch]:
@@ -91,7 +93,7 @@ class Evaluator:
                 f"{len(damaged):,} of the {score.images:,} validation images are damaged, such as "
                 f"{next(iter(damaged.values()))}\nThat would hide a gap. Repair them, and repeat the command."
             )
-        return Marks(score.top1, score.top5, not math.isfinite(score.loss), 100 * max(labels.values()) / score.images)
+        return Score(score.top1, score.top5, not math.isfinite(score.loss), 100 * max(labels.values()) / score.images)
 
 
 def _open(overrides: Sequence[str], run: Run) -> tuple[DataLoaders, TrainStep]:
@@ -101,17 +103,18 @@ def _open(overrides: Sequence[str], run: Run) -> tuple[DataLoaders, TrainStep]:
     tune_process(config, world.device)
     loaders = open_loaders(config, world)
     # Nothing is trained here, so a copy in another layout will do.
-    here = Dataset(len(loaders.data.train), len(loaders.data.val), loaders.data.classes, run.dataset.fingerprint)
-    if here != run.dataset:
+    trained_on = DataIdentity.of(run)
+    here = DataIdentity(len(loaders.data.train), len(loaders.data.val), loaders.data.classes, trained_on.fingerprint)
+    if here != trained_on:
         raise UserError(
             f"{config.data.root or config.data.name} is not the data of {run.folder}: "
-            f"{here.difference_from(run.dataset)}. Point data.root at the same dataset."
+            f"{here.difference_from(trained_on)}. Point data.root at the same dataset."
         )
     return loaders, TrainStep(config, len(loaders.data.classes), world)
 
 
-def _read_cache(path: Path) -> dict[str, Marks]:
+def _read_cache(path: Path) -> dict[str, Score]:
     try:
-        return {key: Marks(**marks) for key, marks in json.loads(path.read_bytes()).items()}
+        return {key: Score(**fields) for key, fields in json.loads(path.read_bytes()).items()}
     except (OSError, AttributeError, TypeError, ValueError):
         return {}

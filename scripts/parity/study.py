@@ -3,6 +3,7 @@
 import dataclasses
 import fcntl
 import hashlib
+import itertools
 import json
 import re
 import sys
@@ -14,16 +15,18 @@ from pathlib import Path
 import torch
 
 from halfstep.engine.config import Config
+from halfstep.engine.config.overrides import as_override
 from halfstep.engine.config.settings import settings_of
 from halfstep.engine.job import open_loaders
 from halfstep.engine.runtime.distributed import DistributedContext
 from halfstep.engine.runtime.errors import UserError, file_errors
 from halfstep.engine.runtime.files import to_json, write_text
-from halfstep.scripts.parity.arms import Arm, as_override, has_fused_ops, known_beforehand
-from halfstep.scripts.parity.eligibility import Dataset, is_finished, load_run, settings_so_far
-from halfstep.scripts.parity.matching import Pair, departures, listed, pair_by_seed
+from halfstep.scripts.parity.arms import Arm, has_fused_ops, known_beforehand
+from halfstep.scripts.parity.eligibility import DataIdentity, require_eligible
+from halfstep.scripts.parity.matching import Pair, listed, mismatches, pair_by_seed
 from halfstep.scripts.parity.statistics import FEWEST_SEEDS
 from halfstep.scripts.processes import ROOT, Process, python
+from halfstep.scripts.runs import Run
 
 PLAN_FILE = "study.json"
 LOCK_FILE = ".parity.lock"  # it also marks the folder as a study's
@@ -60,24 +63,27 @@ class Study:
     ranks: int
     audit: bool
 
-    def open_data(self) -> Dataset:
+    def open_data(self) -> DataIdentity:
         """Finds mistakes in either arm's data and batch size now, and not after the other arm's run."""
         for config in self.configs.values():
             loaders = open_loaders(config, DistributedContext(torch.device("cpu"), size=self.ranks))
-        return Dataset(len(loaders.data.train), len(loaders.data.val), loaders.data.classes, loaders.data.fingerprint)
+        data = loaders.data
+        return DataIdentity(len(data.train), len(data.val), data.classes, data.fingerprint)
 
-    def complete(self, dataset: Dataset, lock: int) -> tuple[Plan, list[Pair]]:
+    def complete(self, dataset: DataIdentity, lock: int) -> tuple[Plan, list[Pair]]:
         plan = self._agree_on_plan(dataset)
         for number, (arm, seed) in enumerate(self.schedule(), 1):
             folder = arm.run_folder(self.folder, seed)
             heading = f"[{number}/{2 * len(self.seeds)}] {arm.role} ({arm.variant}), seed {seed}"
-            if is_finished(folder):
+            if Run(folder).finished:
                 print(f"{heading}: already finished", flush=True)
                 continue
             print(f"\n{heading}", flush=True)
             overrides = [*self.shared, *arm.overrides, f"seed={seed}", f"audit.at_start={self.audit}"]
             train(folder, overrides, self.ranks, lock)
-        runs = {arm: [load_run(arm.run_folder(self.folder, seed)) for seed in self.seeds] for arm in self.configs}
+        runs = {arm: [Run(arm.run_folder(self.folder, seed)) for seed in self.seeds] for arm in self.configs}
+        for run in itertools.chain(*runs.values()):
+            require_eligible(run)
         return plan, pair_by_seed(runs)
 
     def schedule(self) -> Iterator[tuple[Arm, int]]:
@@ -91,14 +97,14 @@ class Study:
             yield from ((arm, seed) for arm in arms)
             arms.reverse()
 
-    def _agree_on_plan(self, dataset: Dataset) -> Plan:
+    def _agree_on_plan(self, dataset: DataIdentity) -> Plan:
         terms: dict[str, str | float] = {f"--{arm.role}": arm.variant for arm in self.configs}
         terms |= {"--margin": self.margin, "--ranks": self.ranks, "seed": self.seeds.start}
         plan, path = Plan(terms, [len(self.seeds)], _source_digest()), self.folder / PLAN_FILE
         # Until a run has saved there is nothing to protect, and the user may be correcting a mistake.
         if any(self.folder.glob("*/seed_*/checkpoints/*.pt")) or any(self.folder.glob("*/seed_*/result.json")):
             earlier = _read_plan(path)
-            changes = departures(earlier.terms, terms) or self._changes_to_runs(dataset)
+            changes = mismatches(earlier.terms, terms) or self._changes_to_runs(dataset)
             if len(self.seeds) < earlier.sizes[-1]:
                 changes.append(f"--seeds={earlier.sizes[-1]}, not {len(self.seeds)}")
             if changes:
@@ -109,17 +115,19 @@ class Study:
         write_text(path, to_json(dataclasses.asdict(plan), indent=2))
         return plan
 
-    def _changes_to_runs(self, dataset: Dataset) -> list[str]:
+    def _changes_to_runs(self, dataset: DataIdentity) -> list[str]:
         expected = {arm: known_beforehand([*self.shared, *arm.overrides]) for arm in self.configs}
         for arm, seed in self.schedule():
-            folder = arm.run_folder(self.folder, seed)
-            run = load_run(folder) if is_finished(folder) else None
+            run = Run(arm.run_folder(self.folder, seed))
+            if run.finished:
+                require_eligible(run)
+            elif not any(run.folder.glob("checkpoints/*.pt")):
+                continue
             # An unfinished run counts too, since the trainer would let it resume with other ops.
-            settings = run.settings if run else settings_so_far(folder)
-            if settings and (changes := departures(settings, expected[arm])):
+            if changes := mismatches(run.settings, expected[arm]):
                 return changes
-            if run and run.dataset != dataset:
-                return [f"other data: {run.dataset.difference_from(dataset)}"]
+            if run.finished and DataIdentity.of(run) != dataset:
+                return [f"other data: {DataIdentity.of(run).difference_from(dataset)}"]
         return []
 
 
@@ -167,13 +175,16 @@ def train(folder: Path, overrides: Sequence[str], ranks: int, lock: int) -> None
             code = process.wait()
         finally:
             process.terminate()  # not kill: torchrun needs the chance to stop its ranks
-    said = log.read_text(errors="replace")
-    if code or not is_finished(folder):
-        if code:
-            ending = f"was killed by signal {-code}" if code < 0 else f"stopped with exit code {code}"
-        else:
-            ending = "reached run.time_limit_minutes"
-        error = _ERROR.search(said)
-        cause = error[1].strip() if error else f"the run {ending}."
+    stderr_text = log.read_text(errors="replace")
+    if code or not Run(folder).finished:
+        cause = _why_stopped(code, stderr_text)
         raise UserError(f"{cause}\nThe study stops here, and the same command resumes it. See {log}")
-    sys.stderr.write(said)  # warnings, such as a kernel that fell back
+    sys.stderr.write(stderr_text)  # warnings, such as a kernel that fell back
+
+
+def _why_stopped(code: int, stderr_text: str) -> str:
+    if error := _ERROR.search(stderr_text):
+        return error[1].strip()
+    if code < 0:
+        return f"the run was killed by signal {-code}."
+    return f"the run stopped with exit code {code}." if code else "the run reached run.time_limit_minutes."

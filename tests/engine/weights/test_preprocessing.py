@@ -14,8 +14,8 @@ from halfstep.engine.runtime.errors import UserError
 from halfstep.engine.training.run import dry_run
 from halfstep.engine.weights import open_weights
 from halfstep.scripts import export
-from halfstep.scripts.parity.eligibility import load_run
 from halfstep.scripts.parity.scoring import Evaluator
+from halfstep.scripts.runs import Run
 from tests.engine.evaluation.test_evaluation import evaluate
 from tests.scripts.test_predict import answers
 from tests.support.runs import checkpoint_of, tiny_run, train
@@ -78,7 +78,7 @@ def test_evaluation_predict_and_parity_see_what_validation_saw(small_resnet, sid
     assert loss_of(torch.tensor(chances).log(), paths).item() == pytest.approx(trained["loss"], rel=1e-5)
 
     evaluator = Evaluator([f"data.root='{sides}'", "data.workers=0", "device=cpu"], tmp_path / "marks.json")
-    assert evaluator.mark(load_run(folder)).top1 == trained["top1"]
+    assert evaluator.score(Run(folder)).top1 == trained["top1"]
     ((loaders, train_step),) = evaluator._opened.values()
     assert loaders.validate(train_step.evaluate)[0].loss == pytest.approx(trained["loss"], rel=1e-5)
 
