@@ -30,7 +30,8 @@ def main(argv: list[str]) -> int:
     path = _model_path(output, options.format)
     config_path = path.with_name("config.json") if path.stem == "model" else path.with_suffix(".json")
     is_onnx = path.suffix == ".onnx"
-    if is_onnx and (missing := [name for name in export.ONNX_PACKAGES if not importlib.util.find_spec(name)]):
+    missing = [name for name in export.ONNX_PACKAGES if not importlib.util.find_spec(name)]
+    if is_onnx and missing:
         raise UserError(f"ONNX export needs the onnx extra. Install it with: pip install {' '.join(missing)}")
     weights, preprocessing = open_chosen_weights(options)
     config = to_timm_config(weights.architecture, weights.num_classes, weights.presumed_classes, preprocessing)

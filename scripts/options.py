@@ -3,13 +3,9 @@
 import argparse
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
 
 from halfstep.data.indexing import survey
-from halfstep.engine.config.settings import options_of
 from halfstep.engine.runtime.errors import file_errors
-
-MODELS = ("resnet50", "resnext101_32x4d")
 
 
 def at_least(least: float, highest: float | None = None) -> Callable[[str], float]:
@@ -17,7 +13,7 @@ def at_least(least: float, highest: float | None = None) -> Callable[[str], floa
 
     def number(text: str) -> float:
         value = type(least)(text)
-        if not least <= value < float("inf") or value > (highest or value):
+        if not least <= value < float("inf") or (highest is not None and value > highest):
             bounds = f"from {least} to {highest}" if highest else f"{least} or more"
             raise argparse.ArgumentTypeError(f"must be {bounds}")
         return value
@@ -31,20 +27,6 @@ def output_file(text: str) -> Path:
     if path.is_dir() or not path.parent.is_dir():
         raise argparse.ArgumentTypeError(f"needs a file in a folder that exists, not {path}")
     return path
-
-
-def bench_parser(name: str, description: str | None, *shared: str) -> argparse.ArgumentParser:
-    """With `--json`, and those of `--models`, `--image-size` and `--device` that are named."""
-    parser = argparse.ArgumentParser(prog=f"halfstep bench {name}", description=description)
-    options: dict[str, dict[str, Any]] = {
-        "--models": {"nargs": "+", "choices": options_of("model"), "default": MODELS, "metavar": "M"},
-        "--image-size": {"type": at_least(24), "default": 224, "metavar": "PX"},
-        "--device": {"choices": ("auto", "cuda", "cpu"), "default": "auto"},
-    }
-    for option in shared:
-        parser.add_argument(option, **options[option], help="default: %(default)s")
-    parser.add_argument("--json", type=output_file, metavar="PATH", help="also write the results to this file")
-    return parser
 
 
 def walk(top: Path) -> Iterator[tuple[Path, list[str]]]:

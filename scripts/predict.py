@@ -68,7 +68,8 @@ def _images_in(path: Path) -> list[Path]:
         left.update("hidden" for name in os.listdir(folder) if is_junk(name))  # which the walk does not show
     counts = ", ".join(f"{count:,} {kind}" for kind, count in left.most_common())
     if not images:
-        raise UserError(printable(f"there are no images in {path}." + f" Left out: {counts}." * bool(left)))
+        detail = f" Left out: {counts}." if left else ""
+        raise UserError(printable(f"there are no images in {path}.{detail}"))
     if left:
         print(printable(f"note: left out of {path}, as not images that halfstep reads: {counts}."), file=sys.stderr)
     return images
@@ -119,7 +120,7 @@ def _likeliest(probabilities: Tensor, classes: list[str], top: int) -> list[dict
 def _as_text(answer: Answer) -> str:
     lines = [answer["file"]]
     for guess in answer["predictions"]:
-        synset = f" ({guess['class']})" * (guess["class"] != guess["name"])
+        synset = f" ({guess['class']})" if guess["class"] != guess["name"] else ""
         lines.append(f"  {guess['probability']:7.2%}  {printable(guess['name'])}{synset}")
     return "\n".join(lines)
 

@@ -82,7 +82,7 @@ def kill_family(pid: int) -> None:
             process.kill()
 
 
-class Job:
+class TrainingJob:
     """A training job, watched through its log."""
 
     def __init__(self, overrides: Sequence[str], ranks: int = 1) -> None:
@@ -104,7 +104,7 @@ class Job:
         self.process.kill()
         self.process.communicate()  # the log closes when the last of its processes has ended
 
-    def __enter__(self) -> "Job":
+    def __enter__(self) -> "TrainingJob":
         return self
 
     def __exit__(self, *_: object) -> None:

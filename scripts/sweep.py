@@ -30,6 +30,7 @@ from halfstep.engine.runtime.files import write_text
 from halfstep.engine.runtime.text import printable, printable_lines
 from halfstep.scripts.compare import print_table
 from halfstep.scripts.parallel_jobs import ParallelJobs
+from halfstep.scripts.runs import Run
 
 
 @dataclass
@@ -166,7 +167,7 @@ class Sweep(Callback):
 
 def _folder_for_table(outcome: Outcome) -> Path | None:
     """A result in the folder of a job that failed may be that of the other run for which the job was refused."""
-    if not outcome.folder or (outcome.failure and Path(outcome.folder, "result.json").exists()):
+    if not outcome.folder or (outcome.failure and Run(Path(outcome.folder)).finished):
         return None
     return Path(outcome.folder)
 

@@ -3,74 +3,39 @@
 All the files have one size, which is the worst case: each of them has to be read.
 """
 
-import multiprocessing
 import tempfile
 import time
-from concurrent.futures import ProcessPoolExecutor
-from dataclasses import dataclass
 from pathlib import Path
 
-from rich.console import Console
-from rich.table import Column, Table
+import torch
+from rich.table import Table
 
-from halfstep.data.indexing.contents import Contents
-from halfstep.data.indexing.copies import originals_of
 from halfstep.data.indexing.survey import CLOCK_TICK_SECONDS
-from halfstep.data.readers import open_index
-from halfstep.data.waiting import Patience
-from halfstep.scripts.bench.index import IMAGENET_CLASSES, IMAGENET_IMAGES, peak_memory
-from halfstep.scripts.options import at_least, bench_parser
+from halfstep.scripts.bench.harness import Report, Result, bench_parser, table_of
+from halfstep.scripts.bench.index import IMAGENET_CLASSES, IMAGENET_IMAGES
+from halfstep.scripts.bench.index_worker import in_new_process, time_finding_copies, time_opening
+from halfstep.scripts.options import at_least
 
 _FILE_BYTES = 1000
 _VAL_EVERY, _COPY_EVERY = 25, 250  # training images for each validation image, and for each copy among those
 
 
-@dataclass(frozen=True)
-class Settings:
-    images: int
-    sizes: int
-
-
-@dataclass(frozen=True)
-class Search:
-    copies: int
-    cpu_seconds: float
-    peak_bytes: int
-
-
-@dataclass(frozen=True)
-class Result:
-    images: int
-    first: Search
-    again: Search
-
-
 def main(argv: list[str]) -> int:
-    # Imported here, so that the measured processes start without torch.
-    import torch
-
-    from halfstep.scripts.bench.harness import describe_environment, print_environment, write_json
-
     parser = bench_parser("copies", __doc__)
     parser.add_argument(
         "--images", type=at_least(1), default=IMAGENET_IMAGES, help="default: ImageNet's %(default)s, in about 6 GB"
     )
     parser.add_argument("--sizes", type=at_least(1), default=4, help="sets, each twice the one before (4)")
     options = parser.parse_args(argv)
-    settings = Settings(options.images, options.sizes)
-
-    console, environment = Console(), describe_environment(torch.device("cpu"))
-    print_environment(environment, console)
-    results, written = [], 0
-    with tempfile.TemporaryDirectory() as scratch:
-        for halvings in reversed(range(settings.sizes)):
-            images = max(1, settings.images >> halvings)
-            _write_files(Path(scratch, "data"), range(written, images))
-            results.append(Result(images, *_measure(Path(scratch, "data"), Path(scratch, f"cache-{halvings}"))))
+    report = Report(options, torch.device("cpu"))
+    with report.measuring(), tempfile.TemporaryDirectory() as scratch:
+        root, written = Path(scratch, "data"), 0
+        for halvings in reversed(range(options.sizes)):
+            images = max(1, options.images // 2**halvings)
+            _write_files(root, range(written, images))
             written = images
-        console.print(_table(results))  # before the files are removed, which can take minutes
-        if options.json:
-            write_json(options.json, environment, settings, results)
+            report.add(_measure(images, root, Path(scratch, f"cache-{halvings}")))
+        report.console.print(_table(report.results))  # before the files are removed, which can take minutes
     return 0
 
 
@@ -86,30 +51,19 @@ def _write_files(root: Path, numbers: range) -> None:
             write("val", number, number if number % _COPY_EVERY == 0 else -number)
 
 
-def _measure(root: Path, cache: Path) -> list[Search]:
+def _measure(images: int, root: Path, cache: Path) -> Result:
     time.sleep(CLOCK_TICK_SECONDS)  # files that have only just changed are not cached
-    with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver"), max_tasks_per_child=1) as pool:
-        pool.submit(open_index, root, cache=cache, need=()).result()
-        return [pool.submit(_search, root, cache).result() for _ in range(2)]
-
-
-def _search(root: Path, cache: Path) -> Search:
-    """Includes opening the cached index."""
-    memory, start = peak_memory(), time.process_time()
-    with Patience(seconds=300).applied():
-        index = open_index(root, cache=cache, need=())
-        assert index.train
-        assert index.val
-        originals = originals_of(Contents(index.val, cache), Contents(index.train, cache))
-    return Search(int((originals >= 0).sum()), time.process_time() - start, peak_memory() - memory)
+    in_new_process(time_opening, root, cache)  # builds the index
+    first = in_new_process(time_finding_copies, root, cache)
+    again = in_new_process(time_finding_copies, root, cache)
+    return {"images": images, "first": first, "again": again}
 
 
 def _table(results: list[Result]) -> Table:
-    headings = ("images", "copies", "first, CPU time", "memory", "again, CPU time", "memory")
-    table = Table(*(Column(heading, justify="right") for heading in headings), box=None, pad_edge=False)
+    table = table_of("images", "copies", "first, CPU time", "memory", "again, CPU time", "memory")
     for result in results:
-        cells = [f"{result.images:,}", f"{result.first.copies:,}"]
-        for search in (result.first, result.again):
-            cells += [f"{search.cpu_seconds:.1f} s", f"{search.peak_bytes / 1e6:,.0f} MB"]
+        cells = [f"{result['images']:,}", f"{result['first']['copies']:,}"]
+        for search in (result["first"], result["again"]):
+            cells += [f"{search['cpu_seconds']:.1f} s", f"{search['peak_bytes'] / 1e6:,.0f} MB"]
         table.add_row(*cells)
     return table

@@ -1,17 +1,17 @@
 """`halfstep bench kill`: kills a run at random moments, and checks that it ends as an uninterrupted one does."""
 
 import argparse
-import json
 import random
 import tempfile
 import time
 from pathlib import Path
+from typing import Any
 
 import torch
 
-from halfstep.engine.checkpoints import checkpoint
 from halfstep.scripts.options import at_least
-from halfstep.scripts.processes import Job
+from halfstep.scripts.processes import TrainingJob
+from halfstep.scripts.runs import Run
 
 SAVE_EVERY = 3
 SMALL_RUN = ["model=resnet18", "data.image_size=24", "train.batch_size=48", "train.epochs=3", "data.workers=1"]
@@ -33,7 +33,7 @@ def main(argv: list[str]) -> int:
         targets = sorted(rng.randint(1, max(1, last_step - 2 * SAVE_EVERY)) for _ in range(options.kills))
         outcomes = [_kill_once(settings, options.ranks, killed, target, rng) for target in targets]
         _finish(settings, options.ranks)
-        differences = _differences(whole, killed)
+        differences = _differences(Run(whole), Run(killed))
     print(
         f"{options.ranks} ranks, {last_step} steps: {len(outcomes) - outcomes.count('too late')} kills, "
         f"{outcomes.count('in a save')} of them in a save."
@@ -43,28 +43,32 @@ def main(argv: list[str]) -> int:
 
 
 def _finish(settings: list[str], ranks: int) -> int:
-    with Job(settings, ranks) as job:
+    with TrainingJob(settings, ranks) as job:
         return max(job.steps(), default=0)
 
 
 def _kill_once(settings: list[str], ranks: int, folder: Path, target: int, rng: random.Random) -> str:
     draft, aims_at_save = folder / "checkpoints" / ".last.pt.partial", rng.random() < 0.5
     draft.unlink(missing_ok=True)
-    with Job(settings, ranks) as job:
+    with TrainingJob(settings, ranks) as job:
         step = next((step for step in job.steps() if step >= target), None)
         while aims_at_save and not draft.exists() and job.process.poll() is None:
             time.sleep(0.001)
         time.sleep(rng.uniform(0, 0.02 if aims_at_save else 0.2))
         running = job.process.poll() is None
-    outcome = "too late" if not running else "in a save" if any(draft.parent.glob(".*.partial")) else "in a step"
+    if not running:
+        outcome = "too late"
+    elif any(draft.parent.glob(".*.partial")):
+        outcome = "in a save"
+    else:
+        outcome = "in a step"
     print(f"killed after step {step}, {outcome}", flush=True)
-    for leftover in draft.parent.glob(".best.pt.partial"):
-        leftover.unlink()
+    draft.with_name(".best.pt.partial").unlink(missing_ok=True)
     return outcome
 
 
-def _differences(whole: Path, killed: Path) -> list[str]:
-    expected, actual = (checkpoint.read(folder / "checkpoints" / "last.pt") for folder in (whole, killed))
+def _differences(whole: Run, killed: Run) -> list[str]:
+    expected, actual = whole.load_checkpoint(), killed.load_checkpoint()
     differences = [] if _curves(whole) == _curves(killed) else ["metrics.jsonl"]
     for part in ("model", "optimizer", "scaler", "rank_statistics", "step", "val", "best"):
         try:
@@ -74,10 +78,9 @@ def _differences(whole: Path, killed: Path) -> list[str]:
     return differences
 
 
-def _numbers(saved: checkpoint.Checkpoint, part: str) -> object:
+def _numbers(saved: dict[str, Any], part: str) -> object:
     return saved[part]["state"] if part == "optimizer" else saved[part]
 
 
-def _curves(folder: Path) -> list[dict[str, float]]:
-    lines = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
-    return [{tag: value for tag, value in line.items() if not tag.startswith("perf/")} for line in lines]
+def _curves(run: Run) -> list[dict[str, float]]:
+    return [{tag: value for tag, value in line.items() if not tag.startswith("perf/")} for line in run.metrics]

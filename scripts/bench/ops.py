@@ -1,25 +1,23 @@
 """`halfstep bench ops`: each fused op beside stock PyTorch, torch.compile, apex and Liger-Kernel."""
 
 import argparse
-import dataclasses
 import itertools
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 import torch
 from rich.console import Console
-from rich.text import Text
 
 from halfstep.engine.config import registry
 from halfstep.engine.runtime.distributed import DistributedContext, join_world
 from halfstep.engine.runtime.precision import DTYPES
 from halfstep.ops.runtime.backend import backend_of
 from halfstep.scripts.bench import layer_cases, op_cases
-from halfstep.scripts.bench.harness import describe_environment, format_seconds, print_environment, table_of, write_json
+from halfstep.scripts.bench.harness import Report, Result, bench_parser, print_table, table_of
 from halfstep.scripts.bench.op_cases import COMPILED, COPY, OURS, STOCK, Case
 from halfstep.scripts.bench.timing import Mode, Timing, Untimed, modes_of, time_interleaved
 from halfstep.scripts.bench.workload import default_batch_size
-from halfstep.scripts.options import at_least, bench_parser
+from halfstep.scripts.options import at_least
 
 _ROWS = [*registry.OPS.values(), *registry.LOSSES.values(), *registry.OPTIMIZERS.values()]
 OPS = tuple(dict.fromkeys(name for row in _ROWS for name in row.benchmarks))
@@ -29,19 +27,9 @@ CPU_TARGETS = {STOCK: 1.0}  # no portable form should be slower than stock
 
 
 @dataclass(frozen=True)
-class Settings:
-    ops: tuple[str, ...] = OPS
-    classes: tuple[int, ...] | None = None  # None: chosen for the device
-    elements: int | None = None  # likewise
-    precision: str = "fp16"
-    compile: bool = True
-    rounds: int = 15
-    turn_seconds: float = 0.03
-    images: int | None = None  # for the layers. None: chosen for the device
+class Comparison:
+    """One contender's time in one mode, beside halfstep's."""
 
-
-@dataclass(frozen=True)
-class Row:
     contender: str
     mode: Mode
     outcome: Timing | Untimed
@@ -50,41 +38,48 @@ class Row:
     target: float | None  # the target for `lead`
 
 
-@dataclass(frozen=True)
-class Result:
-    op: str
-    description: str
-    backend: str
-    rows: list[Row]
+def main(argv: list[str]) -> int:
+    """Exits with 1 if one of halfstep's own ops failed to run. A missed target is reported, but is not a failure."""
+    options = _parser().parse_args(argv)
+    device = join_world(options.device).device
+    report = Report(options, device)
+    with report.measuring():
+        for case in _cases(device, options):
+            result = _measure(case, device, options)
+            print_result(result, device, report.console)
+            report.add(result)
+    report.console.print(
+        f"\nMedians of {options.rounds} interleaved rounds; the spread is the interquartile range over the median. "
+        "Our lead is a rival's time over halfstep's, or halfstep's share of the plain copy's bandwidth. "
+        "Every rival optimizer runs under GradScaler, and stock is torch's default SGD on this device."
+    )
+    ours = [row.outcome for result in report.results for row in result["rows"] if row.contender == OURS]
+    return int(any(isinstance(outcome, Untimed) for outcome in ours))
 
 
-def measure(device: torch.device, settings: Settings) -> Iterator[Result]:
-    """Runs the benchmark, and yields each case's result as it is ready. A GPU must be the current one."""
-    for case in _cases(device, settings):
-        contenders = {
-            name: contender for name, contender in case.contenders.items() if settings.compile or name != COMPILED
-        }
-        outcomes = {}
-        for mode in modes_of(device):
-            if settings.compile:
-                torch.compiler.reset()  # after a few shapes of one function, Dynamo would give up and run it eagerly
-            outcomes[mode] = time_interleaved(
-                contenders, device, mode, rounds=settings.rounds, turn_seconds=settings.turn_seconds
-            )
-        targets = case.h100_targets if device.type == "cuda" else CPU_TARGETS
-        rows = compare(outcomes, case.bytes_moved, targets)
-        yield Result(case.op, case.description, backend_of(case.op, device), rows)
+def _measure(case: Case, device: torch.device, options: argparse.Namespace) -> Result:
+    contenders = {name: each for name, each in case.contenders.items() if options.compile or name != COMPILED}
+    outcomes = {}
+    for mode in modes_of(device):
+        if options.compile:
+            torch.compiler.reset()  # after a few shapes of one function, Dynamo would give up and run it eagerly
+        outcomes[mode] = time_interleaved(
+            contenders, device, mode, rounds=options.rounds, turn_seconds=options.turn_seconds
+        )
+    targets = case.h100_targets if device.type == "cuda" else CPU_TARGETS
+    rows = compare(outcomes, case.bytes_moved, targets)
+    return {"op": case.op, "description": case.description, "backend": backend_of(case.op, device), "rows": rows}
 
 
-def _cases(device: torch.device, settings: Settings) -> Iterator[Case]:
-    dtype, class_counts = DTYPES[settings.precision], settings.classes or CLASS_COUNTS[device.type]
-    workload = "resnet50", settings.precision, layer_cases.IMAGE_SIZE
-    images = settings.images or default_batch_size(*workload, DistributedContext(device))
+def _cases(device: torch.device, options: argparse.Namespace) -> Iterator[Case]:
+    dtype, class_counts = DTYPES[options.precision], options.classes or CLASS_COUNTS[device.type]
+    workload = "resnet50", options.precision, layer_cases.IMAGE_SIZE
+    images = options.images or default_batch_size(*workload, DistributedContext(device))
     cases: dict[str, Callable[[], Iterable[Case]]] = {
         "loss": lambda: (op_cases.loss_case(classes, dtype, device) for classes in class_counts),
         "bce": lambda: (op_cases.bce_case(classes, dtype, device) for classes in class_counts),
         "accuracy": lambda: (op_cases.accuracy_case(classes, dtype, device) for classes in class_counts),
-        "weighted_sum": lambda: [op_cases.weighted_sum_case(settings.elements or _sum_elements(device), device)],
+        "weighted_sum": lambda: [op_cases.weighted_sum_case(options.elements or _sum_elements(device), device)],
         "optimizer": lambda: [op_cases.optimizer_case(op_cases.resnet50_shapes(), device)],
         "adamw": lambda: [op_cases.optimizer_case(op_cases.resnet50_shapes(), device, "adamw")],
         "lars": lambda: [op_cases.optimizer_case(op_cases.resnet50_shapes(), device, "lars")],
@@ -94,7 +89,7 @@ def _cases(device: torch.device, settings: Settings) -> Iterator[Case]:
         "pool": lambda: [layer_cases.pool_case(images, dtype, device)],
         "conv": lambda: layer_cases.conv_cases(images, dtype, device),
     }
-    return (case for op in OPS if op in settings.ops for case in cases[op]())
+    return (case for op in OPS if op in options.ops for case in cases[op]())
 
 
 def _sum_elements(device: torch.device) -> int:
@@ -107,7 +102,7 @@ def _sum_elements(device: torch.device) -> int:
 
 def compare(
     outcomes: dict[Mode, dict[str, Timing | Untimed]], bytes_moved: dict[str, int], targets: dict[str, float]
-) -> list[Row]:
+) -> list[Comparison]:
     """Compares each rival with halfstep in the same mode. One that cannot be graphed uses its eager time."""
 
     def speed(name: str, outcome: Timing | Untimed) -> float | None:
@@ -121,17 +116,17 @@ def compare(
             ungraphable = isinstance(outcome, Untimed) and not outcome.failed  # a failure says nothing about speed
             rival = speed(name, outcomes["eager"][name]) if ungraphable else theirs
             lead = ours / rival if ours and rival and name != OURS else None
-            rows.append(Row(name, mode, outcome, theirs if bytes_moved else None, lead, targets.get(name)))
+            rows.append(Comparison(name, mode, outcome, theirs if bytes_moved else None, lead, targets.get(name)))
     return rows
 
 
 def print_result(result: Result, device: torch.device, console: Console) -> None:
     on_gpu = device.type == "cuda"
-    bandwidth = ["GB/s"] * any(row.bytes_per_second for row in result.rows)
-    table = table_of("median", "spread", "our lead", "H100 target" if on_gpu else "target", *bandwidth)
-
+    table = table_of("", "median", "spread", "our lead", "H100 target" if on_gpu else "target")
+    if any(row.bytes_per_second for row in result["rows"]):
+        table.add_column("GB/s", justify="right")
     footnotes = []
-    for mode, rows in itertools.groupby(result.rows, lambda row: row.mode):
+    for mode, rows in itertools.groupby(result["rows"], lambda row: row.mode):
         if on_gpu:
             table.add_row(mode, style="italic")
         for row in rows:
@@ -140,16 +135,12 @@ def print_result(result: Result, device: torch.device, console: Console) -> None
             if isinstance(row.outcome, Untimed):
                 footnotes.append(f"{row.contender}: {row.outcome.reason}")
         table.add_section()
-
-    console.print(Text(f"\n{result.description} ({result.backend})", style="bold"), soft_wrap=True)
-    console.print(table)
-    for footnote in dict.fromkeys(footnotes):
-        console.print(Text(footnote, style="dim"))
+    print_table(f"{result['description']} ({result['backend']})", table, footnotes, console)
 
 
-def _cells(row: Row) -> list[str]:
+def _cells(row: Comparison) -> list[str]:
     if isinstance(row.outcome, Timing):
-        cells = [row.contender, format_seconds(row.outcome.median), f"{row.outcome.spread:.0%}"]
+        cells = [row.contender, _format_seconds(row.outcome.median), f"{row.outcome.spread:.0%}"]
     else:
         cells = [row.contender, "as eager", ""]
     ratio = "{:.0%}" if row.contender == COPY else "{:.2f}×"
@@ -163,28 +154,10 @@ def _cells(row: Row) -> list[str]:
     return cells
 
 
-def main(argv: list[str]) -> int:
-    """Exits with 1 if one of halfstep's own ops failed to run. A missed target is reported, but is not a failure."""
-    args = _parser().parse_args(argv)
-    device = join_world(args.device).device
-    settings = Settings(**{field.name: getattr(args, field.name) for field in dataclasses.fields(Settings)})
-
-    console, environment, results = Console(), describe_environment(device), []
-    print_environment(environment, console)
-    with console.status("Timing", refresh_per_second=1):
-        for result in measure(device, settings):
-            print_result(result, device, console)
-            results.append(result)
-            if args.json:  # each time, so that a crash or a time limit keeps the cases before it
-                write_json(args.json, environment, settings, results)
-    console.print(
-        f"\nMedians of {settings.rounds} interleaved rounds; the spread is the interquartile range over the median. "
-        "Our lead is a rival's time over halfstep's, or halfstep's share of the plain copy's bandwidth. "
-        "Every rival optimizer runs under GradScaler, and stock is torch's default SGD on this device.",
-        highlight=False,
-    )
-    ours = [row.outcome for result in results for row in result.rows if row.contender == OURS]
-    return int(any(isinstance(outcome, Untimed) for outcome in ours))
+def _format_seconds(seconds: float) -> str:
+    if seconds < 1e-3:
+        return f"{seconds * 1e6:.1f} µs"
+    return f"{seconds * 1e3:.2f} ms" if seconds < 1 else f"{seconds:.2f} s"
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -192,11 +165,14 @@ def _parser() -> argparse.ArgumentParser:
         "ops",
         "Times each fused op beside stock PyTorch, torch.compile and, where installed, apex and "
         "Liger-Kernel, interleaved in one run. On a GPU each is timed both eagerly and as a CUDA graph.",
-        "--device",
+        device="auto",
+        precision="fp16",
+        rounds=15,
+        turn_seconds=0.03,
     )
     sweeps = "; ".join(f"on {device}, {' '.join(map(str, counts))}" for device, counts in CLASS_COUNTS.items())
     add = parser.add_argument
-    add("--ops", nargs="+", choices=OPS, metavar="OP", help=f"any of {', '.join(OPS)} (default: all)")
+    add("--ops", nargs="+", choices=OPS, default=OPS, metavar="OP", help=f"any of {', '.join(OPS)} (default: all)")
     add("--classes", nargs="+", type=at_least(1), metavar="N", help=f"class counts to sweep (default: {sweeps})")
     add(
         "--elements",
@@ -206,9 +182,5 @@ def _parser() -> argparse.ArgumentParser:
         f"on cpu, {CPU_SUM_ELEMENTS})",
     )
     add("--images", type=at_least(2), metavar="N", help="the batch of the layers (default: that of bench step)")
-    add("--precision", choices=DTYPES, help="the type of the logits and activations (default: %(default)s)")
     add("--no-compile", dest="compile", action="store_false", help="leave out torch.compile, which is slow to start")
-    add("--rounds", type=at_least(2), metavar="N", help="turns that each contender takes (default: %(default)s)")
-    add("--turn-seconds", type=at_least(0.0), metavar="S", help="how long a turn lasts (default: %(default)s)")
-    parser.set_defaults(**dataclasses.asdict(Settings()))
     return parser

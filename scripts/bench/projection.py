@@ -101,7 +101,8 @@ def project(overrides: list[str], world: DistributedContext, steps: int, scale: 
         phases.append(Phase("Training", size, images, *timer.time(take_steps, sized, requests, train.accumulate)))
     source = _at_least(data.val, timer.batch_size)
     requests = itertools.cycle(eval_requests(len(source), timer.batch_size)[: len(source) // timer.batch_size])
-    images = scale.val_images * math.ceil(train.epochs / config.eval.every_epochs) * (1 + config.ema.is_on)
+    evaluations = math.ceil(train.epochs / config.eval.every_epochs)
+    images = scale.val_images * evaluations * (2 if config.ema.is_on else 1)
     phases.append(Phase("Validation", source.size, images, *timer.time(validate, source, requests, train.accumulate)))
 
     minutes = sum(phase.minutes for phase in phases)

@@ -1,8 +1,8 @@
 """`halfstep bench recipe`: times a few steps at each of a recipe's sizes, and projects the whole run from them."""
 
 import argparse
+import dataclasses
 import tempfile
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -18,58 +18,52 @@ from halfstep.engine.config.overrides import as_override, with_files_read
 from halfstep.engine.evaluation.settings import given_keys
 from halfstep.engine.job import explained_failures
 from halfstep.engine.runtime.distributed import DistributedContext, join_world
-from halfstep.scripts.bench.harness import describe_environment, print_environment, table_of, write_json
+from halfstep.scripts.bench.harness import Report, bench_parser, table_of
 from halfstep.scripts.bench.projection import Projection, Scale, project
 from halfstep.scripts.bench.workload import BATCH_SIZES, LOSS_SCALE, batch_size_within
-from halfstep.scripts.options import at_least, bench_parser
+from halfstep.scripts.options import at_least
 
 IMAGENET = Scale(SyntheticConfig.train_images, 50_000, SyntheticConfig.num_classes)
 H100_TARGET_MINUTES = {"sprint": 25}  # for ImageNet
 STAND_IN = {"train": 512, "val": 64}  # images. As raw shards they overflow a CPU's caches
 
 
-@dataclass(frozen=True)
-class Settings:
-    overrides: list[str]
-    steps: int
-
-
 def main(argv: list[str]) -> int:
-    args = _parser().parse_intermixed_args(argv)
-    asked = [each if "=" in each else f"recipe={each}" for each in with_files_read(args.overrides)]
+    options = _parser().parse_intermixed_args(argv)
+    asked = [each if "=" in each else f"recipe={each}" for each in with_files_read(options.overrides)]
     given = given_keys(asked)
     # A low loss scale, since a step that overflows skips its update and so is shorter.
-    defaults = {"recipe": "sprint", "device": args.device, "precision.initial_scale": LOSS_SCALE}
+    defaults = {"recipe": "sprint", "device": options.device, "precision.initial_scale": LOSS_SCALE}
     overrides = [f"{key}={value}" for key, value in defaults.items() if key not in given] + asked
     has_data = bool(given & {"data", "data.root"})
     with tempfile.TemporaryDirectory() as folder:
-        stand_in = ["data=folder", as_override("data.root", f"{folder}/shards")] * (not has_data)
+        stand_in = [] if has_data else ["data=folder", as_override("data.root", f"{folder}/shards")]
         world = join_world(load_config([*overrides, *stand_in]).device)
         overrides += _fitting_batch([*overrides, *stand_in], given, world)
         config = load_config([*overrides, *stand_in])
-        console, environment = Console(highlight=False, quiet=not world.is_main), describe_environment(world.device)
-        print_environment(environment, console)
-        with world.left_cleanly(), explained_failures(config, world), console.status("Timing", refresh_per_second=1):
+        report = Report(options, world.device, is_main=world.is_main)
+        report.settings["overrides"] = overrides
+        with world.left_cleanly(), explained_failures(config, world), report.measuring():
             if stand_in:
                 _write_stand_in(Path(folder))
-            scale = IMAGENET if args.imagenet or stand_in else None
-            projection = project([*overrides, *stand_in], world, args.steps, scale)
+            scale = IMAGENET if options.imagenet or stand_in else None
+            projection = project([*overrides, *stand_in], world, options.steps, scale)
+    console = report.console
     console.print(f"\n{' '.join(overrides)}", markup=False, soft_wrap=True)
     source = projection.data if has_data else "generated images of ImageNet's size, in raw shards of 256 px"
     console.print(f"Data: {source}. Loader workers on each rank: {projection.workers}.\n", markup=False, soft_wrap=True)
     print_projection(projection, console)
     if projection.device == "cuda" and not projection.cuda_graph:
         console.print("The steps ran without a CUDA graph.")
-    if (target := H100_TARGET_MINUTES.get(config.recipe.name)) and projection.scale == IMAGENET:
-        console.print(f"The target on one H100 is {target} minutes.")
-    if args.json and world.is_main:
-        write_json(args.json, environment, Settings(overrides, args.steps), [projection])
+    if config.recipe.name in H100_TARGET_MINUTES and projection.scale == IMAGENET:
+        console.print(f"The target on one H100 is {H100_TARGET_MINUTES[config.recipe.name]} minutes.")
+    report.add(dataclasses.asdict(projection))
     return 0
 
 
 def print_projection(projection: Projection, console: Console) -> None:
     device = "card" if projection.device == "cuda" else "CPU"
-    table = table_of(f"{device} alone", "loader alone", "together", "bound by", "minutes")
+    table = table_of("", f"{device} alone", "loader alone", "together", "bound by", "minutes")
     table.title = "Images/s measured, and minutes projected"
     for phase in projection.phases:
         rates = (f"{rate:,.0f}" for rate in (phase.device_ips, phase.loader_ips, phase.ips))
@@ -100,7 +94,8 @@ def _fitting_batch(overrides: list[str], given: set[str], world: DistributedCont
     free = min(world.gather(torch.cuda.mem_get_info(world.device)[0]))
     share = config.train.batch_size // world.size
     fitting = batch_size_within(free, config.model.name, config.precision.name, config.data.image_size, most=share)
-    return [f"train.accumulate={next(n for n in range(1, share + 1) if share % n == 0 and share // n <= fitting)}"]
+    parts = next(count for count in range(1, share + 1) if share % count == 0 and share // count <= fitting)
+    return [f"train.accumulate={parts}"]
 
 
 def _write_stand_in(folder: Path) -> None:
@@ -120,7 +115,7 @@ def _parser() -> argparse.ArgumentParser:
         "recipe",
         "Times a few steps at each of a recipe's sizes with the real loader, and projects the whole run's time. "
         "Without data=, it loads generated raw shards and projects a run on ImageNet.",
-        "--device",
+        device="auto",
     )
     add = parser.add_argument
     add("overrides", nargs="*", metavar="KEY=VALUE", help="a run's settings, or a recipe's name (default: sprint)")

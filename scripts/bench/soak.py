@@ -7,10 +7,10 @@ from contextlib import suppress
 
 import psutil
 from rich.console import Console
-from rich.table import Table
 
+from halfstep.scripts.bench.harness import table_of
 from halfstep.scripts.options import at_least
-from halfstep.scripts.processes import Job, family_of
+from halfstep.scripts.processes import TrainingJob, family_of
 
 PARTS = 5
 SMALL_RUN = ["model=resnet18", "data.image_size=24", "train.batch_size=8", "train.epochs=1000", "data.workers=1"]
@@ -21,17 +21,18 @@ def main(argv: list[str]) -> int:
     parser.add_argument("--steps", type=at_least(2 * PARTS), default=5000)
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="for the run, which is small by default")
     options = parser.parse_intermixed_args(argv)
-    steps, samples = options.steps, list[tuple[int, float, int]]()
+    steps = options.steps
+    samples: list[tuple[int, float, int]] = []  # step, MiB and open files
     cadence = [f"log.every_steps={max(1, steps // 200)}", f"checkpoint.every_steps={max(5, steps // 50)}"]
     with tempfile.TemporaryDirectory() as folder:
         settings = [*SMALL_RUN, *cadence, *options.overrides, f"train.max_steps={steps}", f"run.dir='{folder}'"]
-        with Job(settings) as job:
+        with TrainingJob(settings) as job:
             for step in job.steps():
                 with suppress(psutil.Error):  # a worker may end while it is being looked at
                     family = family_of(job.process.pid)
                     memory = sum(_own_memory(process) for process in family) / 2**20
                     samples.append((step, memory, sum(process.num_fds() for process in family)))
-    table = Table("steps", "memory, MiB", "open files", box=None, pad_edge=False)
+    table = table_of("steps", "memory, MiB", "open files")
     for part in range(PARTS):
         first, last = part * steps // PARTS + 1, (part + 1) * steps // PARTS
         if inside := [sample[1:] for sample in samples if first <= sample[0] <= last]:

@@ -130,10 +130,16 @@ class _StockObjective(nn.Module):
 
 
 @dataclass(frozen=True)
-class Row:
+class LoopSpec:
+    """A row of the table."""
+
     label: str
     build: Callable[[Workload, DistributedContext], TrainingLoop]
     only_on: str | None = None  # a device type
+
+
+def _ablation(override: str, only_on: str | None = None) -> LoopSpec:
+    return LoopSpec(override, partial(HalfstepLoop, overrides=(override,)), only_on)
 
 
 _with_fused_sgd = partial(StockLoop, make_sgd=partial(torch.optim.SGD, fused=True))
@@ -141,23 +147,20 @@ _with_fused_sgd = partial(StockLoop, make_sgd=partial(torch.optim.SGD, fused=Tru
 OURS = "halfstep"
 # The slowest to start come last, so that a time limit costs the fewest rows.
 RIVALS = {
-    "stock": Row("stock loop", StockLoop),
-    "stock-malloc": Row("stock loop, our malloc setting", partial(StockLoop, keeps_freed_memory=True), "cpu"),
-    "stock-graph": Row("fused SGD in a CUDA graph", partial(_with_fused_sgd, graphed=True), "cuda"),
-    "apex": Row("apex's loss and SGD", partial(StockLoop, make_sgd=apex.make_sgd, loss=apex_rival.cross_entropy)),
-    "compile": Row("torch.compile", partial(_with_fused_sgd, compile_mode="default")),
-    "compile-graph": Row(
+    "stock": LoopSpec("stock loop", StockLoop),
+    "stock-malloc": LoopSpec("stock loop, our malloc setting", partial(StockLoop, keeps_freed_memory=True), "cpu"),
+    "stock-graph": LoopSpec("fused SGD in a CUDA graph", partial(_with_fused_sgd, graphed=True), "cuda"),
+    "apex": LoopSpec("apex's loss and SGD", partial(StockLoop, make_sgd=apex.make_sgd, loss=apex_rival.cross_entropy)),
+    "compile": LoopSpec("torch.compile", partial(_with_fused_sgd, compile_mode="default")),
+    "compile-graph": LoopSpec(
         "torch.compile, CUDA graphs", partial(_with_fused_sgd, compile_mode="reduce-overhead"), "cuda"
     ),
 }
 ABLATIONS = {
-    "no-graph": Row("cuda_graph=false", partial(HalfstepLoop, overrides=("cuda_graph=false",)), "cuda"),
-    **{
-        f"no-{op.name}": Row(f"ops.{op.name}=reference", partial(HalfstepLoop, overrides=(f"ops.{op.name}=reference",)))
-        for op in fields(OpsConfig)
-    },
+    "no-graph": _ablation("cuda_graph=false", only_on="cuda"),
+    **{f"no-{op.name}": _ablation(f"ops.{op.name}=reference") for op in fields(OpsConfig)},
 }
-ROWS = {OURS: Row(OURS, HalfstepLoop), **RIVALS, **ABLATIONS}
+ROWS = {OURS: LoopSpec(OURS, HalfstepLoop), **RIVALS, **ABLATIONS}
 
 
 def why_unavailable(name: str, device_type: str, ranks: int) -> str | None:

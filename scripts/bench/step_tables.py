@@ -1,33 +1,26 @@
 """How `halfstep bench step` shows its results."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from rich.console import Console
-from rich.text import Text
 
 from halfstep.engine.runtime.distributed import DistributedContext
-from halfstep.scripts.bench.harness import table_of
+from halfstep.scripts.bench.harness import Result, print_table, table_of
 from halfstep.scripts.bench.step_groups import Outcome
 from halfstep.scripts.bench.step_loops import ABLATIONS, OURS, RIVALS, ROWS
 from halfstep.scripts.bench.timing import Timing, Untimed
-from halfstep.scripts.bench.workload import Workload
-
-
-@dataclass(frozen=True)
-class Result:
-    workload: Workload
-    rows: dict[str, Outcome]
-    on_one_rank: dict[str, Outcome]  # under torchrun, each row's single-rank baseline
 
 
 def print_result(result: Result, world: DistributedContext, console: Console) -> None:
-    rivals, ablations = ([row for row in result.rows if row in group] for group in (RIVALS, ABLATIONS))
-    title = f"{result.workload}{f', on each of {world.size} ranks' if world.size > 1 else ''}"
+    rivals = [row for row in result["rows"] if row in RIVALS]
+    ablations = [row for row in result["rows"] if row in ABLATIONS]
+    title = str(result["workload"])
+    if world.size > 1:
+        title += f", on each of {world.size} ranks"
     if rivals or not ablations:
-        _print_table(title, [OURS, *rivals], result, world, console)
+        _print_rows(title, [OURS, *rivals], result, world, console)
     if ablations:
-        _print_table(f"{title}: one fusion off at a time", [OURS, *ablations], result, world, console)
+        _print_rows(f"{title}: one fusion off at a time", [OURS, *ablations], result, world, console)
 
 
 def describe_method(rounds: int, world: DistributedContext) -> str:
@@ -48,14 +41,14 @@ def describe_method(rounds: int, world: DistributedContext) -> str:
     )
 
 
-def _print_table(title: str, rows: Sequence[str], result: Result, world: DistributedContext, console: Console) -> None:
+def _print_rows(title: str, rows: Sequence[str], result: Result, world: DistributedContext, console: Console) -> None:
     comparison = ["one rank", "scaling"] if world.size > 1 else ["our lead"]
     memory = ["reserved\nGiB", "allocated\nGiB"] if world.device.type == "cuda" else ["resident\nGiB"]
-    table = table_of("images/s", "spread", *comparison, *memory, collapse_padding=True)
+    table = table_of("", "images/s", "spread", *comparison, *memory, collapse_padding=True)
 
     footnotes = []
     for row in rows:
-        label, outcome, alone = ROWS[row].label, result.rows[row], result.on_one_rank.get(row)
+        label, outcome, alone = ROWS[row].label, result["rows"][row], result["on_one_rank"].get(row)
         if isinstance(outcome.timing, Timing):
             cells = [_format_speed(outcome), f"{outcome.timing.spread:.0%}", *_compare(row, outcome, alone, world.size)]
             cells += [f"{gib:.1f}" for gib in (outcome.held_gib, outcome.allocated_gib) if gib is not None]
@@ -67,9 +60,7 @@ def _print_table(title: str, rows: Sequence[str], result: Result, world: Distrib
         if outcome.ran:
             footnotes.append(f"{label} ran {outcome.ran}")
 
-    console.print(Text(f"\n{title}", style="bold"), table)
-    for footnote in footnotes:
-        console.print(Text(footnote, style="dim"))
+    print_table(title, table, footnotes, console)
 
 
 def _compare(row: str, outcome: Outcome, alone: Outcome | None, ranks: int) -> list[str]:
@@ -81,4 +72,8 @@ def _compare(row: str, outcome: Outcome, alone: Outcome | None, ranks: int) -> l
 
 def _format_speed(outcome: Outcome) -> str:
     speed = outcome.images_per_second
-    return "" if speed is None else f"{speed:,.{0 if speed >= 1000 else 1 if speed >= 10 else 2}f}"
+    if speed is None:
+        return ""
+    if speed >= 1000:
+        return f"{speed:,.0f}"
+    return f"{speed:.1f}" if speed >= 10 else f"{speed:.2f}"

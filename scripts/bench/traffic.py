@@ -3,21 +3,18 @@
 import argparse
 import importlib.util
 from collections.abc import Iterable
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
 from rich.console import Console
-from rich.text import Text
 
 from halfstep import ops
 from halfstep.engine.runtime.errors import UserError
-from halfstep.engine.runtime.precision import DTYPES
-from halfstep.scripts.bench.harness import describe_environment, table_of, write_json
-from halfstep.scripts.bench.traffic_counter import CATEGORIES, LAYERS, Traffic, count_step
+from halfstep.scripts.bench.harness import MODELS, Report, Result, bench_parser, print_table, table_of
+from halfstep.scripts.bench.traffic_counter import CATEGORIES, LAYERS, count_step
 from halfstep.scripts.bench.workload import Workload
-from halfstep.scripts.options import at_least, bench_parser
+from halfstep.scripts.options import at_least
 
 PATHS = {"reference": "ops=reference", "unfolded": "ops.conv=reference", "fused": "ops.conv=fused"}
 METHOD = (
@@ -27,12 +24,6 @@ METHOD = (
     "may make several of it. unfolded is ops.conv=reference, and fused is ops.conv=fused. A fused op is counted whole: "
     "a folded convolution includes its norm, and a fused norm its ReLU and adds."
 )
-
-
-@dataclass(frozen=True)
-class Result:
-    workload: Workload
-    paths: dict[str, Traffic]
 
 
 def use_torchvision(train_step: Any, fuse: bool) -> None:
@@ -53,12 +44,13 @@ def use_torchvision(train_step: Any, fuse: bool) -> None:
     train_step.ops.normalize = lambda pixels, _mix: ops.normalize_images(pixels, **constants, channels=3)
 
 
-def print_result(result: Result, console: Console) -> None:
-    table = table_of(*(f"{heading}\n{path}" for heading in ("MB", "launches") for path in result.paths))
+def _print_result(result: Result, console: Console) -> None:
+    workload, paths = result["workload"], result["paths"]
+    table = table_of("", *(f"{heading}\n{path}" for heading in ("MB", "launches") for path in paths))
 
     def add_row(label: str, categories: Iterable[str], style: str | None = None) -> None:
-        costs = [traffic.total(categories) for traffic in result.paths.values()]
-        megabytes = [f"{cost.bytes / result.workload.batch_size / 1e6:,.1f}" for cost in costs]
+        costs = [traffic.total(categories) for traffic in paths.values()]
+        megabytes = [f"{cost.bytes / workload.batch_size / 1e6:,.1f}" for cost in costs]
         table.add_row(label, *megabytes, *(f"{cost.launches:,}" for cost in costs), style=style)
 
     for category in LAYERS:
@@ -68,32 +60,35 @@ def print_result(result: Result, console: Console) -> None:
     for category in CATEGORIES[len(LAYERS) :]:
         add_row(category, [category])
     add_row("whole step", CATEGORIES, "bold")
-    console.print(Text(f"{result.workload}: MB an image, and launches a step", style="bold"), table)
-    reads = ", ".join(f"{path} {traffic.host_reads}" for path, traffic in result.paths.items())
-    console.print(f"Host reads a step: {reads}\n")
+    reads = ", ".join(f"{path} {traffic.host_reads}" for path, traffic in paths.items())
+    print_table(f"{workload}: MB an image, and launches a step", table, [f"Host reads a step: {reads}"], console)
 
 
 def main(argv: list[str]) -> int:
-    args = _parser().parse_args(argv)
+    options = _parser().parse_args(argv)
     if importlib.util.find_spec("triton") is None:
         raise UserError("counting the fused path needs Triton, which comes with torch's CUDA and ROCm builds.")
-    console, results = Console(highlight=False), []
-    for model in args.models:
-        workload = Workload(model, args.precision, args.batch_size, args.image_size)
-        paths = {path: count_step(workload, PATHS[path]) for path in (["fused"] if args.torchvision else PATHS)}
-        for path, fuse in {"torchvision": False, "ops.fuse": True}.items() if args.torchvision else ():
-            paths[path] = count_step(workload, alter=partial(use_torchvision, fuse=fuse))
-        results.append(Result(workload, paths))
-        print_result(results[-1], console)
-    console.print(METHOD)
-    if args.json:
-        write_json(args.json, describe_environment(torch.device("meta")), {"method": METHOD}, results)
+    report = Report(options, torch.device("meta"))
+    report.settings["method"] = METHOD
+    for model in options.models:
+        workload = Workload(model, options.precision, options.batch_size, options.image_size)
+        if options.torchvision:
+            paths = {
+                "fused": count_step(workload, PATHS["fused"]),
+                "torchvision": count_step(workload, alter=partial(use_torchvision, fuse=False)),
+                "ops.fuse": count_step(workload, alter=partial(use_torchvision, fuse=True)),
+            }
+        else:
+            paths = {path: count_step(workload, override) for path, override in PATHS.items()}
+        result = {"workload": workload, "paths": paths}
+        _print_result(result, report.console)
+        report.add(result)
+    report.console.print(f"\n{METHOD}")
     return 0
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = bench_parser("traffic", __doc__, "--models", "--image-size")
-    parser.add_argument("--precision", choices=DTYPES, default="fp16", help="default: %(default)s")
+    parser = bench_parser("traffic", __doc__, models=MODELS, image_size=224, precision="fp16")
     parser.add_argument("--batch-size", type=at_least(2), default=256, metavar="N", help="default: %(default)s")
     parser.add_argument(
         "--torchvision",

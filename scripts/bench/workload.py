@@ -1,5 +1,6 @@
 """The training problem that the whole-step benchmarks give to every contender."""
 
+import argparse
 from dataclasses import dataclass
 
 import torch
@@ -40,6 +41,15 @@ class Workload:
             pixels = torch.randint(256, shape, dtype=torch.uint8, generator=generator)
             labels = torch.randint(CLASSES, shape[:1], generator=generator)
         return Batch(pixels.to(device), labels.to(device))
+
+
+def workloads_of(options: argparse.Namespace, world: DistributedContext) -> list[Workload]:
+    """One for each of `--models`, with `--precision`, `--image-size` and `--batch-size`."""
+    workloads = []
+    for model in dict.fromkeys(options.models):
+        batch_size = options.batch_size or default_batch_size(model, options.precision, options.image_size, world)
+        workloads.append(Workload(model, options.precision, batch_size, options.image_size))
+    return workloads
 
 
 def default_batch_size(model: str, precision: str, image_size: int, world: DistributedContext) -> int:

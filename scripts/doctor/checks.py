@@ -3,7 +3,6 @@
 Each returns what it found or raises. On a CPU they take the same route at small sizes.
 """
 
-import json
 import os
 import sys
 import tempfile
@@ -19,7 +18,6 @@ from torch import Tensor
 
 from halfstep.data.batches import Batch
 from halfstep.engine.audit import Report, audit
-from halfstep.engine.checkpoints import checkpoint
 from halfstep.engine.job import tune_process
 from halfstep.engine.loading.loaders import Transfer
 from halfstep.engine.runtime.distributed import DistributedContext, connect, join_world
@@ -30,11 +28,12 @@ from halfstep.engine.train_step.stepper import Stepper
 from halfstep.ops.runtime.backend import backend_of
 from halfstep.ops.runtime.capture import recorder_for
 from halfstep.scripts.bench import apex_rival
+from halfstep.scripts.bench.harness import MODELS
 from halfstep.scripts.bench.timing import Unavailable
 from halfstep.scripts.bench.traffic_counter import count_step
 from halfstep.scripts.bench.workload import CLASSES, LOSS_SCALE, Workload
-from halfstep.scripts.options import MODELS
 from halfstep.scripts.processes import LOOPBACK, ROOT, SKIPPED_EXIT_CODE, Process, python
+from halfstep.scripts.runs import Run
 
 CPU = torch.device("cpu")
 STEPS = 4
@@ -60,7 +59,7 @@ def check_kernels(precision: str, device: torch.device) -> str:
     shares = []
     for model in MODELS if device.type == "cuda" else [_workload(device).model]:
         workload = replace(_workload(device), model=model, precision=precision)
-        config = workload.config(*[FUSED] * (precision != "fp32"))
+        config = workload.config() if precision == "fp32" else workload.config(FUSED)
         tune_process(config, device)
         shares += _audit(model, partial(audit, config), workload, device)
     return f"{len(shares):,} results match fp64; the worst uses {max(shares):.0%} of its allowance"
@@ -133,7 +132,8 @@ def check_nccl(device: torch.device) -> str:
         dist.barrier(world.hosts)
         _compare_routes(world)
         return f"rank {world.rank} agrees"
-    _torchrun(ranks := torch.cuda.device_count(), "-m", "halfstep.scripts.doctor.checks", "nccl", "cuda")
+    ranks = torch.cuda.device_count()
+    _torchrun(ranks, "-m", "halfstep.scripts.doctor.checks", "nccl", "cuda")
     if ranks == 1:
         return "NCCL starts beside gloo, all-reduces and works with graph capture, on one rank only"
     return f"{ranks} ranks over NCCL stay identical, and the graphed route gives DDP's results"
@@ -157,15 +157,17 @@ def check_training(device: torch.device) -> str:
         settings += [f"precision.initial_scale={LOSS_SCALE}", f"run.dir='{folder}/run'"]
         # Other checks share the GPU, so the timings that `auto` takes here must not stay in the user's cache.
         _torchrun(ranks, str(ROOT / "__main__.py"), *settings, HALFSTEP_CACHE=f"{folder}/cache")
-        result = json.loads(Path(folder, "run", "result.json").read_text())
-        checkpoint.read(Path(folder, "run", "checkpoints", "last.pt"))
+        run = Run(Path(folder, "run"))
+        run.load_checkpoint()
+        result = run.result
     if result["skipped_steps"]:
         raise CheckFailure(f"{result['skipped_steps']} of {result['steps']} steps overflowed at a low loss scale")
     if device.type == "cuda" and not result["cuda_graph"]:
         raise CheckFailure("the trainer ran without a CUDA graph")
     if faults := [why for row in result["conv_choices"] or () for why in row["dropped"].values()]:
         raise CheckFailure(f"ops.conv=auto dropped a kernel: {faults[0]}")
-    if device.type == "cuda" and (slow := [op for op, backend in result["backends"].items() if backend == "portable"]):
+    slow = [op for op, backend in result["backends"].items() if backend == "portable"]
+    if device.type == "cuda" and slow:
         raise CheckFailure(f"the trainer ran without the kernels of: {', '.join(slow)}")
     return f"{result['steps']} steps, then {result['val_images']} images evaluated and a checkpoint saved"
 
@@ -216,7 +218,8 @@ def _train(world: DistributedContext, *overrides: str, damp: bool = False, workl
         updater.load_scaler_state(updater.scaler_state() | {"scale": scale})
         batch = workload.batch(world.device, seed=step * world.size + world.rank)
         stepper.step([batch], lr=0.001 * (step + 1))
-    if (skipped := updater.scaler_state()["skipped_steps"]) != 1:
+    skipped = updater.scaler_state()["skipped_steps"]
+    if skipped != 1:
         raise CheckFailure(f"one step should have overflowed, but {skipped} did")
     return torch.cat([weight.detach().flatten() for weight in model.parameters()]) - before
 

@@ -41,13 +41,15 @@ def plan(device_type: str, folder: Path, minutes: float | None) -> list[Task]:
 
     Unless the user has set a limit, the checks and the essential benchmarks run however long that takes.
     """
-    stretch, unlimited = max(1.0, (minutes or MINUTES) / MINUTES), minutes is None
+    stretch = max(1.0, (minutes or MINUTES) / MINUTES)
+    unlimited = minutes is None
     seconds = CHECK_SECONDS * stretch
     tasks = [Task(name, partial(_check, name, device_type), seconds, is_essential=unlimited) for name in CHECKS]
     tasks.append(Task("traffic", partial(_bench, "traffic", device_type, folder / "traffic.json"), seconds))
     for name, (arguments, seconds) in _BENCHMARKS.items():
         command = partial(_bench, arguments, device_type, folder / f"{name}.json")
-        tasks.append(Task(name, command, seconds * stretch, True, is_essential=unlimited and name in _ESSENTIAL))
+        is_essential = unlimited and name in _ESSENTIAL
+        tasks.append(Task(name, command, seconds * stretch, is_timed=True, is_essential=is_essential))
     return tasks
 
 

@@ -37,7 +37,8 @@ class Verdict:
 
 def run_tasks(tasks: Sequence[Task], folder: Path, deadline: float, side_by_side: int) -> Generator[Verdict]:
     """Starts the tasks in order, and yields their verdicts as they come. `deadline` is on time.monotonic()."""
-    waiting, running = deque(tasks), list[_Running]()
+    waiting = deque(tasks)
+    running: list[_Running] = []
 
     def has_room_for(task: Task) -> bool:
         alone = task.is_timed or any(each.task.is_timed for each in running)
@@ -91,5 +92,6 @@ class _Running:
         if code and self.task.is_timed:  # its output ends in a table's notes, not in a verdict
             return "failed", f"ended with code {code}"
         if code:  # CUDA's errors end in lines of general advice
-            return "failed", [last_line, *_EXCEPTION.findall(output)][-1]
+            exceptions = _EXCEPTION.findall(output)
+            return "failed", exceptions[-1] if exceptions else last_line
         return "passed", last_line
