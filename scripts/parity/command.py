@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from halfstep.engine.config.cli import load_config
-from halfstep.engine.config.overrides import as_override, key_of
-from halfstep.engine.config.settings import settings_of
+from halfstep.engine.config.overrides import Settings, as_override, key_of
+from halfstep.engine.config.settings import READING_KEYS, settings_of
 from halfstep.engine.runtime.errors import UserError
 from halfstep.engine.runtime.files import to_json, write_text
 from halfstep.scripts.parity import report
@@ -23,6 +23,8 @@ from halfstep.scripts.parity.scoring import PLACEMENT, Evaluator
 from halfstep.scripts.parity.statistics import Verdict
 from halfstep.scripts.parity.study import LOCK_FILE, PLAN_FILE, Study, locked
 from halfstep.scripts.runs import find_runs
+
+_NEWER_KEYS = (*READING_KEYS, "model.classes")  # settings that the studies of earlier releases lack
 
 
 def run_parity(options: Namespace, command: str) -> Verdict:
@@ -40,7 +42,7 @@ def _train_and_judge(question: Question, options: Namespace) -> Verdict:
     configs = configs_of(question.arms, options.overrides)
     config = configs[question.arms[0]]
     baseline, candidate = map(settings_of, configs.values())
-    identity = (baseline, candidate, config.data.root, config.seed, options.ranks)
+    identity = (_as_released(baseline), _as_released(candidate), config.data.root, config.seed, options.ranks)
     folder = _choose_folder(options, config.run.dir, config.model.name, identity)
     if os.path.exists(folder / "parity.json") and not (folder / PLAN_FILE).exists():
         raise UserError(f"{folder} holds a report on other runs, which this would replace. Choose another --dir.")
@@ -74,6 +76,11 @@ def _judge_runs(question: Question, options: Namespace) -> Verdict:
     with locked(folder):
         gather_curves(folder, question.arms, pairs)
         return _score_and_report(question, pairs, folder, options.overrides)
+
+
+def _as_released(settings: Settings) -> Settings:
+    """A new setting that is left unset must not rename a study's folder, or the same command would start again."""
+    return {key: value for key, value in settings.items() if key not in _NEWER_KEYS or value is not None}
 
 
 def _choose_folder(options: Namespace, run_dir: str | None, model: str, identity: object) -> Path:
