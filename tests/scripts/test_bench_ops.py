@@ -11,7 +11,7 @@ from halfstep.ops.runtime import capture
 from halfstep.scripts import bench
 from halfstep.scripts.bench import apex_rival, layer_cases, op_cases, timing
 from halfstep.scripts.bench.op_cases import APEX, COMPILED, COPY, FOREACH_SGD, FUSED_SGD, LIGER, OURS, STOCK
-from halfstep.scripts.bench.ops import OPS, Result, compare, print_result
+from halfstep.scripts.bench.ops import OPS, compare, print_result
 from halfstep.scripts.bench.timing import Timing, Unavailable, Untimed, time_interleaved
 from tests.support import simulated_gpu
 from tests.support.apex import apex_from
@@ -140,7 +140,7 @@ def test_a_gpu_table_shows_targets_and_sets_an_ungraphed_rival_against_its_eager
     }
     rows = compare(outcomes, {}, op_cases.optimizer_case(SHAPES, CPU).h100_targets)
     console = Console(width=200, record=True)
-    print_result(Result("optimizer", "SGD", "triton", rows), torch.device("cuda"), console)
+    print_result({"description": "SGD", "backend": "triton", "rows": rows}, torch.device("cuda"), console)
     eager, _, graphed = " ".join(console.export_text().split()).partition(" graphed ")
     assert "H100 target" in eager
     assert "1.50× 2.00× missed" in eager

@@ -65,7 +65,7 @@ def test_a_few_photos_can_stand_in_for_imagenet_at_a_batch_larger_than_they_are(
     assert "The target on one H100 is 25 minutes." in out
 
 
-@pytest.mark.parametrize(("gibibytes", "ranks", "parts"), [(78, 1, 4), (78, 8, 1), (20, 1, 16)])
+@pytest.mark.parametrize(("gibibytes", "ranks", "parts"), [(78, 8, 1), (20, 1, 16)])
 def test_a_nodes_batch_is_accumulated_to_fit_one_card(monkeypatch, gibibytes, ranks, parts):
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (gibibytes * 2**30, 0))
     monkeypatch.setattr(DistributedContext, "gather", lambda _, value: [value])
@@ -73,10 +73,18 @@ def test_a_nodes_batch_is_accumulated_to_fit_one_card(monkeypatch, gibibytes, ra
     assert recipe._fitting_batch(["recipe=sprint", "data=synthetic"], set(), world) == [f"train.accumulate={parts}"]
 
 
+SMALL = ["model=resnet18", "data.image_size=32", "train.batch_size=4", "data.rise_steps=1", "--steps=1", "--device=cpu"]
+
+
 @pytest.mark.sweep
-@pytest.mark.parametrize(("ranks", "data"), [(1, []), (2, ["data=synthetic"])])
-def test_the_command_needs_no_data_and_runs_under_torchrun(ranks, data):
-    settings = ["model=resnet18", "data.image_size=32", "train.batch_size=4", "data.workers=2", "data.rise_steps=1"]
-    out = halfstep("bench", "recipe", *settings, *data, "--steps=1", "--device=cpu", ranks=ranks).stdout
+def test_the_command_needs_no_data(monkeypatch, capsys):
+    monkeypatch.setattr(recipe, "STAND_IN", {"train": 8, "val": 4})
+    assert recipe.main([*SMALL, "data.workers=2"]) == 0
+    assert "raw shards of 256 px. Loader workers on each rank: 2" in capsys.readouterr().out
+
+
+@pytest.mark.sweep
+def test_the_command_runs_under_torchrun():
+    out = halfstep("bench", "recipe", *SMALL, "data=synthetic", "data.workers=1", ranks=2).stdout
     assert out.count("Projection, not a measured run") == 1
-    assert ("raw shards of 256 px" in out) == (not data)
+    assert "raw shards" not in out

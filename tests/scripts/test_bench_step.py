@@ -17,10 +17,10 @@ from halfstep.engine.runtime.distributed import DistributedContext
 from halfstep.ops.runtime import capture
 from halfstep.scripts import bench
 from halfstep.scripts.bench import step_loops, step_worker
-from halfstep.scripts.bench.step_groups import Outcome, Schedule, run_heats
+from halfstep.scripts.bench.step_groups import Outcome, Rounds, time_in_groups
 from halfstep.scripts.bench.step_loops import ROWS, why_unavailable
-from halfstep.scripts.bench.step_tables import Result, print_result
-from halfstep.scripts.bench.step_worker import OUT_OF_TIME, Job, Reading, Worker
+from halfstep.scripts.bench.step_tables import print_result
+from halfstep.scripts.bench.step_worker import OUT_OF_TIME, Measurement, Trial, Worker
 from halfstep.scripts.bench.timing import Stopped, Timing, Untimed
 from halfstep.scripts.bench.workload import Workload
 from halfstep.scripts.processes import kill_family
@@ -41,9 +41,9 @@ class FakeMachine:
         self.resident, self.calls = set(), []
 
     def run(self, deadline=None):
-        jobs = [Job(row, SMALL) for row in self.seconds]
-        outcomes = run_heats(jobs, lambda job: FakeWorker(self, job.row), Schedule(2, 0.0, deadline))
-        return {job.row: outcome for job, outcome in outcomes.items()}
+        trials = [Trial(row, SMALL) for row in self.seconds]
+        outcomes = time_in_groups(trials, lambda trial: FakeWorker(self, trial.row), Rounds(2, 0.0, deadline))
+        return {trial.row: outcome for trial, outcome in outcomes.items()}
 
 
 class FakeWorker:
@@ -59,7 +59,7 @@ class FakeWorker:
             raise Stopped(BROKEN)
         machine.resident.add(self.row)
         machine.calls.append(self.row)
-        return Reading(seconds, 10.0, None, machine.gib - 10.0 * len(machine.resident), "")
+        return Measurement(seconds, 10.0, None, machine.gib - 10.0 * len(machine.resident), "")
 
     def close(self):
         self.machine.resident.discard(self.row)
@@ -78,7 +78,7 @@ def test_rows_that_fit_take_turns():
 
 
 def test_rows_that_do_not_fit_are_compared_with_the_first_in_separate_groups():
-    machine = FakeMachine(35, a=[1, 1, 1, 3, 3], b=[2, 2, 2], c=[6, 6, 6])  # it slows down for the second heat
+    machine = FakeMachine(35, a=[1, 1, 1, 3, 3], b=[2, 2, 2], c=[6, 6, 6])  # it slows down for the second group
     outcomes = machine.run()
     assert "".join(machine.calls) == "ab" + "abba" + "c" + "acca"
     assert [each.relative_speed for each in outcomes.values()] == [1, 0.5, 0.5]
@@ -101,18 +101,18 @@ def test_a_time_limit_reserves_time_for_the_rows_already_warmed_up():
 
 
 def test_a_worker_that_is_killed_is_a_failed_row():
-    with closing(Worker(Job("stock", SMALL), CPU.device, CPU)) as worker:
+    with closing(Worker(Trial("stock", SMALL), CPU.device, CPU)) as worker:
         worker._process.kill()
         with pytest.raises(Stopped, match="its process ended with code -9"):
             worker.run(1)
 
 
 def test_a_rank_stops_waiting_for_its_worker_when_another_ranks_fails(monkeypatch):
-    monkeypatch.setattr(step_worker, "CONFER_SECONDS", 0)
-    monkeypatch.setattr(step_worker, "PATIENCE_SECONDS", 60)
+    monkeypatch.setattr(step_worker, "POLL_SECONDS", 0)
+    monkeypatch.setattr(step_worker, "TIMEOUT_SECONDS", 60)
     theirs = iter([None, None, BROKEN])
     peers = SimpleNamespace(rank=0, gather=lambda ours: [ours, next(theirs)])
-    with closing(Worker(Job("stock", SMALL, ranks=2), CPU.device, peers)) as worker:
+    with closing(Worker(Trial("stock", SMALL, ranks=2), CPU.device, peers)) as worker:
         os.kill(worker._process.pid, signal.SIGSTOP)  # as if in a collective
         with pytest.raises(Stopped, match="planted"):
             worker.run(1)
@@ -200,7 +200,9 @@ def test_a_gpus_tables_show_both_kinds_of_memory_and_the_reasons():
         "no-norm": Outcome(timing, 2400.0, 0.8, 12.0, 0.5, "without the CUDA graph too"),
     }
     console = Console(width=100, record=True, quiet=False)
-    print_result(Result(SMALL, rows, {}), DistributedContext(torch.device("cuda")), console)
+    print_result(
+        {"workload": SMALL, "rows": rows, "on_one_rank": {}}, DistributedContext(torch.device("cuda")), console
+    )
     text = " ".join(console.export_text().split())
     assert "stock loop 2,000 20% 1.50× 12.5 11.0 torch.compile: failed: planted" in text
     assert "ops.norm=reference 2,400 20% 1.25× 12.0 0.5" in text.partition("one fusion off at a time")[2]

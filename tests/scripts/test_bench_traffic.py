@@ -43,11 +43,13 @@ def test_torchvisions_resnet50_after_fuse_moves_within_a_tenth_of_our_own_bytes(
 
 
 def test_a_convolutions_backward_is_two_passes_and_partial_sums_count_both_ways(small_resnext):
-    def cost_of(work, *overrides):
+    plain = count_step(SMALL).total()
+
+    def cost_of(work):
         def alter(train_step):
             train_step.model.fc.register_forward_hook(lambda *_: work() and None)
 
-        extra, plain = (count_step(SMALL, *overrides, alter=each).total() for each in (alter, None))
+        extra = count_step(SMALL, alter=alter).total()
         return extra.bytes - plain.bytes, extra.launches - plain.launches
 
     x, grad, weight = (
@@ -66,17 +68,15 @@ def test_a_convolutions_backward_is_two_passes_and_partial_sums_count_both_ways(
 
 @pytest.mark.usefixtures("small_resnet")
 class TestPlantedFaults:
-    @pytest.mark.parametrize("read", [torch.Tensor.item, torch.Tensor.tolist, torch.Tensor.cpu, bool])
-    def test_a_host_read_is_counted(self, read):
+    def test_each_kind_of_host_read_is_counted_once(self):
         def read_a_logit(_module, _inputs, logits):
-            read(logits.detach()[0, 0])
+            times = {torch.Tensor.item: 1, torch.Tensor.tolist: 3, torch.Tensor.cpu: 9, bool: 27}  # no two sums alike
+            for read, count in times.items():
+                for _ in range(count):
+                    read(logits.detach()[0, 0])
 
-        assert (
-            count_step(
-                SMALL, alter=lambda train_step: train_step.model.fc.register_forward_hook(read_a_logit)
-            ).host_reads
-            == 1
-        )
+        traffic = count_step(SMALL, alter=lambda train_step: train_step.model.fc.register_forward_hook(read_a_logit))
+        assert traffic.host_reads == 1 + 3 + 9 + 27
 
     def test_an_extra_pass_is_counted_to_the_byte(self):
         def copy_the_output(_module, _inputs, output):

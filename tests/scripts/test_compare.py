@@ -4,29 +4,32 @@ import shutil
 import statistics
 
 import pytest
+import torch
 import yaml
 from PIL import Image
 
 from halfstep.engine.runtime.errors import UserError
 from halfstep.models.resnet import ARCHITECTURES
 from halfstep.scripts import compare
-from tests.support.runs import SMALL_RESNET, metrics_of, result_of, tiny_run, train, write_class_folders
+from tests.scripts.studies import BASELINE, CANDIDATE
+from tests.support.runs import ROOT, SMALL_RESNET, checkpoint_of, finish, metrics_of, result_of, start, train
 
-RUNS = {
-    "a_stock": ["ops=reference"],
-    "b_fused/0": ["seed=0"],
-    "b_fused/1": ["seed=1"],
-    "c_larger": ["train.batch_size=24", "optim.momentum=0.5"],
+FROM_THE_STUDY = {
+    "a_stock": f"{BASELINE}/seed_7",
+    "b_fused/0": f"{CANDIDATE}/seed_7",
+    "b_fused/1": f"{CANDIDATE}/seed_8",
 }
+RUNS = [*FROM_THE_STUDY, "c_larger"]
 
 
 @pytest.fixture(scope="module")
-def runs(photos, tmp_path_factory):
+def runs(study, tmp_path_factory):
     folder = tmp_path_factory.mktemp("runs")
+    for name, source in FROM_THE_STUDY.items():
+        shutil.copytree(study.folder / source, folder / name)
     with pytest.MonkeyPatch.context() as patch:
         patch.setitem(ARCHITECTURES, "resnet18", SMALL_RESNET)
-        for name, overrides in RUNS.items():
-            train(*tiny_run(photos, folder / name), *overrides)
+        train(*study.overrides, f"run.dir='{folder}/c_larger'", "seed=7", "train.batch_size=24", "optim.momentum=0.5")
     return folder
 
 
@@ -59,7 +62,7 @@ def test_a_row_has_the_runs_figures_and_only_the_settings_that_were_chosen_to_di
     stock, seeds, _ = (dict(zip(header, line, strict=True)) for line in lines[:3])
     rates = [result["ips"] for result in results[1:3]]
     assert (stock["ops"], stock["speed-up"], stock["top-1"]) == ("reference", "1.00×", f"{results[0]['top1']:.2f}")
-    assert (seeds["run"], seeds["seed"]) == (f"{runs}/b_fused/{{0,1}}", "0,1")
+    assert (seeds["run"], seeds["seed"]) == (f"{runs}/b_fused/{{0,1}}", "7,8")
     assert seeds["images/s"] == f"{statistics.mean(rates):,.1f} ± {statistics.stdev(rates):,.1f}"
 
 
@@ -71,15 +74,18 @@ def test_runs_under_way_stand_alone_even_with_a_half_written_line_or_nothing_log
     for path in (young / "result.json", younger / "result.json", younger / "metrics.jsonl", *younger.glob("*/*.pt")):
         path.unlink()
     rows, (_, *table), _ = compared(runs / "b_fused/0", young, younger)
-    assert [(row["finished"], row["epochs"]) for row in rows] == [(True, 2), (False, 1), (False, 0)]
+    assert [(row["finished"], row["epochs"]) for row in rows] == [(True, 8), (False, 1), (False, 0)]
     assert [row["top1"] for row in rows[1:]] == [json.loads(lines[first])["val/top1"], None]
-    assert [line[2] for line in table] == ["2", "1 of 2, unfinished", "0 of 2, unfinished"]
+    assert [line[2] for line in table] == ["8", "1 of 8, unfinished", "0 of 8, unfinished"]
 
 
-def test_other_data_and_other_hardware_are_warned_of(runs, photos, tmp_path, compared, small_resnet):
-    other = write_class_folders(tmp_path / "photos", val=(4, 5, 4))  # as many images, but not the same
-    train(*tiny_run(other, tmp_path / "data"), "seed=1")
-    assert "were scored on different data" in compared(runs / "b_fused/0", tmp_path / "data")[2]
+def test_other_data_and_other_hardware_are_warned_of(runs, tmp_path, compared):
+    other = shutil.copytree(runs / "b_fused/1", tmp_path / "data")  # as many images, but not the same
+    torch.save(checkpoint_of(other) | {"val_fingerprint": "other"}, other / "checkpoints" / "last.pt")
+    assert (
+        "scored on different data, so their top-1 cannot be compared (other names)"
+        in compared(runs / "b_fused/0", other)[2]
+    )
 
     moved = shutil.copytree(runs / "b_fused/1", tmp_path / "card")
     (moved / "result.json").write_text(json.dumps(result_of(moved) | {"hardware": "8 × H100"}))
@@ -90,11 +96,18 @@ def test_other_data_and_other_hardware_are_warned_of(runs, photos, tmp_path, com
     assert len(table) == 1 + 2  # and they are not averaged
 
 
-def test_a_run_that_switched_ops_is_not_one_more_seed(runs, photos, tmp_path, compared, small_resnet):
-    for settings in (["ops=reference", "train.max_steps=6"], []):
-        train(*tiny_run(photos, tmp_path / "switched"), "seed=2", *settings)
-    _, table, warnings = compared(runs / "b_fused/0", tmp_path / "switched")
+def test_a_run_that_switched_ops_is_not_one_more_seed(runs, switched, compared):
+    _, table, warnings = compared(runs / "b_fused/0", switched)
     assert (len(table), "switched changed its ops" in warnings) == (1 + 2, True)
+
+
+def test_torch_is_loaded_only_for_a_checkpoint(runs):
+    code = (
+        "import pathlib, sys; from halfstep.scripts import compare, runs\n"
+        "run = runs.Run(pathlib.Path(sys.argv[1]))\n"
+        "print(run.seed, run.result['steps'], len(run.curve('val/top1')), 'torch' in sys.modules)"
+    )
+    assert finish(start("-c", code, runs / "a_stock", cwd=ROOT)).stdout == "7 32 8 False\n"
 
 
 def test_a_folder_without_runs_is_an_error_and_a_damaged_run_is_named(runs, tmp_path, compared):

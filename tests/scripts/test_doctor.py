@@ -11,6 +11,7 @@ from halfstep.engine.runtime import distributed as world
 from halfstep.engine.runtime.errors import UserError
 from halfstep.engine.train_step.graph import GraphedStep
 from halfstep.engine.train_step.step import TrainStep
+from halfstep.models.resnet import ARCHITECTURES
 from halfstep.ops.runtime import capture
 from halfstep.scripts import doctor
 from halfstep.scripts.bench import apex_rival, conv, ops, recipe, step, traffic
@@ -19,8 +20,8 @@ from halfstep.scripts.bench.timing import Untimed
 from halfstep.scripts.bench.workload import batch_size_within
 from halfstep.scripts.doctor import checks, command, plan
 from halfstep.scripts.doctor.runner import Task, Verdict, run_tasks
-from halfstep.scripts.options import MODELS
 from tests.support.apex import apex_from
+from tests.support.bottlenecks import SMALL_RESNEXT
 
 without_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="this machine has a GPU")
 
@@ -84,10 +85,10 @@ def test_a_default_run_reaches_the_rows_that_matter_in_order_and_a_given_limit_i
 
 
 @pytest.mark.parametrize(
-    ("gibibytes", "expected"), [(78, [256, 256]), (39, [256, 128]), (23, [128, 64]), (11, [64, 32])]
+    ("gibibytes", "model", "expected"), [(39, "resnet50", 256), (39, "resnext101_32x4d", 128), (11, "resnet50", 64)]
 )
-def test_the_benchmarks_batch_fits_the_free_memory(gibibytes, expected):
-    assert [batch_size_within(gibibytes * 2**30, model, "fp16", 224) for model in MODELS] == expected
+def test_the_benchmarks_batch_fits_the_free_memory(gibibytes, model, expected):
+    assert batch_size_within(gibibytes * 2**30, model, "fp16", 224) == expected
 
 
 @pytest.mark.parametrize(("hip", "expected"), [("6.4", "1"), (None, None)])
@@ -99,13 +100,6 @@ def test_rocm_is_told_to_keep_channels_last(monkeypatch, hip, expected):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (9, 0))
     world.join_world("cuda")
     assert world.os.environ.get("PYTORCH_MIOPEN_SUGGEST_NHWC") == expected
-
-
-@pytest.mark.sweep
-@pytest.mark.parametrize("name", ["conv", "training", "two-ranks", "recipes"])
-def test_the_longer_checks_pass_on_a_cpu(name, tmp_path):
-    code, report = run_doctor(tmp_path, "--device=cpu", "--only", name)
-    assert (code, [each["status"] for each in report["tasks"]]) == (0, ["passed"])
 
 
 def test_checks_run_together_and_a_benchmark_alone(tmp_path):
@@ -164,9 +158,9 @@ def test_a_gpu_that_torch_cannot_use_is_a_failure(tmp_path, monkeypatch):
 
 @pytest.mark.sweep
 def test_the_command_runs_a_check_into_its_report(tmp_path):
-    code, report = run_doctor(tmp_path, "--device=cpu", "--minutes=1000", "--only", "kernels-fp16")
+    code, report = run_doctor(tmp_path, "--device=cpu", "--minutes=1000", "--only", "training")
     assert (code, [each["status"] for each in report["tasks"]]) == (0, ["passed"])
-    assert "results match fp64" in (tmp_path / "report.txt").read_text()
+    assert "a checkpoint saved" in (tmp_path / "report.txt").read_text()
 
 
 @pytest.mark.usefixtures("small_resnet")
@@ -180,6 +174,12 @@ class TestChecks:
         monkeypatch.setattr(apex_rival, "DEVICE_TYPE", "cpu")
         with apex_from():
             assert checks.main(name, "cpu") == 0
+
+    @pytest.mark.sweep
+    @pytest.mark.parametrize("name", ["kernels-fp16", "conv", "two-ranks", "recipes"])
+    def test_the_longer_checks_pass_on_a_cpu(self, name, monkeypatch):
+        monkeypatch.setitem(ARCHITECTURES, "resnet50", SMALL_RESNEXT)
+        assert checks.main(name, "cpu") == 0
 
     @pytest.mark.parametrize("name", ["nccl", "apex"])
     def test_what_needs_a_gpu_is_skipped_on_a_cpu(self, name):

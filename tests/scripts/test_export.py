@@ -13,7 +13,10 @@ from halfstep.engine.runtime.errors import UserError
 from halfstep.engine.weights import Preprocessing, open_weights
 from halfstep.engine.weights.description import to_timm_config
 from halfstep.models import export as formats
+from halfstep.models.resnet import ARCHITECTURES
 from halfstep.scripts import export
+from tests.support.bottlenecks import SMALL_RESNEXT
+from tests.support.runs import SMALL_RESNET
 from tests.support.weights import random_state, saved, timm_folder
 
 CLASSES = ["=blue", "grün", "red"]
@@ -48,17 +51,35 @@ def test_torchvision_timm_and_halfstep_load_the_safetensors(checkpoint, photos, 
     assert (alone.classes, alone.preprocessing) == (CLASSES, PREPROCESSING)
 
 
+def export_onnx(folder, network):
+    """Gives the file, and the model that it should match."""
+    pytest.importorskip("onnxruntime")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(ARCHITECTURES, "resnet18", network)
+        checkpoint, path = checkpoint_in(folder), folder / "new" / "colours.onnx"
+        assert export.main([checkpoint, "-o", str(path), "--size=64"]) == 0
+        return path, open_weights(checkpoint).build_model()
+
+
+@pytest.fixture(scope="module")
+def resnet_onnx(tmp_path_factory):
+    return export_onnx(tmp_path_factory.mktemp("onnx"), SMALL_RESNET)
+
+
+@pytest.fixture
+def resnext_onnx(tmp_path):
+    return export_onnx(tmp_path, SMALL_RESNEXT)
+
+
 @torch.no_grad()
-def test_onnxruntime_gives_the_models_logits_at_any_batch_size(small_resnet, tmp_path):
-    onnxruntime = pytest.importorskip("onnxruntime")
-    checkpoint, path = checkpoint_in(tmp_path), tmp_path / "new" / "colours.onnx"
-    assert export.main([checkpoint, "-o", str(path)]) == 0
-    session, model = onnxruntime.InferenceSession(path), open_weights(checkpoint).build_model()
-    for images in (torch.randn(1, 3, 32, 32), torch.randn(7, 3, 32, 32)):
+def test_onnxruntime_gives_the_models_logits_at_any_batch_size(resnet_onnx):
+    path, model = resnet_onnx
+    session = pytest.importorskip("onnxruntime").InferenceSession(path)
+    for images in (torch.randn(1, 3, 64, 64), torch.randn(7, 3, 64, 64)):
         (logits,) = session.run(None, {"images": images.numpy()})
         torch.testing.assert_close(torch.from_numpy(logits), model(images), rtol=1e-4, atol=1e-4)
     config = json.loads(path.with_suffix(".json").read_text())
-    assert (config["label_names"], config["resize"]) == (CLASSES, 37)
+    assert (config["label_names"], config["resize"]) == (CLASSES, 2 * 37)
     assert json.loads(session.get_modelmeta().custom_metadata_map["config"]) == config
     assert str(Path(formats.__file__).parent).encode() not in path.read_bytes()
 
@@ -108,6 +129,7 @@ def test_a_model_file_that_is_no_export_is_replaced_only_if_it_is_named(small_re
         export.main([checkpoint, "-o", str(theirs)])
     assert theirs.read_bytes() == content
     assert export.main([checkpoint, "-o", str(theirs), "--force"]) == 0
+    monkeypatch.setattr(formats, "to_onnx", lambda *_: theirs.read_bytes())  # the same model again, for speed
     assert export.main(into_folder) == 0
 
 
@@ -119,15 +141,11 @@ def test_a_json_file_or_a_link_beside_the_output_is_never_replaced(small_resnet,
             export.main([checkpoint_in(tmp_path), "-o", str(tmp_path / f"{name}.safetensors"), "--force"])
 
 
-@pytest.mark.parametrize("network", ["small_resnet", pytest.param("small_resnext", marks=pytest.mark.sweep)])
-@torch.no_grad()
-def test_opencv_gives_the_models_logits(request, tmp_path, network):
+@pytest.mark.parametrize("exported", ["resnet_onnx", pytest.param("resnext_onnx", marks=pytest.mark.sweep)])
+def test_opencv_gives_the_models_logits(request, exported):
     cv2 = pytest.importorskip("cv2")
-    request.getfixturevalue(network)
-    checkpoint, path = checkpoint_in(tmp_path), tmp_path / "colours.onnx"
-    with torch.enable_grad():  # as on the command line
-        assert export.main([checkpoint, "-o", str(path), "--size=64"]) == 0
-    theirs, model = cv2.dnn.readNetFromONNX(str(path)), open_weights(checkpoint).build_model()
+    path, model = request.getfixturevalue(exported)
+    theirs = cv2.dnn.readNetFromONNX(str(path))
     for images in (torch.randn(1, 3, 64, 64), torch.randn(3, 3, 64, 64)):
         theirs.setInput(images.numpy())
-        torch.testing.assert_close(torch.from_numpy(theirs.forward()), model(images), rtol=1e-4, atol=1e-4)
+        torch.testing.assert_close(torch.from_numpy(theirs.forward()), model(images).detach(), rtol=1e-4, atol=1e-4)

@@ -1,10 +1,10 @@
 """Runs one real study with a loss whose gradient has the wrong sign, and tests the analysis of its runs."""
 
-import dataclasses
+import copy
+import functools
 import json
 import os
 import shutil
-import signal
 import time
 from pathlib import Path
 
@@ -13,18 +13,20 @@ from omegaconf import OmegaConf
 from PIL import Image
 
 from halfstep.engine.config.cli import load_config
+from halfstep.engine.config.overrides import as_override
+from halfstep.engine.config.settings import settings_of
 from halfstep.engine.runtime.errors import UserError
-from halfstep.models.resnet import ARCHITECTURES
 from halfstep.scripts.parity import main, report
-from halfstep.scripts.parity.arms import Arm, as_override, settings_of
-from halfstep.scripts.parity.eligibility import Dataset, find_runs
+from halfstep.scripts.parity.arms import Arm
+from halfstep.scripts.parity.eligibility import require_eligible
 from halfstep.scripts.parity.findings import Question, conclude
 from halfstep.scripts.parity.matching import Pair, pair_by_settings
-from halfstep.scripts.parity.scoring import Marks
+from halfstep.scripts.parity.scoring import Evaluator, Score
 from halfstep.scripts.parity.study import LOCK_FILE, PLAN_FILE, Plan
-from tests.support.runs import ROOT, SMALL_RESNET, events_of, result_of, small_resnet_site, start, tiny_run, train
+from halfstep.scripts.runs import Run, find_runs
+from tests.scripts.studies import BASELINE, CANDIDATE, train_in_this_process
+from tests.support.runs import ROOT, events_of, result_of, small_resnet_site, start, train
 
-BASELINE, CANDIDATE = "baseline_ops_reference", "candidate_ops_fused"
 ARMS = [Arm("baseline", "ops=reference"), Arm("candidate", "ops=fused")]
 SEEDS = [7, 8]
 
@@ -41,81 +43,61 @@ ops.cross_entropy_with_hits = uphill
 pytestmark = pytest.mark.usefixtures("small_resnet")
 
 
-@dataclasses.dataclass
-class Study:
-    folder: Path
-    overrides: list[str]
-    broken: dict[str, str]  # the environment that injects the bug
-    code: int = -1
-    first_result_written: int = 0
-
-    @property
-    def arguments(self):
-        return ["--seeds=2", *self.overrides, "--margin", "5", "seed=7", "--skip-audit"]
-
-    @property
-    def findings(self):
-        return json.loads((self.folder / "parity.json").read_text())
-
-
-@pytest.fixture(scope="module")
-def study(photos, tmp_path_factory):
-    """A study that gets SIGKILL as its second run starts, and is then resumed by the same command."""
-    home = tmp_path_factory.mktemp("parity")
-    folder = home / "a study, [b] `c`"
-    study = Study(
-        folder, [*tiny_run(photos, folder), "train.epochs=8"], {"PYTHONPATH": small_resnet_site(home, BROKEN_LOSS)}
-    )
-    second_run = folder / BASELINE / "seed_7"
-    with start(ROOT / "__main__.py", "parity", *study.arguments, env=study.broken) as process:
-        while not (second_run / "stderr.log").exists():
-            assert process.poll() is None, process.stderr.read()
-            time.sleep(0.05)
-        process.send_signal(signal.SIGKILL)
-    study.first_result_written = (folder / CANDIDATE / "seed_7" / "result.json").stat().st_mtime_ns
+@pytest.fixture(scope="module", autouse=True)
+def _load_each_config_once():
+    """Most of these tests ask for the same few, and spend their time on nothing else."""
+    load = functools.cache(load_config)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setitem(ARCHITECTURES, "resnet18", SMALL_RESNET)
-        # Create the files of a run that was killed later on, without waiting for it to get that far.
-        train(*study.overrides, "ops=reference", "seed=7", f"run.dir='{second_run}'", "run.time_limit_minutes=1e-9")
-        patch.setenv("PYTHONPATH", str(home))
-        study.code = main(study.arguments)
-    return study
+        patch.setattr("halfstep.scripts.parity.arms.load_config", lambda each: copy.deepcopy(load(tuple(each))))
+        yield
 
 
 @pytest.fixture(scope="module")
 def runs(study):
     """Three seeds of the baseline and then three of the candidate. The third is a copy, to save its training."""
-    found = find_runs([study.folder])
-    third = [dataclasses.replace(run, seed=9, folder=run.folder.with_name("seed_9")) for run in found[::2]]
-    return sorted([*found, *third], key=lambda run: run.folder)
+    runs = []
+    for arm in (BASELINE, CANDIDATE):
+        first, second = find_runs([study.folder / arm], "")
+        third = changed(first)
+        third.config = first.config | {"seed": 9}
+        runs += [first, second, third]
+    for run in runs:
+        assert run.metadata  # read once, for all the copies that the tests make
+    return runs
 
 
 @pytest.fixture
 def elsewhere(study, tmp_path):
     """The study's runs as a cluster would leave them: under job numbers, with another data.root and other logging."""
     for job, run in enumerate(sorted(study.folder.glob("*/seed_*"))):
-        copy = shutil.copytree(run, tmp_path / "jobs" / str(job), ignore=shutil.ignore_patterns("checkpoints", "ev*"))
-        (copy / "checkpoints").symlink_to(run / "checkpoints")
-        config = OmegaConf.load(copy / "config.yaml")
+        moved = shutil.copytree(run, tmp_path / "jobs" / str(job), ignore=shutil.ignore_patterns("checkpoints", "ev*"))
+        (moved / "checkpoints").symlink_to(run / "checkpoints")
+        config = OmegaConf.load(moved / "config.yaml")
         config.data.root, config.data.workers, config.log.every_steps = f"/scratch/{job}", job, job + 1
-        OmegaConf.save(config, copy / "config.yaml")
+        OmegaConf.save(config, moved / "config.yaml")
     return tmp_path / "jobs"
 
 
 def changed(run, settings=None, without=None, **result):
-    kept = {key: value for key, value in run.settings.items() if key != without}
-    return dataclasses.replace(run, settings=kept | (settings or {}), result=run.result | result)
+    """A copy that reads as if its files held these values."""
+    other = copy.copy(run)
+    other.settings = {key: value for key, value in run.settings.items() if key != without} | (settings or {})
+    other.result = run.result | result
+    return other
 
 
 def findings_if(runs, baseline, candidate, *, images=50_000, diverged=False, arms=ARMS, **question):
     """The findings if the runs had these top-1 scores."""
-    runs = [dataclasses.replace(run, dataset=Dataset(48, images, [], "")) for run in runs]
-    top1 = {run.folder: score for run, score in zip(runs, [*baseline, *candidate], strict=True)}
+    runs = [changed(run, val_images=images) for run in runs]
+    top1 = dict(zip(runs, [*baseline, *candidate], strict=True))
     pairs = list(map(Pair, runs[: len(baseline)], runs[len(baseline) :]))
-    return conclude(Question(arms, 0.3, "", **question), pairs, lambda run: Marks(top1[run.folder], 99, diverged, 10))
+    return conclude(Question(arms, 0.3, "", **question), pairs, lambda run: Score(top1[run], 99, diverged, 10))
 
 
-@pytest.mark.sweep
+def judge(folder):
+    return main([f"--dir={folder / 'verdict'}", "--runs", str(folder)])
+
+
 def test_a_badly_broken_fused_op_ends_in_different(study):
     findings = study.findings
     assert (study.code, findings["verdict"], findings["seeds"]) == (3, "different", SEEDS)
@@ -146,9 +128,33 @@ def test_a_pair_trains_on_the_same_batches_and_other_seeds_on_others(study):
     assert first_batch(BASELINE, 7) == first_batch(CANDIDATE, 7) != first_batch(CANDIDATE, 8)
 
 
-def test_a_killed_study_keeps_its_finished_run_and_resumes_the_other(study):
-    assert (study.folder / CANDIDATE / "seed_7" / "result.json").stat().st_mtime_ns == study.first_result_written
-    assert len(list((study.folder / BASELINE / "seed_7").glob("*tfevents*"))) == 2  # one from before, one from after
+@pytest.mark.sweep
+def test_a_killed_study_keeps_its_finished_run_and_resumes_the_other(tiny, folder, tmp_path, monkeypatch):
+    arguments = ["--seeds=1", "--skip-audit", *tiny, "train.epochs=1"]
+    first_result, second_run = folder / CANDIDATE / "seed_0" / "result.json", folder / BASELINE / "seed_0"
+    site = {"PYTHONPATH": small_resnet_site(tmp_path / "site")}
+    with start(ROOT / "__main__.py", "parity", *arguments, env=site) as process:
+        while not (second_run / "stderr.log").exists():
+            assert process.poll() is None, process.stderr.read()
+            time.sleep(0.05)
+        process.kill()
+    written = first_result.stat().st_mtime_ns
+    # Create the files of a run that was killed later on, without waiting for it to get that far.
+    train(*arguments[2:], "ops=reference", f"run.dir='{second_run}'", "run.time_limit_minutes=1e-9")
+    train_in_this_process(monkeypatch)
+    assert main(arguments) == 4
+    assert first_result.stat().st_mtime_ns == written
+    assert len(list(second_run.glob("*tfevents*"))) == 2  # one from before, one from after
+
+
+def test_a_released_study_is_found_again_in_its_default_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    folder = Path("runs/parity_resnet50_1500ef8f")  # where release 1c7894b puts this study
+    (folder / CANDIDATE / "seed_0").mkdir(parents=True)
+    (folder / CANDIDATE / "seed_0" / "result.json").touch()
+    monkeypatch.setattr("halfstep.scripts.parity.study.Process", None)  # another folder would be trained into
+    with pytest.raises(UserError, match=f"{folder} holds runs"):
+        main(["data=synthetic"])
 
 
 def test_tensorboard_finds_each_run_under_its_arm_and_nothing_else(study):
@@ -187,10 +193,10 @@ def test_a_changed_command_in_the_same_folder_is_refused(study, change, expected
     ("change", "expected"), [("ops.loss=reference", "ops.loss=fused, not reference"), ("--ranks=2", "--ranks=1, not 2")]
 )
 def test_an_unfinished_first_run_does_not_resume_with_other_settings(study, tmp_path, change, expected):
-    first, copy = study.folder / CANDIDATE / "seed_7", tmp_path / CANDIDATE / "seed_7"
-    copy.mkdir(parents=True)
+    first, unfinished = study.folder / CANDIDATE / "seed_7", tmp_path / CANDIDATE / "seed_7"
+    unfinished.mkdir(parents=True)
     for name in ("config.yaml", "checkpoints"):
-        (copy / name).symlink_to(first / name)
+        (unfinished / name).symlink_to(first / name)
     for name in (PLAN_FILE, LOCK_FILE):
         shutil.copy(study.folder / name, tmp_path)
     with pytest.raises(UserError, match=expected):
@@ -209,7 +215,7 @@ def test_adding_seeds_counts_as_another_test_unless_there_were_too_few_to_pass()
 
 
 def test_the_audit_stops_a_study_before_anything_is_trained(study, tmp_path, monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", study.broken["PYTHONPATH"])
+    monkeypatch.setenv("PYTHONPATH", small_resnet_site(tmp_path / "site", BROKEN_LOSS))
     with pytest.raises(UserError, match=r"ops\.loss=reference"):
         main([*study.overrides, f"run.dir='{tmp_path}'"])
     assert [path.parent.name for path in tmp_path.glob("*/seed_*")] == [CANDIDATE]
@@ -217,9 +223,8 @@ def test_the_audit_stops_a_study_before_anything_is_trained(study, tmp_path, mon
 
 
 def test_runs_from_elsewhere_get_the_same_findings_and_their_curves(study, elsewhere, photos, tmp_path):
-    verdict, first = tmp_path / "verdict", elsewhere / "0" / "config.yaml"
-    first.write_text(first.read_text().replace("/scratch/0", str(photos)))  # the other runs' roots must not be read
-    assert main(["--margin=5", f"--dir={verdict}", "--runs", str(elsewhere), "device=cpu"]) == 3
+    verdict = tmp_path / "verdict"
+    assert main(["--margin=5", f"--dir={verdict}", "--runs", str(elsewhere), f"data.root={photos}", "device=cpu"]) == 3
     findings = json.loads((verdict / "parity.json").read_text())
     for figure in ("top1_gap", "top5_gap", "top1_gap_by_epoch", "throughput_ratio"):
         assert findings[figure] == study.findings[figure]
@@ -233,23 +238,21 @@ def test_runs_are_found_through_links_and_among_evaluations(elsewhere, tmp_path)
     (evaluation := elsewhere / "0" / "eval").mkdir()
     for name in ("config.yaml", "result.json", "per_class.csv"):
         (evaluation / name).touch()
-    assert [run.folder.name for run in find_runs([elsewhere])] == ["0", "1", "2", "3"]
+    assert [run.folder.name for run in find_runs([elsewhere], "")] == ["0", "1", "2", "3"]
 
 
-@pytest.mark.parametrize(
-    ("change", "expected"),
-    [
-        ("ops.loss=fused", r"ops\.loss=portable after training with ops\.loss=reference"),
-        ("train.accumulate=2", r"train\.accumulate=2 after training with train\.accumulate=1"),
-    ],
-)
-def test_a_run_that_changed_its_setup_on_resuming_is_refused(tiny, tmp_path, change, expected):
-    train(*tiny, "ops=reference", "train.max_steps=1")
-    train(*tiny, "ops=reference", "train.max_steps=2")
-    assert len(find_runs([tmp_path])) == 1
-    train(*tiny, "ops=reference", change, "train.max_steps=3")
-    with pytest.raises(UserError, match=expected):
-        find_runs([tmp_path])
+def test_a_run_that_changed_its_ops_on_resuming_is_refused(switched):
+    with pytest.raises(UserError, match=r"ops\.loss=portable after training with ops\.loss=reference"):
+        require_eligible(Run(switched))
+
+
+def test_a_run_may_resume_but_not_with_another_accumulation(tiny, folder):
+    train(*tiny, "train.max_steps=1")
+    train(*tiny, "train.max_steps=2")
+    require_eligible(Run(folder))
+    train(*tiny, "train.accumulate=2", "train.max_steps=3")
+    with pytest.raises(UserError, match=r"train\.accumulate=2 after training with train\.accumulate=1"):
+        require_eligible(Run(folder))
 
 
 @pytest.mark.parametrize(
@@ -262,39 +265,44 @@ def test_another_checkpoint_is_not_scored_as_a_runs_last(elsewhere, checkpoint, 
     folder.mkdir()
     (folder / "last.pt").symlink_to(wrong)
     with pytest.raises(UserError, match=expected):
-        find_runs([elsewhere])
+        judge(elsewhere)
 
 
-def test_runs_are_not_scored_on_a_damaged_copy(elsewhere, photos, tmp_path):
-    copy = shutil.copytree(photos, tmp_path / "copy")
-    for image in (copy / "val" / "red").iterdir():
+def test_runs_are_not_scored_on_a_damaged_copy_or_on_other_data(runs, root, tmp_path):
+    def score():
+        Evaluator([f"data.root='{root}'", "data.workers=0", "device=cpu"], tmp_path / "scores.json").score(runs[0])
+
+    for image in (root / "val" / "red").iterdir():
         image.write_bytes(b"")
     with pytest.raises(UserError, match="4 of the 13 validation images are damaged"):
-        main([f"--dir={tmp_path / 'verdict'}", f"data.root={copy}", "device=cpu", "--runs", str(elsewhere)])
+        score()
+    (root / "val" / "red" / "red0.jpg").unlink()
+    with pytest.raises(UserError, match="12 validation images, not 48 and 13"):
+        score()
 
 
 def test_runs_on_other_training_images_are_refused(runs):
-    other = dataclasses.replace(runs[-1], dataset=dataclasses.replace(runs[-1].dataset, fingerprint="other"))
+    other = changed(runs[-1])
+    other.metadata = other.metadata | {"data_fingerprint": "other"}
     with pytest.raises(UserError, match="other names or labels"):
         pair_by_settings([*runs[:-1], other], ARMS, [])
 
 
-def test_runs_are_not_scored_on_other_data(elsewhere, photos, tmp_path):
-    other = shutil.copytree(photos, tmp_path / "other")
-    (other / "val" / "red" / "red0.jpg").unlink()
-    with pytest.raises(UserError, match="12 validation images, not 48 and 13"):
-        main([f"--dir={tmp_path / 'verdict'}", f"data.root={other}", "device=cpu", "--runs", str(elsewhere)])
-
-
 @pytest.mark.parametrize(
     ("file", "content", "expected"),
-    [("result.json", None, "has not finished"), ("result.json", "{}", "top1"), ("config.yaml", "[", "damaged")],
+    [
+        ("result.json", None, "has not finished"),
+        ("result.json", "{}", "are damaged, or not halfstep's: 'top1' is missing"),
+        ("config.yaml", "[", "are damaged, or not halfstep's: while parsing"),
+        ("metrics.jsonl", None, "metrics.jsonl is missing"),
+        ("checkpoints", None, "last.pt is missing or damaged"),
+    ],
 )
 def test_an_unfinished_or_damaged_run_is_never_just_left_out(elsewhere, file, content, expected):
     path = elsewhere / "2" / file
     path.write_text(content) if content else path.unlink()
     with pytest.raises(UserError, match=expected):
-        find_runs([elsewhere])
+        judge(elsewhere)
 
 
 @pytest.mark.parametrize(
