@@ -147,8 +147,9 @@ class Sweep(Callback):
         sys.exit(code)
 
     def on_multirun_end(self, config: DictConfig, **_: Any) -> None:
-        if self._parallel and (number := self._parallel.join()):
-            self._stop(128 + number)
+        stopped_by = self._parallel.join() if self._parallel else 0
+        if stopped_by:
+            self._stop(128 + stopped_by)
         if not self._outcomes or not _is_main():
             return
         outcomes = [Outcome(**json.loads(file.read_text())) for file in self._outcomes.glob("*.json")]

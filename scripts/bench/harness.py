@@ -21,7 +21,7 @@ from halfstep.scripts.options import at_least, output_file
 
 Result = dict[str, Any]  # an entry of the JSON file's "results". Its values may be dataclasses
 
-MODELS = ("resnet50", "resnext101_32x4d")
+MODELS = ["resnet50", "resnext101_32x4d"]
 _PACKAGES = ("halfstep", "torchvision", "triton", "apex", "liger-kernel")
 _SHARED_OPTIONS: dict[str, dict[str, Any]] = {
     "models": {"nargs": "+", "choices": options_of("model"), "metavar": "M", "help": "the networks"},

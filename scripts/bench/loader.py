@@ -151,7 +151,8 @@ def _one_core() -> Iterator[None]:
         restore.callback(torch.set_num_threads, torch.get_num_threads())
         torch.set_num_threads(1)
         if hasattr(os, "sched_setaffinity"):
-            restore.callback(os.sched_setaffinity, 0, cores := os.sched_getaffinity(0))
+            cores = os.sched_getaffinity(0)
+            restore.callback(os.sched_setaffinity, 0, cores)
             os.sched_setaffinity(0, {max(cores)})
         yield
 

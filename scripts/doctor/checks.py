@@ -54,7 +54,8 @@ def _refuse_fallback(warning: str) -> None:
 
 
 def check_kernels(precision: str, device: torch.device) -> str:
-    if device.type == "cuda" and (backend := backend_of("norm", device)) != "triton":
+    backend = backend_of("norm", device)
+    if device.type == "cuda" and backend != "triton":
         raise CheckFailure(f"the ops run in {backend} form here. {NEEDS}")
     shares = []
     for model in MODELS if device.type == "cuda" else [_workload(device).model]:

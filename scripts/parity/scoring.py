@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from halfstep.data.batches import Batch
+from halfstep.data.readers.packed import is_pack
 from halfstep.engine.config import Config
 from halfstep.engine.config.cli import load_config
 from halfstep.engine.config.overrides import as_override
@@ -97,8 +98,12 @@ class Evaluator:
 
 
 def _open(overrides: Sequence[str], run: Run) -> tuple[DataLoaders, TrainStep]:
+    overrides = [*overrides, "data.max_damaged=1"]  # a comparison has a limit of its own
     config = load_config(overrides)
-    config.data.max_damaged = 1  # a comparison has a limit of its own
+    # Whichever split was chosen for a pack is its `val`.
+    is_renamed = config.data.val_split and config.data.root and is_pack(Path(config.data.root).expanduser())
+    if is_renamed:
+        config = load_config([*overrides, "data.val_split=null"])
     world = join_world(config.device)
     tune_process(config, world.device)
     loaders = open_loaders(config, world)
@@ -109,6 +114,11 @@ def _open(overrides: Sequence[str], run: Run) -> tuple[DataLoaders, TrainStep]:
         raise UserError(
             f"{config.data.root or config.data.name} is not the data of {run.folder}: "
             f"{here.difference_from(trained_on)}. Point data.root at the same dataset."
+        )
+    if is_renamed and loaders.data.val_fingerprint != run.metadata["val_fingerprint"]:
+        raise UserError(
+            f"{config.data.root} does not hold the validation images of {run.folder}. "
+            f"Pack the dataset with --val-split {run.settings['data.val_split']}."
         )
     return loaders, TrainStep(config, len(loaders.data.classes), world)
 

@@ -100,6 +100,19 @@ def test_a_time_limit_reserves_time_for_the_rows_already_warmed_up():
     assert outcomes["b"].timing == OUT_OF_TIME
 
 
+@pytest.mark.parametrize(("broken", "code"), [("stock", 0), ("no-norm", 1)])
+def test_the_command_reports_every_row_and_fails_only_for_our_own(broken, code, monkeypatch, tmp_path, capsys):
+    machine = FakeMachine(80, **{"halfstep": [1] * 3, "stock": [4] * 3, "no-norm": [4] * 3, broken: []})
+    monkeypatch.setattr("halfstep.scripts.bench.step.Worker", lambda trial, **_: FakeWorker(machine, trial.row))
+    path = tmp_path / "step.json"
+    assert bench.main(["step", *TINY_RUN, "--rows", "stock", "no-graph", "no-norm", f"--json={path}"]) == code
+    report = json.loads(path.read_text())
+    assert report["settings"].keys() >= {"workloads", "rows", "ranks", "rounds", "turn_seconds", "time_limit"}
+    speeds = {row: outcome["images_per_second"] for row, outcome in report["results"][0]["rows"].items()}
+    assert speeds == {"halfstep": 2, "stock": 0.5, "no-graph": None, "no-norm": 0.5, broken: None}
+    assert "0.50 0% 4.00×" in " ".join(capsys.readouterr().out.split())
+
+
 def test_a_worker_that_is_killed_is_a_failed_row():
     with closing(Worker(Trial("stock", SMALL), CPU.device, CPU)) as worker:
         worker._process.kill()

@@ -1,14 +1,17 @@
 """`parity` and `compare` on runs whose data is read as their settings say, and would not be read without them."""
 
 import json
+import shutil
 
 import pytest
 
 from halfstep.engine.runtime.errors import UserError
-from halfstep.scripts import compare, parity
+from halfstep.scripts import compare, pack, parity
+from halfstep.scripts.parity.scoring import Evaluator
+from halfstep.scripts.runs import Run
 from tests.data.test_torchvision_sets import cifar10
 from tests.scripts.studies import BASELINE, CANDIDATE, train_in_this_process
-from tests.support.runs import result_of, tiny_run
+from tests.support.runs import result_of, tiny_run, train
 
 
 def two_tables(root, _patch):
@@ -52,6 +55,21 @@ def test_runs_are_trained_judged_and_compared(
     shown = json.loads((tmp_path / "runs.json").read_text())[1]["settings"]
     assert ({"data": "folder"} | shown).items() >= settings.items()
     assert "were scored on different data" in capsys.readouterr().err
+
+
+def test_a_pack_stands_in_for_a_named_split_only_if_it_holds_that_split(root, tiny, folder, tmp_path, small_resnet):
+    shutil.copytree(root / "val", root / "test")
+    (root / "test/red/red0.jpg").rename(root / "test/blue/red0.jpg")
+    result = train(*tiny, f"data.root='{root}'", "data.val_split=test", "precision=fp32", "train.max_steps=1")
+
+    def score_on_pack_of(split):
+        pack.main([str(root), str(tmp_path / split), f"--val-split={split}", "--workers=1"])
+        placement = [f"data.root='{tmp_path / split}'", "data.workers=0", "device=cpu"]
+        return Evaluator(placement, tmp_path / "scores.json").score(Run(folder))
+
+    assert score_on_pack_of("test").top1 == result["top1"]
+    with pytest.raises(UserError, match="Pack the dataset with --val-split test"):
+        score_on_pack_of("val")
 
 
 def test_the_arms_of_a_study_read_their_data_alike():
