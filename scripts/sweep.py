@@ -28,7 +28,9 @@ from halfstep.engine.dispatch import run_job
 from halfstep.engine.runtime.errors import Diverged, UserError, file_errors
 from halfstep.engine.runtime.files import write_text
 from halfstep.engine.runtime.text import printable, printable_lines
+from halfstep.scripts.compare import print_table
 from halfstep.scripts.parallel_jobs import ParallelJobs
+from halfstep.scripts.runs import Run
 
 
 @dataclass
@@ -146,8 +148,9 @@ class Sweep(Callback):
         sys.exit(code)
 
     def on_multirun_end(self, config: DictConfig, **_: Any) -> None:
-        if self._parallel and (number := self._parallel.join()):
-            self._stop(128 + number)
+        stopped_by = self._parallel.join() if self._parallel else 0
+        if stopped_by:
+            self._stop(128 + stopped_by)
         if not self._outcomes or not _is_main():
             return
         outcomes = [Outcome(**json.loads(file.read_text())) for file in self._outcomes.glob("*.json")]
@@ -156,9 +159,7 @@ class Sweep(Callback):
         for outcome in failed:
             print(printable(f"job {outcome.job} ({outcome.name}) failed: {outcome.failure}"), file=sys.stderr)
         try:
-            from halfstep.scripts.compare.command import print_table  # only now, since it loads torch
-
-            print_table([folder for outcome in outcomes if (folder := _folder_for_table(outcome))])
+            print_table([folder for folder in map(_folder_for_table, outcomes) if folder])
         finally:
             if any(outcome.can_resume for outcome in outcomes):
                 say_how_to_resume(self._to_resume)
@@ -168,7 +169,7 @@ class Sweep(Callback):
 
 def _folder_for_table(outcome: Outcome) -> Path | None:
     """A result in the folder of a job that failed may be that of the other run for which the job was refused."""
-    if not outcome.folder or (outcome.failure and Path(outcome.folder, "result.json").exists()):
+    if not outcome.folder or (outcome.failure and Run(Path(outcome.folder)).finished):
         return None
     return Path(outcome.folder)
 

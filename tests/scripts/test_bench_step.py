@@ -16,11 +16,11 @@ from rich.console import Console
 from halfstep.engine.runtime.distributed import DistributedContext
 from halfstep.ops.runtime import capture
 from halfstep.scripts import bench
-from halfstep.scripts.bench import step_rows, step_worker
-from halfstep.scripts.bench.step_heats import Outcome, Schedule, run_heats
-from halfstep.scripts.bench.step_rows import ROWS, why_unavailable
-from halfstep.scripts.bench.step_tables import Result, print_result
-from halfstep.scripts.bench.step_worker import OUT_OF_TIME, Job, Reading, Worker
+from halfstep.scripts.bench import step_loops, step_worker
+from halfstep.scripts.bench.step_groups import Outcome, Rounds, time_in_groups
+from halfstep.scripts.bench.step_loops import ROWS, why_unavailable
+from halfstep.scripts.bench.step_tables import print_result
+from halfstep.scripts.bench.step_worker import OUT_OF_TIME, Measurement, Trial, Worker
 from halfstep.scripts.bench.timing import Stopped, Timing, Untimed
 from halfstep.scripts.bench.workload import Workload
 from halfstep.scripts.processes import kill_family
@@ -41,9 +41,9 @@ class FakeMachine:
         self.resident, self.calls = set(), []
 
     def run(self, deadline=None):
-        jobs = [Job(row, SMALL) for row in self.seconds]
-        outcomes = run_heats(jobs, lambda job: FakeWorker(self, job.row), Schedule(2, 0.0, deadline))
-        return {job.row: outcome for job, outcome in outcomes.items()}
+        trials = [Trial(row, SMALL) for row in self.seconds]
+        outcomes = time_in_groups(trials, lambda trial: FakeWorker(self, trial.row), Rounds(2, 0.0, deadline))
+        return {trial.row: outcome for trial, outcome in outcomes.items()}
 
 
 class FakeWorker:
@@ -59,7 +59,7 @@ class FakeWorker:
             raise Stopped(BROKEN)
         machine.resident.add(self.row)
         machine.calls.append(self.row)
-        return Reading(seconds, 10.0, None, machine.gib - 10.0 * len(machine.resident), "")
+        return Measurement(seconds, 10.0, None, machine.gib - 10.0 * len(machine.resident), "")
 
     def close(self):
         self.machine.resident.discard(self.row)
@@ -78,7 +78,7 @@ def test_rows_that_fit_take_turns():
 
 
 def test_rows_that_do_not_fit_are_compared_with_the_first_in_separate_groups():
-    machine = FakeMachine(35, a=[1, 1, 1, 3, 3], b=[2, 2, 2], c=[6, 6, 6])  # it slows down for the second heat
+    machine = FakeMachine(35, a=[1, 1, 1, 3, 3], b=[2, 2, 2], c=[6, 6, 6])  # it slows down for the second group
     outcomes = machine.run()
     assert "".join(machine.calls) == "ab" + "abba" + "c" + "acca"
     assert [each.relative_speed for each in outcomes.values()] == [1, 0.5, 0.5]
@@ -100,19 +100,32 @@ def test_a_time_limit_reserves_time_for_the_rows_already_warmed_up():
     assert outcomes["b"].timing == OUT_OF_TIME
 
 
+@pytest.mark.parametrize(("broken", "code"), [("stock", 0), ("no-norm", 1)])
+def test_the_command_reports_every_row_and_fails_only_for_our_own(broken, code, monkeypatch, tmp_path, capsys):
+    machine = FakeMachine(80, **{"halfstep": [1] * 3, "stock": [4] * 3, "no-norm": [4] * 3, broken: []})
+    monkeypatch.setattr("halfstep.scripts.bench.step.Worker", lambda trial, **_: FakeWorker(machine, trial.row))
+    path = tmp_path / "step.json"
+    assert bench.main(["step", *TINY_RUN, "--rows", "stock", "no-graph", "no-norm", f"--json={path}"]) == code
+    report = json.loads(path.read_text())
+    assert report["settings"].keys() >= {"workloads", "rows", "ranks", "rounds", "turn_seconds", "time_limit"}
+    speeds = {row: outcome["images_per_second"] for row, outcome in report["results"][0]["rows"].items()}
+    assert speeds == {"halfstep": 2, "stock": 0.5, "no-graph": None, "no-norm": 0.5, broken: None}
+    assert "0.50 0% 4.00×" in " ".join(capsys.readouterr().out.split())
+
+
 def test_a_worker_that_is_killed_is_a_failed_row():
-    with closing(Worker(Job("stock", SMALL), CPU.device, CPU)) as worker:
+    with closing(Worker(Trial("stock", SMALL), CPU.device, CPU)) as worker:
         worker._process.kill()
         with pytest.raises(Stopped, match="its process ended with code -9"):
             worker.run(1)
 
 
 def test_a_rank_stops_waiting_for_its_worker_when_another_ranks_fails(monkeypatch):
-    monkeypatch.setattr(step_worker, "CONFER_SECONDS", 0)
-    monkeypatch.setattr(step_worker, "PATIENCE_SECONDS", 60)
+    monkeypatch.setattr(step_worker, "POLL_SECONDS", 0)
+    monkeypatch.setattr(step_worker, "TIMEOUT_SECONDS", 60)
     theirs = iter([None, None, BROKEN])
     peers = SimpleNamespace(rank=0, gather=lambda ours: [ours, next(theirs)])
-    with closing(Worker(Job("stock", SMALL, ranks=2), CPU.device, peers)) as worker:
+    with closing(Worker(Trial("stock", SMALL, ranks=2), CPU.device, peers)) as worker:
         os.kill(worker._process.pid, signal.SIGSTOP)  # as if in a collective
         with pytest.raises(Stopped, match="planted"):
             worker.run(1)
@@ -128,7 +141,7 @@ def test_killing_a_process_kills_its_descendants():
 
 @pytest.mark.usefixtures("small_resnet")
 def test_a_row_whose_capture_failed_says_so(monkeypatch):
-    monkeypatch.setattr(step_rows, "tune_process", lambda *_: None)
+    monkeypatch.setattr(step_loops, "tune_process", lambda *_: None)
     ablations = [ROWS[row].build(SMALL, CPU) for row in ("no-norm", "no-graph")]
     assert [loop.describe() for loop in ablations] == ["", ""]
     for loop in ablations:
@@ -150,8 +163,8 @@ def test_every_stock_loop_takes_the_same_steps(monkeypatch):
         model.layer3, model.layer4, model.fc = torch.nn.Identity(), torch.nn.Identity(), torch.nn.Linear(128, 1000)
         return model
 
-    monkeypatch.setattr(step_rows, "torchvision_model", small_model)
-    monkeypatch.setattr(step_rows, "recorder_for", lambda _: capture.Recorder())
+    monkeypatch.setattr(step_loops, "torchvision_model", small_model)
+    monkeypatch.setattr(step_loops, "recorder_for", lambda _: capture.Recorder())
     monkeypatch.setattr(torch, "compile", lambda module, **_: module)
     changes = {}
     with apex_from(), torch.backends.cudnn.flags(enabled=True):
@@ -166,7 +179,7 @@ def test_every_stock_loop_takes_the_same_steps(monkeypatch):
 
 
 def test_the_stock_loop_skips_buffer_broadcasts_as_halfstep_does(monkeypatch):
-    monkeypatch.setattr(step_rows, "torchvision_model", lambda *_: torch.nn.BatchNorm2d(3))
+    monkeypatch.setattr(step_loops, "torchvision_model", lambda *_: torch.nn.BatchNorm2d(3))
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     try:
         with torch.backends.cudnn.flags(enabled=True):
@@ -184,7 +197,7 @@ def test_the_stock_resnext_has_the_same_shapes_as_ours():
 
     with torch.device("meta"):
         models = (
-            step_rows.torchvision_model(ARCHITECTURES["resnext101_32x4d"], 1000),
+            step_loops.torchvision_model(ARCHITECTURES["resnext101_32x4d"], 1000),
             build_model("resnext101_32x4d", 1000),
         )
     theirs, ours = ({name: value.shape for name, value in model.state_dict().items()} for model in models)
@@ -200,7 +213,9 @@ def test_a_gpus_tables_show_both_kinds_of_memory_and_the_reasons():
         "no-norm": Outcome(timing, 2400.0, 0.8, 12.0, 0.5, "without the CUDA graph too"),
     }
     console = Console(width=100, record=True, quiet=False)
-    print_result(Result(SMALL, rows, {}), DistributedContext(torch.device("cuda")), console)
+    print_result(
+        {"workload": SMALL, "rows": rows, "on_one_rank": {}}, DistributedContext(torch.device("cuda")), console
+    )
     text = " ".join(console.export_text().split())
     assert "stock loop 2,000 20% 1.50× 12.5 11.0 torch.compile: failed: planted" in text
     assert "ops.norm=reference 2,400 20% 1.25× 12.0 0.5" in text.partition("one fusion off at a time")[2]
