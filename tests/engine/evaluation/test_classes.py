@@ -7,7 +7,9 @@ import torch
 from PIL import Image
 
 from halfstep.data.errors import DataError
+from halfstep.data.readers.settings import Reading
 from halfstep.engine.evaluation.labels import open_labelled
+from halfstep.engine.loading.datasets import Files
 from halfstep.engine.runtime.errors import UserError
 from halfstep.engine.weights import open_weights
 from halfstep.engine.weights.pretrained import load_for_training
@@ -59,6 +61,10 @@ def listed(root, numbers, names=None):
 
 def imagenet_weights(tmp_path, names=None):
     return open_weights(timm_folder(tmp_path / "weights", random_state(classes=1000), label_names=names))
+
+
+def labelled_in(root, split, weights):
+    return open_labelled(Files(root, Reading()), split, weights)
 
 
 def outputs_of(labelled):
@@ -113,13 +119,13 @@ def test_only_what_is_unambiguous_gets_an_index(classes, indices):
     ],
 )
 def test_imagenets_classes_meet_whatever_each_side_calls_them(tmp_path, theirs, ours):
-    labelled = open_labelled(folders(tmp_path / "data", SPELLINGS[ours]), "val", imagenet_weights(tmp_path, theirs))
+    labelled = labelled_in(folders(tmp_path / "data", SPELLINGS[ours]), "val", imagenet_weights(tmp_path, theirs))
     assert outputs_of(labelled) == list(range(1000))
 
 
 def test_weights_that_were_trained_on_numbers_sorted_as_text_keep_their_order(tmp_path):
     names = sorted(SPELLINGS["numbers"])
-    labelled = open_labelled(folders(tmp_path / "data", SYNSETS[:11]), "val", imagenet_weights(tmp_path, names))
+    labelled = labelled_in(folders(tmp_path / "data", SYNSETS[:11]), "val", imagenet_weights(tmp_path, names))
     assert outputs_of(labelled) == [names.index(str(index)) for index in range(11)]
 
 
@@ -136,45 +142,45 @@ def test_classes_that_only_look_like_imagenets_are_refused(tmp_path, names, caus
     root = folders(tmp_path / "data", names)
     for theirs in (None, list(SYNSETS)):
         with pytest.raises(UserError, match=cause):
-            open_labelled(root, "val", imagenet_weights(tmp_path, theirs))
+            labelled_in(root, "val", imagenet_weights(tmp_path, theirs))
 
 
 def test_a_thousand_other_classes_are_refused_until_they_are_named(tmp_path):
     root = folders(tmp_path / "data", OWN)
     with pytest.raises(UserError, match=r"(?s)1,000 unnamed classes.*model\.classes=FILE"):
-        open_labelled(root, "val", imagenet_weights(tmp_path))
+        labelled_in(root, "val", imagenet_weights(tmp_path))
     stated = open_weights(str(tmp_path / "weights"), classes_file=classes_file(tmp_path, OWN))
-    assert outputs_of(open_labelled(root, "val", stated)) == list(range(1000))
+    assert outputs_of(labelled_in(root, "val", stated)) == list(range(1000))
     with pytest.raises(DataError, match="not trained on: product 0"):
-        open_labelled(root, "val", imagenet_weights(tmp_path, list(SYNSETS)))
+        labelled_in(root, "val", imagenet_weights(tmp_path, list(SYNSETS)))
 
 
 @pytest.mark.parametrize("layout", [folders, listed])
 def test_some_numbers_are_imagenets_only_if_that_is_stated(layout, tmp_path):
     root = layout(tmp_path / "data", ["0", "65"])
     with pytest.raises(UserError, match=r"(?s)may not be ImageNet's indices.*model\.classes=FILE"):
-        open_labelled(root, "val", imagenet_weights(tmp_path))
+        labelled_in(root, "val", imagenet_weights(tmp_path))
     stated = open_weights(str(tmp_path / "weights"), classes_file=classes_file(tmp_path, range(1000)))
-    assert outputs_of(open_labelled(root, "val", stated)) == [0, 65]
+    assert outputs_of(labelled_in(root, "val", stated)) == [0, 65]
 
 
 def test_the_names_of_a_lists_numbers_win_over_imagenets_order(tmp_path):
     weights, right, backwards = imagenet_weights(tmp_path), list(range(1000)), list(reversed(range(1000)))
     cases = {"bare": (right, None), "reversed": (backwards, ENGLISH[::-1]), "odd": (right, ["a fish", *KERAS[1:]])}
     for name, case in cases.items():
-        labelled = open_labelled(listed(tmp_path / name, *case), "val", weights)
+        labelled = labelled_in(listed(tmp_path / name, *case), "val", weights)
         assert outputs_of(labelled) == right
     with pytest.raises(UserError, match=r"(?s)nothing says which.*model\.classes=FILE"):
-        open_labelled(listed(tmp_path / "own", right, OWN), "val", weights)
+        labelled_in(listed(tmp_path / "own", right, OWN), "val", weights)
     with pytest.raises(UserError, match="more than one: crane"):
-        open_labelled(listed(tmp_path / "unclear", backwards, KERAS[::-1]), "val", weights)
+        labelled_in(listed(tmp_path / "unclear", backwards, KERAS[::-1]), "val", weights)
 
 
 def test_a_validation_lists_numbers_are_named_by_the_training_list(tmp_path):
     root = listed(tmp_path / "data", list(reversed(range(1000))))
     folders(root / "train", ENGLISH)
     (root / "train.txt").write_text("".join(f"train/{name}/{i}.png {999 - i}\n" for i, name in enumerate(ENGLISH)))
-    assert outputs_of(open_labelled(root, "val", imagenet_weights(tmp_path))) == list(range(1000))
+    assert outputs_of(labelled_in(root, "val", imagenet_weights(tmp_path))) == list(range(1000))
 
 
 @pytest.mark.parametrize("ops", ["fused", "reference"])
