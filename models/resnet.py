@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from halfstep.models.initialisation import INITIALISATIONS
 from halfstep.ops.conv.bottleneck import Fork, as_fork, bottleneck, is_hooked, stem
 from halfstep.ops.conv.conv_norm import Handoff
-from halfstep.ops.conv.tiles import Tiles
 from halfstep.ops.reference import BatchNormAct, MaxPool
+from halfstep.ops.tiles import Tiles
 
 NormLayer = Callable[..., BatchNormAct]
 

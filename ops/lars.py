@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from halfstep.ops.optimizer import FusedOptimizer, Group
 from halfstep.ops.portable.sgd import Pairs, columns, trust_ratio
+from halfstep.ops.runtime.optimizer import FusedOptimizer, Group
 from halfstep.ops.sgd_state import Settings
 
 

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from halfstep.ops.optimizer import FusedOptimizer
+from halfstep.ops.runtime.optimizer import FusedOptimizer
 from halfstep.ops.sgd_state import DynamicScale
 
 

@@ -3,8 +3,8 @@
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from halfstep.ops.optimizer import FusedOptimizer, Group
 from halfstep.ops.portable.sgd import sgd_rule
+from halfstep.ops.runtime.optimizer import FusedOptimizer, Group
 from halfstep.ops.sgd_state import Settings, sgd_settings
 
 

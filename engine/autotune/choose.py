@@ -15,8 +15,8 @@ from halfstep.models import build_model
 from halfstep.ops.conv.autotune.choose import Tuner, pick, worth_timing
 from halfstep.ops.conv.autotune.trials import Trial, restoring_rng_and_memory
 from halfstep.ops.conv.autotune.units import Shape
-from halfstep.ops.conv.tiles import Tiles
 from halfstep.ops.runtime.launch import KernelBuildError
+from halfstep.ops.tiles import Tiles
 
 
 def choose(

@@ -138,7 +138,7 @@ OPS = {
             "fused": "halfstep.ops.conv.bottleneck:bottleneck",
             "reference": "halfstep.models.resnet:Bottleneck.by_layers",
         },
-        kernels=("batch_norm", "fold", "fold_algebra", "gates", "grouped", "matmul", "max_pool", "pointwise"),
+        kernels=("batch_norm", "fold", "fold_algebra", "grouped", "matmul", "max_pool", "pointwise", "relu_mask"),
         audit="halfstep.engine.audit.convs:tap_conv",
         benchmarks=("conv",),
     ),

@@ -10,8 +10,8 @@ from halfstep.models.resnet import Bottleneck, ResNet
 from halfstep.ops.conv.autotune.trials import can_be_timed
 from halfstep.ops.conv.autotune.units import Shape, Unit, forward_and_backward, shapes_of, shrunk
 from halfstep.ops.conv.bottleneck import pairs_of
-from halfstep.ops.conv.tiles import Tiles
 from halfstep.ops.runtime.backend import backend_of
+from halfstep.ops.tiles import Tiles
 
 __all__ = ["ConvPlan", "Shape", "Unit", "can_be_timed", "conv_mode", "forward_and_backward", "units_of"]
 

@@ -19,8 +19,8 @@ from halfstep.engine.train_step.mixing import soft_labels
 from halfstep.engine.train_step.updater import FusedUpdater, StockUpdater, Updater
 from halfstep.models.resnet import NormLayer, ResNet
 from halfstep.ops import apex, reference
-from halfstep.ops.conv.tiles import Tiles, tiles_for
 from halfstep.ops.runtime.backend import backend_of, uses_kernels
+from halfstep.ops.tiles import Tiles, tiles_for
 
 _NORMS = (nn.modules.batchnorm._NormBase, nn.GroupNorm, nn.LayerNorm, nn.RMSNorm)
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from halfstep import ops
 from halfstep.engine.config import PrecisionConfig
-from halfstep.ops.optimizer import FusedOptimizer
+from halfstep.ops.runtime.optimizer import FusedOptimizer
 
 
 class Updater(ABC):

@@ -59,7 +59,7 @@ from halfstep.engine.weights import Weights
 from halfstep.engine.weights.best import better_entry, served_by_best
 from halfstep.engine.weights.pretrained import follow_initial_weights, load_for_training
 from halfstep.engine.weights.seen import without_seen
-from halfstep.ops.conv.tiles import multiprocessors
+from halfstep.ops.tiles import multiprocessors
 
 
 def run(

@@ -10,9 +10,9 @@ from torch.nn.modules import module as every_module
 from halfstep.ops.batch_norm import has_usual_settings, is_synced
 from halfstep.ops.conv import conv_norm
 from halfstep.ops.conv.conv_norm import FEWEST_ROWS, ConvNorm, Handoff, every_nth_pixel
-from halfstep.ops.conv.tiles import Tiles
 from halfstep.ops.max_pool import norm_and_pool
 from halfstep.ops.runtime.memory_layout import rows_of
+from halfstep.ops.tiles import Tiles
 
 # A block's input, once for its branch and once for its shortcut. The layer that made it adds their gradients.
 Fork = tuple[Tensor, Tensor]

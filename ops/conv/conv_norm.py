@@ -19,10 +19,10 @@ from halfstep.ops.batch_norm import (
     pool_over_ranks,
     running_update,
 )
-from halfstep.ops.conv.tiles import Tiles
 from halfstep.ops.portable import fold as portable_fold
 from halfstep.ops.runtime.backend import uses_kernels
 from halfstep.ops.runtime.memory_layout import adjacent_channels, channels_last, rows_of
+from halfstep.ops.tiles import Tiles
 
 HALF_TYPES = (torch.float16, torch.bfloat16)
 # With fewer pixels some channels have almost no variance, which the folded formula loses to cancellation.

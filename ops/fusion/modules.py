@@ -11,7 +11,6 @@ from torch import Tensor, nn
 from halfstep.ops.conv.autotune.units import Shape, shapes_of, shrunk
 from halfstep.ops.conv.bottleneck import as_fork, can_skip, fused_bottleneck
 from halfstep.ops.conv.conv_norm import FEWEST_ROWS, Handoff, has_kernels
-from halfstep.ops.conv.tiles import Tiles
 from halfstep.ops.fusion import plans
 from halfstep.ops.fusion.plans import Plan
 from halfstep.ops.fusion.recognise import Block, can_fold, has_hooked_layer, must_be_called, read_block, stem_fault
@@ -19,6 +18,7 @@ from halfstep.ops.max_pool import FusedMaxPool, norm_and_pool
 from halfstep.ops.plain_norm import for_stock_norms, is_plain_call, norm_act, with_static_shape
 from halfstep.ops.runtime.backend import KERNEL_TYPES, uses_kernels
 from halfstep.ops.runtime.memory_layout import channels_last
+from halfstep.ops.tiles import Tiles
 
 _POOL = FusedMaxPool()
 _mixed: dict[type, type["Fused"]] = {}

@@ -15,9 +15,9 @@ from halfstep.ops.conv.autotune import trials
 from halfstep.ops.conv.autotune.choose import Tuner, default_cache, pick, worth_timing
 from halfstep.ops.conv.autotune.units import Shape
 from halfstep.ops.conv.conv_norm import has_kernels
-from halfstep.ops.conv.tiles import Tiles, tiles_for
 from halfstep.ops.runtime.backend import fall_back
 from halfstep.ops.runtime.launch import KernelBuildError
+from halfstep.ops.tiles import Tiles, tiles_for
 
 _MOST_THREADS = 16  # for compiling: every rank has a pool of its own
 

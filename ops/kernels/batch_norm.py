@@ -16,12 +16,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from halfstep.ops.conv.tiles import multiprocessors
 from halfstep.ops.kernels.matmul import column_sums, floats, keep_arguments, load_keep, split_rows
 from halfstep.ops.kernels.opaque import opaque
 from halfstep.ops.runtime.backend import backend_of
 from halfstep.ops.runtime.launch import launch
 from halfstep.ops.runtime.memory_layout import rows_of
+from halfstep.ops.tiles import multiprocessors
 
 # 64 channels of fp16 are one cache line, and each thread moves 16 bytes at a time. See rows.py for `maxnreg`.
 TILE = {"ROWS": 64, "CHANNELS": 64, "num_warps": 8, "maxnreg": 128}

@@ -14,7 +14,6 @@ from torch import Tensor
 
 from halfstep.ops.kernels.batch_norm import is_closed, load_affine, per_channel
 from halfstep.ops.kernels.fold_algebra import factors, gradient_sums, statistics
-from halfstep.ops.kernels.gates import gate, gate_bytes
 from halfstep.ops.kernels.matmul import (
     accumulate,
     constants,
@@ -28,6 +27,7 @@ from halfstep.ops.kernels.matmul import (
     tile_count,
 )
 from halfstep.ops.kernels.opaque import opaque
+from halfstep.ops.kernels.relu_mask import gate, gate_bytes
 from halfstep.ops.runtime.launch import launch
 from halfstep.ops.runtime.memory_layout import adjacent_channels, rows_of
 

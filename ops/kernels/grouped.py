@@ -13,7 +13,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from halfstep.ops.conv.tiles import INTERPRETED, multiprocessors
 from halfstep.ops.kernels.batch_norm import is_closed, load_affine, store_partials
 from halfstep.ops.kernels.matmul import (
     constants,
@@ -33,6 +32,7 @@ from halfstep.ops.kernels.matmul import (
 from halfstep.ops.kernels.opaque import opaque
 from halfstep.ops.runtime.launch import launch
 from halfstep.ops.runtime.memory_layout import rows_of
+from halfstep.ops.tiles import INTERPRETED, multiprocessors
 
 TAPS = 9  # given at run time, or ptxas unrolls the loop and runs out of registers
 STRIP = 64  # channels: one cache line, and the least that Hopper's widest tensor-core instruction takes

@@ -13,9 +13,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from halfstep.ops.conv.tiles import INTERPRETED, Tiles, multiprocessors
 from halfstep.ops.runtime.launch import launch
 from halfstep.ops.runtime.memory_layout import rows_of
+from halfstep.ops.tiles import INTERPRETED, Tiles, multiprocessors
 
 _INTERPRETING = tl.constexpr(triton.knobs.runtime.interpret)
 # A sum over the pixels is split until its partial sums hold this many floats per multiprocessor: one large tile each.

@@ -12,7 +12,6 @@ import triton.language as tl
 from torch import Tensor
 
 from halfstep.ops.kernels.batch_norm import store_partials
-from halfstep.ops.kernels.gates import apply_gates
 from halfstep.ops.kernels.matmul import (
     accumulate,
     constants,
@@ -30,6 +29,7 @@ from halfstep.ops.kernels.matmul import (
     tile_count,
 )
 from halfstep.ops.kernels.opaque import opaque
+from halfstep.ops.kernels.relu_mask import apply_gates
 from halfstep.ops.runtime.launch import launch
 from halfstep.ops.runtime.memory_layout import rows_of
 

@@ -12,7 +12,7 @@ from halfstep.engine.train_step.convs import Unit, forward_and_backward, units_o
 from halfstep.models import build_model
 from halfstep.ops import reference
 from halfstep.ops.conv.conv_norm import has_kernels
-from halfstep.ops.conv.tiles import tiles_for
+from halfstep.ops.tiles import tiles_for
 from halfstep.scripts.bench.op_cases import COMPILED, OURS, STOCK, Case
 from halfstep.scripts.bench.timing import Contender, Step
 

@@ -16,7 +16,7 @@ from torch.optim import SGD, Optimizer
 from halfstep import ops
 from halfstep.engine.config.registry import OPTIMIZERS
 from halfstep.ops import reference
-from halfstep.ops.optimizer import FusedOptimizer
+from halfstep.ops.runtime.optimizer import FusedOptimizer
 from halfstep.scripts.bench import apex_rival
 from halfstep.scripts.bench.timing import Contender, Step, Unavailable
 

@@ -23,7 +23,7 @@ LAYERS = {
     "convolutions": ("convolution", "convolution_backward", "pointwise", "grouped", "fold", "matmul"),
     "small matrices": ("fold_algebra", "sum"),
     "batch norm": ("native_batch_norm", "native_batch_norm_backward", "batch_norm"),
-    "ReLU": ("relu", "relu_", "threshold_backward", "gates"),
+    "ReLU": ("relu", "relu_", "threshold_backward", "relu_mask"),
     "adds": ("add", "add_"),
     "pooling": ("max_pool2d_with_indices", "max_pool2d_with_indices_backward", "max_pool", "mean"),
 }

@@ -13,8 +13,8 @@ from halfstep.models import build_model
 from halfstep.ops import FusedBatchNormAct, FusedMaxPool, batch_norm
 from halfstep.ops.conv import conv_norm
 from halfstep.ops.conv.autotune.trials import launches_of
-from halfstep.ops.conv.tiles import CANDIDATES, Tiles, tiles_within
 from halfstep.ops.runtime.launch import build_ahead
+from halfstep.ops.tiles import CANDIDATES, Tiles, tiles_within
 from tests.support.binaries import QUICK_TARGETS, SHARED_BYTES, TARGETS, compile_launches
 from tests.support.bottlenecks import small_network
 

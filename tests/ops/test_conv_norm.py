@@ -6,10 +6,9 @@ from torch import nn
 
 from halfstep.engine.audit.convs import three_ways
 from halfstep.engine.train_step.convs import Shape, Unit
-from halfstep.ops import FusedBatchNormAct
-from halfstep.ops.conv import tiles
-from halfstep.ops.conv.tiles import CANDIDATES, tiles_for
+from halfstep.ops import FusedBatchNormAct, tiles
 from halfstep.ops.runtime.backend import uses_kernels
+from halfstep.ops.tiles import CANDIDATES, tiles_for
 from tests.support.precision import assert_as_exact_as_stock
 
 # Neither the row counts (147 or 48) nor these widths are multiples of a tile.

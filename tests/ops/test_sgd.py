@@ -399,7 +399,7 @@ def capturing(monkeypatch):
     """Switches on the host's side of a capture. The kernels then run at once, like a first replay."""
 
     def switch(on):
-        for module in ("halfstep.ops.optimizer", "halfstep.ops.kernels.sgd"):
+        for module in ("halfstep.ops.runtime.optimizer", "halfstep.ops.kernels.sgd"):
             monkeypatch.setattr(f"{module}.is_capturing", lambda device: on)
 
     return switch

@@ -6,7 +6,7 @@ from halfstep.engine.audit.run import randomise_norms
 from halfstep.engine.train_step.convs import units_of
 from halfstep.models.resnet import Architecture, ResNet
 from halfstep.ops import FusedBatchNormAct, FusedMaxPool
-from halfstep.ops.conv.tiles import tiles_for
+from halfstep.ops.tiles import tiles_for
 
 # Its blocks are one of each kind: with a plain shortcut, with none, and strided.
 SMALL_RESNEXT = Architecture((2, 1, 1, 1), groups=4, group_width=4, stem_width=16)

@@ -8,11 +8,11 @@ from torch import Tensor
 
 from halfstep.ops.conv.autotune.units import Unit
 from halfstep.ops.conv.conv_norm import FEWEST_ROWS, every_nth_pixel
-from halfstep.ops.conv.tiles import Tiles
 from halfstep.ops.reference import BatchNormAct
 from halfstep.ops.runtime.compare import Results
 from halfstep.ops.runtime.memory_layout import channels_last, rows_of
 from halfstep.ops.runtime.precision import autocast
+from halfstep.ops.tiles import Tiles
 
 _GRADIENTS = ("norm weight gradient", "norm bias gradient", "weight gradient")
 

@@ -13,10 +13,10 @@ import torch
 from halfstep.ops.conv.autotune import trials
 from halfstep.ops.conv.autotune.trials import Trial
 from halfstep.ops.conv.autotune.units import Shape, Unit
-from halfstep.ops.conv.tiles import Tiles, multiprocessors, tiles_for
 from halfstep.ops.runtime.backend import backend_of
 from halfstep.ops.runtime.capture import recorder_for
 from halfstep.ops.runtime.launch import build_ahead
+from halfstep.ops.tiles import Tiles, multiprocessors, tiles_for
 
 
 def default_cache() -> Path:

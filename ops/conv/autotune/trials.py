@@ -10,12 +10,12 @@ import torch
 
 from halfstep.ops.conv.autotune.check import three_ways
 from halfstep.ops.conv.autotune.units import Unit
-from halfstep.ops.conv.tiles import Tiles, tiles_for
 from halfstep.ops.runtime.backend import backend_of
 from halfstep.ops.runtime.capture import Recorder, seconds_for
 from halfstep.ops.runtime.compare import compare
 from halfstep.ops.runtime.launch import KernelBuildError, Launch, record_launches
 from halfstep.ops.runtime.precision import autocast
+from halfstep.ops.tiles import Tiles, tiles_for
 
 WARMUP_CALLS, REPLAYS, ROUNDS = 2, 5, 3
 CHECKED_IMAGES = 32

@@ -13,10 +13,10 @@ from halfstep.ops.batch_norm import FusedBatchNormAct
 from halfstep.ops.conv import conv_norm
 from halfstep.ops.conv.bottleneck import Pairs, as_fork, shortcut_stride, stem
 from halfstep.ops.conv.conv_norm import Handoff, every_nth_pixel
-from halfstep.ops.conv.tiles import Tiles
 from halfstep.ops.max_pool import FusedMaxPool
 from halfstep.ops.reference import BatchNormAct, MaxPool
 from halfstep.ops.runtime.precision import autocast
+from halfstep.ops.tiles import Tiles
 
 Kind = Literal["stem", "conv1", "conv2", "conv3", "shortcut"]
 GROUP_WIDTHS = (4, 8, 16, 32, 64)

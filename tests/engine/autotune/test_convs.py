@@ -19,11 +19,11 @@ from halfstep.engine.runtime.errors import UserError
 from halfstep.engine.train_step import convs
 from halfstep.engine.train_step.convs import Shape
 from halfstep.models.resnet import ARCHITECTURES, Architecture
-from halfstep.ops.conv import tiles
+from halfstep.ops import tiles
 from halfstep.ops.conv.autotune import choose, trials
 from halfstep.ops.conv.autotune.choose import pick
 from halfstep.ops.conv.autotune.trials import Trial
-from halfstep.ops.conv.tiles import CANDIDATES, Tiles
+from halfstep.ops.tiles import CANDIDATES, Tiles
 from halfstep.scripts import bench
 from tests.support import interpreter
 from tests.support.runs import result_of, train

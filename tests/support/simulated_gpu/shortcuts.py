@@ -2,14 +2,14 @@
 
 import importlib
 
-from halfstep.ops.conv import tiles
+from halfstep.ops import tiles
 from halfstep.ops.conv.autotune import trials
 from halfstep.ops.runtime import compare
 
 
 def use_coarse_tiles(patch):
     """The interpreter's time goes by the number of tiles. Tests of a single op keep the GPU's own."""
-    for name in ("batch_norm", "fold_algebra", "gates", "images", "max_pool"):
+    for name in ("batch_norm", "fold_algebra", "relu_mask", "images", "max_pool"):
         module = importlib.import_module(f"halfstep.ops.kernels.{name}")
         patch(module, "backend_of", lambda *_: "triton-interpreter")
         if hasattr(module, "INTERPRETED_AS_ON_A_GPU"):
