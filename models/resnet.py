@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from halfstep.models.initialisation import INITIALISATIONS
 from halfstep.ops.conv.bottleneck import Fork, as_fork, bottleneck, is_hooked, stem
-from halfstep.ops.conv.conv_norm import Handoff
+from halfstep.ops.conv.conv_norm import BlockOutput
 from halfstep.ops.reference import BatchNormAct, MaxPool
 from halfstep.ops.tiles import Tiles
 
@@ -64,8 +64,7 @@ class Stem(nn.Conv2d):
 
 
 class Block(nn.Module):
-    # Inside `ResNet.dropping_paths`, the branch's factor for each image. Otherwise empty: a norm need not take one.
-    keep: tuple[Tensor, ...] = ()
+    drop_path: Tensor | None = None  # inside `ResNet.dropping_paths`, the branch's factor for each image
 
 
 class BasicBlock(Block):
@@ -77,7 +76,7 @@ class BasicBlock(Block):
 
     def forward(self, x: Fork) -> Fork:
         branch = self.bn1(self.conv1(x[0]))
-        return self.bn2(self.conv2(branch), self.downsample(x[1]), *self.keep, fork=True)
+        return self.bn2(self.conv2(branch), self.downsample(x[1]), self.drop_path, fork=True)
 
 
 class Bottleneck(Block):
@@ -96,7 +95,7 @@ class Bottleneck(Block):
     def by_layers(self, x: Fork) -> Fork:
         branch = self.bn1(self.conv1(x[0]))
         branch = self.bn2(self.conv2(branch))
-        return self.bn3(self.conv3(branch), self.downsample(x[1]), *self.keep, fork=True)
+        return self.bn3(self.conv3(branch), self.downsample(x[1]), self.drop_path, fork=True)
 
 
 class GlobalAvgPool(nn.AdaptiveAvgPool2d):
@@ -133,18 +132,22 @@ class ResNet(nn.Module):
             INITIALISATIONS[init](module)
 
     def forward(self, images: Tensor) -> Tensor:
-        """`images` have three channels, or a fourth of padding for the tensor cores."""
+        """From images (N, 3, H, W), or (N, 4, H, W) if padded for the tensor cores, to logits (N, classes)."""
         x: Any = self.conv1(images)
-        x = stem(self.bn1, self.maxpool, x, "bn1" in self.tiles) if self.tiles else self.maxpool(self.bn1(x), fork=True)
+        if self.tiles:
+            x = stem(self.bn1, self.maxpool, x, fused="bn1" in self.tiles)
+        else:
+            x = self.maxpool(self.bn1(x), fork=True)
         for stage in (self.layer1, self.layer2):
             x = self._run(stage, x)
-        x = self.midpoint(x) if self.midpoint else x
+        if self.midpoint:
+            x = self.midpoint(x)
         for stage in (self.layer3, self.layer4):
             x = self._run(stage, x)
         return self.fc(self.avgpool(as_fork(x)[0]).flatten(1))
 
-    def _run(self, stage: nn.Module, x: Fork | Handoff) -> Fork | Handoff:
-        """Passes a Handoff directly between fused blocks. A module with a hook is called normally, on plain tensors."""
+    def _run(self, stage: nn.Module, x: Fork | BlockOutput) -> Fork | BlockOutput:
+        """Fused blocks pass their outputs on directly. A module with a hook is called normally, on plain tensors."""
         if not self.tiles or type(stage) is not nn.Sequential or is_hooked(stage):
             return stage(as_fork(x))
         for block in stage:
@@ -166,16 +169,21 @@ class ResNet(nn.Module):
         return [module for module in self.modules() if isinstance(module, Block)]
 
     @contextmanager
-    def dropping_paths(self, keep: Tensor) -> Iterator[None]:
-        """Drop path for the training passes inside. `keep` is (blocks after the first, images): 0 drops a branch."""
+    def dropping_paths(self, factors: Tensor) -> Iterator[None]:
+        """Applies drop path to the training passes inside.
+
+        Args:
+            factors: fp32 (blocks - 1, images) on the model's device, by which each block after the first multiplies its
+                branch. 0 drops the branch.
+        """
         blocks = self.blocks()[1:]
         try:
-            for block, row in zip(blocks, keep, strict=True):
-                block.keep = (row,)
+            for block, row in zip(blocks, factors, strict=True):
+                block.drop_path = row
             yield
         finally:
             for block in blocks:
-                block.keep = ()
+                block.drop_path = None
 
     def last_norms(self) -> dict[str, BatchNormAct]:
         """The norm layers that end a residual branch, by name."""
@@ -216,6 +224,16 @@ def build_model(
     zero_init_residual: bool = False,
     init: str = "torchvision",
 ) -> ResNet:
+    """A channels-last ResNet with random weights.
+
+    Args:
+        name: A key of ARCHITECTURES.
+        num_classes: The classifier's outputs.
+        norm: Builds each norm layer from its channels and `relu=`, as `ops.FusedBatchNormAct` does.
+        pool: The stem's pool, such as `ops.FusedMaxPool`.
+        zero_init_residual: Whether each block starts as the identity.
+        init: A key of INITIALISATIONS.
+    """
     model = ResNet(ARCHITECTURES[name], num_classes, norm, pool, init)
     if zero_init_residual:
         model.zero_residuals()

@@ -1,46 +1,14 @@
 """AdamW (Loshchilov and Hutter, 2019), and LAMB (You et al., 2020), which scales its update by a trust ratio."""
 
 import math
-from typing import ClassVar
+from typing import Any, ClassVar
 
-import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from halfstep.ops.portable.sgd import Pairs, columns, trust_ratio
-from halfstep.ops.runtime.optimizer import FusedOptimizer, Group
-from halfstep.ops.sgd_state import Settings
-
-
-def _lamb_rule(pairs: Pairs, multiplier: Tensor | None, _group: Group, row: Tensor, skip: Tensor) -> None:
-    settings = columns(row)
-    for (param, _, momentum, _), scaled in pairs:
-        assert momentum
-        assert momentum.variance is not None
-        grad = scaled if multiplier is None else scaled * multiplier
-        mean = momentum.buffer.lerp(grad, settings.gain)
-        variance = (momentum.variance * settings.beta2).addcmul_(grad * settings.variance_gain, grad)
-        torch.where(skip, momentum.buffer, mean, out=momentum.buffer)
-        torch.where(skip, momentum.variance, variance, out=momentum.variance)
-        first, second = (-(momentum.updates * log).expm1() for log in (settings.log_beta1, settings.log_beta2))
-        direction = mean.div_(first).div_(variance.div_(second).sqrt_().add_(settings.eps))
-        direction.addcmul_(param, settings.decoupled_decay)
-        rate = settings.lr * trust_ratio(param, direction, settings)
-        torch.where(skip, param, torch.addcmul(param, direction, rate, value=-1), out=param)
-
-
-def _adamw_rule(pairs: Pairs, multiplier: Tensor | None, group: Group, row: Tensor, skip: Tensor) -> None:
-    """A CPU has no graph to freeze host values, so it can use torch's fused update."""
-    if not row.is_cpu:
-        _lamb_rule(pairs, multiplier, group, row, skip)
-        return
-    means, updates, variances = zip(*(slot.momentum for slot, _ in pairs if slot.momentum), strict=True)
-    torch._fused_adamw_(
-        [slot.param for slot, _ in pairs], [grad for _, grad in pairs], means, variances, [], updates,
-        lr=group["lr"], beta1=group["betas"][0], beta2=group["betas"][1], weight_decay=group["weight_decay"],
-        eps=group["eps"], amsgrad=False, maximize=False,
-        grad_scale=None if multiplier is None else multiplier.reciprocal(), found_inf=skip.float(),
-    )  # fmt: skip
+from halfstep.ops.portable.adaptive import adamw_rule, lamb_rule
+from halfstep.ops.runtime.optimizer import FusedOptimizer
+from halfstep.ops.sgd_state import Group, Settings, Slot
 
 
 class _Adam(FusedOptimizer):
@@ -69,10 +37,16 @@ class _Adam(FusedOptimizer):
 
 
 class FusedAdamW(_Adam):
-    """torch.optim.AdamW in at most three launches."""
+    """torch.optim.AdamW in at most three launches.
 
-    _kernel_step = "halfstep.ops.kernels.adaptive:AdamWStep"
-    _portable_rule = _adamw_rule
+    Args:
+        params: fp32 tensors of any shape on one device, or groups of them.
+        lr: The learning rate: a number, or a one-element tensor.
+        betas, eps, weight_decay: As in torch.optim.AdamW.
+        max_grad_norm: The norm to clip all the unscaled gradients to, together. None for no clipping.
+    """
+
+    _portable_rule = adamw_rule
 
     def __init__(
         self,
@@ -86,15 +60,25 @@ class FusedAdamW(_Adam):
     ) -> None:
         super().__init__(params, {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}, max_grad_norm)
 
+    def _kernel_step(self, slots: list[Slot]) -> Any:
+        from halfstep.ops.kernels.adaptive import AdamWStep
+
+        return AdamWStep(slots)
+
 
 class FusedLAMB(_Adam):
     """timm.optim.Lamb in at most five launches. Each tensor's update is AdamW's, times |w| / |update|.
 
     The ratio is 1 if either norm is 0, and in a group without weight decay.
+
+    Args:
+        params: fp32 tensors of any shape on one device, or groups of them.
+        lr: The learning rate: a number, or a one-element tensor.
+        betas, eps, weight_decay: As in torch.optim.AdamW.
+        max_grad_norm: The norm to clip all the unscaled gradients to, together. None for no clipping.
     """
 
-    _kernel_step = "halfstep.ops.kernels.adaptive:LambStep"
-    _portable_rule = _lamb_rule
+    _portable_rule = lamb_rule
     _exact_clip = True
 
     def __init__(
@@ -107,6 +91,11 @@ class FusedLAMB(_Adam):
         max_grad_norm: float | None = 1.0,
     ) -> None:
         super().__init__(params, {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}, max_grad_norm)
+
+    def _kernel_step(self, slots: list[Slot]) -> Any:
+        from halfstep.ops.kernels.adaptive import LambStep
+
+        return LambStep(slots)
 
     def _settings(self, group: Group) -> Settings:
         return super()._settings(group)._replace(trust=group["weight_decay"] != 0)

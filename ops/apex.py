@@ -38,9 +38,15 @@ def require_apex() -> None:
 
 
 def cross_entropy(logits: Tensor, target: Tensor, *, label_smoothing: float = 0.0) -> Tensor:
-    """The fp32 mean loss of (N, C) logits against N class indices, as `F.cross_entropy` gives it.
+    """The mean loss, as `F.cross_entropy` gives it.
 
-    As in `softmax_cross_entropy`, a label out of range gives NaN, and a batch with every label ignored gives 0.
+    Args:
+        logits: (N, C), in fp16, bf16 or fp32.
+        target: Integer class indices, (N,) or (N, 1). Rows labelled -100 do not count.
+        label_smoothing: The share of each label that is spread over all classes.
+
+    Returns:
+        The 0-d fp32 loss. It is NaN if a label is out of range, and 0 if no row counts.
     """
     require_apex()
     from apex.contrib.xentropy import SoftmaxCrossEntropyLoss
@@ -140,7 +146,9 @@ class _TorchConventions(Optimizer):
         """apex counts Adam's steps by group, and torch by parameter."""
         saved = super().state_dict()
         for group in saved["param_groups"]:
-            for index in saved["state"].keys() & group["params"] if "step" in group else ():
+            if "step" not in group:
+                continue
+            for index in saved["state"].keys() & group["params"]:
                 saved["state"][index] = saved["state"][index] | {"step": torch.tensor(float(group["step"]))}
         return saved
 
@@ -153,7 +161,8 @@ class _TorchConventions(Optimizer):
                 group.pop("step", None)
             group.update(self.defaults | group)  # torch's groups lack apex's switches
             for param in (param for param in group["params"] if param in self.state):
-                if "step" in (entry := self.state[param]):
+                entry = self.state[param]
+                if "step" in entry:
                     group["step"] = int(entry.pop("step"))
                 # apex pairs elements by their place in memory, so the state needs the strides of its parameter.
                 kept = {key: value for key, value in entry.items() if value is not None}

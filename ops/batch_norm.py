@@ -1,44 +1,47 @@
 """BatchNorm, residual add and ReLU as one op."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from halfstep.ops.portable import batch_norm as portable
 from halfstep.ops.reference import BatchNormAct
 from halfstep.ops.runtime.backend import KERNEL_TYPES, uses_kernels
 from halfstep.ops.runtime.memory_layout import channels_last, rows_of
+from halfstep.ops.runtime.operands import Affine, NormGradients, RunningStatistics
 
 
 class FusedBatchNormAct(BatchNormAct):
-    """`relu(keep * batch_norm(x) + residual)`, with nn.BatchNorm2d's parameters and buffers.
+    """`relu(drop_path * batch_norm(x) + residual)`, with nn.BatchNorm2d's parameters and buffers.
 
-    With `fork=True` it returns its output twice. Give one to each consumer, and their gradients are added inside the
-    backward kernel. With `sync=True`, training statistics are taken over all ranks. `options` are nn.BatchNorm2d's.
+    `BatchNormAct.forward` describes a call. With `fork=True`, the two outputs' gradients are added inside the backward
+    kernel.
+
+    Args:
+        channels: C, for inputs of shape (N, C, H, W).
+        relu: Whether to apply the ReLU.
+        sync: Whether training statistics are taken over all ranks.
+        options: nn.BatchNorm2d's.
     """
 
     def __init__(self, channels: int, *, relu: bool = True, sync: bool = False, **options: Any) -> None:
         super().__init__(channels, relu=relu, **options)
         self.sync = sync
 
-    def compute(self, x: Tensor, residual: Tensor | None, keep: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    def compute(self, x: Tensor, residual: Tensor | None, drop_path: Tensor | None) -> tuple[Tensor, Tensor]:
         self._check(x, residual)
-        keep = checked_keep(keep, x, residual)
+        drop_path = checked_drop_path(drop_path, x, residual)
         if suits_kernels(self, x):
-            return normalize(self, x, residual, relu=self.relu, keep=keep)
+            return normalize(self, x, residual, relu=self.relu, drop_path=drop_path)
         if not is_synced(self):  # without Triton, nothing beats torch's own BatchNorm with the add and ReLU in place
-            return super().compute(x, residual, keep)
+            return super().compute(x, residual, drop_path)
         wide = x.to(torch.promote_types(x.dtype, torch.float32))
         variance, mean = torch.var_mean(wide, (0, 2, 3), correction=0)
         mean, variance, _ = pool_over_ranks(self, mean, variance, rows_of(x))
-        scale = (variance + self.eps).rsqrt()
-        if self.weight is not None:
-            scale = self.weight * scale
-        y = (wide - mean[:, None, None]) * scale[:, None, None]
-        if self.bias is not None:
-            y = y + self.bias[:, None, None]
-        return self.add_and_activate(y.to(x.dtype), residual, keep)
+        y = portable.normalize(wide, mean, variance, self.weight, self.bias, self.eps)
+        return self.add_and_activate(y.to(x.dtype), residual, drop_path)
 
     def _check(self, x: Tensor, residual: Tensor | None) -> None:
         if x.ndim != 4 or x.shape[1] != self.num_features:
@@ -52,6 +55,14 @@ class FusedBatchNormAct(BatchNormAct):
             )
         if self.training and rows_of(x) < (1 if is_synced(self) else 2):  # other ranks supply the rest
             raise ValueError(f"training needs more than one value a channel, but the input is {tuple(x.shape)}")
+
+
+class Statistics(NamedTuple):
+    """What a norm normalises with. Each is (C,)."""
+
+    mean: Tensor
+    variance: Tensor
+    all_rows: Tensor | None  # in a synced norm, the number of pixels on all ranks together
 
 
 def has_usual_settings(norm: Any) -> bool:
@@ -68,15 +79,16 @@ def suits_kernels(norm: Any, x: Tensor) -> bool:
     return all((each.shape, each.dtype, each.device) == expected for each in (norm.weight, norm.running_mean))
 
 
-def checked_keep(keep: Tensor | None, x: Tensor, residual: Tensor | None) -> Tensor | None:
+def checked_drop_path(drop_path: Tensor | None, x: Tensor, residual: Tensor | None) -> Tensor | None:
     """Drop path's factors, in at least fp32. The kernels would read past the end of too few."""
-    if keep is None:
+    if drop_path is None:
         return None
-    if residual is None or keep.requires_grad:
-        raise ValueError("keep is for drop path: it needs a residual, and gets no gradient")
-    if (keep.shape, keep.device) != (x.shape[:1], x.device):
-        raise ValueError(f"keep needs shape ({len(x)},) on {x.device}, not {tuple(keep.shape)} on {keep.device}")
-    return keep.to(torch.promote_types(x.dtype, torch.float32))
+    if residual is None or drop_path.requires_grad:
+        raise ValueError("drop_path needs a residual, and gets no gradient")
+    if (drop_path.shape, drop_path.device) != (x.shape[:1], x.device):
+        found = f"{tuple(drop_path.shape)} on {drop_path.device}"
+        raise ValueError(f"drop_path needs shape ({len(x)},) on {x.device}, not {found}")
+    return drop_path.to(torch.promote_types(x.dtype, torch.float32))
 
 
 def normalize(
@@ -86,22 +98,25 @@ def normalize(
     moments: Tensor | None = None,
     *,
     relu: bool,
-    keep: Tensor | None = None,
+    drop_path: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Runs the kernels, with the parameters and buffers of `norm`."""
     x = channels_last(x)  # once, for all the launches that read it
-    settings = (norm.eps, relu, norm.training, torch.is_grad_enabled())
-    return _Normalize.apply(x, residual, norm.weight, norm.bias, *statistics(norm, x, moments), keep, settings)
+    with_relu_mask = relu and residual is not None and torch.is_grad_enabled()
+    constants = _Constants(statistics(norm, x, moments), drop_path, norm.eps, relu, with_relu_mask, norm.training)
+    return _Normalize.apply(x, residual, norm.weight, norm.bias, constants)
 
 
-def statistics(norm: nn.BatchNorm2d, x: Tensor, moments: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor | None]:
-    """The mean and variance to normalise with and, for a synced norm, the row count over all ranks."""
+def statistics(norm: nn.BatchNorm2d, x: Tensor, moments: Tensor | None = None) -> Statistics:
+    """The running statistics in evaluation. In training the batch's, which also update those."""
     from halfstep.ops.kernels import batch_norm as kernels
 
     if not norm.training:
-        return norm.get_buffer("running_mean"), norm.get_buffer("running_var"), None
-    mean, variance = kernels.statistics(x.detach(), *running_update(norm), moments)
-    return pool_over_ranks(norm, mean, variance, rows_of(x)) if is_synced(norm) else (mean, variance, None)
+        return Statistics(norm.get_buffer("running_mean"), norm.get_buffer("running_var"), None)
+    mean, variance = kernels.statistics(x.detach(), *running_statistics(norm), moments)
+    if is_synced(norm):
+        return pool_over_ranks(norm, mean, variance, rows_of(x))
+    return Statistics(mean, variance, None)
 
 
 def is_synced(norm: nn.BatchNorm2d) -> bool:
@@ -109,14 +124,14 @@ def is_synced(norm: nn.BatchNorm2d) -> bool:
     return wanted and norm.training and dist.is_initialized() and dist.get_world_size() > 1
 
 
-def running_update(norm: Any) -> tuple[Tensor | None, Tensor | None, Tensor | None, float]:
-    """The buffers for a kernel to update, and the momentum. A synced norm's are updated by `pool_over_ranks`."""
+def running_statistics(norm: Any) -> RunningStatistics:
+    """The buffers for a kernel to update. It gets none from a synced norm, whose `pool_over_ranks` updates them."""
     if is_synced(norm):
-        return None, None, None, 0.0
-    return norm.running_mean, norm.running_var, norm.num_batches_tracked, float(norm.momentum)
+        return RunningStatistics(None, None, None, 0.0)
+    return RunningStatistics(norm.running_mean, norm.running_var, norm.num_batches_tracked, float(norm.momentum))
 
 
-def pool_over_ranks(norm: nn.BatchNorm2d, mean: Tensor, variance: Tensor, rows: int) -> tuple[Tensor, Tensor, Tensor]:
+def pool_over_ranks(norm: nn.BatchNorm2d, mean: Tensor, variance: Tensor, rows: int) -> Statistics:
     """The mean, variance and row count over all ranks. Updates the running statistics."""
     wide = mean.double()  # in fp32 the difference of squares below would cancel
     sums = _SumOverRanks.apply(rows * torch.stack([wide, variance + wide * wide, torch.ones_like(wide)]))
@@ -125,7 +140,7 @@ def pool_over_ranks(norm: nn.BatchNorm2d, mean: Tensor, variance: Tensor, rows: 
     mean, variance = wide.to(mean.dtype), (sums[1] / all_rows - wide * wide).clamp(min=0).to(mean.dtype)
     if norm.track_running_stats:
         _track(norm, mean.detach(), variance.detach() * (all_rows / (all_rows - 1)).to(mean.dtype))
-    return mean, variance, all_rows.float()
+    return Statistics(mean, variance, all_rows.float())
 
 
 def _track(norm: Any, mean: Tensor, variance: Tensor) -> None:
@@ -136,17 +151,33 @@ def _track(norm: Any, mean: Tensor, variance: Tensor) -> None:
             running.lerp_(latest.to(running.dtype), momentum)
 
 
-def averaged(sums: list[Tensor], rows: int, all_rows: Tensor | None) -> tuple[list[Tensor], float]:
+def averaged(sums: NormGradients, rows: int, all_rows: Tensor | None) -> tuple[NormGradients, float]:
     """The backward pass's sums, all-reduced for a synced norm, and the factor that turns them into means."""
-    return (sums, 1 / rows) if all_rows is None else (list(_SumOverRanks.apply(torch.stack(sums)) / all_rows), 1.0)
+    if all_rows is None:
+        return sums, 1 / rows
+    means = _SumOverRanks.apply(torch.stack([sums.bias, sums.weight])) / all_rows
+    return NormGradients(means[0], means[1]), 1.0
 
 
 def given_gradients(grads: tuple[Tensor | None, ...], op: str, instead: str) -> tuple[Tensor | None, Tensor | None]:
     """A forked output's two gradients, channels-last. A missing one is None, and comes second."""
     if torch.is_grad_enabled():
         raise RuntimeError(f"{op} has no second derivative: use {instead} with create_graph")
-    first, second, *_ = (*(channels_last(grad) for grad in grads if grad is not None), None, None)
+    given = [channels_last(grad) for grad in grads if grad is not None]
+    first = given[0] if given else None
+    second = given[1] if len(given) == 2 else None
     return first, second
+
+
+class _Constants(NamedTuple):
+    """The arguments of _Normalize that get no gradient."""
+
+    statistics: Statistics
+    drop_path: Tensor | None
+    eps: float
+    relu: bool
+    with_relu_mask: bool
+    training: bool
 
 
 class _Normalize(torch.autograd.Function):
@@ -154,24 +185,16 @@ class _Normalize(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any,
-        x: Tensor,
-        residual: Tensor | None,
-        weight: Tensor,
-        bias: Tensor,
-        mean: Tensor,
-        variance: Tensor,
-        all_rows: Tensor | None,
-        keep: Tensor | None,
-        settings: tuple[float, bool, bool, bool],
+        ctx: Any, x: Tensor, residual: Tensor | None, weight: Tensor, bias: Tensor, constants: _Constants
     ) -> tuple[Tensor, Tensor]:
         from halfstep.ops.kernels import batch_norm as kernels
 
-        ctx.eps, ctx.relu, ctx.training, will_differentiate = settings
+        ctx.eps, ctx.relu, ctx.training = constants.eps, constants.relu, constants.training
         ctx.has_residual = residual is not None
-        with_gates = ctx.relu and ctx.has_residual and will_differentiate
-        y, gates = kernels.normalize(x, residual, [mean, variance, weight, bias], ctx.eps, ctx.relu, with_gates, keep)
-        ctx.save_for_backward(x, gates if with_gates else None, all_rows, keep, mean, variance, weight, bias)
+        mean, variance, all_rows = constants.statistics
+        affine, drop_path = Affine(mean, variance, weight, bias), constants.drop_path
+        y, relu_mask = kernels.normalize(x, residual, affine, ctx.eps, ctx.relu, constants.with_relu_mask, drop_path)
+        ctx.save_for_backward(x, relu_mask if constants.with_relu_mask else None, all_rows, drop_path, *affine)
         ctx.set_materialize_grads(False)
         return y, y.view_as(y)
 
@@ -181,18 +204,23 @@ class _Normalize(torch.autograd.Function):
 
         grad, other = given_gradients(grads, "FusedBatchNormAct", "nn.BatchNorm2d")
         if grad is None:
-            return (None,) * 9
-        x, gates, all_rows, keep, *affine = ctx.saved_tensors
+            return None, None, None, None, None
+        x, relu_mask, all_rows, drop_path, *vectors = ctx.saved_tensors
+        affine = Affine(*vectors)
         # Written out once, this is the residual's gradient, and the last kernel has one tensor to read instead of two.
-        with_gated = other is not None or gates is not None
-        grad_bias, grad_weight, gated = kernels.parameter_gradients(
-            grad, other, x, gates, affine, ctx.eps, ctx.relu, with_gated, keep
+        with_masked = other is not None or relu_mask is not None
+        grad_bias, grad_weight, masked = kernels.parameter_gradients(
+            grad, other, x, relu_mask, affine, ctx.eps, ctx.relu, with_masked, drop_path
         )
-        grad = gated if with_gated else grad
-        sums, per_row = averaged([grad_bias, grad_weight], rows_of(x), all_rows)
-        per_row *= ctx.training  # in evaluation the statistics really are constants
-        grad_x = kernels.input_gradient(grad, x, sums, affine, ctx.eps, per_row, ctx.relu and not with_gated, keep)
-        return grad_x, grad if ctx.has_residual else None, grad_weight, grad_bias, *[None] * 5
+        if with_masked:
+            grad = masked
+        sums, per_row = averaged(NormGradients(grad_bias, grad_weight), rows_of(x), all_rows)
+        if not ctx.training:  # the statistics really are constants
+            per_row = 0.0
+        needs_relu = ctx.relu and not with_masked
+        grad_x = kernels.input_gradient(grad, x, sums, affine, ctx.eps, per_row, needs_relu, drop_path)
+        grad_residual = grad if ctx.has_residual else None
+        return grad_x, grad_residual, grad_weight, grad_bias, None
 
 
 class _SumOverRanks(torch.autograd.Function):

@@ -5,8 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from halfstep.ops import reference
-from halfstep.ops.accuracy import portable_hits
+from halfstep.ops.portable import bce as portable
 from halfstep.ops.runtime.backend import uses_kernels
 from halfstep.ops.runtime.rows import check_device, check_smoothing, checked_labels, class_axis
 
@@ -19,10 +18,17 @@ def binary_cross_entropy(
     threshold: float | None = None,
     sum_classes: bool = False,
 ) -> Tensor:
-    """The fp32 mean loss of (N, C) logits, as timm's BinaryCrossEntropy gives it. A label out of range makes it NaN.
+    """The mean loss, as timm's BinaryCrossEntropy gives it.
 
-    `target` holds (N,) or (N, 1) class indices, or (N, C) soft labels. Either is smoothed towards 1 / C, and then made
-    1 where it is above `threshold` and 0 elsewhere. With `sum_classes` the mean is over rows only.
+    Args:
+        logits: (N, C), in fp16, bf16, fp32 or fp64.
+        target: Integer class indices, (N,) or (N, 1), or (N, C) soft labels. It gets no gradient.
+        label_smoothing: The share of each label that is spread over all classes, from 0 to 1.
+        threshold: Smoothed labels become 1 above this and 0 elsewhere. None leaves them as they are.
+        sum_classes: Whether to sum over the classes, so that the mean is over the rows alone.
+
+    Returns:
+        The 0-d loss, in fp32, or fp64 for fp64 logits. A label out of range makes it NaN.
     """
     return _loss(logits, target, label_smoothing, threshold, sum_classes, with_hits=False)[0]
 
@@ -35,7 +41,15 @@ def binary_cross_entropy_with_hits(
     threshold: float | None = None,
     sum_classes: bool = False,
 ) -> tuple[Tensor, Tensor]:
-    """The loss against class indices and, from the same pass, int64 [top-1 hits, top-5 hits, rows]."""
+    """`binary_cross_entropy`, and the top-1 and top-5 hits from the same pass.
+
+    Args:
+        logits, label_smoothing, threshold, sum_classes: As in `binary_cross_entropy`.
+        target: Integer class indices, (N,) or (N, 1).
+
+    Returns:
+        The loss, and int64 (3,): top-1 hits, top-5 hits, rows.
+    """
     return _loss(logits, target, label_smoothing, threshold, sum_classes, with_hits=True)
 
 
@@ -48,15 +62,7 @@ def _loss(
         raise ValueError(f"threshold must be at least 0 and less than 1, not {threshold}")
     if logits.dtype != torch.float64 and uses_kernels("loss", logits.device):
         return _Kernels.apply(logits, target, float(smoothing), threshold, sum_classes)
-
-    hits = None
-    if not target.is_floating_point():
-        labels = target[:, None].clamp(0, logits.shape[1] - 1)
-        valid = labels == target[:, None]
-        hits = portable_hits(logits.detach(), labels, valid, torch.ones_like(valid), (1, 5)) if with_hits else None
-        logits = logits + torch.where(valid, 0, torch.nan).to(logits.dtype)
-    options: Any = {"label_smoothing": smoothing, "threshold": threshold, "sum_classes": sum_classes}
-    return reference.binary_cross_entropy(logits, target, **options), hits
+    return portable.loss_and_hits(logits, target, smoothing, threshold, sum_classes, with_hits)
 
 
 class _Kernels(torch.autograd.Function):

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from halfstep.ops.portable import cross_entropy as portable_cross_entropy
 from halfstep.ops.runtime.backend import uses_kernels
+from halfstep.ops.runtime.operands import LossOptions
 from halfstep.ops.runtime.rows import check_device, check_smoothing, checked_labels, class_axis, ignored_label
 
 
@@ -40,11 +41,23 @@ def softmax_cross_entropy(
 ) -> Tensor | tuple[Tensor, Tensor]:
     """`F.cross_entropy` along any class axis, with an fp32 loss for 16-bit logits too.
 
-    `target` holds a class index for each row, or a soft label for each logit. With `return_softmax` the result is
-    `(loss, softmax)`; the softmax has the logits' type and is differentiable.
-
     Unlike in PyTorch, a batch with every label ignored has loss 0, a class with no target weight adds nothing even at
     a logit of -inf, and a label out of range makes its row's loss and gradient NaN.
+
+    Args:
+        logits: fp16, bf16, fp32 or fp64, of any shape, with C classes along `dim`.
+        target: Integer class indices, in the logits' shape without `dim` or with size 1 there. Or float soft labels,
+            in the logits' shape.
+        weight: Float (C,), each class's weight. It gets no gradient.
+        dim: The class axis.
+        ignore_index: The label of rows that do not count, or None to count them all.
+        label_smoothing: The share of each label that is spread over all classes, from 0 to 1.
+        reduction: "mean", "sum" or "none".
+        return_softmax: Whether to return `(loss, softmax)`.
+
+    Returns:
+        The loss, in fp32, or fp64 for fp64 logits. It is 0-d, or has a value for each row with `reduction="none"`.
+        The softmax has the logits' shape and type, and is differentiable.
     """
     dim, ignore_index = class_axis(logits, dim), ignored_label(ignore_index)
     check_smoothing(label_smoothing)
@@ -55,8 +68,8 @@ def softmax_cross_entropy(
     labels = target if target.is_floating_point() else checked_labels(logits, target, dim)
     if weight is not None:
         _check_weight(logits, weight, dim)
-    settings = (dim, ignore_index, float(label_smoothing), reduction)
-    loss, softmax, _ = _CrossEntropy.apply(logits, labels, weight, settings, return_softmax, False)
+    options = LossOptions(dim, ignore_index, float(label_smoothing), reduction)
+    loss, softmax, _ = _CrossEntropy.apply(logits, labels, weight, options, return_softmax, False)
     if reduction == "none" and labels.shape != target.shape:  # or a mask made from the labels would broadcast
         loss = loss.view(target.shape)
     return (loss, softmax) if return_softmax else loss
@@ -65,13 +78,22 @@ def softmax_cross_entropy(
 def cross_entropy_with_hits(
     logits: Tensor, target: Tensor, *, label_smoothing: float = 0.0, ignore_index: int | None = -100
 ) -> tuple[Tensor, Tensor]:
-    """The mean loss of (N, C) logits and, from the same pass, int64 [top-1 hits, top-5 hits, rows counted]."""
+    """The mean of `softmax_cross_entropy`, and the top-1 and top-5 hits from the same pass.
+
+    Args:
+        logits: (N, C), in fp16, bf16, fp32 or fp64.
+        target: Integer class indices, (N,) or (N, 1).
+        label_smoothing, ignore_index: As in `softmax_cross_entropy`.
+
+    Returns:
+        The 0-d loss, and int64 (3,): top-1 hits, top-5 hits, rows counted.
+    """
     if logits.ndim != 2:
         raise ValueError(f"logits must have shape (batch, classes), not {tuple(logits.shape)}")
     target = checked_labels(logits, target, class_axis(logits, 1))
     check_smoothing(label_smoothing)
-    settings = (1, ignored_label(ignore_index), float(label_smoothing), "mean")
-    loss, _, hits = _CrossEntropy.apply(logits, target, None, settings, False, True)
+    options = LossOptions(1, ignored_label(ignore_index), float(label_smoothing), "mean")
+    loss, _, hits = _CrossEntropy.apply(logits, target, None, options, False, True)
     return loss, hits
 
 
@@ -82,15 +104,15 @@ class _CrossEntropy(torch.autograd.Function):
         logits: Tensor,
         target: Tensor,
         weight: Tensor | None,
-        settings: tuple[int, int, float, str],
+        options: LossOptions,
         with_softmax: bool,
         with_hits: bool,
     ) -> tuple[Tensor, Tensor | None, Tensor | None]:
-        ctx.form, ctx.settings = _form_for(logits), settings
-        loss, softmax, hits, saved = ctx.form.forward(logits, target, weight, *settings, with_softmax, with_hits)
-        ctx.save_for_backward(logits, target, weight, *saved)
+        ctx.form, ctx.options = _form_for(logits), options
+        results = ctx.form.forward(logits, target, weight, options, with_softmax, with_hits)
+        ctx.save_for_backward(logits, target, weight, *results.saved)
         ctx.set_materialize_grads(False)  # or autograd launches a zero-fill for each output that went unused
-        return loss, softmax, hits
+        return results.loss, results.softmax, results.hits
 
     @staticmethod
     def backward(ctx: Any, grad_loss: Tensor | None, grad_softmax: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
@@ -98,10 +120,10 @@ class _CrossEntropy(torch.autograd.Function):
         if torch.is_grad_enabled():
             raise RuntimeError("softmax_cross_entropy has no second derivative: use F.cross_entropy with create_graph")
         logits, target, weight, *saved = ctx.saved_tensors
-        dim, _ignore_index, smoothing, reduction = ctx.settings
+        dim, _ignore_index, smoothing, reduction = ctx.options
         grad_logits = grad_target = None
         if grad_loss is not None and ctx.needs_input_grad[0]:
-            grad_logits = ctx.form.backward(grad_loss, logits, target, weight, saved, *ctx.settings)
+            grad_logits = ctx.form.backward(grad_loss, logits, target, weight, ctx.options, saved)
         if grad_loss is not None and ctx.needs_input_grad[1]:
             grad_target = _soft_label_gradient(grad_loss, logits, weight, dim, smoothing, reduction)
         if grad_softmax is not None:

@@ -1,10 +1,9 @@
 """A batch of uint8 images to the network's input."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from halfstep.ops import reference
+from halfstep.ops.portable import images as portable
 from halfstep.ops.runtime.backend import uses_kernels
 
 
@@ -17,13 +16,19 @@ def normalize_images(
     mix: Tensor | None = None,
     channels: int = 4,
 ) -> Tensor:
-    """uint8 (N, H, W, 3) to channels-last (N, 4, H, W): `(pixels - mean) / std`, and a fourth channel of zeros.
+    """`(pixels - mean) / std`, with mixup and cutmix, in one pass.
 
-    `mean` and `std` hold three fp32 values each, in grey levels. Tensor cores cannot read three channels, so given
-    those cuDNN would pad the batch itself, in a pass of its own. `channels=3` leaves the zeros out, for a stock model.
+    Args:
+        pixels: uint8 (N, H, W, 3).
+        mean, std: fp32 (3,) on the same device, in grey levels.
+        dtype: The result's type.
+        mix: fp32 (5,) on the same device: share, left, top, right, bottom. Each image keeps that share of itself and
+            takes the rest from the one before it, as in mixup. Inside the box it takes all from that one, as in cutmix.
+        channels: 4 adds a channel of zeros. Tensor cores cannot read three channels, so given those cuDNN would pad
+            the batch itself, in a pass of its own. 3 is for a stock model.
 
-    `mix` holds five fp32 values on the device: (share, left, top, right, bottom). Each image keeps that share of itself
-    and takes the rest from the one before it, as in mixup, and inside the box takes all from that one, as in cutmix.
+    Returns:
+        Channels-last (N, channels, H, W).
     """
     if pixels.dtype != torch.uint8 or pixels.ndim != 4 or pixels.shape[3] != 3:
         raise ValueError(f"pixels must be uint8 of shape (N, H, W, 3), not {pixels.dtype} of {tuple(pixels.shape)}")
@@ -39,6 +44,5 @@ def normalize_images(
 
         out = kernels.normalize_images(pixels, mean, std, mix, dtype, channels)
     else:
-        out = reference.normalize_images(pixels, mean, std, mix).permute(0, 2, 3, 1).to(dtype)
-        out = F.pad(out, (0, 1)) if channels == 4 else out.contiguous()
+        out = portable.normalize_images(pixels, mean, std, mix, dtype, channels)
     return out.permute(0, 3, 1, 2)

@@ -1,24 +1,13 @@
 """LARS (You, Gitman and Ginsburg, 2017), as MLPerf's ResNet-50 benchmark defines it."""
 
-import torch
+from typing import Any
+
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from halfstep.ops.portable.sgd import Pairs, columns, trust_ratio
-from halfstep.ops.runtime.optimizer import FusedOptimizer, Group
-from halfstep.ops.sgd_state import Settings
-
-
-def _lars_rule(pairs: Pairs, multiplier: Tensor | None, _group: Group, row: Tensor, skip: Tensor) -> None:
-    settings = columns(row)
-    for (param, _, momentum, _), scaled in pairs:
-        assert momentum
-        grad = scaled if multiplier is None else scaled * multiplier
-        rate = settings.lr * trust_ratio(param, grad, settings)
-        direction = torch.addcmul(grad, param, settings.weight_decay)
-        velocity = (momentum.buffer * settings.momentum).addcmul_(direction, rate, value=-1)
-        torch.where(skip, momentum.buffer, velocity, out=momentum.buffer)
-        torch.where(skip, param, velocity.add_(param), out=param)
+from halfstep.ops.portable.adaptive import lars_rule
+from halfstep.ops.runtime.optimizer import FusedOptimizer
+from halfstep.ops.sgd_state import Group, Settings, Slot
 
 
 class FusedLARS(FusedOptimizer):
@@ -29,10 +18,15 @@ class FusedLARS(FusedOptimizer):
         w = w + v
 
     The ratio is 1 if either norm is 0, and in a group without weight decay.
+
+    Args:
+        params: fp32 tensors of any shape on one device, or groups of them.
+        lr: The learning rate: a number, or a one-element tensor.
+        momentum, weight_decay, trust: The numbers in the formula.
+        max_grad_norm: The norm to clip all the unscaled gradients to, together. None for no clipping.
     """
 
-    _kernel_step = "halfstep.ops.kernels.adaptive:LarsStep"
-    _portable_rule = _lars_rule
+    _portable_rule = lars_rule
 
     def __init__(
         self,
@@ -46,6 +40,11 @@ class FusedLARS(FusedOptimizer):
     ) -> None:
         defaults = {"lr": lr, "momentum": momentum, "weight_decay": weight_decay, "trust": trust}
         super().__init__(params, defaults, max_grad_norm)
+
+    def _kernel_step(self, slots: list[Slot]) -> Any:
+        from halfstep.ops.kernels.adaptive import LarsStep
+
+        return LarsStep(slots)
 
     def _settings(self, group: Group) -> Settings:
         decay = group["weight_decay"]

@@ -10,9 +10,15 @@ from halfstep.ops.sgd_state import DynamicScale
 
 
 class LossScaler:
-    """Halves the scale at each overflow and doubles it after `growth_interval` clean steps, within its limits.
+    """Halves the scale at each overflow, and doubles it after a run of clean steps.
 
     `scaler.scale(loss).backward(); scaler.step(optimizer)` is the whole protocol: there is no `update()`.
+
+    Args:
+        device: That of the parameters.
+        init_scale: The first scale.
+        growth_interval: The number of clean steps in a row after which it doubles.
+        min_scale, max_scale: Its limits.
     """
 
     _stepped: tuple[int, ...] | None = None  # the id of any optimizer that has stepped on the latest scaled loss

@@ -1,21 +1,22 @@
 """The max pool of a ResNet's stem, alone or with the BatchNorm and the ReLU before it."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from halfstep.ops.batch_norm import averaged, given_gradients, statistics
+from halfstep.ops.batch_norm import Statistics, averaged, given_gradients, statistics
 from halfstep.ops.reference import MaxPool
 from halfstep.ops.runtime.backend import KERNEL_TYPES, uses_kernels
 from halfstep.ops.runtime.memory_layout import channels_last, rows_of
+from halfstep.ops.runtime.operands import Affine, NormGradients
 
 
 class FusedMaxPool(MaxPool):
     """`nn.MaxPool2d(3, stride=2, padding=1)`, which keeps one byte for each output and nothing of its input.
 
-    With `fork=True` it returns its output twice. Give one to each consumer, and their gradients are added inside the
-    backward kernel.
+    `MaxPool.forward` describes a call. With `fork=True`, the two outputs' gradients are added inside the backward
+    kernel.
     """
 
     def compute(self, x: Tensor) -> tuple[Tensor, Tensor]:
@@ -31,7 +32,7 @@ class _Pool(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, will_differentiate: bool) -> tuple[Tensor, Tensor]:
         from halfstep.ops.kernels import max_pool as kernels
 
-        y, taps = kernels.max_pool(x, will_differentiate)
+        y, taps, _ = kernels.max_pool(x, None, 0.0, will_differentiate)
         ctx.size = x.shape[2:]
         ctx.save_for_backward(taps)
         ctx.set_materialize_grads(False)
@@ -50,27 +51,28 @@ class _Pool(torch.autograd.Function):
 def norm_and_pool(norm: nn.BatchNorm2d, x: Tensor) -> tuple[Tensor, Tensor]:
     """`max_pool(relu(norm(x)))` in the kernels, once for each of two consumers. Only training has a gradient."""
     x = channels_last(x)
-    return _NormPool.apply(x, norm.weight, norm.bias, *statistics(norm, x), norm.eps, torch.is_grad_enabled())
+    constants = _Constants(statistics(norm, x), norm.eps, torch.is_grad_enabled())
+    return _NormPool.apply(x, norm.weight, norm.bias, constants)
+
+
+class _Constants(NamedTuple):
+    """The arguments of _NormPool that get no gradient."""
+
+    statistics: Statistics
+    eps: float
+    will_differentiate: bool
 
 
 class _NormPool(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any,
-        x: Tensor,
-        weight: Tensor,
-        bias: Tensor,
-        mean: Tensor,
-        variance: Tensor,
-        all_rows: Tensor | None,
-        eps: float,
-        will_differentiate: bool,
-    ) -> tuple[Tensor, Tensor]:
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, constants: _Constants) -> tuple[Tensor, Tensor]:
         from halfstep.ops.kernels import max_pool as kernels
 
-        y, taps, winners = kernels.norm_pool(x, [mean, variance, weight, bias], eps, will_differentiate)
-        ctx.eps = eps
-        ctx.save_for_backward(x, taps, winners, all_rows, mean, variance, weight, bias)
+        mean, variance, all_rows = constants.statistics
+        affine = Affine(mean, variance, weight, bias)
+        y, taps, winners = kernels.max_pool(x, affine, constants.eps, constants.will_differentiate)
+        ctx.eps = constants.eps
+        ctx.save_for_backward(x, taps, winners, all_rows, *affine)
         ctx.set_materialize_grads(False)
         return y, y.view_as(y)
 
@@ -80,11 +82,12 @@ class _NormPool(torch.autograd.Function):
 
         grad, other = given_gradients(grads, "the fused stem", "ops.conv=reference")
         if grad is None:
-            return (None,) * 8
-        x, taps, winners, all_rows, *affine = ctx.saved_tensors
+            return None, None, None, None
+        x, taps, winners, all_rows, *vectors = ctx.saved_tensors
+        affine, is_forked = Affine(*vectors), other is not None
         grad_bias, grad_weight, added = batch_norm.parameter_gradients(
-            grad, other, winners, None, affine, ctx.eps, True, other is not None
+            grad, other, winners, None, affine, ctx.eps, True, is_forked, None
         )
-        sums, per_row = averaged([grad_bias, grad_weight], rows_of(x), all_rows)
-        grad_x = max_pool.norm_pool_gradient(grad if other is None else added, taps, x, sums, affine, ctx.eps, per_row)
-        return grad_x, grad_weight, grad_bias, None, None, None, None, None
+        sums, per_row = averaged(NormGradients(grad_bias, grad_weight), rows_of(x), all_rows)
+        grad_x = max_pool.norm_pool_gradient(added if is_forked else grad, taps, x, sums, affine, ctx.eps, per_row)
+        return grad_x, grad_weight, grad_bias, None

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from halfstep.ops.batch_norm import checked_keep, normalize, suits_kernels
+from halfstep.ops.batch_norm import checked_drop_path, normalize, suits_kernels
 from halfstep.ops.runtime.memory_layout import rows_of
 
 
@@ -14,6 +14,14 @@ class FusedBatchNorm2d(nn.BatchNorm2d):
     """nn.BatchNorm2d, with all its arguments and no ReLU, for `norm_layer=`. Channels-last inputs use the kernels."""
 
     def forward(self, input: Tensor) -> Tensor:
+        """Normalises, as nn.BatchNorm2d does.
+
+        Args:
+            input: (N, C, H, W). The kernels take fp16, bf16 and fp32.
+
+        Returns:
+            The output, in the input's shape, type and layout.
+        """
         if isinstance(input, fx.Proxy):  # torch.fx treats only torch's own layers as leaves
             tracer: Any = input.tracer
             return tracer.create_proxy("call_module", tracer.path_of_module(self), (input,), {})
@@ -53,14 +61,19 @@ def for_stock_norms(x: Tensor) -> Tensor:
 
 
 def norm_act(
-    norm: nn.BatchNorm2d, x: Tensor, residual: Tensor | None = None, keep: Tensor | None = None, *, relu: bool = True
+    norm: nn.BatchNorm2d,
+    x: Tensor,
+    residual: Tensor | None = None,
+    drop_path: Tensor | None = None,
+    *,
+    relu: bool = True,
 ) -> tuple[Tensor, Tensor]:
-    """`relu(keep * norm(x) + residual)`, once for each of two consumers."""
+    """`relu(drop_path * norm(x) + residual)`, once for each of two consumers."""
     if _can_normalize(norm, x) and (residual is None or (residual.shape, residual.dtype) == (x.shape, x.dtype)):
-        return normalize(norm, x, residual, relu=relu, keep=checked_keep(keep, x, residual))
+        return normalize(norm, x, residual, relu=relu, drop_path=checked_drop_path(drop_path, x, residual))
     y = norm(for_stock_norms(x))
-    if keep is not None:
-        y = y * keep[:, None, None, None]
+    if drop_path is not None:
+        y = y * drop_path[:, None, None, None]
     if residual is not None:
         y += residual
     y = y.relu_() if relu else y

@@ -70,22 +70,28 @@ class BatchNormAct(nn.BatchNorm2d):
         return super().__getattr__(name)
 
     def forward(
-        self, x: Tensor, residual: Tensor | None = None, keep: Tensor | None = None, *, fork: bool = False
+        self, x: Tensor, residual: Tensor | None = None, drop_path: Tensor | None = None, *, fork: bool = False
     ) -> Any:
-        """With `fork`, returns the output once for each of its two consumers.
+        """Computes `relu(drop_path * batch_norm(x) + residual)`.
 
-        `keep` is for drop path: a factor for each image, applied before the add, in training only.
+        Args:
+            x: (N, C, H, W), in fp16, bf16, fp32 or fp64.
+            residual: Like `x`.
+            drop_path: Float (N,), a factor for each image. It needs a residual, and evaluation ignores it.
+            fork: Whether to return the output twice, once for each of two consumers.
+
+        Returns:
+            The output, like `x`, or a pair of them.
         """
-        # Left out where it is unused, since a subclass's `compute` need not take it.
-        outputs = self.compute(x, residual, keep) if keep is not None and self.training else self.compute(x, residual)
+        outputs = self.compute(x, residual, drop_path if self.training else None)
         return outputs if fork else outputs[0]
 
-    def compute(self, x: Tensor, residual: Tensor | None, keep: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        return self.add_and_activate(super().forward(x), residual, keep)
+    def compute(self, x: Tensor, residual: Tensor | None, drop_path: Tensor | None) -> tuple[Tensor, Tensor]:
+        return self.add_and_activate(super().forward(x), residual, drop_path)
 
-    def add_and_activate(self, y: Tensor, residual: Tensor | None, keep: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        if keep is not None:
-            y *= keep.to(y.dtype)[:, None, None, None]
+    def add_and_activate(self, y: Tensor, residual: Tensor | None, drop_path: Tensor | None) -> tuple[Tensor, Tensor]:
+        if drop_path is not None:
+            y *= drop_path.to(y.dtype)[:, None, None, None]
         if residual is not None:
             y += residual
         if self.relu:
@@ -101,7 +107,15 @@ class MaxPool(nn.Module):
     """The stem's max pool: 3×3, with a stride of 2."""
 
     def forward(self, x: Tensor, *, fork: bool = False) -> Any:
-        """With `fork`, returns the output once for each of its two consumers."""
+        """Pools, with a padding of 1.
+
+        Args:
+            x: (N, C, H, W), in fp16, bf16, fp32 or fp64.
+            fork: Whether to return the output twice, once for each of two consumers.
+
+        Returns:
+            The output, (N, C, H / 2, W / 2) rounded up, or a pair of them.
+        """
         outputs = self.compute(x)
         return outputs if fork else outputs[0]
 

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+Group = dict[str, Any]  # an entry of an optimizer's `param_groups`
+
 CLIP_EPSILON = 1e-6  # as in torch.nn.utils.clip_grad_norm_
 
 
@@ -22,7 +24,7 @@ class Slot(NamedTuple):
     param: Tensor
     group: int
     momentum: Momentum | None
-    average: Tensor | None = None  # with the parameter's strides
+    average: Tensor | None  # with the parameter's strides
 
 
 @dataclass
@@ -41,14 +43,14 @@ class DynamicScale:
 
 
 class Scaling(NamedTuple):
-    """How a step's gradients are scaled, and who looks for overflow. Everything is optional."""
+    """How a step's gradients are scaled, and who looks for overflow."""
 
     loss_scale: Tensor | None
     found_inf: Tensor | None  # from GradScaler: nonzero after an overflow
     dynamic: DynamicScale | None  # LossScaler's state: the step itself checks the gradients and updates the scale
     max_grad_norm: float | None
-    exact_clip: bool = False  # divide by the norm itself, without CLIP_EPSILON
-    grad_norm: Tensor | None = None  # receives the unscaled gradients' norm, before clipping
+    exact_clip: bool  # divide by the norm itself, without CLIP_EPSILON
+    grad_norm: Tensor | None  # receives the unscaled gradients' norm, before clipping
 
 
 class Settings(NamedTuple):
@@ -69,7 +71,7 @@ class Settings(NamedTuple):
     trust: float = 0.0  # the coefficient of the trust ratio, or 0 for a ratio of 1
 
 
-def sgd_settings(group: dict[str, Any]) -> Settings:
+def sgd_settings(group: Group) -> Settings:
     decay, is_decoupled = group["weight_decay"], group.get("decoupled_weight_decay")
     return Settings(
         weight_decay=0.0 if is_decoupled else decay,
@@ -84,15 +86,11 @@ def sgd_settings(group: dict[str, Any]) -> Settings:
 class Hyperparameters:
     """A row on the device for each parameter group, so that a captured step follows the schedule."""
 
-    COLUMNS = Settings._fields
-
     def __init__(self, group_count: int, device: torch.device) -> None:
-        self.table = torch.empty((group_count, len(self.COLUMNS)), dtype=torch.float32, device=device)
+        self.table = torch.empty((group_count, len(Settings._fields)), dtype=torch.float32, device=device)
         self._sent: list[tuple[float, ...]] = []
 
-    def send(
-        self, groups: list[dict[str, Any]], settings_of: Callable[[dict[str, Any]], Settings] = sgd_settings
-    ) -> None:
+    def send(self, groups: list[Group], settings_of: Callable[[Group], Settings]) -> None:
         rates = (0.0 if isinstance(group["lr"], Tensor) else group["lr"] for group in groups)
         rows = [tuple(map(float, settings_of(group)._replace(lr=lr))) for group, lr in zip(groups, rates, strict=True)]
         if rows != self._sent:

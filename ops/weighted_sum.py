@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from halfstep.ops.portable import weighted_sum as portable
 from halfstep.ops.runtime.backend import uses_kernels
-from halfstep.ops.runtime.memory_layout import flat_runs, is_dense, may_overlap, ordered_like, same_order
+from halfstep.ops.runtime.memory_layout import is_dense, may_overlap, ordered_like, same_order
 
 Weight = float | Tensor
 
@@ -16,16 +17,22 @@ _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
 def weighted_sum(tensors: Sequence[Tensor], weights: Sequence[Weight], *, out: Tensor | None = None) -> Tensor:
-    """`weights[0] * tensors[0] + weights[1] * tensors[1] + ...`, for tensors of one shape, type and device.
+    """`weights[0] * tensors[0] + weights[1] * tensors[1] + ...`.
 
-    A weight is a number or a one-element tensor on that device. `out` may be `tensors[0]`, and must overlap nothing
-    else. Without `out` the result is differentiable in the tensors and the weights.
+    Args:
+        tensors: At least one, all of one shape, device and type: fp16, bf16, fp32 or fp64.
+        weights: For each tensor a number, or a one-element tensor on its device.
+        out: Where to write the sum. It may be `tensors[0]`, and must overlap nothing else.
+
+    Returns:
+        The sum, like `tensors[0]`. Without `out` it is differentiable in the tensors and the weights.
     """
     tensors, weights = list(tensors), list(weights)
     _check_terms(tensors, weights)
     weights = [weight.reshape(()) if isinstance(weight, Tensor) else float(weight) for weight in weights]
     if torch.compiler.is_compiling():  # the compiler fuses the sum itself, along with neighbouring ops
-        terms = [tensor.to(_accumulator_type(tensor)) * weight for tensor, weight in zip(tensors, weights, strict=True)]
+        wide = portable.accumulator_type(tensors[0])
+        terms = [tensor.to(wide) * weight for tensor, weight in zip(tensors, weights, strict=True)]
         total = sum(terms[1:], terms[0]).to(tensors[0].dtype)
         return total if out is None else out.copy_(total)
     operands = tensors + [weight for weight in weights if isinstance(weight, Tensor)]
@@ -59,38 +66,19 @@ class _WeightedSum(torch.autograd.Function):
             weighted_sum([grad], [weight]) if needed else None
             for weight, needed in zip(weights, ctx.needs_input_grad[:count], strict=True)
         ]
-        wide = _accumulator_type(grad)
+        wide = portable.accumulator_type(grad)
         weight_grads = [None if tensor is None else (grad.to(wide) * tensor).sum() for tensor in saved[count:]]
         return *tensor_grads, *weight_grads
 
 
 def _sum_into(out: Tensor, tensors: Sequence[Tensor], weights: Sequence[Weight]) -> Tensor:
     if out.dtype != torch.float64 and uses_kernels("weighted_sum", out.device):
-        from halfstep.ops.kernels.weighted_sum import sum_into
+        from halfstep.ops.kernels import weighted_sum as kernels
 
-        sum_into(out, [ordered_like(tensor, out) for tensor in tensors], weights)
-    elif all(same_order(tensor, out) for tensor in tensors):
-        for out_run, *runs in zip(*map(flat_runs, (out, *tensors)), strict=True):  # each run is summed in cache
-            _portable_sum_into(out_run, runs, weights)
+        kernels.sum_into(out, [ordered_like(tensor, out) for tensor in tensors], weights)
     else:
-        _portable_sum_into(out, tensors, weights)
+        portable.sum_into(out, tensors, weights)
     return out
-
-
-def _portable_sum_into(out: Tensor, tensors: Sequence[Tensor], weights: Sequence[Weight]) -> None:
-    wide = _accumulator_type(out)
-    total = torch.mul(tensors[0], weights[0], out=out) if out.dtype == wide else tensors[0].to(wide).mul_(weights[0])
-    for tensor, weight in zip(tensors[1:], weights[1:], strict=True):
-        if isinstance(weight, Tensor):
-            total.addcmul_(tensor, weight)
-        else:
-            total.add_(tensor, alpha=weight)
-    if total is not out:
-        out.copy_(total)
-
-
-def _accumulator_type(tensor: Tensor) -> torch.dtype:
-    return torch.float64 if tensor.dtype == torch.float64 else torch.float32
 
 
 def _needs_grad(tensors: Sequence[Tensor]) -> bool:

@@ -9,7 +9,7 @@ from torch.nn.modules import module as every_module
 
 from halfstep.ops.batch_norm import has_usual_settings, is_synced
 from halfstep.ops.conv import conv_norm
-from halfstep.ops.conv.conv_norm import FEWEST_ROWS, ConvNorm, Handoff, every_nth_pixel
+from halfstep.ops.conv.conv_norm import FEWEST_ROWS, BlockOutput, ConvNorm, every_nth_pixel
 from halfstep.ops.max_pool import norm_and_pool
 from halfstep.ops.runtime.memory_layout import rows_of
 from halfstep.ops.tiles import Tiles
@@ -43,16 +43,16 @@ def can_skip(x: Tensor, stride: int, *layers: nn.Module) -> bool:
     return not any(norm.training for norm in norms) and not (needs_grad and torch.is_grad_enabled())
 
 
-def as_fork(x: Fork | Handoff) -> Fork:
-    return x.fork() if isinstance(x, Handoff) else x
+def as_fork(x: Fork | BlockOutput) -> Fork:
+    return x.fork() if isinstance(x, BlockOutput) else x
 
 
-def stem(norm: Any, pool: Any, x: Tensor, fused: bool) -> Fork | Handoff:
+def stem(norm: Any, pool: Any, x: Tensor, fused: bool) -> Fork | BlockOutput:
     """BatchNorm, ReLU and max pool. The portable form is the layers themselves."""
     if not (can_skip(x, 1, norm, pool) and norm.relu):
         return pool(norm(x), fork=True)
     first, second = norm_and_pool(norm, x) if fused and conv_norm.has_kernels(x) else pool(norm(x), fork=True)
-    return Handoff(first, twin=second)
+    return BlockOutput(first, second=second)
 
 
 def pairs_of(block: Any) -> Pairs:
@@ -66,38 +66,47 @@ def shortcut_stride(pairs: Pairs) -> int:
     return pairs["downsample.0"][0].stride[0] if "downsample.0" in pairs else 1
 
 
-def bottleneck(block: Any, x: Fork | Handoff, tiles: Mapping[str, Tiles]) -> Fork | Handoff:
+def bottleneck(block: Any, x: Fork | BlockOutput, tiles: Mapping[str, Tiles]) -> Fork | BlockOutput:
     """The output of one of our own blocks, fused as far as its hooks and its norms' settings allow."""
     pairs = pairs_of(block)
     layers = [layer for pair in pairs.values() for layer in pair]
     has_usual_relus = all(getattr(norm, "relu", False) == (name != "downsample.0") for name, (_, norm) in pairs.items())
     if not (has_usual_relus and can_skip(x[0], block.conv2.stride[0], block.downsample, *layers)):
         return block.by_layers(as_fork(x))
-    return fused_bottleneck(pairs, x, tiles, block.keep, _call_norm, block.downsample)
+    return fused_bottleneck(pairs, x, tiles, block.drop_path, _call_norm, block.downsample)
 
 
-def _call_norm(norm: nn.Module, *inputs: Tensor) -> Fork:
+def _call_norm(norm: nn.Module, *inputs: Tensor | None) -> Fork:
     return norm(*inputs, fork=True)
 
 
 def fused_bottleneck(
     pairs: Pairs,
-    x: Fork | Handoff,
+    x: Fork | BlockOutput,
     tiles: Mapping[str, Tiles],
-    keep: tuple[Tensor, ...],
+    drop_path: Tensor | None,
     norm_act: Callable[..., Fork],
     downsample: Callable[[Tensor], Tensor],
     pool: Callable[[Tensor], Tensor] | None = None,
-) -> Handoff:
-    """`tiles` names the convolutions that run as fused ops: conv1, conv3 and the shortcut's together or not at all.
+) -> BlockOutput:
+    """A bottleneck, with some of its convolutions as fused ops and the rest as layers.
 
-    The rest run as layers, with `norm_act(norm, x, residual, keep)` for a norm and its ReLU, and `downsample` for the
-    shortcut's pair. Any `pool` comes before that pair.
+    Args:
+        pairs: The block's layers.
+        x: Its input, (N, C, H, W).
+        tiles: For each convolution that runs fused. conv1, conv3 and the shortcut's are named together or not at all.
+        drop_path: Float (N,), the branch's factor for each image, or None.
+        norm_act: Runs a norm and its ReLU, given the norm, its input, and any residual and `drop_path`.
+        downsample: Runs the shortcut's convolution and norm.
+        pool: Runs before those, as in ResNet-D.
+
+    Returns:
+        The block's output.
     """
     (conv1, bn1), (conv2, bn2), (conv3, bn3) = pairs["conv1"], pairs["conv2"], pairs["conv3"]
     fused, stride = _prepare(pairs, tiles, x[0]), shortcut_stride(pairs)
 
-    if "conv1" in fused and isinstance(x, Handoff):
+    if "conv1" in fused and isinstance(x, BlockOutput):
         branch, shortcut = conv_norm.pointwise(fused["conv1"], x, stride)
     else:
         branch, shortcut = as_fork(x)
@@ -113,11 +122,11 @@ def fused_bottleneck(
 
     shortcut = shortcut if pool is None else pool(shortcut)
     if "conv3" not in fused:
-        first, second = norm_act(bn3, conv3(branch), downsample(shortcut), *keep)
-        return Handoff(first, twin=second)
+        first, second = norm_act(bn3, conv3(branch), downsample(shortcut), drop_path)
+        return BlockOutput(first, second=second)
     if "downsample.0" in fused:
         shortcut = conv_norm.folded(fused["downsample.0"], shortcut, relu=False).values
-    return conv_norm.folded(fused["conv3"], branch, shortcut, *keep, relu=True)
+    return conv_norm.folded(fused["conv3"], branch, shortcut, drop_path, relu=True)
 
 
 def _prepare(pairs: Pairs, tiles: Mapping[str, Tiles], x: Tensor) -> dict[str, ConvNorm]:

@@ -12,16 +12,17 @@ from torch import Tensor, nn
 
 from halfstep.ops.batch_norm import (
     averaged,
-    checked_keep,
+    checked_drop_path,
     given_gradients,
     is_synced,
     normalize,
     pool_over_ranks,
-    running_update,
+    running_statistics,
 )
 from halfstep.ops.portable import fold as portable_fold
 from halfstep.ops.runtime.backend import uses_kernels
 from halfstep.ops.runtime.memory_layout import adjacent_channels, channels_last, rows_of
+from halfstep.ops.runtime.operands import Affine, FoldStatistics, FoldTerms, NormGradients, RankTerms
 from halfstep.ops.tiles import Tiles
 
 HALF_TYPES = (torch.float16, torch.bfloat16)
@@ -34,24 +35,26 @@ class ConvNorm(NamedTuple):
     conv: nn.Conv2d
     norm: nn.BatchNorm2d
     weight: Tensor  # the convolution's, rounded to the type of the activations
-    tiles: list[int]
+    tiles: Tiles | None  # None for a convolution that stays with torch
 
 
-class Handoff(NamedTuple):
+class BlockOutput(NamedTuple):
     """A block's output that only the next block may consume.
 
-    With `gates`, the ReLU's mask, that block also runs the ReLU's backward, which saves a pass over the gradient.
+    With `relu_mask`, that block also runs the backward of this one's ReLU, which saves a pass over the gradient.
     """
 
     values: Tensor
-    gates: Tensor | None = None
-    twin: Tensor | None = None  # the second output of a layer that forks
+    relu_mask: Tensor | None = None
+    second: Tensor | None = None  # the second output of a layer that forks
 
     def fork(self) -> tuple[Tensor, Tensor]:
         """Two ordinary tensors, safe for any consumer."""
-        if self.gates is not None:
-            return _Gate.apply(self.values, self.gates)
-        return self.values, self.values if self.twin is None else self.twin
+        if self.relu_mask is not None:
+            return _ReluBackward.apply(self.values, self.relu_mask)
+        if self.second is not None:
+            return self.values, self.second
+        return self.values, self.values
 
 
 def has_kernels(x: Tensor) -> bool:
@@ -64,20 +67,27 @@ def conv_norms(layers: Sequence[tuple[nn.Conv2d, nn.BatchNorm2d, Tiles | None]],
     rounded = [torch.empty_like(weight, dtype=dtype) for weight in weights]
     torch._foreach_copy_(rounded, weights)
     return [
-        ConvNorm(conv, norm, channels_last(weight), list(tiles or ()))
+        ConvNorm(conv, norm, channels_last(weight), tiles)
         for (conv, norm, tiles), weight in zip(layers, rounded, strict=True)
     ]
 
 
-def pointwise(layer: ConvNorm, x: Handoff, stride: int) -> tuple[Tensor, Tensor]:
-    """`relu(norm(conv(x)))` for a 1×1 convolution, in the kernels, and every `stride`-th pixel of `x`.
+def pointwise(layer: ConvNorm, x: BlockOutput, stride: int) -> tuple[Tensor, Tensor]:
+    """`relu(norm(conv(x)))` for a 1×1 convolution, in the kernels.
 
-    Those are for the shortcut. Their gradient comes back through this op, which is then the one consumer of `x`.
+    Args:
+        layer: From I channels to O, both multiples of 16.
+        x: The block's input, (N, I, H, W) in fp16 or bf16.
+        stride: The shortcut's.
+
+    Returns:
+        The output, (N, O, H, W), and every `stride`-th pixel of `x`, for the shortcut. The gradient of those comes back
+        through this op, which is then the one consumer of `x`.
     """
     values = channels_last(x.values)
     if not layer.norm.training:
         return folded(layer, values, relu=True).values, every_nth_pixel(values, stride)
-    z, moments, shortcut = _Pointwise.apply(values, layer.conv.weight, layer.weight, x.gates, stride, layer.tiles)
+    z, moments, shortcut = _Pointwise.apply(values, layer.conv.weight, layer.weight, x.relu_mask, stride, layer.tiles)
     return normalize(layer.norm, z, None, moments, relu=True)[0], shortcut
 
 
@@ -86,11 +96,20 @@ def every_nth_pixel(x: Tensor, stride: int) -> Tensor:
 
 
 def grouped(layer: ConvNorm, x: Tensor) -> Tensor:
-    """`relu(norm(conv(x)))` for a grouped 3×3 convolution, in the kernels."""
+    """`relu(norm(conv(x)))` for a grouped 3×3 convolution, in the kernels.
+
+    Args:
+        layer: From C channels to C, with a stride of 1 or 2.
+        x: (N, C, H, W), in fp16 or bf16.
+
+    Returns:
+        (N, C, H / stride, W / stride), rounded up.
+    """
     from halfstep.ops.kernels import grouped as kernels
 
     x, stride, norm = channels_last(x), layer.conv.stride[0], layer.norm
     if not norm.training:
+        assert layer.tiles is not None
         return kernels.convolve(x, stride, layer.weight, _running_affine(norm), norm.eps, layer.tiles)[0]
     z, moments = _Grouped.apply(x, layer.conv.weight, layer.weight, stride, layer.tiles)
     return normalize(norm, z, None, moments, relu=True)[0]
@@ -104,30 +123,39 @@ def stock_convolution(layer: ConvNorm, x: Tensor) -> Tensor:
 
 
 def folded(
-    layer: ConvNorm, x: Tensor, residual: Tensor | None = None, keep: Tensor | None = None, *, relu: bool
-) -> Handoff:
-    """`relu(keep * norm(conv(x)) + residual)` for a 1×1 convolution, whose own result is never stored.
+    layer: ConvNorm, x: Tensor, residual: Tensor | None = None, drop_path: Tensor | None = None, *, relu: bool
+) -> BlockOutput:
+    """`relu(drop_path * norm(conv(x)) + residual)` for a 1×1 convolution, whose own result is never stored.
 
-    `keep` is drop path's factor for each image, which evaluation ignores.
-    The convolution's stride is not applied: give it `every_nth_pixel`, which it reads in place.
+    Args:
+        layer: From I channels to O, both multiples of 16. Its stride is not applied.
+        x: (N, I, H, W). For a stride, give `every_nth_pixel`, which is read in place. The kernels take fp16 and bf16.
+        residual: Like the output.
+        drop_path: Float (N,), a factor for each image. It needs a residual, and evaluation ignores it.
+        relu: Whether to apply the ReLU.
+
+    Returns:
+        The output, (N, O, H, W), with the ReLU's mask if backward will need it.
     """
     form, norm = _form_for(x), layer.norm
     x = adjacent_channels(x)
     if not norm.training:
-        y, _ = form.convolve(x, layer.weight, residual, _running_affine(norm), norm.eps, relu, False, layer.tiles)
-        return Handoff(y)
-    keep = checked_keep(keep, x, residual)
-    mean, variance, *saved = form.statistics(x.detach(), layer.weight, layer.tiles, *running_update(norm))
+        affine = _running_affine(norm)
+        y, _ = form.convolve(x, layer.weight, residual, affine, norm.eps, relu, False, layer.tiles, None)
+        return BlockOutput(y)
+    drop_path = checked_drop_path(drop_path, x, residual)
+    statistics = form.statistics(x.detach(), layer.weight, layer.tiles, *running_statistics(norm))
     drift = all_rows = None
     if is_synced(norm):
-        own_mean = mean
-        mean, variance, all_rows = pool_over_ranks(norm, mean, variance, rows_of(x))
-        drift = own_mean - mean
-    with_gates = relu and torch.is_grad_enabled()
-    leaves = (x, residual, layer.conv.weight, norm.weight, norm.bias)
-    settings = (norm.eps, relu, with_gates, layer.tiles)
-    y, gates = _Fold.apply(*leaves, layer.weight, mean, variance, *saved, drift, all_rows, keep, settings)
-    return Handoff(y, gates if with_gates else None)
+        mean, variance, all_rows = pool_over_ranks(norm, statistics.mean, statistics.variance, rows_of(x))
+        drift = statistics.mean - mean
+        statistics = FoldStatistics(mean, variance, statistics.centre, statistics.projected)
+    with_relu_mask = relu and torch.is_grad_enabled()
+    constants = _FoldConstants(
+        layer.weight, statistics, drift, all_rows, drop_path, norm.eps, relu, with_relu_mask, layer.tiles
+    )
+    y, relu_mask = _Fold.apply(x, residual, layer.conv.weight, norm.weight, norm.bias, constants)
+    return BlockOutput(y, relu_mask if with_relu_mask else None)
 
 
 def _form_for(x: Tensor) -> Any:
@@ -138,8 +166,9 @@ def _form_for(x: Tensor) -> Any:
     return fold
 
 
-def _running_affine(norm: nn.BatchNorm2d) -> list[Tensor]:
-    return [norm.get_buffer("running_mean"), norm.get_buffer("running_var"), norm.weight.detach(), norm.bias.detach()]
+def _running_affine(norm: nn.BatchNorm2d) -> Affine:
+    mean, variance = norm.get_buffer("running_mean"), norm.get_buffer("running_var")
+    return Affine(mean, variance, norm.weight.detach(), norm.bias.detach())
 
 
 def _as_filters(grad: Tensor, weight: Tensor, strides: tuple[int, ...]) -> Tensor:
@@ -158,30 +187,35 @@ class _CastWeight(torch.autograd.Function):
         return grad.to(ctx.dtype), None
 
 
-class _Gate(torch.autograd.Function):
+class _ReluBackward(torch.autograd.Function):
+    """Forks a folded block's output, and in backward applies its ReLU's mask, since no folded block will."""
+
     @staticmethod
-    def forward(ctx: Any, values: Tensor, gates: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(ctx: Any, values: Tensor, relu_mask: Tensor) -> tuple[Tensor, Tensor]:
         ctx.form = _form_for(values)
-        ctx.save_for_backward(gates)
+        ctx.save_for_backward(relu_mask)
         ctx.set_materialize_grads(False)
         return values.view_as(values), values.view_as(values)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, None]:
         grad, other = given_gradients(grads, *_NO_SECOND_DERIVATIVE)
-        return None if grad is None else ctx.form.gate(grad, other, *ctx.saved_tensors), None
+        if grad is None:
+            return None, None
+        (relu_mask,) = ctx.saved_tensors
+        return ctx.form.relu_backward(grad, other, relu_mask), None
 
 
 class _Pointwise(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, _weight: Tensor, rounded: Tensor, gates: Tensor | None, stride: int, tiles: list[int]
+        ctx: Any, x: Tensor, _weight: Tensor, rounded: Tensor, relu_mask: Tensor | None, stride: int, tiles: Tiles
     ) -> tuple[Tensor, Tensor, Tensor]:
         from halfstep.ops.kernels import pointwise as kernels
 
         z, moments = kernels.convolve(x, rounded, tiles)
         ctx.stride, ctx.tiles, ctx.weight_strides = stride, tiles, rounded.stride()
-        ctx.save_for_backward(x, rounded, gates)
+        ctx.save_for_backward(x, rounded, relu_mask)
         ctx.mark_non_differentiable(moments)
         ctx.set_materialize_grads(False)
         return z, moments, x[:, :, ::stride, ::stride]
@@ -190,20 +224,20 @@ class _Pointwise(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor, _moments: object, shortcut: Tensor | None) -> tuple[Tensor | None, ...]:
         from halfstep.ops.kernels import pointwise as kernels
 
-        x, rounded, gates = ctx.saved_tensors
+        x, rounded, relu_mask = ctx.saved_tensors
         grad_weight = _as_filters(kernels.weight_gradient(grad, x, ctx.tiles), rounded, ctx.weight_strides)
-        grad_x = kernels.input_gradient(grad, rounded, shortcut, ctx.stride, gates, ctx.tiles)
+        grad_x = kernels.input_gradient(grad, rounded, shortcut, ctx.stride, relu_mask, ctx.tiles)
         return grad_x, grad_weight, None, None, None, None
 
 
 class _Grouped(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, _weight: Tensor, rounded: Tensor, stride: int, tiles: list[int]
+        ctx: Any, x: Tensor, _weight: Tensor, rounded: Tensor, stride: int, tiles: Tiles
     ) -> tuple[Tensor, Tensor]:
         from halfstep.ops.kernels import grouped as kernels
 
-        z, moments = kernels.convolve(x, stride, rounded, [], 0.0, tiles)
+        z, moments = kernels.convolve(x, stride, rounded, None, 0.0, tiles)
         ctx.stride, ctx.tiles, ctx.weight_strides = stride, tiles, rounded.stride()
         ctx.save_for_backward(x, rounded)
         ctx.mark_non_differentiable(moments)
@@ -219,6 +253,20 @@ class _Grouped(torch.autograd.Function):
         return grad_x, _as_filters(grad_weight, rounded, ctx.weight_strides), None, None, None
 
 
+class _FoldConstants(NamedTuple):
+    """The arguments of _Fold that get no gradient."""
+
+    rounded: Tensor  # the weight, in the type of the activations
+    statistics: FoldStatistics  # in a synced norm, with the mean and variance of all ranks
+    drift: Tensor | None  # in a synced norm, this rank's mean less that one
+    all_rows: Tensor | None  # in a synced norm, the number of pixels on all ranks together
+    drop_path: Tensor | None
+    eps: float
+    relu: bool
+    with_relu_mask: bool
+    tiles: Tiles | None
+
+
 class _Fold(torch.autograd.Function):
     """Takes the statistics as constants, and allows for them in backward, which expects the ReLU's mask applied."""
 
@@ -230,39 +278,37 @@ class _Fold(torch.autograd.Function):
         _weight: Tensor,
         gamma: Tensor,
         beta: Tensor,
-        rounded: Tensor,
-        mean: Tensor,
-        variance: Tensor,
-        centre: Tensor,
-        projected: Tensor,
-        drift: Tensor | None,
-        all_rows: Tensor | None,
-        keep: Tensor | None,
-        settings: tuple[float, bool, bool, list[int]],
+        constants: _FoldConstants,
     ) -> tuple[Tensor, Tensor]:
-        ctx.eps, relu, with_gates, ctx.tiles = settings
-        ctx.form, ctx.has_residual, affine = _form_for(x), residual is not None, [mean, variance, gamma, beta]
-        y, gates = ctx.form.convolve(x, rounded, residual, affine, ctx.eps, relu, with_gates, ctx.tiles, keep)
+        rounded, statistics, drop_path = constants.rounded, constants.statistics, constants.drop_path
+        ctx.form, ctx.eps, ctx.tiles = _form_for(x), constants.eps, constants.tiles
+        ctx.has_residual = residual is not None
         ctx.weight_strides = rounded.stride()
-        ctx.save_for_backward(x, rounded, drift, all_rows, keep, projected, centre, gamma, variance)
-        ctx.mark_non_differentiable(gates)
+        affine = Affine(statistics.mean, statistics.variance, gamma, beta)
+        y, relu_mask = ctx.form.convolve(
+            x, rounded, residual, affine, ctx.eps, constants.relu, constants.with_relu_mask, ctx.tiles, drop_path
+        )
+        _, variance, centre, projected = statistics
+        ctx.save_for_backward(
+            x, rounded, constants.drift, constants.all_rows, drop_path, projected, centre, gamma, variance
+        )
+        ctx.mark_non_differentiable(relu_mask)
         ctx.set_materialize_grads(False)
-        return y, gates
+        return y, relu_mask
 
     @staticmethod
-    def backward(ctx: Any, given: Tensor | None, _gates: object) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, given: Tensor | None, _relu_mask: object) -> tuple[Tensor | None, ...]:
         grad, _ = given_gradients((given,), *_NO_SECOND_DERIVATIVE)
         if grad is None:
-            return (None,) * 14
-        x, rounded, drift, all_rows, keep, projected, centre, gamma, variance = ctx.saved_tensors
-        grad_beta, grad_gamma, *terms = ctx.form.gradient_sums(
-            grad, x, rounded, centre, variance, drift, ctx.eps, ctx.tiles, keep
-        )
-        sums, per_row = averaged([grad_beta, grad_gamma], rows_of(x), all_rows)
-        terms, synced = [*terms, projected, centre, gamma, variance], [] if drift is None else [grad_beta, drift]
+            return None, None, None, None, None, None
+        x, rounded, drift, all_rows, drop_path, projected, centre, gamma, variance = ctx.saved_tensors
+        own = ctx.form.gradient_sums(grad, x, rounded, centre, variance, drift, ctx.eps, ctx.tiles, drop_path)
+        sums, per_row = averaged(NormGradients(own.grad_beta, own.grad_gamma), rows_of(x), all_rows)
+        terms = FoldTerms(own.moments, own.lengths, projected, centre, gamma, variance)
+        synced = None if drift is None else RankTerms(own.grad_beta, drift)
         grad_x, grad_weight = ctx.form.gradients(
-            grad, x, rounded, terms, sums, synced, ctx.eps, per_row, ctx.tiles, keep
+            grad, x, rounded, terms, sums, synced, ctx.eps, per_row, ctx.tiles, drop_path
         )
         grad_residual = grad if ctx.has_residual else None
         grad_weight = _as_filters(grad_weight, rounded, ctx.weight_strides)
-        return grad_x, grad_residual, grad_weight, grad_gamma, grad_beta, *[None] * 9
+        return grad_x, grad_residual, grad_weight, own.grad_gamma, own.grad_beta, None

@@ -17,7 +17,12 @@ _MIXINS: dict[str | None, type[Fused]] = {"block": FusedBlock, "torchvision": Fu
 def fuse(model: Model, *, conv: str = "auto") -> Model:
     """Fuses every ResNet, stage and block in `model`, in place. Its parameters, buffers and results stay the same.
 
-    `conv` is `auto` (the faster form of each convolution, timed at the first call), `fused` or `reference`.
+    Args:
+        model: A torchvision or timm ResNet, a part of one, or any module that holds some.
+        conv: How convolutions run: "auto" (the faster form of each, timed at the first call), "fused" or "reference".
+
+    Returns:
+        `model` itself.
     """
     if conv not in ("auto", "fused", "reference"):
         raise ValueError(f"conv must be auto, fused or reference, not {conv!r}")
@@ -32,7 +37,7 @@ def fuse(model: Model, *, conv: str = "auto") -> Model:
 
 
 def unfuse(model: Model) -> Model:
-    """Undoes `fuse`, in place."""
+    """Undoes `fuse`, in place, and returns `model`."""
     for module in model.modules():
         if isinstance(module, Fused):
             module.unfuse()
@@ -40,7 +45,11 @@ def unfuse(model: Model) -> Model:
 
 
 def fusion_report(model: nn.Module) -> dict[str, str]:
-    """For each stem (under its norm's name) and residual block: `fused: …` with how, or `left alone: …` with why."""
+    """Says what `fuse` has done to `model`.
+
+    Returns:
+        For each stem (under its norm's name) and residual block, `fused: …` with how, or `left alone: …` with why.
+    """
     report = {}
     for name, module in model.named_modules():
         if all(hasattr(module, layer) for layer in ("conv1", "bn1", "maxpool", "layer1")):
@@ -60,7 +69,7 @@ def _mixin_for(module: nn.Module) -> type[Fused] | None:
 
 
 def _describe(module: Any) -> str:
-    kind, units = kind_of(getattr(module, "unfused_class", type(module))), []
+    kind = kind_of(getattr(module, "unfused_class", type(module)))
     if kind is None:
         return f"left alone: {type(module).__name__} has a forward of its own"
     if kind == "block" and isinstance(block := read_block(module), str):
@@ -70,15 +79,19 @@ def _describe(module: Any) -> str:
     if isinstance(module, FusedNetwork):
         if fault := stem_fault(*module.stem()):
             return f"left alone: {fault}"
-        is_hooked, units = any(must_be_called(layer) for layer in module.stem()), ["maxpool"]
+        is_hooked = any(must_be_called(layer) for layer in module.stem())
+        units = ["maxpool"]
     else:
         assert not isinstance(block, str)
-        is_hooked, units = has_hooked_layer(module), list(shapes_of(block.pairs, 1, False)) if can_fold(block) else []
+        is_hooked = has_hooked_layer(module)
+        units = list(shapes_of(block.pairs, 1, False)) if can_fold(block) else []
     if is_hooked:
         return "left alone: one of its layers has a hook"
     if module.fused_plans:  # the latest timing
         units = [name for name in units if name.replace("maxpool", "bn1") in module.fused_plans[-1].tiles]
     if not units or module.fused_conv == "reference":
         return "fused: norms"
-    is_open = module.fused_conv == "auto" and not module.fused_plans
-    return f"fused: norms, {', '.join(sorted(units))}" + " (if timed as faster)" * is_open
+    line = f"fused: norms, {', '.join(sorted(units))}"
+    if module.fused_conv == "auto" and not module.fused_plans:
+        return f"{line} (if timed as faster)"
+    return line

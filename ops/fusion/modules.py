@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from halfstep.ops.conv.autotune.units import Shape, shapes_of, shrunk
 from halfstep.ops.conv.bottleneck import as_fork, can_skip, fused_bottleneck
-from halfstep.ops.conv.conv_norm import FEWEST_ROWS, Handoff, has_kernels
+from halfstep.ops.conv.conv_norm import FEWEST_ROWS, BlockOutput, has_kernels
 from halfstep.ops.fusion import plans
 from halfstep.ops.fusion.plans import Plan
 from halfstep.ops.fusion.recognise import Block, can_fold, has_hooked_layer, must_be_called, read_block, stem_fault
@@ -77,7 +77,7 @@ def _blank(mixin: type[Fused], cls: type[nn.Module]) -> Fused:
 class FusedBlock(Fused):
     def forward(self, x: Tensor) -> Tensor:
         block = self.layers_for(x)
-        return super().forward(x) if block is None else _plain(self.run(block, Handoff(x), ()))
+        return super().forward(x) if block is None else _plain(self.run(block, BlockOutput(x), ()))
 
     def layers_for(self, x: Tensor) -> Block | None:
         """None if the block's own forward must run."""
@@ -86,11 +86,11 @@ class FusedBlock(Fused):
         block = read_block(self)
         return None if isinstance(block, str) else block
 
-    def run(self, block: Block, x: Handoff, later: Sequence[Any]) -> Handoff:
+    def run(self, block: Block, x: BlockOutput, later: Sequence[Any]) -> BlockOutput:
         pairs, values = block.pairs, with_static_shape(x.values)
-        keep: tuple[Tensor, ...] = ()
+        drop_path = None
         if block.drop_path is not None and block.drop_path.training:  # the same draw as it would make for the branch
-            keep = (block.drop_path(values.new_ones(len(values), 1, 1, 1)).flatten(),)
+            drop_path = block.drop_path(values.new_ones(len(values), 1, 1, 1)).flatten()
 
         def downsample(shortcut: Tensor) -> Tensor:
             if "downsample.0" not in pairs:
@@ -103,18 +103,19 @@ class FusedBlock(Fused):
             branch, shortcut = as_fork(x)
             branch = conv2(norm_act(bn1, conv1(branch))[0])
             shortcut = downsample(shortcut if block.pool is None else block.pool(shortcut))
-            first, second = norm_act(bn2, branch, shortcut, *keep)
-            return Handoff(first, twin=second)
+            first, second = norm_act(bn2, branch, shortcut, drop_path)
+            return BlockOutput(first, second=second)
         tiles, layers = {}, [layer for pair in pairs.values() for layer in pair]
-        # A folded convolution ignores `keep` in evaluation, but frozen norms do not turn timm's drop path off.
-        if can_fold(block, values) and can_skip(values, conv2.stride[0], *layers) and (bn1.training or not keep):
+        # A folded convolution ignores `drop_path` in evaluation, but frozen norms do not turn timm's drop path off.
+        drops_in_evaluation = drop_path is not None and not bn1.training
+        if can_fold(block, values) and can_skip(values, conv2.stride[0], *layers) and not drops_in_evaluation:
             tiles = self._tiles(shapes_of(pairs, 1, False), values, bn1.training, later)
-        return fused_bottleneck(pairs, x, tiles, keep, norm_act, downsample, block.pool)
+        return fused_bottleneck(pairs, x, tiles, drop_path, norm_act, downsample, block.pool)
 
 
 class FusedStage(Fused):
     def forward(self: Any, input: Tensor) -> Tensor:
-        return _run(list(self), Handoff(input)) if is_plain_call(input) else super().forward(input)
+        return _run(list(self), BlockOutput(input)) if is_plain_call(input) else super().forward(input)
 
 
 class FusedNetwork(Fused):
@@ -126,15 +127,15 @@ class FusedNetwork(Fused):
         norm, relu, pool = self.stem()
         later: list[nn.Module] = []
         for stage in (self.layer1, self.layer2, self.layer3, self.layer4):
-            later += list(stage) if _is_open(stage, FusedStage) else [stage]
+            later += list(stage) if _can_inline(stage, FusedStage) else [stage]
         if stem_fault(norm, relu, pool) or any(must_be_called(layer) for layer in (norm, relu, pool)):
-            return _run(later, Handoff(pool(relu(norm(x)))))
+            return _run(later, BlockOutput(pool(relu(norm(x)))))
         can_fuse = has_kernels(x) and can_skip(x, 1, norm) and norm.weight.shape == x.shape[1:2]
         if can_fuse and self._tiles(_stem_shapes(x, 1), x, norm.training, later):
             first, second = norm_and_pool(norm, x)
         else:
             first, second = _POOL.compute(norm_act(norm, x)[0])
-        return _run(later, Handoff(first, twin=second))
+        return _run(later, BlockOutput(first, second=second))
 
 
 class FusedTorchvision(FusedNetwork):
@@ -157,20 +158,20 @@ class FusedTimm(FusedNetwork):
         return self._features(x)
 
 
-def _is_open(module: nn.Module, mixin: type[Fused]) -> bool:
+def _can_inline(module: nn.Module, mixin: type[Fused]) -> bool:
     """Whether its parent may run its insides directly, since nothing else waits for its input or its output."""
     return isinstance(module, mixin) and not must_be_called(module)
 
 
-def _run(modules: list[Any], x: Handoff) -> Tensor:
-    """Passes a Handoff directly between fused blocks. Anything else is called as usual, on a plain tensor."""
+def _run(modules: list[Any], x: BlockOutput) -> Tensor:
+    """Fused blocks pass their outputs on directly. Anything else is called as usual, on a plain tensor."""
     for place, module in enumerate(modules):
-        block = module.layers_for(x.values) if _is_open(module, FusedBlock) else None
-        x = Handoff(module(_plain(x))) if block is None else module.run(block, x, modules[place + 1 :])
+        block = module.layers_for(x.values) if _can_inline(module, FusedBlock) else None
+        x = BlockOutput(module(_plain(x))) if block is None else module.run(block, x, modules[place + 1 :])
     return _plain(x)
 
 
-def _plain(x: Handoff) -> Tensor:
+def _plain(x: BlockOutput) -> Tensor:
     values = x.fork()[0]  # or whatever a module of the user's returned
     return for_stock_norms(values) if isinstance(values, Tensor) else values
 
@@ -190,18 +191,18 @@ def _plan(modules: list[Any], x: Tensor, training: bool) -> None:
     """Gives the first module a plan for `x`, and the blocks after it theirs, as far as their inputs can be foreseen."""
     height, width = x.shape[2:]
     steps: list[tuple[Fused, int, dict[str, Shape]]] = []
-    gated = False
+    takes_relu_mask = False
     for module in modules:
         size = round(math.sqrt(height * width))  # units are timed on squares
         if not steps and isinstance(module, FusedNetwork):
             shapes, stride = _stem_shapes(x, size), 2
         else:
-            block = module.layers_for(x) if not steps or _is_open(module, FusedBlock) else None
+            block = module.layers_for(x) if not steps or _can_inline(module, FusedBlock) else None
             if block is None or not can_fold(block) or block.pairs["conv1"][1].training != training:
                 break
-            shapes, stride = shapes_of(block.pairs, size, gated), block.pairs["conv2"][0].stride[0]
+            shapes, stride = shapes_of(block.pairs, size, takes_relu_mask), block.pairs["conv2"][0].stride[0]
         steps.append((module, height * width, shapes))
-        height, width, gated = shrunk(height, stride), shrunk(width, stride), "conv3" in shapes
+        height, width, takes_relu_mask = shrunk(height, stride), shrunk(width, stride), "conv3" in shapes
     wanted = {
         f"{place}.{name}": shape
         for place, (_, _, shapes) in enumerate(steps)

@@ -41,7 +41,17 @@ def accuracy_kernel(
 
 @opaque(logits=any_strides, labels=any_strides)
 def count_hits(logits: Tensor, labels: Tensor, topk: Sequence[int], ignore_index: int) -> Tensor:
-    """int64 hits for each k, then the rows counted, for (N, C, ...) logits."""
+    """Counts the rows whose label is among their k largest logits.
+
+    Args:
+        logits: Float (N, C, ...).
+        labels: int64 (N, ...).
+        topk: Each k, from 1 to C.
+        ignore_index: The label of rows that do not count.
+
+    Returns:
+        int64 (len(topk) + 1,): the hits for each k, then the rows counted.
+    """
     folded, labels = fold(logits, 1), labels.reshape(-1)
     rows, programs, tile = plan(folded)
     counts = labels.new_empty((programs, len(topk) + 1))

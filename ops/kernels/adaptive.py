@@ -36,14 +36,14 @@ from halfstep.ops.kernels.sgd import (
     updates_of,
 )
 from halfstep.ops.runtime.launch import launch
-from halfstep.ops.sgd_state import Hyperparameters, Slot
+from halfstep.ops.sgd_state import Settings, Slot
 
-BETA2 = tl.constexpr(Hyperparameters.COLUMNS.index("beta2"))
-VARIANCE_GAIN = tl.constexpr(Hyperparameters.COLUMNS.index("variance_gain"))
-LOG_BETA1 = tl.constexpr(Hyperparameters.COLUMNS.index("log_beta1"))
-LOG_BETA2 = tl.constexpr(Hyperparameters.COLUMNS.index("log_beta2"))
-EPS = tl.constexpr(Hyperparameters.COLUMNS.index("eps"))
-TRUST = tl.constexpr(Hyperparameters.COLUMNS.index("trust"))
+BETA2 = tl.constexpr(Settings._fields.index("beta2"))
+VARIANCE_GAIN = tl.constexpr(Settings._fields.index("variance_gain"))
+LOG_BETA1 = tl.constexpr(Settings._fields.index("log_beta1"))
+LOG_BETA2 = tl.constexpr(Settings._fields.index("log_beta2"))
+EPS = tl.constexpr(Settings._fields.index("eps"))
+TRUST = tl.constexpr(Settings._fields.index("trust"))
 
 
 @triton.jit

@@ -6,7 +6,7 @@ owns a strip of channels over a span of rows, and walks down it a tile at a time
 and a small kernel adds them up in a fixed order, so the results are the same at every run.
 
 Backward needs the ReLU's mask. Without a residual it recomputes that from the input, which it reads anyway. With one,
-forward saves it as a bit for each element, called the gates.
+forward saves it as a bit for each element.
 """
 
 from typing import Any
@@ -16,11 +16,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from halfstep.ops.kernels.matmul import column_sums, floats, keep_arguments, load_keep, split_rows
+from halfstep.ops.kernels.matmul import column_sums, drop_path_arguments, floats, load_drop_path, split_rows
 from halfstep.ops.kernels.opaque import opaque
 from halfstep.ops.runtime.backend import backend_of
 from halfstep.ops.runtime.launch import launch
 from halfstep.ops.runtime.memory_layout import rows_of
+from halfstep.ops.runtime.operands import Affine, NormGradients
 from halfstep.ops.tiles import multiprocessors
 
 # 64 channels of fp16 are one cache line, and each thread moves 16 bytes at a time. See rows.py for `maxnreg`.
@@ -73,17 +74,17 @@ def load_affine(mean_ptr, variance_ptr, weight_ptr, bias_ptr, channel, channels,
 
 
 @triton.jit
-def _gate_bytes(gates_ptr, rows, first_row, count, done, ROWS: tl.constexpr, CHANNELS: tl.constexpr):
+def _mask_bytes(relu_mask_ptr, rows, first_row, count, done, ROWS: tl.constexpr, CHANNELS: tl.constexpr):
     """Where a tile's ReLU bits are. They are stored strip by strip, so that a tile's are one run of memory."""
     row = tl.arange(0, ROWS)[:, None]
     first = (tl.program_id(0).to(tl.int64) * rows + first_row + done) * (CHANNELS // 8)
-    return gates_ptr + first + (row * (CHANNELS // 8) + tl.arange(0, CHANNELS // 8)[None, :]), done + row < count
+    return relu_mask_ptr + first + (row * (CHANNELS // 8) + tl.arange(0, CHANNELS // 8)[None, :]), done + row < count
 
 
 @triton.jit
-def _keep(keep_ptr, pixels, rows, first_row, done, ROWS: tl.constexpr):
+def _drop_path_factors(drop_path_ptr, pixels, rows, first_row, done, ROWS: tl.constexpr):
     row = (first_row + done).to(rows.dtype) + tl.arange(0, ROWS)[:, None]  # a 64-bit division is slow
-    return load_keep(keep_ptr, pixels, row, rows)
+    return load_drop_path(drop_path_ptr, pixels, row, rows)
 
 
 @triton.jit
@@ -179,9 +180,9 @@ def _update_running(pointers, value, momentum, inside):
 
 @triton.jit(do_not_specialize=["rows", "span", "pixels"])
 def normalize_kernel(
-    x_ptr, residual_ptr, y_ptr, gates_ptr,
-    mean_ptr, variance_ptr, weight_ptr, bias_ptr, rows, channels, span, eps, keep_ptr, pixels,
-    RELU: tl.constexpr, ROWS: tl.constexpr, CHANNELS: tl.constexpr, maxnreg: tl.constexpr, STAGES: tl.constexpr = 1,
+    x_ptr, residual_ptr, y_ptr, relu_mask_ptr,
+    mean_ptr, variance_ptr, weight_ptr, bias_ptr, rows, channels, span, eps, drop_path_ptr, pixels,
+    RELU: tl.constexpr, ROWS: tl.constexpr, CHANNELS: tl.constexpr, maxnreg: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
     channel, first_row, count = _strip(rows, channels, span, CHANNELS)
     mean, scale, bias, _ = load_affine(mean_ptr, variance_ptr, weight_ptr, bias_ptr, channel, channels, eps)
@@ -189,25 +190,25 @@ def normalize_kernel(
         done = _from_the_end(passed, count, ROWS)
         offsets, inside = _tile(channel, channels, first_row, count, done, ROWS)
         z = tl.fma(_load(x_ptr + offsets, inside) - mean, scale, bias)  # backward must round just like this
-        if keep_ptr is not None:
-            z *= _keep(keep_ptr, pixels, rows, first_row, done, ROWS)
+        if drop_path_ptr is not None:
+            z *= _drop_path_factors(drop_path_ptr, pixels, rows, first_row, done, ROWS)
         if residual_ptr is not None:
             z += _load(residual_ptr + offsets, inside)
         if RELU:
             closed = is_closed(z, y_ptr.dtype.element_ty)
             z = tl.where(closed, 0.0, z)
-            if gates_ptr is not None:
+            if relu_mask_ptr is not None:
                 bits = tl.reshape(closed.to(tl.int32), [ROWS, CHANNELS // 8, 8]) << tl.arange(0, 8)[None, None, :]
-                pointers, exist = _gate_bytes(gates_ptr, rows, first_row, count, done, ROWS, CHANNELS)
+                pointers, exist = _mask_bytes(relu_mask_ptr, rows, first_row, count, done, ROWS, CHANNELS)
                 tl.store(pointers, tl.sum(bits, 2).to(tl.uint8), mask=exist)
         tl.store(y_ptr + offsets, z, mask=inside)
 
 
 @triton.jit(do_not_specialize=["rows", "span", "pixels"])
 def gradient_sums_kernel(
-    grad_ptr, other_grad_ptr, x_ptr, gates_ptr, gated_ptr, partials_ptr,
-    mean_ptr, variance_ptr, weight_ptr, bias_ptr, rows, channels, span, eps, keep_ptr, pixels,
-    RELU: tl.constexpr, ROWS: tl.constexpr, CHANNELS: tl.constexpr, maxnreg: tl.constexpr, STAGES: tl.constexpr = 1,
+    grad_ptr, other_grad_ptr, x_ptr, relu_mask_ptr, masked_ptr, partials_ptr,
+    mean_ptr, variance_ptr, weight_ptr, bias_ptr, rows, channels, span, eps, drop_path_ptr, pixels,
+    RELU: tl.constexpr, ROWS: tl.constexpr, CHANNELS: tl.constexpr, maxnreg: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
     """Adds the two gradients of a forked output, passes them back through the ReLU, and sums them over each span."""
     channel, first_row, count = _strip(rows, channels, span, CHANNELS)
@@ -219,16 +220,16 @@ def gradient_sums_kernel(
         grad, centred = _load(grad_ptr + offsets, inside), _load(x_ptr + offsets, inside) - mean
         if other_grad_ptr is not None:  # rounded, so that these are the sums of what the next kernel reads
             grad = (grad + _load(other_grad_ptr + offsets, inside)).to(x_ptr.dtype.element_ty).to(tl.float32)
-        if gates_ptr is not None:
-            pointers, exist = _gate_bytes(gates_ptr, rows, first_row, count, done, ROWS, CHANNELS)
+        if relu_mask_ptr is not None:
+            pointers, exist = _mask_bytes(relu_mask_ptr, rows, first_row, count, done, ROWS, CHANNELS)
             bits = tl.load(pointers, mask=exist, other=0).to(tl.int32)[:, :, None] >> tl.arange(0, 8)[None, None, :]
             grad = tl.where(tl.reshape(bits & 1, [ROWS, CHANNELS]) != 0, 0.0, grad)
         elif RELU:
             grad = tl.where(is_closed(tl.fma(centred, scale, bias), x_ptr.dtype.element_ty), 0.0, grad)
-        if gated_ptr is not None:
-            tl.store(gated_ptr + offsets, grad, mask=inside)
-        if keep_ptr is not None:  # after the store, which is the residual's gradient
-            grad *= _keep(keep_ptr, pixels, rows, first_row, done, ROWS)
+        if masked_ptr is not None:
+            tl.store(masked_ptr + offsets, grad, mask=inside)
+        if drop_path_ptr is not None:  # after the store, which is the residual's gradient
+            grad *= _drop_path_factors(drop_path_ptr, pixels, rows, first_row, done, ROWS)
         sums += grad
         products += grad * centred
     products *= inverse_std
@@ -254,8 +255,8 @@ def parameter_gradients_kernel(
 @triton.jit(do_not_specialize=["rows", "span", "pixels"])
 def input_gradient_kernel(
     grad_ptr, x_ptr, grad_x_ptr, grad_bias_ptr, grad_weight_ptr,
-    mean_ptr, variance_ptr, weight_ptr, bias_ptr, rows, channels, span, eps, per_row, keep_ptr, pixels,
-    RELU: tl.constexpr, ROWS: tl.constexpr, CHANNELS: tl.constexpr, maxnreg: tl.constexpr, STAGES: tl.constexpr = 1,
+    mean_ptr, variance_ptr, weight_ptr, bias_ptr, rows, channels, span, eps, per_row, drop_path_ptr, pixels,
+    RELU: tl.constexpr, ROWS: tl.constexpr, CHANNELS: tl.constexpr, maxnreg: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
     channel, first_row, count = _strip(rows, channels, span, CHANNELS)
     mean, scale, bias, inverse_std = load_affine(mean_ptr, variance_ptr, weight_ptr, bias_ptr, channel, channels, eps)
@@ -267,8 +268,8 @@ def input_gradient_kernel(
         grad, centred = _load(grad_ptr + offsets, inside), _load(x_ptr + offsets, inside) - mean
         if RELU:
             grad = tl.where(is_closed(tl.fma(centred, scale, bias), x_ptr.dtype.element_ty), 0.0, grad)
-        if keep_ptr is not None:
-            grad *= _keep(keep_ptr, pixels, rows, first_row, done, ROWS)
+        if drop_path_ptr is not None:
+            grad *= _drop_path_factors(drop_path_ptr, pixels, rows, first_row, done, ROWS)
         tl.store(grad_x_ptr + offsets, (grad - through_mean - centred * through_variance) * scale, mask=inside)
 
 
@@ -285,7 +286,8 @@ class _Plan:
             if self.rows > INTERPRETED_AS_ON_A_GPU or self.channels > INTERPRETED_AS_ON_A_GPU:
                 self.tile = TILE | {"ROWS": min(2**17 // width, triton.next_power_of_2(self.rows)), "CHANNELS": width}
         # Loads run this far ahead, through at most 48 KB of shared memory. Only aligned ones can.
-        self.tile = self.tile | {"STAGES": 1 if self.channels % 16 else 3 if x.element_size() == 2 else 2}
+        stages = 3 if x.element_size() == 2 else 2
+        self.tile = self.tile | {"STAGES": 1 if self.channels % 16 else stages}
         self.strips = -(-self.channels // self.tile["CHANNELS"])
         programs = PROGRAMS * multiprocessors(x.device)
         self.span, self.spans = split_rows(self.rows, self.tile["ROWS"], programs // self.strips)
@@ -305,11 +307,17 @@ def statistics(
     running_variance: Tensor | None,
     batches: Tensor | None,
     momentum: float,
-    moments: Tensor | None = None,
+    moments: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
-    """The batch's mean and biased variance. Updates the running statistics and counts the batch, where given.
+    """Takes a batch's statistics, and updates the running ones.
 
-    With the `moments` that a convolution took as it wrote `x`, there is no pass over `x`.
+    Args:
+        x: Float images.
+        running_mean, running_variance, batches, momentum: The fields of RunningStatistics.
+        moments: fp32 (spans, 3, C), as a convolution took them while it wrote `x`. None costs a pass over `x`.
+
+    Returns:
+        The mean and the biased variance, each fp32 (C,).
     """
     plan = _Plan(x)
     if moments is None:
@@ -327,18 +335,31 @@ def statistics(
 def normalize(
     x: Tensor,
     residual: Tensor | None,
-    affine: list[Tensor],
+    affine: Affine,
     eps: float,
     relu: bool,
-    with_gates: bool,
-    keep: Tensor | None = None,
+    with_relu_mask: bool,
+    drop_path: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
-    """The output and the ReLU's bits, which are empty unless asked for. `affine` is mean, variance, weight and bias."""
+    """Computes `relu(drop_path * norm(x) + residual)`.
+
+    Args:
+        x: Float images.
+        residual: Like `x`, or None.
+        affine, eps: The norm.
+        relu: Whether to apply the ReLU.
+        with_relu_mask: Whether to save where it gave 0.
+        drop_path: fp32 (N,), each image's factor before the add, or None.
+
+    Returns:
+        The output, like `x`, and the ReLU's mask, uint8 (strips, P, a strip's channels / 8).
+    """
     plan, y = _Plan(x), torch.empty_like(x)
-    gates = x.new_empty((plan.strips * with_gates, plan.rows, plan.tile["CHANNELS"] // 8), dtype=torch.uint8)
-    tensors = (x, residual, y, gates if with_gates else None, *affine)
-    plan.over_activations(normalize_kernel, tensors, eps, *keep_arguments(keep, x), RELU=relu)
-    return y, gates
+    strips = plan.strips if with_relu_mask else 0
+    relu_mask = x.new_empty((strips, plan.rows, plan.tile["CHANNELS"] // 8), dtype=torch.uint8)
+    tensors = (x, residual, y, relu_mask if with_relu_mask else None, *affine)
+    plan.over_activations(normalize_kernel, tensors, eps, *drop_path_arguments(drop_path, x), RELU=relu)
+    return y, relu_mask
 
 
 @opaque()
@@ -346,37 +367,59 @@ def parameter_gradients(
     grad: Tensor,
     other_grad: Tensor | None,
     x: Tensor,
-    gates: Tensor | None,
-    affine: list[Tensor],
+    relu_mask: Tensor | None,
+    affine: Affine,
     eps: float,
     relu: bool,
-    with_gated: bool,
-    keep: Tensor | None = None,
+    with_masked: bool,
+    drop_path: Tensor | None,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The gradients of the bias and the weight, and the gradient of the ReLU's input (empty unless asked for)."""
+    """Backward's first pass, which sums over the pixels.
+
+    Args:
+        grad: The output's gradient.
+        other_grad: The second gradient of a forked output, or None.
+        x, affine, eps, relu, drop_path: As given to `normalize`.
+        relu_mask: From `normalize`. With None, it is worked out again from `x`.
+        with_masked: Whether to write out the gradient of the ReLU's input.
+
+    Returns:
+        The gradients of the bias and of the weight, each fp32 (C,), and that of the ReLU's input, like `x`.
+    """
     plan = _Plan(x)
     partials = floats(x, plan.spans, 2, plan.channels)
     grad_bias, grad_weight = floats(x, plan.channels), floats(x, plan.channels)
-    gated = torch.empty_like(x) if with_gated else x.new_empty(0)
-    tensors = (grad, other_grad, x, gates, gated if with_gated else None, partials, *affine)
-    plan.over_activations(gradient_sums_kernel, tensors, eps, *keep_arguments(keep, x), RELU=relu)
+    masked = torch.empty_like(x) if with_masked else x.new_empty(0)
+    tensors = (grad, other_grad, x, relu_mask, masked if with_masked else None, partials, *affine)
+    plan.over_activations(gradient_sums_kernel, tensors, eps, *drop_path_arguments(drop_path, x), RELU=relu)
     plan.over_partials(parameter_gradients_kernel, partials, grad_bias, grad_weight, plan.channels, plan.spans)
-    return grad_bias, grad_weight, gated
+    return grad_bias, grad_weight, masked
 
 
 @opaque()
 def input_gradient(
     grad: Tensor,
     x: Tensor,
-    sums: list[Tensor],
-    affine: list[Tensor],
+    sums: NormGradients,
+    affine: Affine,
     eps: float,
     per_row: float,
     relu: bool,
-    keep: Tensor | None = None,
+    drop_path: Tensor | None,
 ) -> Tensor:
-    """`sums` are the gradients of the bias and the weight, and `per_row` turns them into means."""
-    grad_x = torch.empty_like(x)
+    """Backward's second pass.
+
+    Args:
+        grad: The gradient of the output or, with `relu=False`, of the ReLU's input.
+        x, affine, eps, drop_path: As given to `normalize`.
+        sums: From `parameter_gradients`.
+        per_row: The factor that turns those into means, or 0 if the statistics are constants.
+        relu: Whether `grad` has yet to pass back through the ReLU.
+
+    Returns:
+        The gradient of `x`.
+    """
+    plan, grad_x = _Plan(x), torch.empty_like(x)
     tensors = (grad, x, grad_x, *sums, *affine)
-    _Plan(x).over_activations(input_gradient_kernel, tensors, eps, per_row, *keep_arguments(keep, x), RELU=relu)
+    plan.over_activations(input_gradient_kernel, tensors, eps, per_row, *drop_path_arguments(drop_path, x), RELU=relu)
     return grad_x

@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from halfstep.ops.kernels.cross_entropy import PARTIALS, reduce_partials, store_partials
+from halfstep.ops.kernels.cross_entropy import PARTIALS, Totals, reduce_partials, store_partials
 from halfstep.ops.kernels.functions import log1p
 from halfstep.ops.kernels.opaque import opaque
 from halfstep.ops.kernels.rows import count_ahead, fold, load_labels, load_tile, plan, program_rows, store_tile
@@ -79,9 +79,21 @@ def bce_backward_kernel(
 
 
 @opaque(logits=any_strides, target=any_strides)
-def forward(logits: Tensor, target: Tensor, smoothing: float, threshold: float, sum_classes: bool) -> list[Tensor]:
-    """The loss, the hits, and the divisor of the mean."""
-    (rows, programs, tile), classes = plan(fold(logits, 1)), logits.shape[1]
+def forward(logits: Tensor, target: Tensor, smoothing: float, threshold: float, sum_classes: bool) -> Totals:
+    """Computes the mean loss.
+
+    Args:
+        logits: Float (N, C).
+        target: int64 (N,) class indices, or float (N, C) soft labels.
+        smoothing: The share of each label that is spread over all classes.
+        threshold: Smoothed labels become 1 above this and 0 elsewhere. Negative for none.
+        sum_classes: Whether the mean is over the rows alone.
+
+    Returns:
+        The batch's totals. Soft labels have no hits.
+    """
+    rows, programs, tile = plan(fold(logits, 1))
+    classes = logits.shape[1]
     partials = logits.new_empty((programs, PARTIALS.value), dtype=torch.float32)
     launch(
         bce_forward_kernel, (programs,), logits.device,
@@ -96,8 +108,18 @@ def forward(logits: Tensor, target: Tensor, smoothing: float, threshold: float, 
 def backward(
     grad_loss: Tensor, logits: Tensor, target: Tensor, divisor: Tensor, smoothing: float, threshold: float
 ) -> Tensor:
-    """The gradient of the logits, computed in fp32 and rounded once."""
-    (rows, programs, tile), classes = plan(fold(logits, 1)), logits.shape[1]
+    """Computes the logits' gradient in fp32, and rounds it once.
+
+    Args:
+        grad_loss: fp32, 0-d.
+        logits, target, smoothing, threshold: As given to `forward`.
+        divisor: From `forward`.
+
+    Returns:
+        The gradient of the logits.
+    """
+    rows, programs, tile = plan(fold(logits, 1))
+    classes = logits.shape[1]
     grad = torch.empty_like(logits)
     launch(
         bce_backward_kernel, (programs, -(-classes // tile["CLASSES"])), logits.device,

@@ -12,6 +12,9 @@ switches at run time, so that there are few variants to compile; the pointer of 
 The switches are integers because Triton 3.6's interpreter cannot take a bool.
 """
 
+from collections.abc import Sequence
+from typing import NamedTuple
+
 import torch
 import triton
 import triton.language as tl
@@ -31,6 +34,7 @@ from halfstep.ops.kernels.rows import (
 )
 from halfstep.ops.runtime.launch import launch
 from halfstep.ops.runtime.memory_layout import any_strides
+from halfstep.ops.runtime.operands import LossOptions, LossResults
 from halfstep.ops.runtime.rows import shape_of_rows
 
 # The running maximum starts here and not at -inf, so that a leading tile of -inf logits does not give inf - inf.
@@ -212,35 +216,47 @@ def cross_entropy_backward_kernel(
         store_tile(grad_rows, grad_class_stride, column, classes, owned, grad)
 
 
+class Totals(NamedTuple):
+    loss: Tensor  # fp32, 0-d
+    hits: Tensor  # int64 (3,): top-1 hits, top-5 hits, rows counted
+    divisor: Tensor  # fp32, 0-d: what the sum of the rows' losses was divided by
+
+
+class _Outputs(NamedTuple):
+    loss: Tensor
+    softmax: Tensor
+    hits: Tensor
+    stats: Tensor  # fp32 (rows, STATS)
+    divisor: Tensor
+
+
 def forward(
-    logits: Tensor,
-    target: Tensor,
-    weight: Tensor | None,
-    dim: int,
-    ignore_index: int,
-    smoothing: float,
-    reduction: str,
-    with_softmax: bool,
-    with_hits: bool,
-) -> tuple[Tensor, Tensor | None, Tensor | None, tuple[Tensor, ...]]:
-    """The loss, the softmax and the hits if asked for, and the tensors that `backward` needs."""
-    loss, softmax, hits, *saved = _forward(
-        logits, target, weight, dim, ignore_index, smoothing, reduction, with_softmax
-    )
-    return loss, softmax if with_softmax else None, hits if with_hits else None, tuple(saved)
+    logits: Tensor, target: Tensor, weight: Tensor | None, options: LossOptions, with_softmax: bool, with_hits: bool
+) -> LossResults:
+    """Computes the loss.
+
+    Args:
+        logits: Float, of any shape, with C classes along `options.dim`.
+        target: int64 class indices, in the logits' shape without that axis, or float soft labels in the logits' shape.
+        weight: Float (C,), or None.
+        options: How to compute and reduce the loss.
+        with_softmax: Whether to return the softmax too.
+        with_hits: Whether to return the hits too. They need class indices, and a reduction.
+
+    Returns:
+        The fp32 loss, whatever else was asked for, and the tensors that `backward` needs.
+    """
+    outputs = _forward(logits, target, weight, options, with_softmax)
+    softmax = outputs.softmax if with_softmax else None
+    hits = outputs.hits if with_hits else None
+    return LossResults(outputs.loss, softmax, hits, saved=(outputs.stats, outputs.divisor))
 
 
 @opaque(logits=any_strides, target=any_strides)
 def _forward(
-    logits: Tensor,
-    target: Tensor,
-    weight: Tensor | None,
-    dim: int,
-    ignore_index: int,
-    smoothing: float,
-    reduction: str,
-    with_softmax: bool,
-) -> list[Tensor]:
+    logits: Tensor, target: Tensor, weight: Tensor | None, options: LossOptions, with_softmax: bool
+) -> _Outputs:
+    dim, ignore_index, smoothing, reduction = options
     folded, device = fold(logits, dim), logits.device
     _, classes, inner = folded.shape
     rows, programs, tile = plan(folded)
@@ -263,34 +279,53 @@ def _forward(
         loss, hits, divisor = reduce_partials(partials, reduction)
     if with_softmax:
         softmax = softmax.view(logits.shape).detach()  # autograd forbids in-place changes to a Function's views
-    return [loss, softmax, hits, stats, divisor]
+    return _Outputs(loss, softmax, hits, stats, divisor)
 
 
-def reduce_partials(partials: Tensor, reduction: str) -> list[Tensor]:
-    """The batch's loss, its hits, and what its loss was divided by."""
+def reduce_partials(partials: Tensor, reduction: str) -> Totals:
+    """Adds up the programs' partial sums, fp32 (programs, PARTIALS). `reduction` is `mean` or `sum`."""
     loss, hits, divisor = partials.new_empty(()), partials.new_empty(3, dtype=torch.int64), partials.new_empty(())
     launch(
         cross_entropy_reduce_kernel, (1,), partials.device,
         partials, loss, divisor, hits, len(partials), int(reduction == "mean"),
         BLOCK=256, num_warps=4,
     )  # fmt: skip
-    return [loss, hits, divisor]
+    return Totals(loss, hits, divisor)
 
 
-@opaque(grad_loss=any_strides, logits=any_strides, target=any_strides)
 def backward(
     grad_loss: Tensor,
     logits: Tensor,
     target: Tensor,
     weight: Tensor | None,
-    saved: list[Tensor],
-    dim: int,
-    ignore_index: int,
-    smoothing: float,
-    reduction: str,
+    options: LossOptions,
+    saved: Sequence[Tensor],
 ) -> Tensor:
-    """The gradient of the logits, computed in fp32 and rounded once."""
+    """Computes the logits' gradient in fp32, and rounds it once.
+
+    Args:
+        grad_loss: fp32, in the loss's shape.
+        logits, target, weight, options: As given to `forward`.
+        saved: From `forward`.
+
+    Returns:
+        The gradient of the logits.
+    """
     stats, divisor = saved
+    return _backward(grad_loss, logits, target, weight, options, stats, divisor)
+
+
+@opaque(grad_loss=any_strides, logits=any_strides, target=any_strides)
+def _backward(
+    grad_loss: Tensor,
+    logits: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    options: LossOptions,
+    stats: Tensor,
+    divisor: Tensor,
+) -> Tensor:
+    dim, ignore_index, smoothing, reduction = options
     folded = fold(logits, dim)
     _, classes, inner = folded.shape
     rows, programs, tile = plan(folded)

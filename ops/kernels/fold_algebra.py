@@ -4,8 +4,7 @@
 The weight W is (outputs, inputs), and is the rounded one that the products really use.
 """
 
-from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -18,6 +17,8 @@ from halfstep.ops.kernels.opaque import opaque
 from halfstep.ops.runtime.backend import backend_of
 from halfstep.ops.runtime.launch import launch
 from halfstep.ops.runtime.memory_layout import adjacent_channels, rows_of
+from halfstep.ops.runtime.operands import FoldStatistics, FoldSums, FoldTerms, NormGradients, RankTerms
+from halfstep.ops.tiles import Tiles
 
 # Kernels that add up partial sums and reduce along the rows of a matrix. Small matrices come in many spans.
 MANY_SPANS = {"SPANS": 32, "ROWS": 1, "COLUMNS": 64, "num_warps": 4, "maxnreg": 255}
@@ -236,13 +237,23 @@ def _over_spans(spans: int, weight: Tensor) -> dict[str, Any]:
 def statistics(
     x: Tensor,
     weight: Tensor,
-    tiles: Sequence[int],
+    tiles: Tiles,
     running_mean: Tensor | None,
     running_variance: Tensor | None,
     batches: Tensor | None,
     momentum: float,
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """The mean and biased variance that the convolution's result would have, then ā and W C for backward."""
+) -> FoldStatistics:
+    """Finds the statistics of a convolution's result from its input alone, and updates the running ones.
+
+    Args:
+        x: Half (N, I, H, W). It may be a view of every n-th pixel.
+        weight: (O, I, 1, 1), in the type of `x`.
+        tiles: The tile sizes.
+        running_mean, running_variance, batches, momentum: The fields of RunningStatistics.
+
+    Returns:
+        The statistics, with the two terms of theirs that backward needs again.
+    """
     rows, (outputs, inputs), device = rows_of(x), weight.shape[:2], x.device
     partials = outer_products(x, x, tiles, with_sums=True, shifted=True)
     covariance, centre, projected = floats(x, inputs, inputs), floats(x, inputs), floats(x, outputs, inputs)
@@ -259,7 +270,7 @@ def statistics(
         weight, projected, centre, mean, variance, running_mean, running_variance, batches,
         rows, inputs, outputs, momentum, **options,
     )  # fmt: skip
-    return mean, variance, centre, projected
+    return FoldStatistics(mean, variance, centre, projected)
 
 
 @opaque(x=adjacent_channels)
@@ -271,37 +282,61 @@ def gradient_sums(
     variance: Tensor,
     drift: Tensor | None,
     eps: float,
-    tiles: Sequence[int],
-    keep: Tensor | None = None,
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """dβ, dγ, M and the lengths of W's rows. In a synced norm, `drift` is this rank's mean less the pooled one."""
+    tiles: Tiles,
+    drop_path: Tensor | None,
+) -> FoldSums:
+    """Backward's first pass, which sums over the pixels.
+
+    Args:
+        grad: Half (N, O, H, W), the gradient of the ReLU's input.
+        x, weight, eps, tiles, drop_path: As given to `fold.convolve`.
+        centre: fp32 (I,), from `statistics`.
+        variance: fp32 (O,), as forward normalised with.
+        drift: In a synced norm, fp32 (O,): this rank's mean less the pooled one. Otherwise None.
+
+    Returns:
+        The sums over this rank's pixels.
+    """
     outputs, inputs = weight.shape[:2]
-    products, sums, _ = outer_products(grad, x, tiles, with_sums=True, keep=keep)
-    moments, (grad_beta, grad_gamma, lengths) = floats(x, outputs, inputs), (floats(x, outputs) for _ in range(3))
+    products, sums, _ = outer_products(grad, x, tiles, with_sums=True, drop_path=drop_path)
+    moments = floats(x, outputs, inputs)
+    grad_beta, grad_gamma, lengths = (floats(x, outputs) for _ in range(3))
     options = _over_spans(len(products), weight)
     launch(
         fold_sums_kernel, (triton.cdiv(outputs, options["ROWS"]),), x.device,
         products, sums, weight, centre, variance, drift, moments, grad_beta, grad_gamma, lengths,
         inputs, outputs, len(products), eps, **options,
     )  # fmt: skip
-    return grad_beta, grad_gamma, moments, lengths
+    return FoldSums(grad_beta, grad_gamma, moments, lengths)
+
+
+class Factors(NamedTuple):
+    """The input's gradient is `(grad · A + x · K + offset) × unscale`."""
+
+    grad_weight: Tensor  # fp32 (O, I)
+    matrices: Tensor  # half (O + I, I): A above K
+    offset: Tensor  # fp32 (I,)
+    unscale: Tensor  # fp32 (1,)
 
 
 def factors(
-    weight: Tensor, terms: list[Tensor], sums: list[Tensor], synced: list[Tensor], rows: int, eps: float, per_row: float
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """dW, then the input gradient's factors, its constant term, and what undoes the scale of both.
-
-    `terms` are M, the lengths, W C, ā, γ and the variance. `sums` are dβ and dγ, which `per_row` turns into means.
-    `synced` is empty, or this rank's own dβ and its drift.
-    """
-    (outputs, inputs), options = weight.shape[:2], _options(PRODUCT, weight)
+    weight: Tensor,
+    terms: FoldTerms,
+    sums: NormGradients,
+    synced: RankTerms | None,
+    rows: int,
+    eps: float,
+    per_row: float,
+) -> Factors:
+    """dW, and the small operands of the input's gradient over `rows` pixels. The rest is as in `fold.gradients`."""
+    outputs, inputs = weight.shape[:2]
+    options = _options(PRODUCT, weight)
     bands = triton.cdiv(inputs, options["ROWS"]) + triton.cdiv(outputs, options["ROWS"])
     grad_weight, offsets, unscale = floats(weight, outputs, inputs), floats(weight, bands, inputs), floats(weight, 1)
-    both = torch.empty((outputs + inputs, inputs), dtype=weight.dtype, device=weight.device)
+    matrices = torch.empty((outputs + inputs, inputs), dtype=weight.dtype, device=weight.device)
     launch(
         factors_kernel, (bands * triton.cdiv(inputs, options["COLUMNS"]),), weight.device,
-        weight, *terms, *sums, *(synced or (None, None)), grad_weight, both, offsets, unscale,
+        weight, *terms, *sums, *(synced or (None, None)), grad_weight, matrices, offsets, unscale,
         rows, inputs, outputs, eps, per_row, **options,
     )  # fmt: skip
-    return grad_weight, both, offsets.sum(0), unscale
+    return Factors(grad_weight, matrices, offsets.sum(0), unscale)

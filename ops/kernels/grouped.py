@@ -6,7 +6,6 @@ its weight tile is zero wherever an input and an output are in different ones. T
 (channels, 3, 3, group width).
 """
 
-from collections.abc import Sequence
 from typing import Any
 
 import triton
@@ -32,7 +31,8 @@ from halfstep.ops.kernels.matmul import (
 from halfstep.ops.kernels.opaque import opaque
 from halfstep.ops.runtime.launch import launch
 from halfstep.ops.runtime.memory_layout import rows_of
-from halfstep.ops.tiles import INTERPRETED, multiprocessors
+from halfstep.ops.runtime.operands import Affine
+from halfstep.ops.tiles import INTERPRETED, Tiles, multiprocessors
 
 TAPS = 9  # given at run time, or ptxas unrolls the loop and runs out of registers
 STRIP = 64  # channels: one cache line, and the least that Hopper's widest tensor-core instruction takes
@@ -130,18 +130,29 @@ def grouped_weight_gradient_kernel(
     tl.store(pointers, total, mask=connected & (right[:, None] < 3))
 
 
-def _options(tiles: Sequence[int], rows: int, channels: int, group: int, stride: int) -> dict[str, Any]:
+def _options(tiles: Tiles, rows: int, channels: int, group: int, stride: int) -> dict[str, Any]:
     options = constants(tiles, rows, channels, channels)
     depth = options.pop("DEPTH")
-    strip = min(max(depth, group), 256) if tuple(tiles) == INTERPRETED else STRIP
+    strip = min(max(depth, group), 256) if tiles == INTERPRETED else STRIP
     return options | {"COLUMNS": strip, "GROUP": group, "STRIDE": stride}
 
 
 @opaque()
 def convolve(
-    x: Tensor, stride: int, weight: Tensor, affine: list[Tensor], eps: float, tiles: Sequence[int]
+    x: Tensor, stride: int, weight: Tensor, affine: Affine | None, eps: float, tiles: Tiles
 ) -> tuple[Tensor, Tensor]:
-    """The convolution and its moments for each span of rows. Given `affine`, its normalised ReLU and no moments."""
+    """Convolves, with a padding of 1.
+
+    Args:
+        x: Half images.
+        stride: 1 or 2.
+        weight: (C, group width, 3, 3), in the type of `x`.
+        affine, eps: In evaluation, the norm to apply, with a ReLU after it. In training `affine` is None.
+        tiles: The tile sizes.
+
+    Returns:
+        The output, half (N, C, H / stride, W / stride) rounded up, and in training its moments, fp32 (spans, 3, C).
+    """
     channels, group = weight.shape[:2]
     z = like_images(x, channels, stride)
     rows = rows_of(z)
@@ -157,9 +168,18 @@ def convolve(
 
 
 @opaque()
-def gradients(grad: Tensor, x: Tensor, stride: int, weight: Tensor, tiles: Sequence[int]) -> tuple[Tensor, Tensor]:
-    """The gradients of the input and, in fp32 as (channels, 3, 3, group width), of the weight."""
-    (channels, group), rows, size = weight.shape[:2], rows_of(x), x.shape[2:]
+def gradients(grad: Tensor, x: Tensor, stride: int, weight: Tensor, tiles: Tiles) -> tuple[Tensor, Tensor]:
+    """The backward pass of the convolution alone.
+
+    Args:
+        grad: The output's gradient.
+        x, stride, weight, tiles: As given to `convolve`.
+
+    Returns:
+        The gradient of `x`, and that of the weight as fp32 (C, 3, 3, group width).
+    """
+    channels, group = weight.shape[:2]
+    rows, size = rows_of(x), x.shape[2:]
     grad_x, options = like_images(x, channels), _options(tiles, rows, channels, group, stride)
     grid = (tile_count(options, rows, channels),)
     launch(grouped_gradient_kernel, grid, x.device, grad, weight, grad_x, rows, channels, *size, TAPS, **options)

@@ -51,8 +51,20 @@ def _by_channel(channel, red, green, blue):
 
 @opaque(pixels=Tensor.contiguous)
 def normalize_images(
-    pixels: Tensor, mean: Tensor, std: Tensor, mix: Tensor | None, dtype: torch.dtype, channels: int = 4
+    pixels: Tensor, mean: Tensor, std: Tensor, mix: Tensor | None, dtype: torch.dtype, channels: int
 ) -> Tensor:
+    """Computes `(pixels - mean) / std`.
+
+    Args:
+        pixels: uint8 (N, H, W, 3).
+        mean, std: fp32 (3,), in grey levels.
+        mix: fp32 (5,), as in `ops.normalize_images`, or None.
+        dtype: The result's type.
+        channels: 3, or 4 for a last channel of zeros.
+
+    Returns:
+        (N, H, W, channels).
+    """
     images, height, width, _ = pixels.shape
     out, count = pixels.new_empty((images, height, width, channels), dtype=dtype), images * height * width
     interpreting_many = backend_of("input", pixels.device) == "triton-interpreter" and count > 2**14

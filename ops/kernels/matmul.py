@@ -5,7 +5,6 @@ is a matrix product, and its weight's gradient is a sum of outer products over t
 Operands are 16 bits wide and sums are fp32. Channel counts are multiples of 16, so every access moves 16 bytes.
 """
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -81,9 +80,9 @@ def row_offsets(row, channels, layout):
 
 
 @triton.jit
-def load_keep(keep_ptr, pixels, row, rows):
+def load_drop_path(drop_path_ptr, pixels, row, rows):
     """Drop path's factor for the image that each row is in."""
-    return tl.load(keep_ptr + row // pixels, mask=row < rows, other=0.0)
+    return tl.load(drop_path_ptr + row // pixels, mask=row < rows, other=0.0)
 
 
 @triton.jit
@@ -148,7 +147,7 @@ def _shift(x_ptr, channel, channels, rows, layout):
 @triton.jit(do_not_specialize=["rows", "span", "pixels"])
 def outer_products_kernel(
     left_ptr, right_ptr, products_ptr, sums_ptr, shifts_ptr, rows, span, lefts, rights, left_layout, right_layout,
-    keep_ptr, pixels, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, maxnreg: tl.constexpr,
+    drop_path_ptr, pixels, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, maxnreg: tl.constexpr,
 ):  # fmt: skip
     left_channel, right_channel = output_tile(rights, ROWS, COLUMNS)
     split = tl.program_id(1)
@@ -166,8 +165,8 @@ def outer_products_kernel(
         right = _load_rows(right_ptr, right_layout, row, end, right_channel, rights)
         if shifts_ptr is not None:
             left = rounded(tl.where(row[None, :] < end, left.to(tl.float32) - shift[:, None], 0.0), dtype)
-        if keep_ptr is not None:
-            left = rounded(left.to(tl.float32) * load_keep(keep_ptr, pixels, row, end)[None, :], dtype)
+        if drop_path_ptr is not None:
+            left = rounded(left.to(tl.float32) * load_drop_path(drop_path_ptr, pixels, row, end)[None, :], dtype)
         products = dot(left, right, products)
         if sums_ptr is not None:
             sums += tl.sum(left.to(tl.float32), 1)
@@ -180,16 +179,15 @@ def outer_products_kernel(
         tl.store(shifts_ptr + left_channel, shift, mask=writes & (split == 0))
 
 
-def constants(tiles: Sequence[int], rows: int, columns: int, depth: int) -> dict[str, Any]:
+def constants(tiles: Tiles, rows: int, columns: int, depth: int) -> dict[str, Any]:
     """A launch's options for a product of that size. Tiles shrink to fit, but never below what tensor cores take."""
-    sizes = Tiles(*tiles)
-    least = 16 if sizes == INTERPRETED else 64
+    least = 16 if tiles == INTERPRETED else 64
     fitted = {
         name: min(tile, max(least, triton.next_power_of_2(size)))
-        for name, tile, size in zip(("ROWS", "COLUMNS", "DEPTH"), sizes, (rows, columns, depth), strict=False)
+        for name, tile, size in zip(("ROWS", "COLUMNS", "DEPTH"), tiles, (rows, columns, depth), strict=False)
     }
-    warps = min(sizes.warps, max(4, fitted["ROWS"] * fitted["COLUMNS"] // 1024))
-    return fitted | {"num_warps": warps, "num_stages": sizes.stages, "maxnreg": 255}  # see rows.py for `maxnreg`
+    warps = min(tiles.warps, max(4, fitted["ROWS"] * fitted["COLUMNS"] // 1024))
+    return fitted | {"num_warps": warps, "num_stages": tiles.stages, "maxnreg": 255}  # see rows.py for `maxnreg`
 
 
 def tile_count(options: dict[str, Any], rows: int, columns: int) -> int:
@@ -225,9 +223,9 @@ def layout_of(images: Tensor) -> tuple[int, ...] | None:
     return *images.shape[2:], images.stride(0), images.stride(2), images.stride(3)
 
 
-def keep_arguments(keep: Tensor | None, images: Tensor) -> tuple[Tensor | None, int | None]:
-    """For `load_keep`. Without drop path both are None, and so are compiled away."""
-    return keep, None if keep is None else images.shape[2] * images.shape[3]
+def drop_path_arguments(drop_path: Tensor | None, images: Tensor) -> tuple[Tensor | None, int | None]:
+    """For `load_drop_path`. Without drop path both are None, and so are compiled away."""
+    return drop_path, None if drop_path is None else images.shape[2] * images.shape[3]
 
 
 class Partials(NamedTuple):
@@ -241,13 +239,24 @@ class Partials(NamedTuple):
 def outer_products(
     left: Tensor,
     right: Tensor,
-    tiles: Sequence[int],
+    tiles: Tiles,
     *,
     with_sums: bool = False,
     shifted: bool = False,
-    keep: Tensor | None = None,
+    drop_path: Tensor | None = None,
 ) -> Partials:
-    """leftᵀ · right, and the column sums of `left`. Both are of `left` less its shifts if `shifted`, times `keep`."""
+    """Computes leftᵀ · right, for each span of pixels.
+
+    Args:
+        left, right: Half images with the same pixels, and any channels. They may be views of every n-th pixel.
+        tiles: The tile sizes.
+        with_sums: Whether to sum the columns of `left` too.
+        shifted: Whether to subtract from each channel of `left` a value near its mean, first.
+        drop_path: fp32 (N,), by which to multiply each image of `left` first, or None.
+
+    Returns:
+        The fp32 partial results.
+    """
     rows, lefts, rights = rows_of(left), left.shape[1], right.shape[1]
     options = constants(tiles, lefts, rights, rows)
     parts = min(MOST_SPLITS, multiprocessors(left.device) * PARTIAL_FLOATS // (lefts * rights))
@@ -260,6 +269,6 @@ def outer_products(
     launch(
         outer_products_kernel, (tile_count(options, lefts, rights), spans), left.device,
         left, right, *partials, rows, span, lefts, rights, layout_of(left), layout_of(right),
-        *keep_arguments(keep, left), **options,
+        *drop_path_arguments(drop_path, left), **options,
     )  # fmt: skip
     return partials

@@ -24,6 +24,7 @@ from halfstep.ops.kernels.opaque import opaque
 from halfstep.ops.runtime.backend import backend_of
 from halfstep.ops.runtime.launch import launch
 from halfstep.ops.runtime.memory_layout import rows_of
+from halfstep.ops.runtime.operands import Affine, NormGradients
 
 TILE = {"PIXELS": 32, "CHANNELS": 64, "num_warps": 4, "maxnreg": 255}
 NORM_TILE = TILE | {"num_warps": 8}  # half the elements for each thread, whose registers also hold the norm
@@ -134,43 +135,74 @@ def max_pool_gradient_kernel(
 
 def _launch(kernel: Any, pooled: Tensor, x: Tensor, tensors: Sequence[Tensor | None], *args: float, norm: bool) -> None:
     channels = pooled.shape[1]
-    pixels, tile = rows_of(pooled), UNALIGNED_TILE if channels % 16 else NORM_TILE if norm else TILE
+    pixels, tile = rows_of(pooled), NORM_TILE if norm else TILE
+    if channels % 16:
+        tile = UNALIGNED_TILE
     if backend_of("norm", pooled.device) == "triton-interpreter" and pixels > INTERPRETED_AS_ON_A_GPU:
         tile = TILE | {"PIXELS": 2048}
     grid = (-(-pixels // tile["PIXELS"]), -(-channels // tile["CHANNELS"]))
     launch(kernel, grid, pooled.device, *tensors, pixels, *x.shape[2:], channels, *args, **tile)
 
 
-def max_pool(x: Tensor, with_taps: bool) -> tuple[Tensor, Tensor]:
-    """The output and the winning taps, which are empty unless asked for."""
-    return norm_pool(x, [], 0.0, with_taps)[:2]
-
-
 @opaque()
-def norm_pool(x: Tensor, affine: list[Tensor], eps: float, with_taps: bool) -> tuple[Tensor, Tensor, Tensor]:
-    """The output, the taps and the winners. `affine` is mean, variance, weight and bias, or empty to pool alone."""
-    y, with_winners = like_images(x, x.shape[1], stride=2), with_taps and bool(affine)
-    taps = x.new_empty(y.numel() * with_taps, dtype=torch.uint8)
+def max_pool(x: Tensor, affine: Affine | None, eps: float, with_taps: bool) -> tuple[Tensor, Tensor, Tensor]:
+    """Computes `max_pool(x)`, or `max_pool(relu(norm(x)))`.
+
+    Args:
+        x: Float images.
+        affine, eps: The norm. With None for `affine`, there is no norm and no ReLU.
+        with_taps: Whether to save what backward needs.
+
+    Returns:
+        The output, (N, C, H / 2, W / 2) rounded up; the winning taps, flat uint8 with one for each output; and, with a
+        norm, the winning inputs, like the output.
+    """
+    y = like_images(x, x.shape[1], stride=2)
+    with_winners = with_taps and affine is not None
+    taps = x.new_empty(y.numel() if with_taps else 0, dtype=torch.uint8)
     winners = torch.empty_like(y) if with_winners else x.new_empty(0)
     tensors = (x, y, taps if with_taps else None, winners if with_winners else None, *(affine or (None,) * 4))
-    _launch(max_pool_kernel, y, x, tensors, eps, norm=bool(affine))
+    _launch(max_pool_kernel, y, x, tensors, eps, norm=affine is not None)
     return y, taps, winners
 
 
 @opaque()
 def max_pool_gradient(grad: Tensor, other_grad: Tensor | None, taps: Tensor, height: int, width: int) -> Tensor:
-    """Adds the two gradients of a forked output, and sends them back to an input of that size."""
+    """The backward pass of the pool alone.
+
+    Args:
+        grad: The output's gradient.
+        other_grad: The second gradient of a forked output, or None.
+        taps: From `max_pool`.
+        height, width: The input's.
+
+    Returns:
+        The gradient of the input.
+    """
     shape = (*grad.shape[:2], height, width)
     grad_x = torch.empty(shape, dtype=grad.dtype, device=grad.device, memory_format=torch.channels_last)
-    _launch(max_pool_gradient_kernel, grad, grad_x, (grad, other_grad, taps, grad_x, *[None] * 7), 0.0, 0.0, norm=False)
+    no_norm = (None,) * 7  # for its input, its two sums and its four vectors
+    tensors = (grad, other_grad, taps, grad_x, *no_norm)
+    _launch(max_pool_gradient_kernel, grad, grad_x, tensors, 0.0, 0.0, norm=False)
     return grad_x
 
 
 @opaque()
 def norm_pool_gradient(
-    grad: Tensor, taps: Tensor, x: Tensor, sums: list[Tensor], affine: list[Tensor], eps: float, per_row: float
+    grad: Tensor, taps: Tensor, x: Tensor, sums: NormGradients, affine: Affine, eps: float, per_row: float
 ) -> Tensor:
-    """Back through the pool, the ReLU and the norm. The arguments are those of the norm's own `input_gradient`."""
+    """The backward pass through the pool, the ReLU and the norm.
+
+    Args:
+        grad: The output's gradient.
+        taps: From `max_pool`.
+        x, affine, eps: As given to `max_pool`.
+        sums: From `batch_norm.parameter_gradients`, over the winning inputs.
+        per_row: The factor that turns those into means over all of `x`.
+
+    Returns:
+        The gradient of `x`.
+    """
     grad_x = torch.empty_like(x)
     tensors = (grad, None, taps, grad_x, x, *sums, *affine)
     _launch(max_pool_gradient_kernel, grad, x, tensors, eps, per_row, norm=True)

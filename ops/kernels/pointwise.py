@@ -5,8 +5,6 @@ Forward takes BatchNorm's moments while the result is still in registers. Backwa
 the block's input, so it adds the shortcut's share and applies the ReLU that ended the block before.
 """
 
-from collections.abc import Sequence
-
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -29,9 +27,10 @@ from halfstep.ops.kernels.matmul import (
     tile_count,
 )
 from halfstep.ops.kernels.opaque import opaque
-from halfstep.ops.kernels.relu_mask import apply_gates
+from halfstep.ops.kernels.relu_mask import apply_relu_mask
 from halfstep.ops.runtime.launch import launch
 from halfstep.ops.runtime.memory_layout import rows_of
+from halfstep.ops.tiles import Tiles
 
 
 @triton.jit(do_not_specialize=["rows", "span"])
@@ -53,7 +52,7 @@ def pointwise_kernel(
 
 @triton.jit(do_not_specialize=["rows", "height", "width"])
 def pointwise_gradient_kernel(
-    grad_ptr, weight_ptr, shortcut_grad_ptr, gates_ptr, grad_x_ptr, rows, inputs, outputs, height, width,
+    grad_ptr, weight_ptr, shortcut_grad_ptr, relu_mask_ptr, grad_x_ptr, rows, inputs, outputs, height, width,
     STRIDE: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, maxnreg: tl.constexpr,
 ):  # fmt: skip
     row, column = output_tile(inputs, ROWS, COLUMNS)
@@ -70,14 +69,23 @@ def pointwise_gradient_kernel(
     grad = accumulate(grad, grad_ptr, None, row, rows, outputs, weight_ptr, column, inputs, DEPTH)
     if shortcut_grad_ptr is not None:
         grad += shortcut.to(tl.float32)
-    if gates_ptr is not None:
-        grad = apply_gates(gates_ptr, grad, row, rows, inputs, ROWS, COLUMNS)
+    if relu_mask_ptr is not None:
+        grad = apply_relu_mask(relu_mask_ptr, grad, row, rows, inputs, ROWS, COLUMNS)
     tl.store(grad_x_ptr + offsets, grad, mask=inside)
 
 
 @opaque()
-def convolve(x: Tensor, weight: Tensor, tiles: Sequence[int]) -> tuple[Tensor, Tensor]:
-    """The convolution, and its moments for each span of rows."""
+def convolve(x: Tensor, weight: Tensor, tiles: Tiles) -> tuple[Tensor, Tensor]:
+    """Convolves, and takes the result's moments.
+
+    Args:
+        x: Half (N, I, H, W).
+        weight: (O, I, 1, 1), in the type of `x`.
+        tiles: The tile sizes.
+
+    Returns:
+        The output, half (N, O, H, W), and its moments for `batch_norm.statistics`, fp32 (spans, 3, O).
+    """
     rows, (outputs, inputs) = rows_of(x), weight.shape[:2]
     z, options = like_images(x, outputs), constants(tiles, rows, outputs, inputs)
     span, spans = moment_spans(options, rows, outputs, x.device)
@@ -88,19 +96,39 @@ def convolve(x: Tensor, weight: Tensor, tiles: Sequence[int]) -> tuple[Tensor, T
 
 @opaque()
 def input_gradient(
-    grad: Tensor, weight: Tensor, shortcut_grad: Tensor | None, stride: int, gates: Tensor | None, tiles: Sequence[int]
+    grad: Tensor, weight: Tensor, shortcut_grad: Tensor | None, stride: int, relu_mask: Tensor | None, tiles: Tiles
 ) -> Tensor:
-    """`shortcut_grad` is the gradient of every `stride`-th pixel of the input."""
+    """Computes the whole gradient of a block's input.
+
+    Args:
+        grad: Half (N, O, H, W), the output's gradient.
+        weight, tiles: As given to `convolve`.
+        shortcut_grad: The gradient of every `stride`-th pixel of the input, or None.
+        stride: The shortcut's.
+        relu_mask: uint8 (P, I / 8), of the ReLU that ended the block before, or None.
+
+    Returns:
+        Half (N, I, H, W). With `relu_mask`, it has passed back through that ReLU.
+    """
     rows, (outputs, inputs) = rows_of(grad), weight.shape[:2]
     grad_x, options = like_images(grad, inputs), constants(tiles, rows, inputs, outputs)
     launch(
         pointwise_gradient_kernel, (tile_count(options, rows, inputs),), grad.device,
-        grad, weight, shortcut_grad, gates, grad_x, rows, inputs, outputs, *grad.shape[2:], STRIDE=stride, **options,
+        grad, weight, shortcut_grad, relu_mask, grad_x,
+        rows, inputs, outputs, *grad.shape[2:], STRIDE=stride, **options,
     )  # fmt: skip
     return grad_x
 
 
 @opaque()
-def weight_gradient(grad: Tensor, x: Tensor, tiles: Sequence[int]) -> Tensor:
-    """In fp32, as (outputs, inputs)."""
+def weight_gradient(grad: Tensor, x: Tensor, tiles: Tiles) -> Tensor:
+    """Computes the weight's gradient.
+
+    Args:
+        grad: Half (N, O, H, W), the output's gradient.
+        x, tiles: As given to `convolve`.
+
+    Returns:
+        fp32 (O, I).
+    """
     return outer_products(grad, x, tiles).products.sum(0)

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from halfstep.ops.runtime.backend import backend_of
 from halfstep.ops.runtime.launch import launch
-from halfstep.ops.sgd_state import CLIP_EPSILON, Hyperparameters, Scaling, Slot, is_capturing, upload
+from halfstep.ops.sgd_state import CLIP_EPSILON, Scaling, Settings, Slot, is_capturing, upload
 
 BLOCK = 4096
 NUM_WARPS = 8
@@ -31,14 +31,14 @@ GROUP = tl.constexpr(6)
 FIRST_BLOCK = tl.constexpr(7)
 COLUMNS = tl.constexpr(8)
 
-LR = tl.constexpr(Hyperparameters.COLUMNS.index("lr"))
-WEIGHT_DECAY = tl.constexpr(Hyperparameters.COLUMNS.index("weight_decay"))
-DECOUPLED_DECAY = tl.constexpr(Hyperparameters.COLUMNS.index("decoupled_decay"))
-KEEPS_STATE = tl.constexpr(Hyperparameters.COLUMNS.index("keeps_state"))
-MOMENTUM = tl.constexpr(Hyperparameters.COLUMNS.index("momentum"))
-GAIN = tl.constexpr(Hyperparameters.COLUMNS.index("gain"))
-NESTEROV = tl.constexpr(Hyperparameters.COLUMNS.index("nesterov"))
-SETTINGS = tl.constexpr(len(Hyperparameters.COLUMNS))
+LR = tl.constexpr(Settings._fields.index("lr"))
+WEIGHT_DECAY = tl.constexpr(Settings._fields.index("weight_decay"))
+DECOUPLED_DECAY = tl.constexpr(Settings._fields.index("decoupled_decay"))
+KEEPS_STATE = tl.constexpr(Settings._fields.index("keeps_state"))
+MOMENTUM = tl.constexpr(Settings._fields.index("momentum"))
+GAIN = tl.constexpr(Settings._fields.index("gain"))
+NESTEROV = tl.constexpr(Settings._fields.index("nesterov"))
+SETTINGS = tl.constexpr(len(Settings._fields))
 
 # What `plan` tells `update`.
 SKIP = tl.constexpr(0)
@@ -278,6 +278,14 @@ class KernelStep:
     def step(
         self, grads: list[Tensor | None], hyperparameters: Tensor, scaling: Scaling, average_rate: Tensor | None
     ) -> None:
+        """Updates the parameters, their state and any dynamic loss scale, in place.
+
+        Args:
+            grads: For each slot, an fp32 gradient that is laid out as its parameter is, or None.
+            hyperparameters: fp32 (groups, SETTINGS), a row of Settings for each parameter group.
+            scaling: How to unscale, clip and skip.
+            average_rate: fp32, 0-d: how far the slots' averages move. None if there are none.
+        """
         addresses = self._grad_table.addresses_of(grads)
         loss_scale = self._one if scaling.loss_scale is None else scaling.loss_scale
         found_inf = self._zero if scaling.found_inf is None else scaling.found_inf

@@ -44,7 +44,13 @@ def weighted_sum_kernel(
 
 
 def sum_into(out: Tensor, tensors: Sequence[Tensor], weights: Sequence[float | Tensor]) -> None:
-    """All tensors are dense and laid out alike."""
+    """Writes the weighted sum into `out`.
+
+    Args:
+        out: Float, of any shape, and dense. It may be `tensors[0]`.
+        tensors: Each with the shape, type and layout of `out`.
+        weights: For each tensor a number, or a 0-d tensor on its device.
+    """
     terms = list(zip(tensors, weights, strict=True))
     if len(terms) == 1:
         _launch(out, *terms[0], None, None)

@@ -4,26 +4,19 @@ Values that exist once per row keep the class axis, with size 1, so that they br
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
-from halfstep.ops.accuracy import portable_hits
+from halfstep.ops.portable.accuracy import count_masked_hits
+from halfstep.ops.runtime.operands import LossOptions, LossResults
 
 
 def forward(
-    logits: Tensor,
-    target: Tensor,
-    weight: Tensor | None,
-    dim: int,
-    ignore_index: int,
-    smoothing: float,
-    reduction: str,
-    with_softmax: bool,
-    with_hits: bool,
-) -> tuple[Tensor, Tensor | None, Tensor | None, tuple[Tensor, ...]]:
-    """The loss, the softmax and the hits if asked for, and the tensors that `backward` needs."""
+    logits: Tensor, target: Tensor, weight: Tensor | None, options: LossOptions, with_softmax: bool, with_hits: bool
+) -> LossResults:
+    dim, ignore_index, smoothing, reduction = options
     classes = logits.shape[dim]
     hits = None
     saved: tuple[Tensor, ...]
@@ -46,7 +39,7 @@ def forward(
         labels = target.clamp(0, classes - 1)
         valid, counted = labels == target, target != ignore_index
         if with_hits:  # first, so that `log_probs` can take over the memory of its temporary
-            hits = portable_hits(logits, labels, valid, counted, (1, 5))
+            hits = count_masked_hits(logits, labels, valid, counted, (1, 5))
         log_probs = _widened(torch.log_softmax, logits, dim)
         weight = along_classes(weight, log_probs, dim)
         picked = torch.where(valid, log_probs.gather(dim, labels), math.nan)
@@ -70,7 +63,7 @@ def forward(
     if reduction == "mean":
         loss = loss / divisor
     softmax = _widened(torch.softmax, logits, dim).to(logits.dtype, copy=True) if with_softmax else None
-    return loss, softmax, hits, saved
+    return LossResults(loss, softmax, hits, saved)
 
 
 def backward(
@@ -78,13 +71,10 @@ def backward(
     logits: Tensor,
     target: Tensor,
     weight: Tensor | None,
-    saved: list[Tensor],
-    dim: int,
-    ignore_index: int,
-    smoothing: float,
-    reduction: str,
+    options: LossOptions,
+    saved: Sequence[Tensor],
 ) -> Tensor:
-    """The gradient of the logits, computed in fp32 and rounded once."""
+    dim, _, smoothing, reduction = options
     divisor, *rest = saved
     if reduction == "none":
         grad_loss = grad_loss.unsqueeze(dim)
@@ -99,7 +89,8 @@ def backward(
     labels, counted, fault = rest
     uniform = smoothing / logits.shape[dim]
     grad.nan_to_num_()  # an ignored row gets 0 whatever it holds; `fault` restores the NaNs of the others
-    if (weight := along_classes(weight, grad, dim)) is None:
+    weight = along_classes(weight, grad, dim)
+    if weight is None:
         if smoothing:
             grad.sub_(uniform)
         grad.scatter_add_(dim, labels, torch.full_like(fault, smoothing - 1))

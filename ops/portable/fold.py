@@ -3,23 +3,26 @@
 The notation is that of docs/ops.md#convolutions. Products accumulate in fp32, as on tensor cores.
 """
 
-from collections.abc import Sequence
-
 import torch
 from torch import Tensor
 
+from halfstep.ops.portable.relu_mask import relu_backward
 from halfstep.ops.runtime.memory_layout import rows_of
+from halfstep.ops.runtime.operands import Affine, FoldStatistics, FoldSums, FoldTerms, NormGradients, RankTerms
+from halfstep.ops.tiles import Tiles
+
+__all__ = ["convolve", "gradient_sums", "gradients", "relu_backward", "statistics"]
 
 
 def statistics(
     x: Tensor,
     weight: Tensor,
-    _tiles: Sequence[int],
+    _tiles: Tiles,
     running_mean: Tensor | None,
     running_variance: Tensor | None,
     batches: Tensor | None,
     momentum: float,
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+) -> FoldStatistics:
     a, w = _matrix(x), _matrix_of(weight)
     centre = a.mean(0)
     centred = a - centre
@@ -29,29 +32,27 @@ def statistics(
         running_mean.lerp_(mean, momentum)
         running_variance.lerp_(variance * (len(a) / (len(a) - 1)), momentum)
         batches.add_(1)
-    return mean, variance, centre, projected
+    return FoldStatistics(mean, variance, centre, projected)
 
 
 def convolve(
     x: Tensor,
     weight: Tensor,
     residual: Tensor | None,
-    affine: list[Tensor],
+    affine: Affine,
     eps: float,
     relu: bool,
-    with_gates: bool,
-    _tiles: Sequence[int],
-    keep: Tensor | None = None,
+    with_relu_mask: bool,
+    _tiles: Tiles,
+    drop_path: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
     mean, variance, gamma, beta = affine
     z = _product(_matrix(x), _matrix_of(weight).T)
-    y = _kept(torch.addcmul(beta, z - mean, gamma * (variance + eps).rsqrt()), keep)
+    y = _times_drop_path(torch.addcmul(beta, z - mean, gamma * (variance + eps).rsqrt()), drop_path)
     y = _images(y if residual is None else y + _matrix(residual), x)
-    return y.relu() if relu else y, y <= 0 if with_gates else y.new_empty(0, dtype=torch.bool)
-
-
-def gate(grad: Tensor, other_grad: Tensor | None, gates: Tensor) -> Tensor:
-    return torch.where(gates, 0, grad if other_grad is None else grad + other_grad)
+    output = y.relu() if relu else y
+    relu_mask = y <= 0 if with_relu_mask else y.new_empty(0, dtype=torch.bool)
+    return output, relu_mask
 
 
 def gradient_sums(
@@ -62,32 +63,34 @@ def gradient_sums(
     variance: Tensor,
     drift: Tensor | None,
     eps: float,
-    _tiles: Sequence[int],
-    keep: Tensor | None = None,
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    _tiles: Tiles,
+    drop_path: Tensor | None,
+) -> FoldSums:
     g, w = _matrix(grad), _matrix_of(weight)
-    g = g if keep is None else _wide(_kept(g, keep).to(grad.dtype))
+    g = g if drop_path is None else _wide(_times_drop_path(g, drop_path).to(grad.dtype))
     grad_beta, moments = g.sum(0), _product(g.T, _matrix(x) - centre)
     along = (w * moments).sum(1) + (0 if drift is None else drift * grad_beta)
-    return grad_beta, along * (variance + eps).rsqrt(), moments, w.norm(dim=1)
+    return FoldSums(grad_beta, along * (variance + eps).rsqrt(), moments, w.norm(dim=1))
 
 
 def gradients(
     grad: Tensor,
     x: Tensor,
     weight: Tensor,
-    terms: list[Tensor],
-    sums: list[Tensor],
-    synced: list[Tensor],
+    terms: FoldTerms,
+    sums: NormGradients,
+    synced: RankTerms | None,
     eps: float,
     per_row: float,
-    _tiles: Sequence[int],
-    keep: Tensor | None = None,
+    _tiles: Tiles,
+    drop_path: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
     moments, lengths, projected, centre, gamma, variance = terms
-    w, rows, mean_grad, inverse_std = _matrix_of(weight), rows_of(grad), sums[0] * per_row, (variance + eps).rsqrt()
+    w, rows = _matrix_of(weight), rows_of(grad)
+    mean_grad = sums.bias * per_row
+    inverse_std = (variance + eps).rsqrt()
     k = gamma * inverse_std
-    t = k * inverse_std * sums[1] * per_row
+    t = k * inverse_std * sums.weight * per_row
     grad_weight = moments * k[:, None] - projected * (rows * t)[:, None]
 
     bound = torch.maximum((k.abs() * lengths).max(), (t.abs() * lengths.square()).sum())
@@ -95,9 +98,10 @@ def gradients(
     direct, through_variance = (
         (scale * factor).to(x.dtype).to(w.dtype) for factor in (w * k[:, None], -_product(w.T, w * t[:, None]))
     )
-    grad_x = _product(_kept(_matrix(grad), keep) - mean_grad, direct) + _product(_matrix(x) - centre, through_variance)
+    centred_grad = _times_drop_path(_matrix(grad), drop_path) - mean_grad
+    grad_x = _product(centred_grad, direct) + _product(_matrix(x) - centre, through_variance)
     grad_x /= scale
-    if synced:
+    if synced is not None:
         own_grad_beta, drift = synced
         grad_x -= (w * (t * drift)[:, None]).sum(0)
         grad_weight += (k * (own_grad_beta - rows * mean_grad) - rows * t * drift).outer(centre)
@@ -110,8 +114,10 @@ def _matrix(images: Tensor) -> Tensor:
     return images.permute(0, 2, 3, 1).to(wide, memory_format=torch.contiguous_format, copy=True).flatten(0, 2)
 
 
-def _kept(matrix: Tensor, keep: Tensor | None) -> Tensor:
-    return matrix if keep is None else (matrix.unflatten(0, (len(keep), -1)) * keep[:, None, None]).flatten(0, 1)
+def _times_drop_path(matrix: Tensor, drop_path: Tensor | None) -> Tensor:
+    if drop_path is None:
+        return matrix
+    return (matrix.unflatten(0, (len(drop_path), -1)) * drop_path[:, None, None]).flatten(0, 1)
 
 
 def _matrix_of(weight: Tensor) -> Tensor:

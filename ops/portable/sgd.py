@@ -7,14 +7,14 @@ import torch
 from torch import Tensor
 
 from halfstep.ops.runtime.memory_layout import flat_runs
-from halfstep.ops.sgd_state import CLIP_EPSILON, DynamicScale, Scaling, Settings, Slot, sgd_settings
+from halfstep.ops.sgd_state import CLIP_EPSILON, DynamicScale, Group, Scaling, Settings, Slot, sgd_settings
 
-Pairs = list[tuple[Slot, Tensor]]  # a group's parameters that have gradients, and those
+Pairs = list[tuple[Slot, Tensor]]  # each parameter of a group that has a gradient, with that gradient
 # A rule updates a group, given the gradients' multiplier if any, the group, its row of Settings, and whether to skip.
-Rule = Callable[[Pairs, Tensor | None, dict[str, Any], Tensor, Tensor], None]
+Rule = Callable[[Pairs, Tensor | None, Group, Tensor, Tensor], None]
 
 
-def sgd_rule(pairs: Pairs, multiplier: Tensor | None, group: dict[str, Any], row: Tensor, skip: Tensor) -> None:
+def sgd_rule(pairs: Pairs, multiplier: Tensor | None, group: Group, row: Tensor, skip: Tensor) -> None:
     if row.is_cpu:
         _update_on_cpu(pairs, multiplier, group, skip)
     else:
@@ -25,11 +25,11 @@ def sgd_rule(pairs: Pairs, multiplier: Tensor | None, group: dict[str, Any], row
 def step(
     slots: list[Slot],
     grads: list[Tensor | None],
-    groups: list[dict[str, Any]],
+    groups: list[Group],
     table: Tensor,
     scaling: Scaling,
     average_rate: Tensor | None,
-    rule: Rule = sgd_rule,
+    rule: Rule,
 ) -> None:
     runs = (run for grad in grads if grad is not None and grad.numel() for run in flat_runs(grad))
     skip, multiplier = _plan(list(runs), scaling, table.device)
@@ -38,7 +38,8 @@ def step(
         if grad is not None:
             members[slot.group].append((slot, grad))
     for group, row, pairs in zip(groups, table, members, strict=True):
-        if counters := [slot.momentum.updates for slot, _ in pairs if slot.momentum is not None]:
+        counters = [slot.momentum.updates for slot, _ in pairs if slot.momentum is not None]
+        if counters:
             torch._foreach_add_(counters, [columns(row).keeps_state * ~skip] * len(counters))
         if pairs:
             rule(pairs, multiplier, group, row, skip)
@@ -53,13 +54,6 @@ def columns(row: Tensor) -> Any:
     return Settings._make(row.unbind())
 
 
-def trust_ratio(weights: Tensor, direction: Tensor, settings: Any) -> Tensor:
-    """The factor that makes a tensor's step proportional to its own size, in LARS and LAMB."""
-    size, reach = (_global_norm(flat_runs(tensor), None) for tensor in (weights, direction))
-    ratio = settings.trust * size / (reach + settings.weight_decay * size)
-    return torch.where((settings.trust > 0) & (size > 0) & (reach > 0), ratio, 1)
-
-
 def _plan(grads: list[Tensor], scaling: Scaling, device: torch.device) -> tuple[Tensor, Tensor | None]:
     """Whether to skip the step, and what to multiply the gradients by, if anything. Updates the loss scale."""
     skip = torch.zeros((), dtype=torch.bool, device=device) if scaling.found_inf is None else scaling.found_inf != 0
@@ -70,7 +64,7 @@ def _plan(grads: list[Tensor], scaling: Scaling, device: torch.device) -> tuple[
         _update_scale(scaling.dynamic, skip)
     if not grads or (scaling.max_grad_norm is None and scaling.grad_norm is None):
         return skip, multiplier
-    norm = _global_norm(grads, multiplier)
+    norm = global_norm(grads, multiplier)
     if scaling.grad_norm is not None:
         scaling.grad_norm.copy_(norm)
     if scaling.max_grad_norm is not None:
@@ -79,7 +73,7 @@ def _plan(grads: list[Tensor], scaling: Scaling, device: torch.device) -> tuple[
     return skip, multiplier
 
 
-def _update_on_cpu(pairs: Pairs, multiplier: Tensor | None, group: dict[str, Any], skip: Tensor) -> None:
+def _update_on_cpu(pairs: Pairs, multiplier: Tensor | None, group: Group, skip: Tensor) -> None:
     """Through torch's fused update, which takes host values: a CPU has no graph to freeze them.
 
     It writes the multiplied gradients back, which costs much less than a temporary for each.
@@ -135,7 +129,7 @@ def _any_overflow(grads: list[Tensor], loss_scale: Tensor) -> Tensor:
     return ~(extremes / loss_scale).isfinite().all()
 
 
-def _global_norm(grads: Iterable[Tensor], multiplier: Tensor | None) -> Tensor:
+def global_norm(grads: Iterable[Tensor], multiplier: Tensor | None) -> Tensor:
     squares = (grad.square() if multiplier is None else (grad * multiplier).square_() for grad in grads)
     return torch.stack([square.sum() for square in squares]).sum().sqrt()
 

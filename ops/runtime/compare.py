@@ -80,7 +80,8 @@ def compare(op: str, backend: str, results: Results) -> Finding | None:
         energy = signal.square().sum().clamp(min=1e-300, max=results.roundings)
         noise = allowed_error / energy.sqrt().item()
         allowed_bias = STOCK_ERROR_MULTIPLE * abs(stock_bias) + BIAS_SIGMAS * noise + bias_floor(dtype, backend)
-        allowed_bias += TENSOR_CORE_BIAS * (results.on_tensor_cores and backend == "triton")
+        if results.on_tensor_cores and backend == "triton":
+            allowed_bias += TENSOR_CORE_BIAS
     return Finding(
         op, results.quantity, results.where, tuple(results.fused.shape),
         error, stock_error, allowed_error, bias, stock_bias, allowed_bias,

@@ -1,7 +1,6 @@
 """What the fused optimizers share: one step over every parameter, which unscales, clips and skips on the device."""
 
 from collections.abc import Callable
-from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
@@ -12,12 +11,10 @@ from torch.optim.optimizer import ParamsT
 from halfstep.ops.portable import sgd as portable_sgd
 from halfstep.ops.runtime.backend import uses_kernels
 from halfstep.ops.runtime.memory_layout import is_dense, ordered_like, same_order
-from halfstep.ops.sgd_state import DynamicScale, Hyperparameters, Momentum, Scaling, Settings, Slot, is_capturing
+from halfstep.ops.sgd_state import DynamicScale, Group, Hyperparameters, Momentum, Scaling, Settings, Slot, is_capturing
 
 if TYPE_CHECKING:
     from halfstep.ops.kernels.sgd import KernelStep
-
-Group = dict[str, Any]
 
 _NUMBERS = {"lr", "weight_decay", "momentum", "dampening", "eps", "trust"}  # the settings that may not be negative
 
@@ -38,7 +35,6 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     grad_norm: Tensor | None = None  # set it to one fp32 value on the device, and each step writes the norm there
 
-    _kernel_step: ClassVar[str]  # as `module:name`, since Triton is imported on first use
     _portable_rule: ClassVar[portable_sgd.Rule]
     _state_keys: ClassVar[dict[str, str]] = {"buffer": "momentum_buffer"}  # the fields of Momentum that `state` shows
     _exact_clip: ClassVar[bool] = False
@@ -56,6 +52,10 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     def _settings(self, group: Group) -> Settings:
         """The group's row in the table on the device, except for `lr`."""
+        raise NotImplementedError
+
+    def _kernel_step(self, slots: list[Slot]) -> "KernelStep":
+        """The rule's launches for these parameters. It imports them, since Triton may be missing."""
         raise NotImplementedError
 
     def _check_group(self, group: Group) -> None:
@@ -96,10 +96,13 @@ class FusedOptimizer(torch.optim.Optimizer):
         return loss
 
     def keep_averages(self, averages: dict[Tensor, Tensor], rate: Tensor) -> None:
-        """From now on each update also moves `averages[param]` towards the new `param`, in the same pass.
+        """From now on each update also moves each average towards its new parameter, in the same pass.
 
-        `rate` is one fp32 value on the device, for the caller to write in place: 0 leaves the averages unread, and 1
-        copies the parameters. The caller owns the averages, which are not in the state dict.
+        Args:
+            averages: For any of the parameters, an fp32 tensor of its shape and layout. The caller owns these, and they
+                are not in the state dict.
+            rate: One fp32 value on the device, for the caller to write in place. 0 leaves the averages unread, and 1
+                copies the parameters.
         """
         if (rate.numel(), rate.dtype, rate.device) != (1, torch.float32, self._device):
             raise ValueError(f"rate must be one float32 value on {self._device}")
@@ -231,7 +234,7 @@ class FusedOptimizer(torch.optim.Optimizer):
             self._hyperparameters = Hyperparameters(len(self.param_groups), self._device)
         if self._slots and uses_kernels("optimizer", self._device):
             if self._kernels is None or not self._kernels.serves(self._slots):
-                self._kernels = resolve_name(self._kernel_step)(self._slots)
+                self._kernels = self._kernel_step(self._slots)
         else:
             self._kernels = None
         self._laid_out_for = self._fingerprint()

@@ -33,8 +33,10 @@ def checked_labels(logits: Tensor, target: Tensor, dim: int) -> Tensor:
     """
     if target.dtype not in _LABEL_TYPES:
         raise TypeError(f"target must hold integer class indices, not {target.dtype}")
-    if (shape := tuple(target.shape)) != (rows := shape_of_rows(logits, dim)):
-        with_class_axis, padded = (*rows[:dim], 1, *rows[dim:]), shape + (1,) * (len(rows) - len(shape))
+    shape, rows = tuple(target.shape), shape_of_rows(logits, dim)
+    if shape != rows:
+        with_class_axis = (*rows[:dim], 1, *rows[dim:])
+        padded = shape + (1,) * (len(rows) - len(shape))
         if shape != with_class_axis and not (shape and padded == rows):
             raise ValueError(
                 f"logits of shape {tuple(logits.shape)} with classes along dim={dim} need class indices of shape "

@@ -29,28 +29,30 @@ def make_case(shape, dtype, seed=0, mean=0.0):
     return state, x.to(dtype), residual.to(dtype), [grad.to(dtype) for grad in grads]
 
 
-def run(layer, state, x, residual, grads, gate=None, keep=None):
-    """Every result of a forward and backward pass. The mask `gate` replaces the ReLU, which rounding can flip."""
+def run(layer, state, x, residual, grads, relu_mask=None, drop_path=None):
+    """Every result of a forward and backward pass. The mask `relu_mask` replaces the ReLU, which rounding can flip."""
     layer.load_state_dict(state | {"num_batches_tracked": torch.tensor(3)})
     x, residual = (None if each is None else each.detach().requires_grad_() for each in (x, residual))
-    outputs = layer(x, residual, keep, fork=True)
-    if gate is not None:
-        outputs = (outputs[0] * gate,) * 2
+    outputs = layer(x, residual, drop_path, fork=True)
+    if relu_mask is not None:
+        outputs = (outputs[0] * relu_mask,) * 2
     torch.autograd.backward(outputs[: len(grads)], grads)
     results = {"y": outputs[0].detach(), "x": x.grad, "weight": layer.weight.grad, "bias": layer.bias.grad}
     return results | dict(layer.named_buffers()) | ({} if residual is None else {"residual": residual.grad})
 
 
-def check(device, state, x, residual, grads, relu=True, training=True, keep=None):
-    def results(layer, dtype, gate=None):
+def check(device, state, x, residual, grads, relu=True, training=True, drop_path=None):
+    def results(layer, dtype, relu_mask=None):
         moved = [None if each is None else each.to(device, dtype) for each in (x, residual, *grads)]
         layer = layer.to(device, torch.promote_types(dtype, torch.float32)).train(training)
-        return run(layer, state, moved[0], moved[1], moved[2:], gate, None if keep is None else keep.to(device))
+        return run(
+            layer, state, moved[0], moved[1], moved[2:], relu_mask, None if drop_path is None else drop_path.to(device)
+        )
 
     channels = x.shape[1]
     ours = results(FusedBatchNormAct(channels, relu=relu), x.dtype)
-    gate = ours["y"] > 0 if relu else None
-    stock, exact = (results(BatchNormAct(channels, relu=False), dtype, gate) for dtype in (x.dtype, torch.float64))
+    relu_mask = ours["y"] > 0 if relu else None
+    stock, exact = (results(BatchNormAct(channels, relu=False), dtype, relu_mask) for dtype in (x.dtype, torch.float64))
     assert ours.pop("num_batches_tracked") == 3 + training
     if relu:
         assert_as_exact_as_stock(
@@ -76,11 +78,11 @@ def test_every_variant_matches_fp64(device, relu, with_residual, consumers, trai
 @pytest.mark.sample("True-torch.float16")
 def test_drop_path_matches_fp64(device, relu, dtype):
     state, x, residual, grads = make_case((4, 72, 5, 7), dtype)
-    check(device, state, x, residual, grads[: 1 + relu], relu, keep=torch.tensor([1, 0, 1, 1]) / 0.7)
+    check(device, state, x, residual, grads[: 1 + relu], relu, drop_path=torch.tensor([1, 0, 1, 1]) / 0.7)
 
 
 @pytest.mark.parametrize(
-    ("with_residual", "keep", "expected"),
+    ("with_residual", "drop_path", "expected"),
     [
         (True, torch.ones(3), r"needs shape \(2,\)"),
         (True, torch.ones(2, device="meta"), "on meta"),
@@ -88,10 +90,10 @@ def test_drop_path_matches_fp64(device, relu, dtype):
         (False, torch.ones(2), "needs a residual"),
     ],
 )
-def test_a_bad_keep_is_named(with_residual, keep, expected):
+def test_a_bad_drop_path_is_named(with_residual, drop_path, expected):
     x = torch.zeros(2, 8, 4, 4)
     with pytest.raises(ValueError, match=expected):
-        FusedBatchNormAct(8)(x, x if with_residual else None, keep)
+        FusedBatchNormAct(8)(x, x if with_residual else None, drop_path)
 
 
 @given(

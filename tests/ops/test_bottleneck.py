@@ -25,13 +25,13 @@ def images_for(device, dtype=torch.float32, count=4):
     return torch.randn(count, 3, 36, 36, generator=torch.Generator().manual_seed(1)).to(device, dtype)
 
 
-def keep_for(device, count=4):
+def drop_path_for(device, count=4):
     """Each of the small network's later blocks drops other images."""
     return ((torch.arange(4)[:, None] + torch.arange(count)) % 3 != 0).to(device) / 0.7
 
 
-def step(model, images, dtype, extra=lambda: 0, keep=None):
-    dropping = nullcontext() if keep is None else model.dropping_paths(keep)
+def step(model, images, dtype, extra=lambda: 0, drop_path=None):
+    dropping = nullcontext() if drop_path is None else model.dropping_paths(drop_path)
     with autocast(images.device, torch.float32 if dtype == torch.float64 else dtype), dropping:
         logits = model(images)
     (logits.to(images.dtype).square().sum() + extra()).backward()
@@ -61,7 +61,8 @@ def test_the_algebra_is_exact_with_drop_path(hooked):
     if hooked:
         fused.get_submodule(hooked).register_forward_hook(lambda *_: None)
     results = (
-        step(model, images_for(CPU, torch.float64), torch.float64, keep=keep_for(CPU)) for model in (fused, plain)
+        step(model, images_for(CPU, torch.float64), torch.float64, drop_path=drop_path_for(CPU))
+        for model in (fused, plain)
     )
     torch.testing.assert_close(*results, rtol=1e-9, atol=1e-10)
 
@@ -91,10 +92,12 @@ MIXES = {
 def test_any_mix_of_forms_is_as_exact_as_the_layers(device, mix, drops):
     fused, plain, exact = (with_stable_relus(small_network(device, fused=choice)) for choice in (True, False, False))
     fused.use_kernels({name: tiles for name, tiles in fused.tiles.items() if MIXES[mix](name)})
-    images, keep = images_for(device), keep_for(device) if drops else None
-    exact = step(exact.double(), images.double(), torch.float64, keep=keep)
+    images, drop_path = images_for(device), drop_path_for(device) if drops else None
+    exact = step(exact.double(), images.double(), torch.float64, drop_path=drop_path)
     exact = {name: value for name, value in exact.items() if value.ndim > 1}
-    ours, theirs = (distance(step(model, images, torch.float16, keep=keep), exact) for model in (fused, plain))
+    ours, theirs = (
+        distance(step(model, images, torch.float16, drop_path=drop_path), exact) for model in (fused, plain)
+    )
     assert ours < min(3 * theirs, 0.1)
     with torch.no_grad(), autocast(device, torch.float16):
         torch.testing.assert_close(fused.eval()(images), plain.eval()(images), rtol=0.01, atol=0.01)
@@ -108,10 +111,10 @@ def test_a_hook_sees_right_values_and_gradients(path):
     for fused in (True, False):
         model, seen = small_network(fused=fused).double(), []
 
-        def keep(_layer, _inputs, output, seen=seen):
+        def record(_layer, _inputs, output, seen=seen):
             seen.append(output if isinstance(output, torch.Tensor) else output[0])
 
-        model.get_submodule(path).register_forward_hook(keep)
+        model.get_submodule(path).register_forward_hook(record)
         result = step(model, images_for(CPU, torch.float64), torch.float64, lambda seen=seen: seen[0].sin().sum())
         results.append(result | {"feature": seen[0].detach()})
     torch.testing.assert_close(*results, rtol=1e-9, atol=1e-10)
@@ -126,7 +129,7 @@ def test_the_gradient_of_a_hooked_feature_is_complete_in_the_kernels(interpreted
         with autocast(CPU, torch.float16):
             score = model(images_for(CPU)).float().square().sum()
         grads.append(sum(torch.autograd.grad(score, seen)).float())
-    assert (grads[0] - grads[1]).norm() < 0.05 * grads[1].norm()  # including channels that a Handoff would mask
+    assert (grads[0] - grads[1]).norm() < 0.05 * grads[1].norm()  # including channels that a BlockOutput would mask
 
 
 def launched(model, needs_grad=True, images=4):
@@ -143,9 +146,9 @@ def launched(model, needs_grad=True, images=4):
 
 def test_only_the_last_block_and_a_hooked_one_need_a_separate_relu_backward():
     model = small_network("meta", fused=True)
-    assert launched(model).count("gate_kernel") == 1
+    assert launched(model).count("relu_backward_kernel") == 1
     model.layer2.register_forward_hook(lambda *_: None)
-    assert launched(model).count("gate_kernel") == 3  # before the stage and after it
+    assert launched(model).count("relu_backward_kernel") == 3  # before the stage and after it
 
 
 def test_evaluation_folds_every_norm_unless_it_needs_a_gradient():
@@ -181,13 +184,13 @@ def one_rank_of_a_synced_network(rank, rendezvous, in_kernels, drops):
     dist.init_process_group("gloo", init_method=f"file://{rendezvous}", rank=rank, world_size=2)
     images = images_for(CPU, torch.float64, count=6)
     images[:2] += 1  # so that the ranks' own statistics are far from the pooled ones
-    share, keep = (slice(0, 2), slice(2, 6))[rank], keep_for(CPU, 6) if drops else None
-    expected = step(with_stable_relus(small_network(fused=False)).double(), images, torch.float64, keep=keep)
+    share, drop_path = (slice(0, 2), slice(2, 6))[rank], drop_path_for(CPU, 6) if drops else None
+    expected = step(with_stable_relus(small_network(fused=False)).double(), images, torch.float64, drop_path=drop_path)
 
     def synced(dtype, fused=True):
         model = with_stable_relus(small_network(fused=fused, norm=partial(FusedBatchNormAct, sync=True)))
         wide = torch.promote_types(dtype, torch.float32)
-        results = step(model.to(wide), images[share].to(wide), dtype, keep=keep[:, share] if drops else None)
+        results = step(model.to(wide), images[share].to(wide), dtype, drop_path=drop_path[:, share] if drops else None)
         for weight in model.parameters():
             dist.all_reduce(weight.grad.as_strided([weight.numel()], [1]))
         return results | {"logits": expected["logits"]}

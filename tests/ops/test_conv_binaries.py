@@ -106,7 +106,7 @@ def test_every_layer_of_both_models_compiles_to_tensor_cores(target, tiles, dtyp
 
 def check_drop_path(target, tiles, dtype, networks):
     binaries = compile_launches(last_layers_with_drop_path, tuple(tiles), dtype, networks, target=target)
-    binaries = [binary for binary in binaries if "keep_ptr" in binary.arguments]
+    binaries = [binary for binary in binaries if "drop_path_ptr" in binary.arguments]
     kernels = {"fold", "fold_gradient", "outer_products", "normalize", "gradient_sums", "input_gradient"}
     check(binaries, tiles, target, kernels)
 

@@ -14,9 +14,9 @@ from tests.support.precision import assert_as_exact_as_stock
 # Neither the row counts (147 or 48) nor these widths are multiples of a tile.
 SHAPES = {
     "stem": Shape("stem", 24, 24, 7),
-    "conv1": Shape("conv1", 80, 48, 7, gated=True),
+    "conv1": Shape("conv1", 80, 48, 7, takes_relu_mask=True),
     "conv1-first": Shape("conv1", 16, 32, 7),
-    "conv1-strided": Shape("conv1", 144, 16, 7, stride=2, gated=True),
+    "conv1-strided": Shape("conv1", 144, 16, 7, stride=2, takes_relu_mask=True),
     "conv2": Shape("conv2", 80, 80, 7, groups=20),
     "conv2-strided": Shape("conv2", 32, 32, 7, stride=2, groups=2),
     "conv3": Shape("conv3", 48, 144, 7),
@@ -76,8 +76,8 @@ def test_matches_fp64(device, name, dtype):
 def test_drop_path_matches_fp64(device, rate, size, dtype):
     images = 4 if size > 1 else 70
     unit, inputs, grad = make_case("", device, dtype, images, Shape("conv3", 48, 144, size))
-    keep = (torch.arange(images, device=device) % 3 != 1) * (1 / (1 - rate) if rate < 1 else 0.0)
-    results = check(unit, [*inputs, keep], grad)
+    drop_path = (torch.arange(images, device=device) % 3 != 1) * (1 / (1 - rate) if rate < 1 else 0.0)
+    results = check(unit, [*inputs, drop_path], grad)
     assert torch.equal(results["output"][1], inputs[1][1])
     assert results["input gradient"][1].any() == (rate < 1)  # a dropped image still counts in the statistics
 
@@ -159,7 +159,7 @@ def test_an_overflow_is_seen_in_both_directions(device, name, bad):
     def forward_and_backward():
         leaves = [each.detach().requires_grad_() for each in inputs]
         pixels = leaves[0][:, :, ::2, ::2] if name == "shortcut-strided" else leaves[0]
-        y = unit.fused(tiles_for(device)[0], [pixels, *leaves[1:]], unit.gates_of(inputs[0]), fork=True)[0]
+        y = unit.fused(tiles_for(device)[0], [pixels, *leaves[1:]], unit.relu_mask_of(inputs[0]), fork=True)[0]
         return y, torch.autograd.grad(y, [leaves[0], unit.weights[-1]], grad)
 
     grad[0, 5] = bad

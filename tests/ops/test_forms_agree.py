@@ -155,8 +155,8 @@ def batch_norm(trial, kind=ops.FusedBatchNormAct):
     elif trial.flip():
         forward, leaves = partial(norm, x, fork=trial.flip()), [x]
     else:
-        keep = trial.placed(torch.tensor([2.0, 0, 2, 2])) if trial.flip() else None
-        forward, leaves = partial(norm, x, residual, keep, fork=trial.flip()), [x, residual]
+        drop_path = trial.placed(torch.tensor([2.0, 0, 2, 2])) if trial.flip() else None
+        forward, leaves = partial(norm, x, residual, drop_path, fork=trial.flip()), [x, residual]
     return [*trial.both_ways(forward, *leaves, *norm.parameters()), *norm.buffers()]
 
 

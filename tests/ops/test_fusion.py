@@ -292,12 +292,14 @@ def test_a_block_takes_fp32_under_autocast(interpreted):
         torch.testing.assert_close(*(model.layer1[1](x) for model in pair(dtype=torch.float32)))
 
 
-@pytest.mark.parametrize(("conv", "fold_count", "gate_count"), [("auto", 8, 1), ("fused", 8, 1), ("reference", 0, 0)])
-def test_relus_are_handed_on_across_stages(conv, fold_count, gate_count):
+@pytest.mark.parametrize(
+    ("conv", "fold_count", "relu_backward_count"), [("auto", 8, 1), ("fused", 8, 1), ("reference", 0, 0)]
+)
+def test_relus_are_handed_on_across_stages(conv, fold_count, relu_backward_count):
     with record_launches() as launches:
         step(pair(dtype=torch.float32, conv=conv)[0].to(META), torch.float16)
     names = [launch.kernel.__name__ for launch in launches]
-    assert (names.count("fold_kernel"), names.count("gate_kernel")) == (fold_count, gate_count)
+    assert (names.count("fold_kernel"), names.count("relu_backward_kernel")) == (fold_count, relu_backward_count)
     assert "max_pool_kernel" in names
 
 

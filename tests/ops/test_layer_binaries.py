@@ -70,7 +70,9 @@ def test_layers_compile_with_16_byte_accesses(workload, target):
         # The only narrow accesses allowed are to the ReLU mask (2 bytes per thread and tile) and to the pool's argmax
         # (8 bytes for every 16 bytes of activations, in each window).
         windows = {"max_pool_kernel": 1, "max_pool_gradient_kernel": 4}.get(binary.kernel, 0)
-        allowed = ("gates_ptr" in binary.arguments) + ("taps_ptr" in binary.arguments) * windows * (2 if nvidia else 1)
+        allowed = ("relu_mask_ptr" in binary.arguments) + ("taps_ptr" in binary.arguments) * windows * (
+            2 if nvidia else 1
+        )
         narrow = r"(?:LDG|STG)\S*\.(?:U16|64)\b" if nvidia else r"(?:global|buffer)_\w+_(?:u?short|dwordx2)"
         assert len(re.findall(narrow, binary.assembly)) <= allowed, binary
 

@@ -9,7 +9,8 @@ import timm.optim
 import torch
 
 from halfstep import ops
-from halfstep.ops import adam, reference_optimizers
+from halfstep.ops import reference_optimizers
+from halfstep.ops.portable.adaptive import lamb_rule
 from halfstep.ops.runtime.launch import record_launches
 from tests.ops.test_sgd import assert_identical, make_params, params_of, set_grads
 from tests.support.binaries import EACH_TARGET, assert_fit, compile_launches
@@ -121,7 +122,7 @@ def test_the_stock_twin_is_the_published_rule(rule):
 
 
 def test_portable_adamw_for_accelerators_matches_fp64(monkeypatch):
-    monkeypatch.setattr(ops.FusedAdamW, "_portable_rule", adam._lamb_rule)
+    monkeypatch.setattr(ops.FusedAdamW, "_portable_rule", lamb_rule)
     optimizers = [make("adamw", 0, "cpu"), *references("adamw", "cpu")]
     for step in range(5):
         step_each(optimizers, step)

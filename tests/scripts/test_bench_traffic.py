@@ -3,6 +3,7 @@ import json
 import pytest
 import torch
 
+from halfstep.ops.tiles import Tiles
 from halfstep.scripts import bench
 from halfstep.scripts.bench.traffic_counter import OPTIMIZER, count_step
 from halfstep.scripts.bench.workload import Workload
@@ -60,7 +61,7 @@ def test_a_convolutions_backward_is_two_passes_and_partial_sums_count_both_ways(
 
     from halfstep.ops.kernels.pointwise import weight_gradient
 
-    ours = cost_of(lambda: [weight_gradient(grad, x, [128, 128, 64, 8, 3])])
+    ours = cost_of(lambda: [weight_gradient(grad, x, Tiles(128, 128, 64, 8, 3))])
     assert ours == (grad.nbytes + x.nbytes + (2 * 4 + 1) * 4 * weight.numel(), 2)  # four spans of 64 rows
 
 

@@ -21,17 +21,17 @@ _GRADIENTS = ("norm weight gradient", "norm bias gradient", "weight gradient")
 def three_ways(unit: Unit, tiles: Tiles, inputs: Sequence[Tensor], grad: Tensor) -> Iterator[Results]:
     """Every output and gradient of the unit, computed three ways: fused, by stock PyTorch, and in fp64.
 
-    `inputs` are the unit's input and, for conv3, the residual and any `keep`.
+    `inputs` are the unit's input and, for conv3, the residual and any `drop_path`.
     """
     if rows_of(grad) < FEWEST_ROWS and unit.shape.kind != "stem":
         return  # its block runs unfused
     dtype, own = inputs[0].dtype, unit.copy()
     leaves = [each.detach().requires_grad_() for each in inputs[:2]]
-    gates = own.gates_of(inputs[0])
+    relu_mask = own.relu_mask_of(inputs[0])
 
     def run() -> Sequence[Tensor]:
         pixels = every_nth_pixel(leaves[0], unit.shape.stride) if unit.shape.kind == "shortcut" else leaves[0]
-        return own.fused(tiles, [pixels, *leaves[1:], *inputs[2:]], gates, fork=True)
+        return own.fused(tiles, [pixels, *leaves[1:], *inputs[2:]], relu_mask, fork=True)
 
     with torch.no_grad():
         own.norm.eval()
@@ -86,7 +86,7 @@ def _reference(
     twin.conv.weight.data = twin.conv.weight.data.to(half).to(torch.promote_types(dtype, torch.float32))
     twin.norm.to(twin.conv.weight.dtype).relu = False
     leaves = [each.detach().to(dtype).requires_grad_() for each in inputs[:2]]
-    x = leaves[0].where(inputs[0] > 0, 0) if shape.gated else leaves[0]
+    x = leaves[0].where(inputs[0] > 0, 0) if shape.takes_relu_mask else leaves[0]
 
     def run() -> tuple[Tensor, Tensor]:
         with autocast(x.device, torch.float32 if dtype == torch.float64 else dtype):
@@ -114,7 +114,9 @@ def _reference(
     terms = {}
     if dtype == torch.float64:
         (grad_y,) = torch.autograd.grad(outputs, y, grads, retain_graph=True)
-        terms = _conditioning(twin, leaves[0], z, grad_y * inputs[2][:, None, None, None] if inputs[2:] else grad_y)
+        for drop_path in inputs[2:]:
+            grad_y = grad_y * drop_path[:, None, None, None]
+        terms = _conditioning(twin, leaves[0], z, grad_y)
     return _results(twin, evaluated, outputs, leaves, grads) | {"output": finish(y.detach())} | terms
 
 

@@ -7,6 +7,7 @@ import os
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
@@ -66,6 +67,11 @@ def worth_timing(shapes: Mapping[str, Shape], device: torch.device) -> dict[str,
     return dict(shapes)
 
 
+class _Choice(NamedTuple):
+    gain: float  # in seconds
+    layers: list[str]
+
+
 def pick(shapes: Mapping[str, Shape], tried: Mapping[Shape, Trial], always: bool = False) -> dict[str, Tiles]:
     """The layers to fuse. The stem and grouped convolutions are chosen one by one, the rest of each block together.
 
@@ -74,18 +80,21 @@ def pick(shapes: Mapping[str, Shape], tried: Mapping[Shape, Trial], always: bool
 
     def gain(name: str) -> float:
         trial = tried[shapes[name]]
-        return -torch.inf if trial.fused is None else 1.0 if always else trial.by_layers - trial.fused
+        if trial.fused is None:
+            return -torch.inf
+        return 1.0 if always else trial.by_layers - trial.fused
 
     chosen = [name for name, shape in shapes.items() if shape.kind in ("stem", "conv2") and gain(name) > 0]
-    # The best total gain so far and its layers: with the latest block not folded, and folded.
-    plain, folded, gate = (0.0, list[str]()), (-torch.inf, list[str]()), 0.0
+    # The best choices so far: with the latest block not folded, and with it folded.
+    plain, folded = _Choice(0.0, []), _Choice(-torch.inf, [])
+    relu_backward = 0.0  # what the latest block costs if it is folded and the next is not
     for block in (name.removesuffix("conv3") for name, shape in shapes.items() if shape.kind == "conv3"):
         names = [name for name, shape in shapes.items() if name.startswith(block) and shape.kind != "conv2"]
         before = max(plain, folded)
-        plain = max(plain, (folded[0] - gate, folded[1]))
-        folded = (before[0] + sum(map(gain, names)), before[1] + names)
-        gate = 0.0 if always else tried[shapes[f"{block}conv3"]].gate
-    chosen += folded[1] if folded[0] - gate > plain[0] else plain[1]
+        plain = max(plain, _Choice(folded.gain - relu_backward, folded.layers))
+        folded = _Choice(before.gain + sum(map(gain, names)), before.layers + names)
+        relu_backward = 0.0 if always else tried[shapes[f"{block}conv3"]].relu_backward
+    chosen += folded.layers if folded.gain - relu_backward > plain.gain else plain.layers
     return {name: tiles for name in shapes if name in chosen and (tiles := tried[shapes[name]].tiles)}
 
 
@@ -93,7 +102,7 @@ def _setup_of(device: torch.device) -> list[object]:
     """Everything that a timing depends on, apart from the workload."""
     import triton
 
-    sources = sorted(Path(__file__).parents[1].rglob("*.py"))
+    sources = sorted(Path(__file__).parents[2].rglob("*.py"))  # all of ops/, with its kernels
     code = hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
     card = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
     return [card, multiprocessors(device), torch.__version__, torch.backends.cudnn.version(), triton.__version__, code]

@@ -28,7 +28,7 @@ class Trial:
     by_layers: float
     fused: float | None = None  # with the fastest tiles, if any gave correct results
     tiles: Tiles | None = None
-    gate: float = 0.0  # conv3's extra time when no folded block follows to run its ReLU's backward
+    relu_backward: float = 0.0  # conv3's extra time when no folded block follows to run this
     dropped: dict[str, str] = field(default_factory=dict)  # rejected tile sizes, with the reasons
     is_final: bool = True  # False, and so not cached, if a kernel failed to build: that may be fixed by the next run
 
@@ -57,7 +57,10 @@ def try_unit(unit: Unit, images: int, dtype: torch.dtype, recorder: Recorder) ->
     """Times forward and backward if the unit's norm is in training mode, and forward alone otherwise."""
     device, inputs = unit.conv.weight.device, unit.random_inputs(images, dtype)
     trial = Trial(clock(unit, None, inputs, recorder))
-    for tiles in tiles_for(device)[: 1 if unit.shape.kind == "stem" else None]:  # the stem has fixed tiles
+    candidates = tiles_for(device)
+    if unit.shape.kind == "stem":  # its kernels have fixed tiles
+        candidates = candidates[:1]
+    for tiles in candidates:
         try:
             if fault := _fault_of(unit, tiles, [each[:CHECKED_IMAGES] for each in inputs]):
                 trial.dropped[str(tiles)] = fault
@@ -69,7 +72,7 @@ def try_unit(unit: Unit, images: int, dtype: torch.dtype, recorder: Recorder) ->
         if trial.fused is None or seconds < trial.fused:
             trial.fused, trial.tiles = seconds, tiles
     if trial.fused and unit.shape.kind == "conv3" and unit.norm.training:
-        trial.gate = max(0.0, clock(unit, trial.tiles, inputs, recorder, fork=True) - trial.fused)
+        trial.relu_backward = max(0.0, clock(unit, trial.tiles, inputs, recorder, fork=True) - trial.fused)
     return trial
 
 

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from halfstep.ops.batch_norm import FusedBatchNormAct
 from halfstep.ops.conv import conv_norm
 from halfstep.ops.conv.bottleneck import Pairs, as_fork, shortcut_stride, stem
-from halfstep.ops.conv.conv_norm import Handoff, every_nth_pixel
+from halfstep.ops.conv.conv_norm import BlockOutput, every_nth_pixel
 from halfstep.ops.max_pool import FusedMaxPool
 from halfstep.ops.reference import BatchNormAct, MaxPool
 from halfstep.ops.runtime.precision import autocast
@@ -30,11 +30,15 @@ class Shape:
     size: int  # of the input, in pixels
     stride: int = 1  # for conv1, the shortcut's
     groups: int = 1
-    gated: bool = False  # whether conv1's backward also runs the backward of the previous block's ReLU
+    takes_relu_mask: bool = False  # whether conv1's backward also runs the backward of the previous block's ReLU
 
     def __str__(self) -> str:
-        extras = f", stride {self.stride}" * (self.stride > 1) + f", {self.groups} groups" * (self.groups > 1)
-        return f"{self.kind} {self.inputs}→{self.outputs} at {self.size} px{extras}"
+        text = f"{self.kind} {self.inputs}→{self.outputs} at {self.size} px"
+        if self.stride > 1:
+            text += f", stride {self.stride}"
+        if self.groups > 1:
+            text += f", {self.groups} groups"
+        return text
 
 
 @dataclass(frozen=True)
@@ -49,7 +53,8 @@ class Unit:
     @torch.no_grad()
     def random(shape: Shape, training: bool) -> "Unit":
         """New layers on the CPU. A norm's default ones and zeros would hide a kernel's faults."""
-        size, stride = 3 if shape.kind == "conv2" else 1, 1 if shape.kind == "conv1" else shape.stride
+        size = 3 if shape.kind == "conv2" else 1
+        stride = 1 if shape.kind == "conv1" else shape.stride
         conv = nn.Conv2d(shape.inputs, shape.outputs, size, stride, size // 2, groups=shape.groups, bias=False)
         norm = FusedBatchNormAct(shape.outputs, relu=shape.kind != "shortcut").train(training)
         nn.init.kaiming_normal_(conv.weight, mode="fan_out")
@@ -67,7 +72,8 @@ class Unit:
 
     @property
     def weights(self) -> list[Tensor]:
-        return [self.norm.weight, self.norm.bias] + [self.conv.weight] * (self.shape.kind != "stem")
+        of_norm: list[Tensor] = [self.norm.weight, self.norm.bias]
+        return of_norm if self.shape.kind == "stem" else [*of_norm, self.conv.weight]
 
     def random_inputs(self, images: int, dtype: torch.dtype) -> list[Tensor]:
         """The input, and for conv3 the residual."""
@@ -77,21 +83,22 @@ class Unit:
         noise = [torch.randn(*size, width, dtype=dtype, device=device).permute(0, 3, 1, 2) for width in widths]
         return noise if shape.kind == "stem" else [each.relu_() for each in noise]
 
-    def gates_of(self, x: Tensor) -> Tensor | None:
+    def relu_mask_of(self, x: Tensor) -> Tensor | None:
         """The bit-packed ReLU mask that a folded block would return with its output `x`."""
-        if not self.shape.gated:
+        if not self.shape.takes_relu_mask:
             return None
         closed = (x <= 0).permute(0, 2, 3, 1).reshape(-1, x.shape[1] // 8, 8).to(torch.uint8)
         return (closed << torch.arange(8, dtype=torch.uint8, device=x.device)).sum(2, dtype=torch.uint8)
 
-    def fused(self, tiles: Tiles, inputs: Sequence[Tensor], gates: Tensor | None, fork: bool) -> Sequence[Tensor]:
+    def fused(self, tiles: Tiles, inputs: Sequence[Tensor], relu_mask: Tensor | None, fork: bool) -> Sequence[Tensor]:
         """The fused outputs. A shortcut gets only the pixels it reads. Without `fork`, conv3 defers ReLU's backward."""
         x, kind = inputs[0], self.shape.kind
         if kind == "stem":
-            return as_fork(stem(self.norm, FusedMaxPool(), x, fused=True))[: 1 + fork]
+            outputs = as_fork(stem(self.norm, FusedMaxPool(), x, fused=True))
+            return outputs if fork else outputs[:1]
         (layer,) = conv_norm.conv_norms([(self.conv, self.norm, tiles)], x.dtype)
         if kind == "conv1":
-            return conv_norm.pointwise(layer, Handoff(x, gates), self.shape.stride)
+            return conv_norm.pointwise(layer, BlockOutput(x, relu_mask), self.shape.stride)
         if kind == "conv2":
             return [conv_norm.grouped(layer, x)]
         output = conv_norm.folded(layer, *inputs, relu=self.norm.relu)
@@ -107,10 +114,10 @@ class Unit:
 
     def work(self, tiles: Tiles | None, inputs: Sequence[Tensor], fork: bool = False) -> Callable[[], Any]:
         """A forward pass, plus backward in training: fused with these tiles, or unfused if `tiles` is None."""
-        gates = self.gates_of(inputs[0]) if tiles else None
+        relu_mask = self.relu_mask_of(inputs[0]) if tiles else None
         if tiles and self.shape.kind == "shortcut":
             inputs = [every_nth_pixel(inputs[0], self.shape.stride)]
-        forward = partial(self.fused, tiles, gates=gates, fork=fork) if tiles else self.by_layers
+        forward = partial(self.fused, tiles, relu_mask=relu_mask, fork=fork) if tiles else self.by_layers
         return forward_and_backward(forward, inputs, self.weights, self.norm.training)
 
 
@@ -132,16 +139,19 @@ def forward_and_backward(
     return run
 
 
-def shapes_of(pairs: Pairs, size: int, gated: bool) -> dict[str, Shape]:
-    """A bottleneck's units that the kernels support, for an input of this size. `gated` is as in Shape."""
-    (narrow, inputs), (outputs, width) = (pairs[name][0].weight.shape[:2] for name in ("conv1", "conv3"))
-    conv2, shapes = pairs["conv2"][0], {}
-    stride, groups, is_plain = conv2.stride[0], conv2.groups, narrow == width and conv2.dilation == (1, 1)
+def shapes_of(pairs: Pairs, size: int, takes_relu_mask: bool) -> dict[str, Shape]:
+    """A bottleneck's units that the kernels support, for an input of this size. The flag is conv1's."""
+    conv1, conv2, conv3 = (pairs[name][0] for name in ("conv1", "conv2", "conv3"))
+    narrow, inputs = conv1.weight.shape[:2]
+    outputs, width = conv3.weight.shape[:2]
+    stride, groups = conv2.stride[0], conv2.groups
+    is_plain = narrow == width and conv2.dilation == (1, 1)
+    shapes = {}
     if is_plain and groups > 1 and width / groups in GROUP_WIDTHS and width % 16 == 0:
         shapes["conv2"] = Shape("conv2", width, width, size, stride, groups)
     if not any(channels % 16 for channels in (inputs, narrow, width, outputs)):
         step = shortcut_stride(pairs)
-        shapes["conv1"] = Shape("conv1", inputs, narrow, size, step, gated=gated)
+        shapes["conv1"] = Shape("conv1", inputs, narrow, size, step, takes_relu_mask=takes_relu_mask)
         shapes["conv3"] = Shape("conv3", width, outputs, shrunk(size, stride))
         if "downsample.0" in pairs:  # if its stride is not the block's, a pool comes first
             shapes["downsample.0"] = Shape("shortcut", inputs, outputs, shrunk(size, stride // step), step)

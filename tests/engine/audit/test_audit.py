@@ -1,5 +1,4 @@
 import gc
-import inspect
 import re
 
 import pytest
@@ -177,8 +176,8 @@ def plant_in_norm(monkeypatch, change):
 
 
 def biased_running_variance(monkeypatch):
-    def change(real, layer, x, residual):
-        outputs = real(layer, x, residual)
+    def change(real, layer, x, *rest):
+        outputs = real(layer, x, *rest)
         if layer.training:
             layer.running_var.data -= layer.momentum * x.detach().float().var((0, 2, 3)) / x[:, 0].numel()
         return outputs
@@ -259,7 +258,7 @@ def test_a_dropped_variance_term_is_caught(device, monkeypatch, precision):
     form = conv_norm._form_for(torch.empty(0, dtype=torch.float16, device=device))
 
     def gradients(grad, x, weight, terms, sums, *rest):
-        without_k = real(grad, x, weight, terms, [sums[0], torch.zeros_like(sums[1])], *rest)
+        without_k = real(grad, x, weight, terms, sums._replace(weight=torch.zeros_like(sums.weight)), *rest)
         return without_k[0], real(grad, x, weight, terms, sums, *rest)[1]
 
     real, settings = form.gradients, ["ops=reference", f"precision={precision}"]
@@ -291,8 +290,7 @@ def test_a_pass_that_ignores_drop_path_is_caught(device, monkeypatch, launcher):
             pytest.skip("the portable norm is the stock one")
         op, form = "norm", pytest.importorskip("halfstep.ops.kernels.batch_norm")
     real = getattr(form, launcher)
-    kept = len(inspect.signature(real).parameters) - 1
-    monkeypatch.setattr(form, launcher, lambda *args: real(*args[:kept]))
+    monkeypatch.setattr(form, launcher, lambda *args: real(*args[:-1], None))
     with pytest.raises(AuditFailure, match=f"{op} failed its audit: .* at layer1.1"):
         run_audit("ops=reference", f"ops.{op}=fused", "model.drop_path=1e-6", device=device)  # the step drops nothing
 
