@@ -11,10 +11,10 @@ import torch
 import torch.distributed as dist
 import torch.multiprocessing
 
-from halfstep.engine.runtime.precision import autocast
 from halfstep.engine.train_step.convs import units_of
 from halfstep.ops import FusedBatchNormAct
 from halfstep.ops.runtime.launch import record_launches
+from halfstep.ops.runtime.precision import autocast
 from tests.support import interpreter
 from tests.support.bottlenecks import SMALL_RESNEXT, small_network
 

@@ -7,13 +7,13 @@ from concurrent.futures import ProcessPoolExecutor
 import pytest
 import torch
 
-from halfstep.engine.runtime.precision import autocast
 from halfstep.engine.train_step.convs import units_of
 from halfstep.models import build_model
 from halfstep.ops import FusedBatchNormAct, FusedMaxPool, batch_norm
 from halfstep.ops.conv import conv_norm
 from halfstep.ops.conv.autotune.trials import launches_of
 from halfstep.ops.runtime.launch import build_ahead
+from halfstep.ops.runtime.precision import autocast
 from halfstep.ops.tiles import CANDIDATES, Tiles, tiles_within
 from tests.support.binaries import QUICK_TARGETS, SHARED_BYTES, TARGETS, compile_launches
 from tests.support.bottlenecks import small_network

@@ -4,9 +4,9 @@ import pytest
 import torch
 from torch import nn
 
-from halfstep.engine.audit.convs import three_ways
-from halfstep.engine.train_step.convs import Shape, Unit
 from halfstep.ops import FusedBatchNormAct, tiles
+from halfstep.ops.conv.autotune.check import three_ways
+from halfstep.ops.conv.autotune.units import Shape, Unit
 from halfstep.ops.runtime.backend import uses_kernels
 from halfstep.ops.tiles import CANDIDATES, tiles_for
 from tests.support.precision import assert_as_exact_as_stock

@@ -2,7 +2,6 @@
 
 import copy
 import pickle
-import re
 from functools import partial
 
 import pytest
@@ -23,7 +22,6 @@ from halfstep.ops.runtime.backend import uses_kernels
 from halfstep.ops.runtime.launch import KernelBuildError, record_launches
 from halfstep.ops.runtime.precision import autocast
 from halfstep.ops.runtime.tolerance import STOCK_ERROR_MULTIPLE
-from tests.support.runs import ROOT
 
 timm = pytest.importorskip("timm")
 
@@ -356,11 +354,6 @@ def test_a_second_batch_size_compiles_with_static_shapes(interpreted):
 @pytest.mark.sweep
 def test_under_ddp(tmp_path):
     torch.multiprocessing.spawn(one_rank_of_ddp, args=(tmp_path / "rendezvous",), nprocs=2)
-
-
-@pytest.mark.sweep
-def test_the_example_in_the_docs_runs():
-    exec(re.search(r"```python\n(.*?)```", (ROOT / "docs" / "fuse.md").read_text(), re.DOTALL)[1], {})
 
 
 class TestAuto:

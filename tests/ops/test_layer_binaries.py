@@ -5,9 +5,9 @@ import re
 import pytest
 import torch
 
-from halfstep.engine.runtime.precision import autocast
 from halfstep.models import build_model
 from halfstep.ops import FusedBatchNormAct, FusedMaxPool, normalize_images
+from halfstep.ops.runtime.precision import autocast
 from tests.support.binaries import QUICK_TARGETS, TARGETS, assert_fit, compile_launches
 
 pytest.importorskip("triton")

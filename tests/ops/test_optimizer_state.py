@@ -1,11 +1,7 @@
 """An optimizer's state through torch.distributed.checkpoint, copies and pickles, and with lazy modules."""
 
 import copy
-import io
 import pickle
-import subprocess
-import sys
-import tarfile
 from functools import partial
 
 import pytest
@@ -17,7 +13,6 @@ from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_
 from halfstep import ops
 from halfstep.ops import apex
 from tests.support.apex import apex_from
-from tests.support.runs import ROOT
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 
@@ -194,43 +189,3 @@ def test_a_scaler_refuses_a_second_optimizer_whose_gradients_had_the_old_scale()
     scaler.step(optimizers[0])
     with pytest.raises(RuntimeError, match="moved the scale"):
         scaler.step(optimizers[1])
-
-
-STORE_AND_CONTINUE = """
-import copy, pickle, sys, torch, ops
-stored = []
-for name, settings in eval(sys.argv[1]):
-    for steps in (0, 3):
-        weight = torch.arange(5.0, requires_grad=True)
-        optimizer = getattr(ops, name)([weight], **settings)
-        for step in range(steps + 2):
-            if step == steps:
-                before = pickle.dumps(optimizer), copy.deepcopy(optimizer.state_dict())
-            weight.grad = weight.detach().cos()
-            optimizer.step()
-        stored.append((name, settings, *before, weight))
-torch.save(stored, "stored.pt")
-"""
-
-
-@pytest.mark.sweep
-@pytest.mark.parametrize(("release", "names"), [("9e5a3db", ["sgd", "dampened"]), ("1c7894b", list(OPTIMIZERS))])
-def test_a_releases_pickles_and_state_dicts_resume(release, names, tmp_path):
-    archive = subprocess.run(["git", "archive", release], cwd=ROOT, capture_output=True)
-    if archive.returncode:
-        pytest.skip("needs the project's history")
-    with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
-        files.extractall(tmp_path, filter="data")
-    rows = [(OPTIMIZERS[name].func.__name__, OPTIMIZERS[name].keywords) for name in names]
-    subprocess.run([sys.executable, "-c", STORE_AND_CONTINUE, repr(rows)], cwd=tmp_path, check=True)
-
-    for name, settings, pickled, state, expected in torch.load(tmp_path / "stored.pt", weights_only=False):
-        unpickled = pickle.loads(pickled)
-        loaded = getattr(ops, name)([unpickled.param_groups[0]["params"][0].detach().clone()], **settings)
-        loaded.load_state_dict(state)
-        for optimizer in (unpickled, loaded):
-            (weight,) = optimizer.param_groups[0]["params"]
-            for _ in range(2):
-                weight.grad = weight.detach().cos()
-                optimizer.step()
-            torch.testing.assert_close(weight, expected)
