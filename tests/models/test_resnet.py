@@ -1,19 +1,20 @@
 import math
+from dataclasses import replace
 
 import pytest
 import torch
 import torchvision
-from torchvision.models.resnet import Bottleneck
+from torchvision.models.resnet import BasicBlock, Bottleneck
 
 from halfstep.engine.config.settings import options_of
 from halfstep.models import ARCHITECTURES, build_model
 from halfstep.models.resnet import Architecture
 
 
-def torchvision_model(name, **options):
+def torchvision_model(name):
     if name == "resnext101_32x4d":  # torchvision has the class, but no name for this width
-        return torchvision.models.ResNet(Bottleneck, [3, 4, 23, 3], groups=32, width_per_group=4, **options)
-    return torchvision.models.get_model(name, **options)
+        return torchvision.models.ResNet(Bottleneck, [3, 4, 23, 3], groups=32, width_per_group=4)
+    return torchvision.models.get_model(name)
 
 
 def test_every_architecture_has_a_config():
@@ -29,10 +30,18 @@ def test_names_shapes_and_order_are_torchvisions(name):
     ]
 
 
+def shorten(name, monkeypatch, **options):
+    """Leaves that architecture one block of each kind, and returns torchvision's model of it."""
+    short = replace(ARCHITECTURES[name], depths=(2, 1, 1, 1))
+    monkeypatch.setitem(ARCHITECTURES, name, short)
+    widths = {"groups": short.groups, "width_per_group": short.group_width}
+    return torchvision.models.ResNet(Bottleneck if short.bottleneck else BasicBlock, short.depths, **widths, **options)
+
+
 @pytest.mark.parametrize("name", ["resnet18", "resnet50", "resnext50_32x4d"])
-def test_outputs_and_gradients_are_torchvisions(name):
+def test_outputs_and_gradients_are_torchvisions(name, monkeypatch):
     torch.manual_seed(0)
-    theirs = torchvision_model(name, num_classes=7).to(memory_format=torch.channels_last)
+    theirs = shorten(name, monkeypatch, num_classes=7).to(memory_format=torch.channels_last)
     ours = build_model(name, 7)
     assert ours.layer1[0].conv2.weight.is_contiguous(memory_format=torch.channels_last)
     assert ours.layer4[0].conv2.weight.std().item() == pytest.approx(theirs.layer4[0].conv2.weight.std().item(), 0.01)
@@ -45,8 +54,9 @@ def test_outputs_and_gradients_are_torchvisions(name):
 
 
 @pytest.mark.parametrize("name", ["resnet18", "resnet50"])
-def test_zero_initialised_residuals_are_torchvisions(name):
-    ours, theirs = build_model(name, 2, zero_init_residual=True), torchvision_model(name, zero_init_residual=True)
+def test_zero_initialised_residuals_are_torchvisions(name, monkeypatch):
+    theirs = shorten(name, monkeypatch, num_classes=2, zero_init_residual=True)
+    ours = build_model(name, 2, zero_init_residual=True)
     zeros = [[key for key, value in model.named_parameters() if not value.any()] for model in (ours, theirs)]
     assert zeros[0] == zeros[1]
 

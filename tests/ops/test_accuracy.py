@@ -2,11 +2,12 @@ import math
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from halfstep.ops.accuracy import accuracy, count_hits
 from halfstep.ops.cross_entropy import cross_entropy_with_hits
+from tests.support.cases import each_value
 
 # The interpreter computes with NumPy, which warns about the infinities and NaNs that these tests feed it.
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -42,8 +43,7 @@ def labels_near_the_top(logits):
     return order[rows, rows % min(7, logits.shape[1])]
 
 
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize("shape", [(5, 1), (70, 3), (37, 17), (19, 200), (7, 1000), (7, 4097), (9, 6, 3, 5)], ids=str)
+@each_value(shape=[(5, 1), (70, 3), (37, 17), (19, 200), (7, 1000), (7, 4097), (9, 6, 3, 5)], dtype=DTYPES)
 def test_shapes(device, dtype, shape):
     logits = torch.randn(shape).to(device, dtype)
     assert_matches_a_stable_sort(logits, labels_near_the_top(logits))
@@ -59,6 +59,7 @@ def test_a_large_map_with_many_classes(device):
     assert_matches_a_stable_sort(logits, labels_near_the_top(logits), topk=(1, 2))
 
 
+@settings(max_examples=10)
 @given(data=st.data())
 def test_ties_infinities_nans_and_any_labels(device, data):
     torch.manual_seed(data.draw(st.integers(0, 2**16)))

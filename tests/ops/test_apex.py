@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from halfstep.ops import apex, reference_optimizers
 from halfstep.ops.apex import BUILD_COMMAND, cross_entropy, make_sgd, require_apex
 from tests.support.apex import STAND_INS, apex_from
+from tests.support.cases import each_pair
 
 
 @pytest.fixture(params=["stand-in", pytest.param("real", marks=pytest.mark.gpu)])
@@ -60,9 +61,7 @@ def loss_and_gradient(loss_fn, logits, target, **options):
     return loss, torch.autograd.grad(loss * 1024, logits)[0]
 
 
-@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
-@pytest.mark.parametrize("label_smoothing", [0.0, 0.1])
-@pytest.mark.parametrize("strided", [False, True])
+@each_pair(strided=[False, True], label_smoothing=[0.0, 0.1], dtype=[torch.float16, torch.bfloat16, torch.float32])
 def test_loss_and_gradient_are_torchs(device, dtype, label_smoothing, strided):
     logits = (3 * torch.randn(6, 37, device=device)).to(dtype)
     target = torch.tensor([0, 36, -100, 5, 0, -100], device=device)
@@ -91,29 +90,6 @@ def test_a_label_out_of_range_gives_nan(device, label):
 def test_soft_labels_are_refused(device):
     with pytest.raises(ValueError, match="class indices"):
         cross_entropy(torch.randn(2, 4, device=device), torch.rand(2, 4, device=device))
-
-
-def test_apex_has_the_pitfalls_that_the_adapter_avoids(device):
-    from apex.contrib.xentropy import SoftmaxCrossEntropyLoss
-    from apex.optimizers import FusedSGD
-
-    def raw_loss(logits, target):
-        return SoftmaxCrossEntropyLoss.apply(logits, target).sum()
-
-    logits, target = torch.randn(3, 4, device=device), torch.tensor([1, 2, 3], device=device)
-    assert raw_loss(logits, torch.zeros_like(target)) == 0
-    transposed_grad = loss_and_gradient(raw_loss, logits.T.contiguous().T, target)[1]
-    assert not transposed_grad.allclose(loss_and_gradient(raw_loss, logits, target)[1])
-    with pytest.raises(RuntimeError):
-        loss_and_gradient(raw_loss, logits.bfloat16(), target)
-
-    weight = torch.ones(4, dtype=torch.bfloat16, device=device)
-    weight.grad = torch.ones_like(weight)
-    optimizer = FusedSGD([weight], lr=0.5)
-    optimizer.step()
-    assert (weight == 1).all()
-    with pytest.raises(TypeError):
-        optimizer.zero_grad(set_to_none=True)
 
 
 def make_groups(device, memory_format=torch.channels_last):

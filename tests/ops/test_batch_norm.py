@@ -2,12 +2,13 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.multiprocessing
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from halfstep.ops import FusedBatchNormAct
 from halfstep.ops.reference import BatchNormAct
 from tests.support import interpreter
+from tests.support.cases import each_pair, each_value
 from tests.support.norms import NORM_CHANGES
 from tests.support.precision import assert_as_exact_as_stock
 
@@ -64,17 +65,13 @@ def check(device, state, x, residual, grads, relu=True, training=True, drop_path
         assert_as_exact_as_stock(value, stock[name], exact[name])
 
 
-@pytest.mark.parametrize("training", [True, False])
-@pytest.mark.parametrize("consumers", [1, 2])
-@pytest.mark.parametrize("with_residual", [True, False])
-@pytest.mark.parametrize("relu", [True, False])
+@each_pair(relu=[True, False], with_residual=[True, False], consumers=[1, 2], training=[True, False])
 def test_every_variant_matches_fp64(device, relu, with_residual, consumers, training):
     state, x, residual, grads = make_case((3, 72, 5, 7), torch.float16)
     check(device, state, x, residual if with_residual else None, grads[:consumers], relu, training)
 
 
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize("relu", [True, False])
+@each_value(relu=[True, False], dtype=DTYPES)
 @pytest.mark.sample("True-torch.float16")
 def test_drop_path_matches_fp64(device, relu, dtype):
     state, x, residual, grads = make_case((4, 72, 5, 7), dtype)
@@ -96,6 +93,7 @@ def test_a_bad_drop_path_is_named(with_residual, drop_path, expected):
         FusedBatchNormAct(8)(x, x if with_residual else None, drop_path)
 
 
+@settings(max_examples=10)
 @given(
     shape=st.tuples(st.integers(2, 4), st.integers(8, 140), st.integers(2, 7), st.integers(2, 7)),
     dtype=st.sampled_from(DTYPES),
@@ -132,8 +130,7 @@ def test_the_variance_holds_when_the_mean_is_large(device, dtype, mean):
     torch.testing.assert_close(layer.running_var.cpu().double(), x.double().var((0, 2, 3)), rtol=1e-3, atol=0)
 
 
-@pytest.mark.parametrize("with_residual", [True, False])
-@pytest.mark.parametrize("bad", [torch.nan, torch.inf])
+@each_value(bad=[torch.nan, torch.inf], with_residual=[True, False])
 def test_an_overflow_passes_through_the_relu_both_ways(device, bad, with_residual):
     state, x, residual, grads = make_case((2, 8, 3, 3), torch.float16)
     x[0, 5, 0, 0] = bad

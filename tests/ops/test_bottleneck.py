@@ -17,6 +17,7 @@ from halfstep.ops.runtime.launch import record_launches
 from halfstep.ops.runtime.precision import autocast
 from tests.support import interpreter
 from tests.support.bottlenecks import SMALL_RESNEXT, small_network
+from tests.support.cases import each_value
 
 CPU = torch.device("cpu")
 
@@ -86,21 +87,25 @@ MIXES = {
 }
 
 
-@pytest.mark.parametrize("drops", [False, True])
-@pytest.mark.parametrize("mix", MIXES)
+@each_value(mix=list(MIXES), drops=[True, False])
 @pytest.mark.sample("every other block-False")
-def test_any_mix_of_forms_is_as_exact_as_the_layers(device, mix, drops):
+def test_any_mix_of_forms_is_as_exact_as_the_layers(device, mix, drops, monkeypatch):
     fused, plain, exact = (with_stable_relus(small_network(device, fused=choice)) for choice in (True, False, False))
     fused.use_kernels({name: tiles for name, tiles in fused.tiles.items() if MIXES[mix](name)})
     images, drop_path = images_for(device), drop_path_for(device) if drops else None
     exact = step(exact.double(), images.double(), torch.float64, drop_path=drop_path)
     exact = {name: value for name, value in exact.items() if value.ndim > 1}
-    ours, theirs = (
-        distance(step(model, images, torch.float16, drop_path=drop_path), exact) for model in (fused, plain)
-    )
+
+    def error_and_logits(model):
+        error = distance(step(model, images, torch.float16, drop_path=drop_path), exact)
+        with torch.no_grad(), autocast(device, torch.float16):
+            return error, model.eval()(images)
+
+    ours, our_logits = error_and_logits(fused)
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)  # on a CPU the layers are then torch's own
+    theirs, their_logits = error_and_logits(plain)
     assert ours < min(3 * theirs, 0.1)
-    with torch.no_grad(), autocast(device, torch.float16):
-        torch.testing.assert_close(fused.eval()(images), plain.eval()(images), rtol=0.01, atol=0.01)
+    torch.testing.assert_close(our_logits, their_logits, rtol=0.01, atol=0.01)
 
 
 @pytest.mark.parametrize(
@@ -178,10 +183,18 @@ def test_a_fused_network_copies_and_pickles_with_torchvisions_names():
         assert twin.layer2[0].tiles == fused.layer2[0].tiles != {}
 
 
-def one_rank_of_a_synced_network(rank, rendezvous, in_kernels, drops):
+def one_rank_of_a_synced_network(rank, rendezvous):
     interpreter.load_kernels()
     torch.set_num_threads(1)
     dist.init_process_group("gloo", init_method=f"file://{rendezvous}", rank=rank, world_size=2)
+    for drops in (False, True):
+        check_synced_rank(rank, drops, in_kernels=False)
+    if interpreter.AVAILABLE:
+        check_synced_rank(rank, drops=True, in_kernels=True)
+    dist.destroy_process_group()
+
+
+def check_synced_rank(rank, drops, in_kernels):
     images = images_for(CPU, torch.float64, count=6)
     images[:2] += 1  # so that the ranks' own statistics are far from the pooled ones
     share, drop_path = (slice(0, 2), slice(2, 6))[rank], drop_path_for(CPU, 6) if drops else None
@@ -203,15 +216,8 @@ def one_rank_of_a_synced_network(rank, rendezvous, in_kernels, drops):
             assert distance(synced(torch.float16), matrices) < allowed
     else:
         torch.testing.assert_close(synced(torch.float64), expected, rtol=1e-8, atol=1e-9)
-    dist.destroy_process_group()
 
 
-@pytest.mark.parametrize("drops", [False, True])
-@pytest.mark.parametrize("in_kernels", [False, True])
 @pytest.mark.sweep
-def test_synced_ranks_with_uneven_shares_match_one_large_batch(tmp_path, in_kernels, drops):
-    if in_kernels and not interpreter.AVAILABLE:
-        pytest.skip("needs Triton's interpreter")
-    torch.multiprocessing.spawn(
-        one_rank_of_a_synced_network, args=(tmp_path / "rendezvous", in_kernels, drops), nprocs=2
-    )
+def test_synced_ranks_with_uneven_shares_match_one_large_batch(tmp_path):
+    torch.multiprocessing.spawn(one_rank_of_a_synced_network, args=(tmp_path / "rendezvous",), nprocs=2)

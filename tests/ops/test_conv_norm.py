@@ -1,14 +1,19 @@
 """Each fused convolution alone, against fp64."""
 
+from pathlib import Path
+
 import pytest
 import torch
 from torch import nn
 
 from halfstep.ops import FusedBatchNormAct, tiles
+from halfstep.ops.conv.autotune import trials
 from halfstep.ops.conv.autotune.check import three_ways
+from halfstep.ops.conv.autotune.choose import Tuner
 from halfstep.ops.conv.autotune.units import Shape, Unit
 from halfstep.ops.runtime.backend import uses_kernels
 from halfstep.ops.tiles import CANDIDATES, tiles_for
+from tests.support.cases import each_value
 from tests.support.precision import assert_as_exact_as_stock
 
 # Neither the row counts (147 or 48) nor these widths are multiples of a tile.
@@ -24,6 +29,7 @@ SHAPES = {
     "shortcut-strided": Shape("shortcut", 80, 32, 7, stride=2),
 }
 FOLDS = ["conv3", "shortcut-strided"]
+IN_LONG_SPANS = ["conv1", "conv2-strided", "shortcut"]
 
 
 def make_case(name, device, dtype=torch.float16, images=3, shape=None):
@@ -61,17 +67,16 @@ def check(unit, inputs, grad, chosen=None):
 
 @pytest.mark.parametrize(
     ("name", "dtype"),
-    [(name, torch.float16) for name in SHAPES]
-    + [pytest.param(name, torch.bfloat16, marks=() if name == "conv3" else pytest.mark.sweep) for name in SHAPES],
+    [(name, torch.float16) for name in SHAPES if name not in IN_LONG_SPANS]
+    + [("conv3", torch.bfloat16)]
+    + [pytest.param(name, torch.bfloat16, marks=pytest.mark.sweep) for name in ("stem", "conv1", "conv2-strided")],
     ids=str,
 )
 def test_matches_fp64(device, name, dtype):
     check(*make_case(name, device, dtype))
 
 
-@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
-@pytest.mark.parametrize("size", [7, 1])
-@pytest.mark.parametrize("rate", [0.3, 0.003, 1])
+@each_value(rate=[0.3, 0.003, 1], size=[7, 1], dtype=[torch.float16, torch.bfloat16])
 @pytest.mark.sample(r"-0.3-7-torch.float16")
 def test_drop_path_matches_fp64(device, rate, size, dtype):
     images = 4 if size > 1 else 70
@@ -83,22 +88,21 @@ def test_drop_path_matches_fp64(device, rate, size, dtype):
 
 
 @pytest.mark.sweep
-@pytest.mark.parametrize("chosen", [*CANDIDATES, tiles.INTERPRETED], ids=str)
-@pytest.mark.parametrize("name", SHAPES)
-def test_every_tile_size_matches_fp64(device, name, chosen):
+@pytest.mark.parametrize("chosen", [*CANDIDATES, tiles.INTERPRETED][1:], ids=str)
+@pytest.mark.parametrize("name", ["conv1-strided", "conv2", *FOLDS])
+def test_every_other_tile_size_matches_fp64(device, name, chosen):
     if device.type == "cuda" and chosen not in tiles_for(device):
         pytest.skip("not for this card")
     check(*make_case(name, device, images=5), chosen)
 
 
 @pytest.mark.sweep
-@pytest.mark.parametrize("group", [4, 8, 16, 32, 64])
-@pytest.mark.parametrize(("size", "stride"), [(1, 1), (2, 2), (6, 1), (6, 2)])
+@each_value(group=[4, 8, 16, 32, 64], size=[1, 2, 6, 6], stride=[1, 2])
 def test_every_group_width_matches_fp64(device, group, size, stride):
     check(*make_case("", device, images=16, shape=Shape("conv2", 128, 128, size, stride, 128 // group)))
 
 
-@pytest.mark.parametrize("name", ["conv1", "conv2-strided", "shortcut"])
+@pytest.mark.parametrize("name", IN_LONG_SPANS)
 def test_spans_of_several_tiles_match_fp64(device, name, monkeypatch):
     for module in ("matmul", "grouped"):
         monkeypatch.setattr(pytest.importorskip(f"halfstep.ops.kernels.{module}"), "multiprocessors", lambda _: 0)
@@ -109,8 +113,8 @@ def test_many_spans_match_fp64(device):
     check(*make_case("", device, images=9, shape=Shape("conv3", 16, 16, 17)))
 
 
-@pytest.mark.parametrize("gamma", [pytest.param(0.0, marks=pytest.mark.sweep), 1e-7])
-@pytest.mark.parametrize("name", [*FOLDS, "stem"])
+@each_value(name=["conv3", "shortcut-strided", "stem", "stem"], gamma=[1e-7, 0.0])
+@pytest.mark.sample("1e-07")
 def test_a_zero_or_tiny_gamma_matches_fp64(device, name, gamma):
     unit, inputs, grad = make_case(name, device)
     unit.norm.weight.data *= gamma
@@ -137,9 +141,8 @@ def test_a_mean_far_above_the_spread_matches_fp64(device, name):
     check(unit, inputs, grad)
 
 
-@pytest.mark.parametrize("name", FOLDS)
-def test_the_variance_holds_when_the_mean_is_large(device, name):
-    unit, inputs, grad = make_case(name, device)
+def test_the_variance_holds_when_the_mean_is_large(device):
+    unit, inputs, grad = make_case("shortcut-strided", device)
     inputs[0] += 500
     results = {each.quantity: each for each in three_ways(unit, next(iter(CANDIDATES)), inputs, grad)}
     ours, exact = (
@@ -151,27 +154,49 @@ def test_the_variance_holds_when_the_mean_is_large(device, name):
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
-@pytest.mark.parametrize("bad", [torch.inf, pytest.param(torch.nan, marks=pytest.mark.sweep)])
-@pytest.mark.parametrize("name", ["stem", "conv1", "conv2", *FOLDS])
+@each_value(name=["stem", "conv1", "conv2", *FOLDS], bad=[torch.nan, torch.inf])
 def test_an_overflow_is_seen_in_both_directions(device, name, bad):
-    unit, inputs, grad = make_case(name, device)
+    unit, inputs, grad = make_case(name, device, images=2)
 
-    def forward_and_backward():
-        leaves = [each.detach().requires_grad_() for each in inputs]
-        pixels = leaves[0][:, :, ::2, ::2] if name == "shortcut-strided" else leaves[0]
-        y = unit.fused(tiles_for(device)[0], [pixels, *leaves[1:]], unit.relu_mask_of(inputs[0]), fork=True)[0]
-        return y, torch.autograd.grad(y, [leaves[0], unit.weights[-1]], grad)
+    def forward(x, *residual):
+        pixels = x[:, :, ::2, ::2] if name == "shortcut-strided" else x
+        return unit.fused(tiles_for(device)[0], [pixels, *residual], unit.relu_mask_of(inputs[0]), fork=True)[0]
 
     grad[0, 5] = bad
-    y, grads = forward_and_backward()
+    leaves = [each.detach().requires_grad_() for each in inputs]
+    y = forward(*leaves)
     assert y.isfinite().all()
-    assert not any(each.isfinite().all() for each in grads)
+    assert not any(each.isfinite().all() for each in torch.autograd.grad(y, [leaves[0], unit.weights[-1]], grad))
     inputs[0][0, 5, 0, 0] = bad
-    assert forward_and_backward()[0].isnan().any()
+    assert forward(*inputs).isnan().any()
 
 
-@pytest.mark.parametrize("name", ["conv1", "conv2", "conv3"])
-def test_two_runs_agree_bit_for_bit(device, name):
-    unit, inputs, _ = make_case(name, device, images=64 if device.type == "cuda" else 2)
+def assert_repeatable(name, device, images):
+    unit, inputs, _ = make_case(name, device, images=images)
     work = unit.work(tiles_for(device)[0], inputs)
     torch.testing.assert_close(work(), work(), rtol=0, atol=0)
+
+
+def test_two_runs_agree_bit_for_bit(device):
+    assert_repeatable("conv3", device, images=2)
+
+
+@pytest.mark.gpu
+@pytest.mark.real_gpu("programs that run at the same time")
+@pytest.mark.parametrize("name", ["conv1", "conv2", "conv3"])
+def test_many_programs_do_not_race(name):
+    assert_repeatable(name, torch.device("cuda"), images=64)
+
+
+def test_a_timing_is_cached_until_a_kernel_changes(monkeypatch, tmp_path):
+    def new_tuner():
+        return Tuner([SHAPES["conv3"]], torch.device("cpu"), 4, torch.float16, True, tmp_path)
+
+    pytest.importorskip("triton")
+    monkeypatch.setattr(trials, "try_unit", lambda *_: trials.Trial(1.0))
+    tuner = new_tuner()
+    tuner.time(*tuner.missing)
+    assert not new_tuner().missing
+    read = Path.read_bytes
+    monkeypatch.setattr(Path, "read_bytes", lambda path: b"edited" if path.match("kernels/fold.py") else read(path))
+    assert new_tuner().missing

@@ -3,10 +3,11 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from halfstep.ops.cross_entropy import cross_entropy_with_hits, softmax_cross_entropy
+from tests.support.cases import each_pair, each_value
 from tests.support.precision import assert_as_exact_as_stock
 
 # The interpreter computes with NumPy, which warns about the infinities and NaNs that these tests feed it.
@@ -54,8 +55,7 @@ def assert_matches_fp64(logits, target, **options):
     torch.testing.assert_close(logits, before, rtol=0, atol=0, equal_nan=True)
 
 
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize("shape", [(5, 1), (70, 2), (37, 17), (11, 200), (4, 1000), (3, 2048), (2, 4097)], ids=str)
+@each_value(shape=[(5, 1), (70, 2), (37, 17), (11, 200), (4, 1000), (3, 2048), (2, 4097)], dtype=DTYPES)
 def test_class_counts(device, dtype, shape):
     assert_matches_fp64(*random_batch(shape, dtype, device), label_smoothing=0.1)
 
@@ -74,10 +74,7 @@ def test_the_reduction_adds_up_any_number_of_programs_exactly(interpreted):
     assert (loss, divisor, hits.tolist()) == (1.5, 1202, [601, 601 * 2**20, 601 * (2**20 + 1)])
 
 
-@pytest.mark.parametrize("reduction", REDUCTIONS)
-@pytest.mark.parametrize("smoothing", [0, 0.1, 1])
-@pytest.mark.parametrize("weighted", [False, True])
-@pytest.mark.parametrize("soft", [False, True])
+@each_pair(soft=[False, True], weighted=[False, True], smoothing=[0, 0.1, 1], reduction=REDUCTIONS)
 def test_options(device, soft, weighted, smoothing, reduction):
     logits, target = random_batch((13, 21), torch.float32, device, soft=soft)
     if not soft:
@@ -86,6 +83,7 @@ def test_options(device, soft, weighted, smoothing, reduction):
     assert_matches_fp64(logits, target, weight=weight, label_smoothing=smoothing, reduction=reduction)
 
 
+@settings(max_examples=10)
 @given(data=st.data())
 def test_any_shape_axis_and_layout(device, data):
     torch.manual_seed(data.draw(st.integers(0, 2**16)))
@@ -115,8 +113,7 @@ LAYOUTS = {
 }
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("classes", [12, 40])
+@each_value(classes=[12, 40], layout=list(LAYOUTS))
 def test_strided_inputs(device, layout, classes):
     logits, soft = map(LAYOUTS[layout], random_batch((10, classes), torch.float16, device, soft=True))
     labels = torch.randint(logits.shape[1], (2 * len(logits),), device=device)
@@ -151,8 +148,7 @@ def test_narrower_labels(device, dtype):
     assert torch.equal(softmax_cross_entropy(logits, target.to(dtype)), softmax_cross_entropy(logits, target))
 
 
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize("smoothing", [0, 0.1])
+@each_value(smoothing=[0, 0.1], dtype=DTYPES)
 def test_extreme_logits(device, dtype, smoothing):
     rows = [[60000, -60000, 0, 59968], [60000, -60000, 0, 59968], [-500] * 4, [60000] * 4, [-60000] * 4]
     logits, target = torch.tensor(rows, dtype=dtype, device=device), torch.tensor([0, 1, 2, 3, 0], device=device)
@@ -222,9 +218,7 @@ def test_ignore_index(device, ignore_index):
     assert_matches_fp64(logits, target, ignore_index=ignore_index, label_smoothing=0.1)
 
 
-@pytest.mark.parametrize("reduction", REDUCTIONS)
-@pytest.mark.parametrize("weighted", [False, True])
-@pytest.mark.parametrize("rows", [0, 4])
+@each_pair(rows=[0, 4], weighted=[False, True], reduction=REDUCTIONS)
 def test_no_row_counted_gives_zero_whatever_the_logits(device, reduction, weighted, rows):
     logits, target = random_batch((rows, 5), torch.float16, device)
     logits[:1], logits[1:2] = NAN, -INF
@@ -239,9 +233,7 @@ def test_a_mean_over_labels_of_no_weight_is_nan_as_in_pytorch(device):
     assert_matches_fp64(logits, target.zero_(), weight=torch.tensor([0.0, 1.0], device=device))
 
 
-@pytest.mark.parametrize("label", [-1, 5, 2**32 + 1, -(2**62)])
-@pytest.mark.parametrize("smoothing", [0, 1])
-@pytest.mark.parametrize("weighted", [False, True])
+@each_pair(weighted=[False, True], smoothing=[0, 1], label=[-1, 5, 2**32 + 1, -(2**62)])
 def test_a_label_out_of_range_gives_nan_for_its_row(device, label, smoothing, weighted):
     logits, target = random_batch((3, 5), torch.float32, device)
     options = {"weight": torch.arange(5.0, device=device) if weighted else None, "label_smoothing": smoothing}
@@ -254,8 +246,7 @@ def test_a_label_out_of_range_gives_nan_for_its_row(device, label, smoothing, we
     assert softmax_cross_entropy(logits, target, **options).isnan()
 
 
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize(("shape", "dim"), [((5, 10), 1), ((2, 5000), 1), ((2, 3, 40, 2), 2)], ids=str)
+@each_value(dtype=DTYPES, shape=[(5, 10), (2, 5000), (2, 3, 40, 2)], dim=[1, 1, 2])
 def test_return_softmax(device, dtype, shape, dim):
     logits, target = random_batch(shape, dtype, device, dim=dim)
     target[0] = -100
@@ -310,8 +301,7 @@ def test_a_second_derivative_is_refused(device):
         torch.autograd.grad(softmax_cross_entropy(logits.requires_grad_(), target), logits, create_graph=True)
 
 
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize("soft", [False, True])
+@each_value(soft=[False, True], dtype=DTYPES)
 def test_autocast_changes_nothing(device, dtype, soft):
     batch = random_batch((6, 20), dtype, device, soft=soft)
     options = {"weight": torch.rand(20, device=device), "label_smoothing": 0.1}

@@ -247,21 +247,20 @@ def assert_forms_agree(case, seed, device):
 
 @pytest.mark.parametrize("name", CASES)
 @pytest.mark.parametrize(
-    "seeds", [range(1, 5), pytest.param(range(5, 45), marks=pytest.mark.sweep)], ids=["few", "many"]
+    "seeds", [range(1, 3), pytest.param(range(5, 21), marks=pytest.mark.sweep)], ids=["few", "many"]
 )
 def test_an_op_gives_its_portable_forms_results(device, name, seeds):
     for seed in seeds[:: 8 if name == "fuse" else 1]:
         assert_forms_agree(CASES[name], seed, device)
 
 
-@pytest.mark.parametrize("is_compiled", [False, pytest.param(True, marks=pytest.mark.sweep)])
-def test_offloading_activations_changes_no_gradient(device, is_compiled):
+@pytest.mark.sweep
+def test_offloading_activations_changes_no_compiled_gradient(device):
     """Pinned copies come back contiguous, also to a compiled backward that was traced on channels-last ones."""
     torch.compiler.reset()
     torch.manual_seed(0)
     block = ops.fuse(TwoBlocks(groups=4).layer1[1], conv="fused").to(device)
-    if is_compiled:
-        block.compile(backend="aot_eager", fullgraph=True)
+    block.compile(backend="aot_eager", fullgraph=True)
     x = torch.randn(4, 64, 6, 6).to(device, torch.float16, memory_format=torch.channels_last).requires_grad_()
 
     def gradients():

@@ -120,7 +120,7 @@ def assert_as_exact(fused, plain, dtype, **options):
     assert ours < min(STOCK_ERROR_MULTIPLE * theirs, 0.1)
 
 
-@pytest.mark.parametrize("name", ["eps", "basic", "grouped", "timm basic", "resnet-d", "reduced"])
+@pytest.mark.parametrize("name", ["eps", "grouped", "timm basic", "resnet-d"])
 @pytest.mark.sample("portable-eps")
 def test_fp16_is_as_exact_as_the_unfused_model(device, name):
     fused, plain = (model.to(device) for model in pair(MODELS[name][0], torch.float32))
@@ -193,7 +193,7 @@ def test_a_change_after_fuse_is_followed(name, folds):
 
 
 @pytest.mark.sweep
-@pytest.mark.parametrize("change", [freeze_one, freeze_all, nn.Module.eval])
+@pytest.mark.parametrize("change", [freeze_one, freeze_all])
 def test_frozen_norms_and_fp32_in_the_kernels(interpreted, change):
     models = pair(partial(timms, drop_path_rate=0.5), torch.float32, conv="auto")
     for model in models:

@@ -2,13 +2,15 @@ import pytest
 import torch
 
 from halfstep.ops import normalize_images, reference
+from tests.support.cases import each_value
 from tests.support.precision import assert_as_exact_as_stock
 
 MEAN, STD = torch.tensor([[123.675, 116.28, 103.53], [58.395, 57.12, 57.375]])
 
 
-@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
-@pytest.mark.parametrize("shape", [(1, 1, 1), (3, 31, 17), (2, 32, 32), (5, 64, 64)])
+@each_value(
+    shape=[(1, 1, 1), (3, 31, 17), (2, 32, 32), (5, 64, 64)], dtype=[torch.float16, torch.bfloat16, torch.float32]
+)
 def test_it_matches_fp64_and_pads_with_zeros(device, dtype, shape):
     pixels = torch.randint(256, (*shape, 3), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
     ours = normalize_images(pixels.to(device), MEAN.to(device), STD.to(device), dtype=dtype).cpu()

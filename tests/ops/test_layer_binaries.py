@@ -5,10 +5,10 @@ import re
 import pytest
 import torch
 
-from halfstep.models import build_model
 from halfstep.ops import FusedBatchNormAct, FusedMaxPool, normalize_images
 from halfstep.ops.runtime.precision import autocast
 from tests.support.binaries import QUICK_TARGETS, TARGETS, assert_fit, compile_launches
+from tests.support.bottlenecks import without_repeated_blocks
 
 pytest.importorskip("triton")
 
@@ -30,7 +30,7 @@ def both_models():
         for mix in (None, torch.empty(5)):
             normalize_images(pixels, *torch.empty(2, 4)[:, :3], mix=mix, channels=3)
         for name in ("resnet50", "resnext101_32x4d"):
-            model = build_model(name, 1000, norm=FusedBatchNormAct, pool=FusedMaxPool)
+            model = without_repeated_blocks(name)
             for batch in (256, 3):
                 with autocast(META, torch.float16):
                     images = normalize_images(

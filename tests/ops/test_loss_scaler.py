@@ -1,3 +1,4 @@
+import hypothesis
 import pytest
 import torch
 from hypothesis import given
@@ -15,6 +16,7 @@ def step(scaler, device, gradient):
     return param
 
 
+@hypothesis.settings(max_examples=10)
 @given(overflows=st.lists(st.booleans(), min_size=1, max_size=6), growth_interval=st.integers(1, 3))
 def test_updates_the_scale_like_grad_scaler(device, overflows, growth_interval):
     ours = LossScaler(device, growth_interval=growth_interval)

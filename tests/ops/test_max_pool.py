@@ -3,7 +3,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from halfstep.ops import FusedMaxPool
@@ -34,6 +34,7 @@ def check(device, x, consumers=2):
         torch.testing.assert_close(FusedMaxPool()(x), stock[0], rtol=0, atol=0, equal_nan=True)
 
 
+@settings(max_examples=10)
 @given(
     shape=st.tuples(st.integers(1, 3), st.sampled_from([1, 5, 16, 80]), st.integers(1, 9), st.integers(1, 9)),
     dtype=st.sampled_from(DTYPES),

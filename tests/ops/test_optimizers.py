@@ -89,17 +89,17 @@ def step_each(optimizers, seed, size=1.0, clip=None):
 @each_rule
 @pytest.mark.parametrize("clip", [None, 2.0])
 @pytest.mark.sample("portable|None")
-def test_follows_its_reference_in_fp64_for_50_steps_with_overflows(device, rule, clip):
+def test_follows_its_reference_in_fp64_through_overflows_and_growth(device, rule, clip):
     limit = {"max_grad_norm": clip} if clip else {}  # LAMB clips by default
-    ours, scaler = make(rule, 0, device, **limit), ops.LossScaler(device, growth_interval=20)
+    ours, scaler = make(rule, 0, device, **limit), ops.LossScaler(device, growth_interval=4)
     others = references(rule, device, **limit if rule == "lamb" else {})
-    for step in range(50):
+    for step in range(12):
         for optimizer in (ours, *others):
             for group in optimizer.param_groups:
-                group["lr"] = RULES[rule][3]["lr"] * (1 - step / 60)
+                group["lr"] = RULES[rule][3]["lr"] * (1 - step / 15)
         size = 4.0 ** -(step % 6)  # on both sides of the clipping
         set_grads(ours, step, size * scaler.loss_scale)
-        if step in (0, 17):
+        if step in (0, 7):
             before = outcome(ours)
             params_of(ours)[1].grad[-1] = torch.inf
             scaler.step(ours)

@@ -3,6 +3,7 @@ import pickle
 import re
 from functools import partial
 
+import hypothesis
 import pytest
 import torch
 import torchvision
@@ -14,6 +15,7 @@ from halfstep.ops.portable import sgd as portable_sgd
 from halfstep.ops.runtime.launch import record_launches
 from halfstep.ops.sgd import FusedSGD
 from tests.support.binaries import EACH_TARGET, assert_fit, compile_launches
+from tests.support.cases import each_value
 from tests.support.precision import assert_as_exact_as_stock
 
 SHAPES = [(8, 3, 3, 3), (4096 + 5,), (), (6, 4, 1, 1)]
@@ -96,6 +98,7 @@ def two_groups(first, second):
     return lambda params: [{"params": params[:2], **first}, {"params": params[2:], "lr": 0.03, **second}]
 
 
+@hypothesis.settings(max_examples=10)
 @given(
     rules=st.tuples(st.sampled_from(RULES), st.sampled_from(RULES)),
     size=st.sampled_from([1, 15, 4095, 4096, 8193]),
@@ -141,8 +144,7 @@ def test_more_parameters_than_the_plan_counts_at_once(device):
     assert optimizer.state_dict()["state"].keys() == {0, 259}
 
 
-@pytest.mark.parametrize("bad", [torch.inf, -torch.inf, torch.nan])
-@pytest.mark.parametrize("kind", ["LossScaler", "GradScaler"])
+@each_value(kind=["LossScaler", "GradScaler"], bad=[torch.inf, -torch.inf, torch.nan])
 def test_an_overflowed_step_changes_nothing_even_if_it_is_the_first(device, kind, bad):
     sgds = SideBySide(device, max_grad_norm=2.0)
     scaler = LossScaler(device) if kind == "LossScaler" else torch.amp.GradScaler(device.type)

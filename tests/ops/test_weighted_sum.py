@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from halfstep.ops.runtime.launch import record_launches
 from halfstep.ops.weighted_sum import weighted_sum
 from tests.support.binaries import EACH_TARGET, assert_fit, compile_launches
+from tests.support.cases import each_value
 from tests.support.precision import assert_as_exact_as_stock
 
 DTYPES = [torch.float16, torch.bfloat16, torch.float32]
@@ -53,8 +54,7 @@ LAYOUTS = {
 }
 
 
-@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
-@pytest.mark.parametrize("layout", LAYOUTS)
+@each_value(layout=list(LAYOUTS), dtype=[torch.float16, torch.float32])
 def test_any_mix_of_layouts(device, layout, dtype):
     x = LAYOUTS[layout](random(2, 3, 4, 5, device=device, dtype=dtype))
     for arrange in LAYOUTS.values():

@@ -1,13 +1,14 @@
 """Compiles recorded launches into real GPU binaries, with no GPU, and reads their resource use."""
 
+import hashlib
 import multiprocessing
 import re
 import subprocess
-import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from dataclasses import dataclass
 from functools import cache, cached_property
+from pathlib import Path
 
 import pytest
 
@@ -81,14 +82,22 @@ def _compile_all(workload, arguments, name):
 
 def _specialise(launch, target):
     """Binds the arguments as Triton does at a real launch: types, alignment, and integers equal to 1."""
-    from triton.compiler import ASTSource, make_backend
-    from triton.runtime.jit import create_function_from_signature
+    from triton.compiler import ASTSource
 
-    backend, kernel = make_backend(target), launch.kernel
-    bind = create_function_from_signature(kernel.signature, kernel.params, backend)
+    kernel = launch.kernel
+    backend, bind = _binder(kernel, target)
     bound = bind(*launch.args, **launch.options)
     options, signature, constants, hints = kernel._pack_args(backend, dict(launch.options), *bound)
     return ASTSource(kernel, signature, constants, hints), options
+
+
+@cache
+def _binder(kernel, target):
+    from triton.compiler import make_backend
+    from triton.runtime.jit import create_function_from_signature
+
+    backend = make_backend(target)
+    return backend, create_function_from_signature(kernel.signature, kernel.params, backend)
 
 
 def _compile(launch, source, options, name, target):
@@ -108,13 +117,15 @@ def _compile(launch, source, options, name, target):
 
 
 def _cuobjdump(cubin, option):
+    """The output is stored beside the binaries in Triton's cache, which lasts from one run of the tests to the next."""
     import triton
+    from triton.runtime.cache import get_cache_manager
 
-    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-        file.write(cubin)
-        file.flush()
-        command = [triton.knobs.nvidia.cuobjdump.path, option, file.name]
-        return subprocess.run(command, check=True, capture_output=True, text=True).stdout
+    entry, name = get_cache_manager(hashlib.sha256(cubin).hexdigest()), option.removeprefix("--")
+    if not entry.get_file(name):
+        command = [triton.knobs.nvidia.cuobjdump.path, option, entry.put(cubin, "kernel.cubin")]
+        entry.put(subprocess.run(command, check=True, capture_output=True).stdout, name)
+    return Path(entry.get_file(name)).read_text()
 
 
 def assert_fit(binaries):

@@ -7,6 +7,7 @@ So the kernels are defined with the interpreter on, and it is then switched off 
 import dataclasses
 import importlib
 import importlib.util
+import operator
 import os
 import pkgutil
 
@@ -28,6 +29,7 @@ def load_kernels():
 
 
 def skip_repeated_work():
+    from triton.language import block_type
     from triton.runtime import interpreter
 
     # It repeats each integer op in 64 bits, for an assertion that only its debug mode makes.
@@ -44,6 +46,18 @@ def skip_repeated_work():
         return known[name]
 
     interpreter._get_np_dtype = look_up_once
+
+    # It validates and names the type of every block that it computes.
+    build, built = block_type.__init__, {}
+
+    def build_once(self, element_ty, shape):
+        key = (element_ty.name, *map(operator.index, shape))
+        if key not in built:
+            build(self, element_ty, shape)
+            built[key] = dict(vars(self))
+        vars(self).update(built[key])
+
+    block_type.__init__ = build_once
 
 
 def _patch_once_per_launch():
