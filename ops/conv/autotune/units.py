@@ -140,7 +140,7 @@ def forward_and_backward(
 
 
 def shapes_of(pairs: Pairs, size: int, takes_relu_mask: bool) -> dict[str, Shape]:
-    """A bottleneck's units that the kernels support, for an input of this size. The flag is conv1's."""
+    """A bottleneck's units that the kernels support, for an input of this size. See Shape for `takes_relu_mask`."""
     conv1, conv2, conv3 = (pairs[name][0] for name in ("conv1", "conv2", "conv3"))
     narrow, inputs = conv1.weight.shape[:2]
     outputs, width = conv3.weight.shape[:2]
