@@ -13,8 +13,8 @@ from halfstep.engine.train_step.convs import ConvPlan, conv_mode, units_of
 from halfstep.engine.train_step.registry import LOSSES, OPS, OPTIMIZERS
 from halfstep.models.resnet import NormLayer, ResNet
 from halfstep.ops import apex, reference
-from halfstep.ops.conv.tiles import Tiles, tiles_for
 from halfstep.ops.runtime.backend import backend_of
+from halfstep.ops.tiles import Tiles, tiles_for
 
 
 class OpSet:

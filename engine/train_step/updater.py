@@ -11,7 +11,7 @@ from halfstep.engine.config import Config, PrecisionConfig
 from halfstep.engine.train_step.opset import OpSet
 from halfstep.engine.train_step.parameter_groups import parameter_groups
 from halfstep.engine.train_step.registry import OPTIMIZERS
-from halfstep.ops.optimizer import FusedOptimizer
+from halfstep.ops.runtime.optimizer import FusedOptimizer
 
 
 class Updater(ABC):

@@ -10,7 +10,7 @@ from halfstep.engine.loading.loaders import DataLoaders
 from halfstep.engine.reporting.summary import batch_advice, header
 from halfstep.engine.runtime.text import counted
 from halfstep.engine.train_step.opset import OpSet
-from halfstep.ops.conv.tiles import multiprocessors
+from halfstep.ops.tiles import multiprocessors
 
 
 def introduction(config: Config, loaders: DataLoaders, ops: OpSet, step: int, origin: str | None) -> str:

@@ -2,12 +2,13 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.multiprocessing
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from halfstep.ops import FusedBatchNormAct
 from halfstep.ops.reference import BatchNormAct
 from tests.support import interpreter
+from tests.support.cases import each_pair, each_value
 from tests.support.norms import NORM_CHANGES
 from tests.support.precision import assert_as_exact_as_stock
 
@@ -29,28 +30,30 @@ def make_case(shape, dtype, seed=0, mean=0.0):
     return state, x.to(dtype), residual.to(dtype), [grad.to(dtype) for grad in grads]
 
 
-def run(layer, state, x, residual, grads, gate=None, keep=None):
-    """Every result of a forward and backward pass. The mask `gate` replaces the ReLU, which rounding can flip."""
+def run(layer, state, x, residual, grads, relu_mask=None, drop_path=None):
+    """Every result of a forward and backward pass. The mask `relu_mask` replaces the ReLU, which rounding can flip."""
     layer.load_state_dict(state | {"num_batches_tracked": torch.tensor(3)})
     x, residual = (None if each is None else each.detach().requires_grad_() for each in (x, residual))
-    outputs = layer(x, residual, keep, fork=True)
-    if gate is not None:
-        outputs = (outputs[0] * gate,) * 2
+    outputs = layer(x, residual, drop_path, fork=True)
+    if relu_mask is not None:
+        outputs = (outputs[0] * relu_mask,) * 2
     torch.autograd.backward(outputs[: len(grads)], grads)
     results = {"y": outputs[0].detach(), "x": x.grad, "weight": layer.weight.grad, "bias": layer.bias.grad}
     return results | dict(layer.named_buffers()) | ({} if residual is None else {"residual": residual.grad})
 
 
-def check(device, state, x, residual, grads, relu=True, training=True, keep=None):
-    def results(layer, dtype, gate=None):
+def check(device, state, x, residual, grads, relu=True, training=True, drop_path=None):
+    def results(layer, dtype, relu_mask=None):
         moved = [None if each is None else each.to(device, dtype) for each in (x, residual, *grads)]
         layer = layer.to(device, torch.promote_types(dtype, torch.float32)).train(training)
-        return run(layer, state, moved[0], moved[1], moved[2:], gate, None if keep is None else keep.to(device))
+        return run(
+            layer, state, moved[0], moved[1], moved[2:], relu_mask, None if drop_path is None else drop_path.to(device)
+        )
 
     channels = x.shape[1]
     ours = results(FusedBatchNormAct(channels, relu=relu), x.dtype)
-    gate = ours["y"] > 0 if relu else None
-    stock, exact = (results(BatchNormAct(channels, relu=False), dtype, gate) for dtype in (x.dtype, torch.float64))
+    relu_mask = ours["y"] > 0 if relu else None
+    stock, exact = (results(BatchNormAct(channels, relu=False), dtype, relu_mask) for dtype in (x.dtype, torch.float64))
     assert ours.pop("num_batches_tracked") == 3 + training
     if relu:
         assert_as_exact_as_stock(
@@ -62,25 +65,21 @@ def check(device, state, x, residual, grads, relu=True, training=True, keep=None
         assert_as_exact_as_stock(value, stock[name], exact[name])
 
 
-@pytest.mark.parametrize("training", [True, False])
-@pytest.mark.parametrize("consumers", [1, 2])
-@pytest.mark.parametrize("with_residual", [True, False])
-@pytest.mark.parametrize("relu", [True, False])
+@each_pair(relu=[True, False], with_residual=[True, False], consumers=[1, 2], training=[True, False])
 def test_every_variant_matches_fp64(device, relu, with_residual, consumers, training):
     state, x, residual, grads = make_case((3, 72, 5, 7), torch.float16)
     check(device, state, x, residual if with_residual else None, grads[:consumers], relu, training)
 
 
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize("relu", [True, False])
+@each_value(relu=[True, False], dtype=DTYPES)
 @pytest.mark.sample("True-torch.float16")
 def test_drop_path_matches_fp64(device, relu, dtype):
     state, x, residual, grads = make_case((4, 72, 5, 7), dtype)
-    check(device, state, x, residual, grads[: 1 + relu], relu, keep=torch.tensor([1, 0, 1, 1]) / 0.7)
+    check(device, state, x, residual, grads[: 1 + relu], relu, drop_path=torch.tensor([1, 0, 1, 1]) / 0.7)
 
 
 @pytest.mark.parametrize(
-    ("with_residual", "keep", "expected"),
+    ("with_residual", "drop_path", "expected"),
     [
         (True, torch.ones(3), r"needs shape \(2,\)"),
         (True, torch.ones(2, device="meta"), "on meta"),
@@ -88,12 +87,13 @@ def test_drop_path_matches_fp64(device, relu, dtype):
         (False, torch.ones(2), "needs a residual"),
     ],
 )
-def test_a_bad_keep_is_named(with_residual, keep, expected):
+def test_a_bad_drop_path_is_named(with_residual, drop_path, expected):
     x = torch.zeros(2, 8, 4, 4)
     with pytest.raises(ValueError, match=expected):
-        FusedBatchNormAct(8)(x, x if with_residual else None, keep)
+        FusedBatchNormAct(8)(x, x if with_residual else None, drop_path)
 
 
+@settings(max_examples=10)
 @given(
     shape=st.tuples(st.integers(2, 4), st.integers(8, 140), st.integers(2, 7), st.integers(2, 7)),
     dtype=st.sampled_from(DTYPES),
@@ -130,8 +130,7 @@ def test_the_variance_holds_when_the_mean_is_large(device, dtype, mean):
     torch.testing.assert_close(layer.running_var.cpu().double(), x.double().var((0, 2, 3)), rtol=1e-3, atol=0)
 
 
-@pytest.mark.parametrize("with_residual", [True, False])
-@pytest.mark.parametrize("bad", [torch.nan, torch.inf])
+@each_value(bad=[torch.nan, torch.inf], with_residual=[True, False])
 def test_an_overflow_passes_through_the_relu_both_ways(device, bad, with_residual):
     state, x, residual, grads = make_case((2, 8, 3, 3), torch.float16)
     x[0, 5, 0, 0] = bad

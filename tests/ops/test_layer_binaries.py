@@ -5,10 +5,10 @@ import re
 import pytest
 import torch
 
-from halfstep.models import build_model
 from halfstep.ops import FusedBatchNormAct, FusedMaxPool, normalize_images
 from halfstep.ops.runtime.precision import autocast
 from tests.support.binaries import QUICK_TARGETS, TARGETS, assert_fit, compile_launches
+from tests.support.bottlenecks import without_repeated_blocks
 
 pytest.importorskip("triton")
 
@@ -30,7 +30,7 @@ def both_models():
         for mix in (None, torch.empty(5)):
             normalize_images(pixels, *torch.empty(2, 4)[:, :3], mix=mix, channels=3)
         for name in ("resnet50", "resnext101_32x4d"):
-            model = build_model(name, 1000, norm=FusedBatchNormAct, pool=FusedMaxPool)
+            model = without_repeated_blocks(name)
             for batch in (256, 3):
                 with autocast(META, torch.float16):
                     images = normalize_images(
@@ -70,7 +70,9 @@ def test_layers_compile_with_16_byte_accesses(workload, target):
         # The only narrow accesses allowed are to the ReLU mask (2 bytes per thread and tile) and to the pool's argmax
         # (8 bytes for every 16 bytes of activations, in each window).
         windows = {"max_pool_kernel": 1, "max_pool_gradient_kernel": 4}.get(binary.kernel, 0)
-        allowed = ("gates_ptr" in binary.arguments) + ("taps_ptr" in binary.arguments) * windows * (2 if nvidia else 1)
+        allowed = ("relu_mask_ptr" in binary.arguments) + ("taps_ptr" in binary.arguments) * windows * (
+            2 if nvidia else 1
+        )
         narrow = r"(?:LDG|STG)\S*\.(?:U16|64)\b" if nvidia else r"(?:global|buffer)_\w+_(?:u?short|dwordx2)"
         assert len(re.findall(narrow, binary.assembly)) <= allowed, binary
 
