@@ -26,7 +26,7 @@ from torch import Tensor
 from halfstep.data.batches import Batch, BatchSource, Loaded
 from halfstep.data.errors import DataError, WorkerDied
 from halfstep.data.sampler import Request
-from halfstep.data.waiting import POLL_SECONDS, STOP_SIGNALS, Background, Patience, stuck_file
+from halfstep.data.waiting import POLL_SECONDS, STOP_SIGNALS, Background, Timeout, stuck_file
 
 PREFETCH = 2  # batches that each worker may be ahead
 
@@ -40,26 +40,26 @@ def load_batches(
     *,
     workers: int = 0,
     pinned: bool = False,
-    patience: Patience | None = None,
+    timeout: Timeout | None = None,
 ) -> Generator[Loaded]:
     """One batch of at most `batch_size` for each request, in order. The workers end when the generator does."""
     if workers:
-        yield from _from_workers(source, requests, batch_size, workers, pinned, patience or Patience(np.inf))
+        yield from _from_workers(source, requests, batch_size, workers, pinned, timeout or Timeout(np.inf))
         return
     split = getattr(source, "split", None)
     for request in requests:
         load = partial(source.load, request)
-        if not patience:
+        if not timeout:
             batch, damaged = load()
         elif split:
-            batch, damaged = patience.read(load, split, request.samples)
+            batch, damaged = timeout.read(load, split, request.samples)
         else:  # a user's dataset may hold a connection that is tied to this thread
-            batch, damaged = patience.read_here(load)
+            batch, damaged = timeout.read_here(load)
         yield Loaded(Batch(*(tensor.pin_memory() for tensor in batch)) if pinned else batch, damaged)
 
 
 def _from_workers(
-    source: BatchSource, requests: Iterable[Request], batch_size: int, count: int, pinned: bool, patience: Patience
+    source: BatchSource, requests: Iterable[Request], batch_size: int, count: int, pinned: bool, timeout: Timeout
 ) -> Generator[Loaded]:
     gpu = torch.cuda.current_device() if pinned else None
     split = getattr(source, "split", None)
@@ -71,7 +71,7 @@ def _from_workers(
         while in_flight:
             worker, request, task = in_flight.popleft()
             reader = f"loader worker {workers.index(worker)} (process {worker.process.pid})"
-            loaded = patience.wait_for(partial(worker.poll, task), reader, partial(stuck_file, split, request.samples))
+            loaded = timeout.wait_for(partial(worker.poll, task), reader, partial(stuck_file, split, request.samples))
             in_flight.extend(itertools.islice(fetches, 1))  # into the slot that has just been emptied
             yield loaded
 

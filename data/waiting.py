@@ -26,7 +26,7 @@ POLL_SECONDS = 0.5
 STOP_SECONDS = 3  # that a batch still gets once the run has been asked to stop
 PROBE_SECONDS = 2
 
-_applied: ContextVar["Patience | None"] = ContextVar("patience", default=None)
+_applied: ContextVar["Timeout | None"] = ContextVar("timeout", default=None)
 _running: ContextVar["Background[Any] | None"] = ContextVar("task", default=None)
 
 
@@ -39,7 +39,7 @@ class _Interrupted(BaseException):
 
 
 @dataclass
-class Patience:
+class Timeout:
     seconds: float
     setting: str = "data.timeout_seconds"
     is_stopping: Callable[[], object] = bool
@@ -113,7 +113,7 @@ def watched(function: Callable[P, T]) -> Callable[P, T]:
     @wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> T:
         action = partial(function, *args, **kwargs)
-        return patience._watch(action) if (patience := _applied.get()) else action()
+        return timeout._watch(action) if (timeout := _applied.get()) else action()
 
     return call
 

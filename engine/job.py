@@ -13,7 +13,7 @@ import torch.utils.deterministic
 from omegaconf import OmegaConf
 
 from halfstep.data.errors import WorkerDied
-from halfstep.data.waiting import Patience
+from halfstep.data.waiting import Timeout
 from halfstep.engine.audit import audit
 from halfstep.engine.audit.auditor import Auditor
 from halfstep.engine.autotune.choose import choose
@@ -41,8 +41,8 @@ _MAY_DIFFER_BY_NODE = (
 def start_job(config: Config) -> Iterator[tuple[DistributedContext, ExitStack]]:
     """Joins the other ranks. Yields the context, and an ExitStack that keeps the job's folder locked until it ends."""
     world = join_world(config.device)
-    patience = Patience(config.data.timeout_seconds)
-    with world.left_cleanly(), explained_failures(config, world), patience.applied(), ExitStack() as held:
+    timeout = Timeout(config.data.timeout_seconds)
+    with world.left_cleanly(), explained_failures(config, world), timeout.applied(), ExitStack() as held:
         shared = {key: value for key, value in flatten(config).items() if not key.startswith(_MAY_DIFFER_BY_NODE)}
         shared["model.weights"] = "set" if config.model.weights else "unset"  # rank 0 alone reads them
         world.check_same("settings", shared, "Start every node with the same command.")

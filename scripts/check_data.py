@@ -7,13 +7,13 @@ from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
 from pathlib import Path
 
 import numpy as np
+from joblib import cpu_count
 from PIL import Image
 from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
 from halfstep.data.batches import describe_fault
-from halfstep.data.cores import usable_cores
 from halfstep.data.errors import DataError
 from halfstep.data.images.decode import BadImage, decode
 from halfstep.data.images.deep import ValueRange
@@ -24,7 +24,7 @@ from halfstep.data.indexing.copies import originals_of
 from halfstep.data.progress import progress_bar
 from halfstep.data.readers import check_trainable, open_index
 from halfstep.data.readers.settings import Reading
-from halfstep.data.waiting import Patience, watched
+from halfstep.data.waiting import Timeout, watched
 from halfstep.engine.loading.datasets import cache_folder
 from halfstep.engine.runtime.text import printable
 from halfstep.scripts.data_options import add_range_option, add_reading_options, add_timeout_option, naming_options
@@ -36,7 +36,7 @@ _FLAT_LEVELS, _OUTLIERS = 16, 0.005  # 12 bits that are read as 16 give so many 
 _Finding = tuple[str, str]  # "bad", "flat" or "copied", with the file and why
 _split: Split  # set once in each worker process, like these two
 _value_range: ValueRange | None
-_patience: Patience
+_timeout: Timeout
 
 
 def main(argv: list[str]) -> int:
@@ -47,13 +47,13 @@ def main(argv: list[str]) -> int:
     )
     parser.add_argument("root", type=Path, help="the dataset, in any layout that data.root takes")
     parser.add_argument(
-        "--workers", type=at_least(1), default=usable_cores(), help="processes (default: one for each core)"
+        "--workers", type=at_least(1), default=cpu_count(), help="processes (default: one for each core)"
     )
     add_range_option(parser, "Default: the dataset's own, as a run finds it")
     add_timeout_option(parser)
     add_reading_options(parser)
     options = parser.parse_args(argv)
-    with options.patience.applied(), naming_options():
+    with options.timeout.applied(), naming_options():
         return _check(options)
 
 
@@ -86,7 +86,7 @@ def _check(options: argparse.Namespace) -> int:
     if value_range:
         console.print(f"values: {describe_range(value_range)}")
     for name, split in splits.items():
-        report(_findings(name, split, options.workers, value_range, options.patience))
+        report(_findings(name, split, options.workers, value_range, options.timeout))
     if index.train and index.val:
         report(_copies(index.train, index.val))
         if counts["copied"] == len(index.val):
@@ -125,10 +125,10 @@ def _copies(train: Split, val: Split) -> Iterator[_Finding]:
 
 
 def _findings(
-    name: str, split: Split, workers: int, value_range: ValueRange | None, patience: Patience
+    name: str, split: Split, workers: int, value_range: ValueRange | None, timeout: Timeout
 ) -> Iterator[_Finding]:
     starts = range(0, len(split), _CHUNK)
-    pool = ProcessPoolExecutor(workers, initializer=_adopt, initargs=(split, value_range, patience))
+    pool = ProcessPoolExecutor(workers, initializer=_adopt, initargs=(split, value_range, timeout))
     try:
         chunks = pool.map(_check_chunk, starts)
         with progress_bar() as progress:
@@ -140,13 +140,13 @@ def _findings(
         pool.shutdown(cancel_futures=True)
 
 
-def _adopt(split: Split, value_range: ValueRange | None, patience: Patience) -> None:
-    global _split, _value_range, _patience
-    _split, _value_range, _patience = split, value_range, patience
+def _adopt(split: Split, value_range: ValueRange | None, timeout: Timeout) -> None:
+    global _split, _value_range, _timeout
+    _split, _value_range, _timeout = split, value_range, timeout
 
 
 def _check_chunk(start: int) -> list[_Finding]:
-    with _patience.applied():
+    with _timeout.applied():
         return _check_images(range(start, min(start + _CHUNK, len(_split))))
 
 

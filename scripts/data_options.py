@@ -9,7 +9,7 @@ from typing import Any
 from halfstep.data.errors import DataError
 from halfstep.data.images.deep import as_range
 from halfstep.data.readers.settings import KEYS
-from halfstep.data.waiting import Patience
+from halfstep.data.waiting import Timeout
 from halfstep.engine.config import DataConfig
 from halfstep.scripts.options import at_least
 
@@ -56,11 +56,11 @@ def add_range_option(parser: argparse.ArgumentParser, remark: str) -> None:
 def add_timeout_option(parser: argparse.ArgumentParser) -> None:
     option, default = "--timeout-seconds", DataConfig.timeout_seconds
 
-    def number(text: str) -> Patience:
-        return Patience(at_least(0.5)(text), option)
+    def number(text: str) -> Timeout:
+        return Timeout(at_least(0.5)(text), option)
 
     text = f"the longest wait for one file (default: {default:g})"
-    parser.add_argument(option, type=number, default=str(default), dest="patience", metavar="S", help=text)
+    parser.add_argument(option, type=number, default=str(default), dest="timeout", metavar="S", help=text)
 
 
 class _Range(argparse.Action):

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from halfstep.data.indexing import survey
+from halfstep.data.indexing import scanner
 from halfstep.engine.config.settings import options_of
 from halfstep.engine.runtime.errors import file_errors
 
@@ -50,4 +50,4 @@ def bench_parser(name: str, description: str | None, *shared: str) -> argparse.A
 def walk(top: Path) -> Iterator[tuple[Path, list[str]]]:
     """Each folder once, with the names of its files. Symlinks are followed, except those to an ancestor."""
     with file_errors("read", top):
-        yield from survey.walk(top, once=True)
+        yield from scanner.walk(top, once=True)

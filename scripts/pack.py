@@ -3,9 +3,9 @@
 import argparse
 from pathlib import Path
 
+from joblib import cpu_count
 from rich.filesize import decimal
 
-from halfstep.data.cores import usable_cores
 from halfstep.data.images.value_range import OPTION, check_pack, describe_range, find_range
 from halfstep.data.pack.pack import pack
 from halfstep.data.progress import progress_bar
@@ -19,7 +19,7 @@ from halfstep.scripts.options import at_least
 
 def main(argv: list[str]) -> int:
     options = _parse(argv)
-    with options.patience.applied(), naming_options():
+    with options.timeout.applied(), naming_options():
         return _pack(options)
 
 
@@ -46,7 +46,7 @@ def _pack(options: argparse.Namespace) -> int:
             value_range=value_range,
             shard_images=options.shard_images,
             workers=options.workers,
-            patience=options.patience,
+            timeout=options.timeout,
             report=lambda done, total: progress.update(task, completed=done, total=total),
             announce=lambda message: print(message, flush=True),
         )
@@ -86,7 +86,7 @@ def _parse(argv: list[str]) -> argparse.Namespace:
         "--workers",
         type=at_least(1),
         metavar="N",
-        default=usable_cores(),
+        default=cpu_count(),
         help="processes (default: one for each core)",
     )
     add_timeout_option(parser)

@@ -8,7 +8,8 @@ from contextlib import ExitStack
 from multiprocessing import connection
 from multiprocessing.process import BaseProcess
 
-from halfstep.data.cores import usable_cores
+from joblib import cpu_count
+
 from halfstep.data.waiting import POLL_SECONDS, STOP_SIGNALS
 from halfstep.engine.config.cli import plain_errors
 from halfstep.engine.runtime.interrupts import Interrupts
@@ -57,7 +58,7 @@ class ParallelJobs:
     def _run(self, job: Callable[[], object], parent: int, mask: set[int | signal.Signals]) -> None:
         self._handlers.close()
         end_with(parent)
-        os.environ.setdefault("OMP_NUM_THREADS", str(max(1, usable_cores() // self._at_once)))
+        os.environ.setdefault("OMP_NUM_THREADS", str(max(1, cpu_count() // self._at_once)))
         with plain_errors():
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
             job()

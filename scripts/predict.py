@@ -33,7 +33,7 @@ Answer = dict[str, Any]  # "file", and either "predictions" or "error"
 
 def main(argv: list[str]) -> int:
     options = _parse(argv)
-    with options.patience.applied():
+    with options.timeout.applied():
         return _predict(options)
 
 

@@ -14,7 +14,7 @@ from rich.progress import Progress
 
 from halfstep.data.files import atomic_write
 from halfstep.data.indexing.listing import Listing, Source
-from halfstep.data.indexing.survey import Survey, stamp
+from halfstep.data.indexing.scanner import Scanner, stamp
 from halfstep.data.progress import progress_bar
 from halfstep.data.strings import Strings
 from halfstep.data.waiting import watched
@@ -28,7 +28,7 @@ _FACTS = ("labels", "path_names", "stated_names", "remark", "fault")
 def load_listings(source: Source, root: Path, cache: Path) -> dict[str, Listing]:
     """From the cache if nothing that the scan looked at has changed. A cache that cannot be written only costs time."""
     if not source.worth_caching:
-        return watched(source.scan)(Survey(root, Progress(disable=True)))
+        return watched(source.scan)(Scanner(root, Progress(disable=True)))
     path = cache_file(cache, root, source)
     if (listings := _read(path)) is not None:
         return listings
@@ -36,11 +36,11 @@ def load_listings(source: Source, root: Path, cache: Path) -> dict[str, Listing]
         if (listings := _read(path)) is not None:  # another process made it while this one waited
             return listings
         with progress_bar() as progress:
-            survey = Survey(root, progress)
-            listings = watched(source.scan)(survey)
-        if survey.settled:
+            scanner = Scanner(root, progress)
+            listings = watched(source.scan)(scanner)
+        if scanner.settled:
             with suppress(OSError):
-                _write(path, listings, survey.stamps)
+                _write(path, listings, scanner.stamps)
         return listings
 
 

@@ -17,7 +17,7 @@ import numpy as np
 from halfstep.data.files import atomic_write
 from halfstep.data.index import Split
 from halfstep.data.indexing.cache import cache_file, taking_turns
-from halfstep.data.indexing.survey import CLOCK_TICK_SECONDS, stamp
+from halfstep.data.indexing.scanner import CLOCK_TICK_SECONDS, stamp
 from halfstep.data.progress import progress_bar
 from halfstep.data.waiting import watched
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from halfstep.data.index import OWN_FILE, PLACE
 from halfstep.data.indexing.names import SYNSET, canonical, some_of
-from halfstep.data.indexing.survey import Survey
+from halfstep.data.indexing.scanner import Scanner
 from halfstep.data.strings import Strings
 
 UNSTATED = ""  # the split of rows whose source names none
@@ -89,7 +89,7 @@ class Source(ABC):
         return paths[0] if isinstance(paths, tuple) else paths
 
     @abstractmethod
-    def scan(self, survey: Survey) -> dict[str, Listing]:
+    def scan(self, scanner: Scanner) -> dict[str, Listing]:
         """By split."""
 
 

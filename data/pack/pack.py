@@ -21,7 +21,7 @@ from halfstep.data.pack.workers import write_shards
 from halfstep.data.readers import packed
 from halfstep.data.readers.packed import FORMAT, MANIFEST, UNFINISHED, read_manifest
 from halfstep.data.readers.parquet import in_parquet
-from halfstep.data.waiting import Patience
+from halfstep.data.waiting import Timeout
 
 # ImageNet comes to 128 shards of about 1 GB, which a loader worker can all keep open.
 _USUAL_SHARDS, _FEWEST_IMAGES, _MOST_IMAGES = 128, 1000, 10_240
@@ -44,7 +44,7 @@ def pack(
     value_range: Sequence[float] | None = None,
     shard_images: int | None = None,
     workers: int = 1,
-    patience: Patience | None = None,
+    timeout: Timeout | None = None,
     report: Callable[[int, int], None] = lambda done, total: None,
     announce: Callable[[str], None] = lambda message: None,
 ) -> Outcome | None:
@@ -59,7 +59,7 @@ def pack(
     missing = {name: missing_files(split, index.classes) for name, split in splits.items()}
     shards = {
         name: [
-            replace(shard, value_range=as_range(value_range), missing=missing[name], patience=patience)
+            replace(shard, value_range=as_range(value_range), missing=missing[name], timeout=timeout)
             for shard in _plan(name, split, destination, max_short_side, raw, shard_images)
         ]
         for name, split in splits.items()

@@ -24,7 +24,7 @@ from halfstep.data.pack.destination import claim
 from halfstep.data.pack.shrink import shrink, to_8_bits, uncompress
 from halfstep.data.readers.packed import UNFINISHED
 from halfstep.data.readers.parquet import in_parquet, read_images
-from halfstep.data.waiting import Patience, watched
+from halfstep.data.waiting import Timeout, watched
 
 _READ_AT_ONCE = 16  # watching a read costs about as much as decoding a small image
 
@@ -50,7 +50,7 @@ class Shard:
     raw: bool = False
     value_range: ValueRange | None = None
     missing: frozenset[str] = frozenset()  # the files that were not there when the pack began
-    patience: Patience | None = None
+    timeout: Timeout | None = None
 
     def receipt(self, split: Split) -> Receipt | None:
         """None unless the shard is whole, and its images have not been replaced since."""

@@ -29,7 +29,7 @@ def write_shards(pending: dict[Shard, Split], workers: int) -> Iterator[tuple[Sh
 
 
 def _write(shard: Shard, content: Split) -> Receipt:
-    with shard.patience.applied() if shard.patience else nullcontext():
+    with shard.timeout.applied() if shard.timeout else nullcontext():
         return shard.write(content)
 
 

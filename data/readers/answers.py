@@ -9,7 +9,7 @@ from pathlib import Path
 
 from halfstep.data.errors import DataError
 from halfstep.data.indexing.names import SYNSET
-from halfstep.data.indexing.survey import Survey
+from halfstep.data.indexing.scanner import Scanner
 from halfstep.data.text import decode
 
 VAL_IMAGE = re.compile(r"ILSVRC2012_val_(\d{8})", re.IGNORECASE)
@@ -24,11 +24,11 @@ class Devkit:
     path: Path  # the archive, or the folder with its two files
     title = "the devkit"
 
-    def read(self, survey: Survey) -> dict[int, str]:
+    def read(self, scanner: Scanner) -> dict[int, str]:
         from scipy.io.matlab import MatReadError, loadmat  # slow to import, and a cached index never needs it
 
         try:
-            files = self._files(survey)
+            files = self._files(scanner)
             synsets = loadmat(io.BytesIO(files[_META]), squeeze_me=True)["synsets"]
             # The devkit's ids start at 1, and are not in the synsets' order.
             synset_of = dict(zip(map(int, synsets["ILSVRC2012_ID"]), map(str, synsets["WNID"]), strict=True))
@@ -39,12 +39,12 @@ class Devkit:
         except (tarfile.TarError, zlib.error, MatReadError, OSError, EOFError, LookupError, ValueError) as error:
             raise DataError(f"{self.path} is not a whole ILSVRC2012 devkit ({error}). Get it again.") from error
 
-    def _files(self, survey: Survey) -> dict[str, bytes]:
+    def _files(self, scanner: Scanner) -> dict[str, bytes]:
         if self.path.is_dir():
             for name in (_META, _TRUTH):
-                survey.watch(self.path / name)
+                scanner.watch(self.path / name)
             return {name: (self.path / name).read_bytes() for name in (_META, _TRUTH)}
-        survey.watch(self.path)
+        scanner.watch(self.path)
         with tarfile.open(self.path) as tar:
             wanted = (member for member in tar if member.isfile() and Path(member.name).name in (_META, _TRUTH))
             return {Path(member.name).name: file.read() for member in wanted if (file := tar.extractfile(member))}
@@ -55,9 +55,9 @@ class KaggleSolution:
     path: Path
     title = "LOC_val_solution.csv"
 
-    def read(self, survey: Survey) -> dict[int, str]:
+    def read(self, scanner: Scanner) -> dict[int, str]:
         """A row is an image's id and, for each box, the same synset. Patterns find both, whatever the separator."""
-        survey.watch(self.path)
+        scanner.watch(self.path)
         answers: dict[int, str] = {}
         for number, line in enumerate(decode(self.path.read_bytes(), None, self.path).splitlines(), 1):
             if image := VAL_IMAGE.search(line):

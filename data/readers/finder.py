@@ -10,7 +10,7 @@ from pathlib import Path
 import webencodings
 
 from halfstep.data.indexing.names import canonical, is_image
-from halfstep.data.indexing.survey import Survey, list_folder, walk
+from halfstep.data.indexing.scanner import Scanner, list_folder, walk
 from halfstep.data.readers.tree import Tree
 from halfstep.data.text import is_utf8
 
@@ -32,8 +32,8 @@ def bases_of(tree: Tree, split: str) -> tuple[Path, ...]:
 class Finder:
     """Finds a listed image although its suffix is left off, or its case, accents or slashes are another system's."""
 
-    def __init__(self, survey: Survey, encoding: str | None) -> None:
-        self._survey, self._encoding = survey, encoding or "utf-8"
+    def __init__(self, scanner: Scanner, encoding: str | None) -> None:
+        self._scanner, self._encoding = scanner, encoding or "utf-8"
         self._folders: dict[str, tuple[str, set[str]]] = {}
         self._spellings: dict[str, dict[str, list[str]]] = {}
 
@@ -43,7 +43,7 @@ class Finder:
         All start from the one folder where most are found. Failing that, each may be anywhere under the root.
         """
         sample = images[:: 1 + len(images) // _SAMPLE]
-        prefixes = [self._survey.relative(base) for base in bases]
+        prefixes = [self._scanner.relative(base) for base in bases]
         ways: list[Callable[[str], list[str]]] = [partial(self._from, prefix) for prefix in prefixes]
         scores = [sum(bool(way(image)) for image in sample) for way in ways]
         prefix = prefixes[scores.index(max(scores))]
@@ -52,7 +52,7 @@ class Finder:
             scores.append(sum(bool(self._anywhere(image)) for image in sample))
         find = ways[scores.index(max(scores))]
         paths, unfound = [], {}
-        for row, image in enumerate(self._survey.track(images)):
+        for row, image in enumerate(self._scanner.track(images)):
             found = find(image)
             if len(found) != 1:
                 unfound[row] = found
@@ -61,7 +61,7 @@ class Finder:
         return paths, unfound
 
     def has(self, bases: Sequence[Path], image: str, *, anywhere: bool) -> bool:
-        is_there = any(self._from(self._survey.relative(base), image) for base in bases)
+        is_there = any(self._from(self._scanner.relative(base), image) for base in bases)
         return is_there or (anywhere and bool(self._anywhere(image)))
 
     def count_unlisted(self, paths: Sequence[str]) -> int:
@@ -83,14 +83,14 @@ class Finder:
         """Its true spelling, and what it holds. One listing per folder is far cheaper than one stat per file."""
         if written not in self._folders:
             folder = posixpath.normpath(written or "/")
-            if folder not in (".", "/") and not os.path.isdir(self._survey.root / folder):
+            if folder not in (".", "/") and not os.path.isdir(self._scanner.root / folder):
                 parent, name = posixpath.split(folder)
                 parent = self._folder(parent or ".")[0]
                 folder = posixpath.normpath(posixpath.join(parent, next(iter(self._spelt_like(parent, name)), name)))
             names = set[str]()
-            if os.path.isdir(self._survey.root / folder):
-                self._survey.watch(self._survey.root / folder)
-                names.update(*list_folder(self._survey.root / folder))
+            if os.path.isdir(self._scanner.root / folder):
+                self._scanner.watch(self._scanner.root / folder)
+                names.update(*list_folder(self._scanner.root / folder))
             self._folders[written] = folder, names
         return self._folders[written]
 
@@ -110,8 +110,8 @@ class Finder:
     @cached_property
     def _by_name(self) -> dict[str, list[str]]:
         paths = defaultdict(list)
-        for folder, files in walk(self._survey.root, survey=self._survey):
-            prefix = self._survey.relative(folder)
+        for folder, files in walk(self._scanner.root, scanner=self._scanner):
+            prefix = self._scanner.relative(folder)
             for name in filter(is_image, files):
                 for key in self._keys(name):
                     paths[key].append(name if prefix == "." else f"{prefix}/{name}")

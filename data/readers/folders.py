@@ -11,7 +11,7 @@ from typing import Self
 from halfstep.data.errors import DataError
 from halfstep.data.indexing.listing import UNSTATED, Listing, Row, Source
 from halfstep.data.indexing.names import SYNSET, is_image, quoted, split_called, split_key, split_mentioned
-from halfstep.data.indexing.survey import Survey, list_folder, walk
+from halfstep.data.indexing.scanner import Scanner, list_folder, walk
 from halfstep.data.readers.packed import is_pack
 from halfstep.data.readers.settings import FOLDERS, Reading, setting
 from halfstep.data.readers.splits import looks_held_out
@@ -43,8 +43,8 @@ class ClassFolders(Source):
                 raise DataError(f"{tree.path} is partly unpacked: {file.name} has no folder. Unpack the rest.")
         return cls(tree.path, split, reading)
 
-    def scan(self, survey: Survey) -> dict[str, Listing]:
-        survey.watch(self.folder)
+    def scan(self, scanner: Scanner) -> dict[str, Listing]:
+        scanner.watch(self.folder)
         folders, files = list_folder(self.folder)
         if self.split == UNSTATED and self.reading.val_split:
             folders = [name for name in folders if split_key(name) != self.reading.val]
@@ -52,10 +52,10 @@ class ClassFolders(Source):
         inner_folders = set[tuple[str, str]]()
 
         def rows() -> Iterator[Row]:
-            for name in survey.track([name for name in folders if not is_pack(self.folder / name)]):
+            for name in scanner.track([name for name in folders if not is_pack(self.folder / name)]):
                 label = self._label_for(name)
-                for folder, files in walk(self.folder / name, survey=survey):
-                    prefix = survey.relative(folder)
+                for folder, files in walk(self.folder / name, scanner=scanner):
+                    prefix = scanner.relative(folder)
                     for file in files:
                         if is_image(file):
                             yield Row(f"{prefix}/{file}", label)
@@ -106,8 +106,8 @@ def _named_like_splits(classes: list[str]) -> list[str]:
     return [] if [name.lower() for name in named] in (["train"], ["valid"]) else named
 
 
-def files_under(folder: Path, survey: Survey) -> Iterator[str]:
+def files_under(folder: Path, scanner: Scanner) -> Iterator[str]:
     """Paths from the root. Links are followed, except those that lead back up."""
-    for inner, files in walk(folder, survey=survey):
-        prefix = survey.relative(inner)
+    for inner, files in walk(folder, scanner=scanner):
+        prefix = scanner.relative(inner)
         yield from (f"{prefix}/{name}" for name in files)

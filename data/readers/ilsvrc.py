@@ -10,7 +10,7 @@ from halfstep.data.errors import DataError
 from halfstep.data.index import OWN_FILE
 from halfstep.data.indexing.listing import UNSTATED, Listing, Place, Row, Source
 from halfstep.data.indexing.names import SYNSET, is_image, split_called
-from halfstep.data.indexing.survey import Survey
+from halfstep.data.indexing.scanner import Scanner
 from halfstep.data.readers.answers import VAL_IMAGE, Answers, find_answers
 from halfstep.data.readers.folders import files_under
 from halfstep.data.readers.tars import Member, members
@@ -34,16 +34,16 @@ class ClassTars(Source):
     def where(self) -> Path:
         return self.tars[0] if len(self.tars) == 1 else self.tars[0].parent
 
-    def scan(self, survey: Survey) -> dict[str, Listing]:
+    def scan(self, scanner: Scanner) -> dict[str, Listing]:
         # In the order of the unpacked folders, so that a run draws the same batches from either.
-        return {UNSTATED: Listing.of(sorted(self._rows(survey)), map(survey.relative, self.tars))}
+        return {UNSTATED: Listing.of(sorted(self._rows(scanner)), map(scanner.relative, self.tars))}
 
-    def _rows(self, survey: Survey) -> Iterator[Row]:
+    def _rows(self, scanner: Scanner) -> Iterator[Row]:
         for archive, path in enumerate(self.tars):
-            size = survey.watch(path).st_size
+            size = scanner.watch(path).st_size
             with path.open("rb") as file:
                 for name, offset, length in _members_of_members(file):
-                    survey.report(archive + offset / size, len(self.tars))
+                    scanner.report(archive + offset / size, len(self.tars))
                     if is_image(name) and (synset := SYNSET.search(path.name) or SYNSET.search(name)):
                         yield Row(name, synset[0], (archive, offset, length))
 
@@ -57,15 +57,15 @@ class FlatValidation(Source):
     def layout(self) -> str:
         return f"{'flat folder' if self.images.is_dir() else 'ILSVRC2012 tar'} labelled by {self.answers.title}"
 
-    def scan(self, survey: Survey) -> dict[str, Listing]:
-        synsets = self.answers.read(survey)
+    def scan(self, scanner: Scanner) -> dict[str, Listing]:
+        synsets = self.answers.read(scanner)
         if self.images.is_dir():
-            archives, images = [], [(name, OWN_FILE) for name in files_under(self.images, survey) if is_image(name)]
+            archives, images = [], [(name, OWN_FILE) for name in files_under(self.images, scanner) if is_image(name)]
         else:
-            survey.watch(self.images)
+            scanner.watch(self.images)
             with self.images.open("rb") as file:
                 images = sorted((name, (0, offset, length)) for name, offset, length in members(file) if is_image(name))
-            archives = [survey.relative(self.images)]
+            archives = [scanner.relative(self.images)]
         listing = Listing.of(self._label(images, synsets), archives)
         return {UNSTATED: listing.leaving_out({"repeated images": len(images) - len(listing)})}
 

@@ -10,7 +10,7 @@ from halfstep.data.errors import DataError
 from halfstep.data.index import OWN_FILE
 from halfstep.data.indexing.listing import UNSTATED, Found, Listing, Source
 from halfstep.data.indexing.names import SPLIT_WORDS, some_of, split_called, split_key, words_of
-from halfstep.data.indexing.survey import Survey
+from halfstep.data.indexing.scanner import Scanner
 from halfstep.data.readers.cells import read_cells
 from halfstep.data.readers.finder import Finder, bases_of
 from halfstep.data.readers.headings import plain
@@ -138,9 +138,9 @@ class WithoutTestLists(Source):
     def layout(self) -> str:
         return self.source.layout
 
-    def scan(self, survey: Survey) -> dict[str, Listing]:
-        listings = self.source.scan(survey)
-        reserved = set(self._listed(survey))
+    def scan(self, scanner: Scanner) -> dict[str, Listing]:
+        listings = self.source.scan(scanner)
+        reserved = set(self._listed(scanner))
         for split in listings.keys() & {"train", UNSTATED}:
             whole = listings[split]
             rest = Listing.of((name, label, OWN_FILE) for name, label in whole.rows() if name not in reserved)
@@ -150,11 +150,11 @@ class WithoutTestLists(Source):
             )
         return listings
 
-    def _listed(self, survey: Survey) -> Iterator[str]:
-        finder = Finder(survey, self.reading.encoding)
+    def _listed(self, scanner: Scanner) -> Iterator[str]:
+        finder = Finder(scanner, self.reading.encoding)
         is_there = partial(finder.has, self.bases, anywhere=True)
         for test in self.tests:
-            survey.watch(test)
+            scanner.watch(test)
             if cells := read_cells(test, self.reading, is_there):
                 images = [next(filter(is_there, row), row[0]) for _, row in cells.rows]
                 yield from finder.find_all(self.bases, images)[0]

@@ -18,7 +18,7 @@ from halfstep.data.images.deep import ValueRange, as_range
 from halfstep.data.index import PLACE, RAW_FIELDS, SOURCE_FIELDS, Split
 from halfstep.data.indexing.listing import UNSTATED, Listing, Source
 from halfstep.data.indexing.names import canonical
-from halfstep.data.indexing.survey import Survey
+from halfstep.data.indexing.scanner import Scanner
 from halfstep.data.strings import Strings
 from halfstep.data.waiting import watched
 
@@ -49,7 +49,7 @@ class Packed(Source):
             if (found := path.stat().st_size) != size:
                 raise DataError(f"{path} has {found:,} bytes and should have {size:,}. Copy it again.")
 
-    def scan(self, survey: Survey) -> dict[str, Listing]:
+    def scan(self, scanner: Scanner) -> dict[str, Listing]:
         self.check_whole()
         try:
             with self.index.open("rb") as file, np.load(file, allow_pickle=False) as arrays:

@@ -12,7 +12,7 @@ from halfstep.data.errors import DataError
 from halfstep.data.index import Split
 from halfstep.data.indexing.listing import UNSTATED, Listing, Row, Source
 from halfstep.data.indexing.names import quoted, some_of, split_key
-from halfstep.data.indexing.survey import Survey
+from halfstep.data.indexing.scanner import Scanner
 from halfstep.data.readers.headings import image_columns, label_columns, split_columns, the_column
 from halfstep.data.readers.settings import Reading
 from halfstep.data.readers.tree import Tree
@@ -34,11 +34,11 @@ class ParquetFiles(Source):
         total = int(match[1]) if (match := re.search(r"\d-of-(\d+)", self.files[0].name)) else 0
         return "Hugging Face parquet" + (f" ({len(self.files)} of {total} files)" if total > len(self.files) else "")
 
-    def scan(self, survey: Survey) -> dict[str, Listing]:
+    def scan(self, scanner: Scanner) -> dict[str, Listing]:
         rows: list[Row] = []
         names_in: list[list[str]] = []
-        for archive, path in enumerate(survey.track(self.files)):
-            survey.watch(path)
+        for archive, path in enumerate(scanner.track(self.files)):
+            scanner.watch(path)
             with _opened(path) as file:
                 header = file.schema_arrow.names
                 label = header[the_column(label_columns(header, self.reading), "label", header, path)]
@@ -49,7 +49,7 @@ class ParquetFiles(Source):
                 raise DataError(
                     f"{self.files[0]} and {path} number their classes differently. Save them as one dataset."
                 )
-        return {UNSTATED: Listing.of(rows, map(survey.relative, self.files), stated_names=names_in[0])}
+        return {UNSTATED: Listing.of(rows, map(scanner.relative, self.files), stated_names=names_in[0])}
 
     def _rows(self, file: Any, archive: int, label: str) -> Iterator[Row]:
         path, embedded = self.files[archive], _embedded_columns(file)

@@ -13,7 +13,7 @@ from halfstep.data.errors import DataError
 from halfstep.data.index import OWN_FILE
 from halfstep.data.indexing.listing import UNSTATED, Listing, Source
 from halfstep.data.indexing.names import is_image, is_junk, split_key
-from halfstep.data.indexing.survey import Survey
+from halfstep.data.indexing.scanner import Scanner
 from halfstep.data.readers.cells import read_cells
 from halfstep.data.readers.columns import check_words_are_one_label, rows_of
 from halfstep.data.readers.finder import Finder, Unfound
@@ -37,14 +37,14 @@ class Table(Source):
     def layout(self) -> str:
         return _KINDS.get(self.path.suffix.lower(), "CSV file")
 
-    def scan(self, survey: Survey) -> dict[str, Listing]:
+    def scan(self, scanner: Scanner) -> dict[str, Listing]:
         """Empty if the file only has a table's name, as a `labels.txt` of class names does."""
-        survey.watch(self.path)
-        finder = Finder(survey, self.reading.encoding)
-        images, labels, in_column = self._read(finder, survey)
+        scanner.watch(self.path)
+        finder = Finder(scanner, self.reading.encoding)
+        images, labels, in_column = self._read(finder, scanner)
         unfound = self._find_images(finder, images, in_column)
         if not unfound and all("/" in image for image in images):
-            survey.forget(survey.root)  # so that a log or a run folder there costs no new scan
+            scanner.forget(scanner.root)  # so that a log or a run folder there costs no new scan
         if not any(labels):
             labels = [posixpath.basename(posixpath.dirname(image)) for image in images]
         splits = settle_splits(images, labels, in_column, self.named_for, self.path, self.reading)
@@ -62,7 +62,7 @@ class Table(Source):
             listings[split] = listing.leaving_out(left_out if split == (self.named_for or default) else {})
         return listings
 
-    def _read(self, finder: Finder, survey: Survey) -> tuple[list[str], list[str], list[str]]:
+    def _read(self, finder: Finder, scanner: Scanner) -> tuple[list[str], list[str], list[str]]:
         # Searching the whole dataset is slow, and a file that nobody chose may be no table at all.
         is_there = partial(finder.has, self._bases_for(UNSTATED), anywhere=bool(self.reading.labels))
         cells = read_cells(self.path, self.reading, is_there)
@@ -88,7 +88,7 @@ class Table(Source):
         if not (has_labels or any(splits) or is_chosen):
             raise DataError(
                 f"{self.path} lists images, and no labels. If each image's folder is its class, set "
-                f"{setting('labels', survey.relative(self.path))}. To leave it unread, set data.labels=folders."
+                f"{setting('labels', scanner.relative(self.path))}. To leave it unread, set data.labels=folders."
             )
         return images, list(map(cache(_cleaned), labels)), splits
 

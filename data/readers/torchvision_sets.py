@@ -17,7 +17,7 @@ from halfstep.data.images import ppm
 from halfstep.data.indexing.cache import cache_file
 from halfstep.data.indexing.listing import UNSTATED, Listing, Row, Source
 from halfstep.data.indexing.names import split_key
-from halfstep.data.indexing.survey import Survey, stamp
+from halfstep.data.indexing.scanner import Scanner, stamp
 from halfstep.data.readers.headings import plain
 from halfstep.data.readers.numbers import made_distinct
 from halfstep.data.readers.settings import Reading
@@ -56,15 +56,15 @@ class PublicSet(Source):
     def layout(self) -> str:
         return f"torchvision's {self.reading.dataset}"
 
-    def scan(self, survey: Survey) -> dict[str, Listing]:
+    def scan(self, scanner: Scanner) -> dict[str, Listing]:
         kind = _kind_called(str(self.reading.dataset))
         try:
             dataset, name = self._open(kind)
             if dataset is None:
                 return {}
-            _watch_labels(Tree(self.root), survey, _DEPTH)
+            _watch_labels(Tree(self.root), scanner, _DEPTH)
             archive = cache_file(self.cache, self).with_suffix(".ppm")
-            rows = list(self._rows(dataset, name, archive, survey))
+            rows = list(self._rows(dataset, name, archive, scanner))
         except Exception as error:  # each set fails in its own way
             raise DataError(
                 f"torchvision cannot read {kind.__name__} in {self.root} as images with one class each: "
@@ -101,12 +101,12 @@ class PublicSet(Source):
             return kind(str(self.root), **options), "train"
         return None, ""
 
-    def _rows(self, dataset: Any, split: str, archive: Path, survey: Survey) -> Iterator[Row]:
+    def _rows(self, dataset: Any, split: str, archive: Path, scanner: Scanner) -> Iterator[Row]:
         """Files are read where they are. Images that a set keeps in arrays are written once to `archive`."""
         if files_of := _FILES_OF.get(type(dataset).__name__):
             items = files_of(dataset)
         else:
-            items = (dataset[number] for number in survey.track(range(len(dataset))))
+            items = (dataset[number] for number in scanner.track(range(len(dataset))))
         names = _class_names(dataset)
         with ExitStack() as stack:
             file = None
@@ -123,7 +123,7 @@ class PublicSet(Source):
                 yield Row(f"{split}/{number:06}.ppm", label, (0, file.tell(), len(encoded)))
                 file.write(encoded)
         if file:
-            survey.stamps[str(archive)] = stamp(archive.stat())
+            scanner.stamps[str(archive)] = stamp(archive.stat())
 
 
 def _kind_called(name: str) -> Any:
@@ -147,11 +147,11 @@ def _class_names(dataset: Any) -> dict[int, str]:
     return made_distinct(dict(sorted(names.items())))
 
 
-def _watch_labels(tree: Tree, survey: Survey, depth: int) -> None:
+def _watch_labels(tree: Tree, scanner: Scanner, depth: int) -> None:
     """Which files a set reads is its own affair, so any near the top may be one."""
     with suppress(OSError):
         for file in tree.other_files[:_MOST_ENTRIES]:
-            survey.watch(file)
+            scanner.watch(file)
         if depth > 1 and len(tree.folders) <= _MOST_ENTRIES:
             for folder in tree.folders.values():
-                _watch_labels(folder, survey, depth - 1)
+                _watch_labels(folder, scanner, depth - 1)

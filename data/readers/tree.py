@@ -8,7 +8,7 @@ from pathlib import Path
 
 from halfstep.data.errors import DataError
 from halfstep.data.indexing.names import is_image, split_key, split_mentioned, words_of
-from halfstep.data.indexing.survey import list_folder
+from halfstep.data.indexing.scanner import list_folder
 from halfstep.data.readers.packed import is_pack
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from halfstep.data.errors import DataError
 from halfstep.data.indexing.listing import UNSTATED, Listing, Row, Source
 from halfstep.data.indexing.names import is_image
-from halfstep.data.indexing.survey import Survey
+from halfstep.data.indexing.scanner import Scanner
 from halfstep.data.readers.tars import TAR, Member, members
 from halfstep.data.readers.tree import Tree
 from halfstep.data.text import decode
@@ -32,13 +32,13 @@ class Shards(Source):
         span = max(numbers) - min(numbers) + 1 if numbers else 0
         return "WebDataset shards" + (f" ({len(self.tars)} of at least {span} files)" if span > len(self.tars) else "")
 
-    def scan(self, survey: Survey) -> dict[str, Listing]:
-        rows = (row for archive in survey.track(range(len(self.tars))) for row in self._rows(archive, survey))
-        return {UNSTATED: Listing.of(rows, map(survey.relative, self.tars))}
+    def scan(self, scanner: Scanner) -> dict[str, Listing]:
+        rows = (row for archive in scanner.track(range(len(self.tars))) for row in self._rows(archive, scanner))
+        return {UNSTATED: Listing.of(rows, map(scanner.relative, self.tars))}
 
-    def _rows(self, archive: int, survey: Survey) -> Iterator[Row]:
+    def _rows(self, archive: int, scanner: Scanner) -> Iterator[Row]:
         path = self.tars[archive]
-        survey.watch(path)
+        scanner.watch(path)
         images: list[Member] = []
         labels: dict[str, str] = {}
         with path.open("rb") as file:

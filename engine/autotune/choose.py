@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
+from joblib import cpu_count
 
-from halfstep.data.cores import usable_cores
 from halfstep.data.progress import progress_bar
 from halfstep.engine.loading.datasets import cache_folder
 from halfstep.engine.runtime.precision import DTYPES
@@ -56,7 +56,7 @@ def _time_missing(tuner: Tuner) -> None:
     with progress:  # redrawn between trials only, since a thread that draws would disturb the timing
         bar = progress.add_task("Building kernels", total=len(tuner.missing))
         progress.refresh()
-        tuner.build_kernels(usable_cores())
+        tuner.build_kernels(cpu_count())
         for done, unit in enumerate(tuner.missing):
             progress.update(bar, description=f"Timing {unit.shape}", completed=done, refresh=True)
             tuner.time(unit)

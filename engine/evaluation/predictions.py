@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from halfstep.data.waiting import Patience
+from halfstep.data.waiting import Timeout
 from halfstep.engine.evaluation.validation_set import ValidationSet
 from halfstep.engine.loading.loaders import ValidationLoader, are_too_many
 from halfstep.engine.runtime.distributed import DistributedContext
@@ -74,7 +74,7 @@ def predict_all(
     batch_size: int,
     workers: int,
     cuda_graph: bool | None = None,
-    patience: Patience | None = None,
+    timeout: Timeout | None = None,
 ) -> Predictions:
     """All ranks call this together, and each gets the predictions for the whole set."""
     inference, outputs = Inference(model, ops, batch_size, cuda_graph), []
@@ -86,7 +86,7 @@ def predict_all(
         confusion.add(logits, labels)
         outputs.append((labels, best, of_best.exp(), of_label[:, 0]))
 
-    with closing(ValidationLoader(data.images, batch_size, workers, world, patience)) as loader:
+    with closing(ValidationLoader(data.images, batch_size, workers, world, timeout)) as loader:
         score, _ = loader.validate(lambda batches: inference.evaluate(batches, keep).collect(world))
     score = replace(score, balanced_top1=confusion.balanced_top1(world))
     damaged = dict(sorted(loader.damage.known.items()))

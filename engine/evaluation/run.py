@@ -10,7 +10,7 @@ import torch
 
 from halfstep.data.batches import Batch, SyntheticImages
 from halfstep.data.sampler import Request
-from halfstep.data.waiting import Patience
+from halfstep.data.waiting import Timeout
 from halfstep.engine.config import Config
 from halfstep.engine.evaluation.output import refuse_foreign_files, report, subset_remark
 from halfstep.engine.evaluation.predictions import predict_all
@@ -63,9 +63,9 @@ def evaluate(config: Config, overrides: Sequence[str]) -> dict[str, Any]:
 
         model = weights.build_model(ops.norm_layer(), ops.pool_layer()).to(world.device)
         model.use_kernels(ops.conv_tiles(model, preprocessing.size))
-        workers, patience = worker_count(config.data, world), Patience(config.data.timeout_seconds)
+        workers, timeout = worker_count(config.data, world), Timeout(config.data.timeout_seconds)
         predictions = predict_all(
-            model, ops, data, world, batch_size=images, workers=workers, cuda_graph=config.cuda_graph, patience=patience
+            model, ops, data, world, batch_size=images, workers=workers, cuda_graph=config.cuda_graph, timeout=timeout
         )
         predictions.check(config.data.max_damaged)
         result = {

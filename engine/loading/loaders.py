@@ -14,7 +14,7 @@ from halfstep.data.batches import Batch, BatchSource, Loaded, TrainImages
 from halfstep.data.errors import DataError
 from halfstep.data.loader import load_batches
 from halfstep.data.sampler import Request, TrainSampler, eval_requests
-from halfstep.data.waiting import Patience
+from halfstep.data.waiting import Timeout
 from halfstep.engine.config import AugmentConfig, DataConfig, TrainConfig
 from halfstep.engine.loading.balance import class_weights
 from halfstep.engine.loading.datasets import Dataset, open_dataset
@@ -95,7 +95,7 @@ class Loader:
     batch_size: int
     workers: int
     world: DistributedContext
-    patience: Patience | None = None
+    timeout: Timeout | None = None
 
     def __post_init__(self) -> None:
         self.damage, self.transfer = Damage(), Transfer(self.world.device)
@@ -103,7 +103,7 @@ class Loader:
     def load(self, requests: Iterable[Request]) -> Generator[Loaded]:
         pinned = self.world.device.type == "cuda"
         return load_batches(
-            self.source, requests, self.batch_size, workers=self.workers, pinned=pinned, patience=self.patience
+            self.source, requests, self.batch_size, workers=self.workers, pinned=pinned, timeout=self.timeout
         )
 
     def on_device(self, loaded: Iterable[Loaded]) -> Generator[Batch]:
@@ -181,8 +181,8 @@ class DataLoaders:
                 self.sampler = dataclasses.replace(self.sampler, chances=weights[labels] / weights[labels].sum())
             else:
                 self.class_weights = torch.tensor(weights, dtype=torch.float32, device=world.device)
-        self.patience = Patience(data.timeout_seconds)
-        shared = self.sampler.micro_batch_size, self.workers, world, self.patience
+        self.timeout = Timeout(data.timeout_seconds)
+        shared = self.sampler.micro_batch_size, self.workers, world, self.timeout
         self._train = Loader(self.data.train, *shared)
         self._val = ValidationLoader(self.data.val, *shared, data.max_damaged)
         self._max_damaged, self._checked_damage = data.max_damaged, 0
@@ -199,12 +199,12 @@ class DataLoaders:
     def batch_at(self, step: int) -> Batch:
         """Loaded in this process, which is quicker than starting workers for one batch."""
         requests = self.sampler.requests(range(step, step + 1))
-        loaded = load_batches(self.data.train, requests, self.sampler.micro_batch_size, patience=self.patience)
+        loaded = load_batches(self.data.train, requests, self.sampler.micro_batch_size, timeout=self.timeout)
         return self._train.transfer(self.world.on_all(lambda: next(loaded)).batch)
 
     def blank_validation_batches(self) -> list[Batch]:
         """Zeros, shaped like this rank's first and last batches."""
-        loaded = load_batches(self.data.val, [Request([0], [])], 1, patience=self.patience)
+        loaded = load_batches(self.data.val, [Request([0], [])], 1, timeout=self.timeout)
         pixels, labels = (tensor.to(self.world.device) for tensor in next(loaded).batch)
         sizes = [len(request.samples) for request in self._val.requests[:1] + self._val.requests[1:][-1:]]
         return [Batch(pixels.new_zeros(size, *pixels.shape[1:]), labels.new_zeros(size)) for size in sizes]

@@ -14,8 +14,8 @@ from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
+from joblib import cpu_count
 
-from halfstep.data.cores import usable_cores
 from halfstep.data.errors import DataError
 from halfstep.engine.runtime.errors import Interrupted, UserError
 
@@ -41,7 +41,7 @@ class DistributedContext:
     @property
     def cores(self) -> int:
         """This rank's share of the cores that the job may use."""
-        return max(1, usable_cores() // self.local_size)
+        return max(1, cpu_count() // self.local_size)
 
     def sum_(self, tensor: torch.Tensor) -> torch.Tensor:
         if self.size > 1:

@@ -60,8 +60,8 @@ class Trainer:
     def run(self, last_step: int) -> int:
         """Trains to `last_step` or an early stop, evaluates, saves and returns 0. Or saves and returns the signal."""
         self._began = time.monotonic() - self.state.seconds
-        self.loaders.patience.is_stopping = self.interrupts.reason
-        with closing(self.saver), closing(self.loaders), self.interrupts.caught(self.loaders.patience.interrupt):
+        self.loaders.timeout.is_stopping = self.interrupts.reason
+        with closing(self.saver), closing(self.loaders), self.interrupts.caught(self.loaders.timeout.interrupt):
             try:
                 reason = self._run(last_step)
             except (DataError, NoRoom) as fault:  # every rank gets it, between two steps

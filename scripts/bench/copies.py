@@ -15,9 +15,9 @@ from rich.table import Column, Table
 
 from halfstep.data.indexing.contents import Contents
 from halfstep.data.indexing.copies import originals_of
-from halfstep.data.indexing.survey import CLOCK_TICK_SECONDS
+from halfstep.data.indexing.scanner import CLOCK_TICK_SECONDS
 from halfstep.data.readers import open_index
-from halfstep.data.waiting import Patience
+from halfstep.data.waiting import Timeout
 from halfstep.scripts.bench.index import IMAGENET_CLASSES, IMAGENET_IMAGES, peak_memory
 from halfstep.scripts.options import at_least, bench_parser
 
@@ -96,7 +96,7 @@ def _measure(root: Path, cache: Path) -> list[Search]:
 def _search(root: Path, cache: Path) -> Search:
     """Includes opening the cached index."""
     memory, start = peak_memory(), time.process_time()
-    with Patience(seconds=300).applied():
+    with Timeout(seconds=300).applied():
         index = open_index(root, cache=cache, need=())
         assert index.train
         assert index.val

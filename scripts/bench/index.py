@@ -12,7 +12,7 @@ from pathlib import Path
 from rich.console import Console
 from rich.table import Column, Table
 
-from halfstep.data.indexing.survey import CLOCK_TICK_SECONDS
+from halfstep.data.indexing.scanner import CLOCK_TICK_SECONDS
 from halfstep.data.readers import open_index
 from halfstep.scripts.options import at_least, bench_parser
 

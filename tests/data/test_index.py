@@ -8,7 +8,7 @@ from unittest.mock import Mock
 
 import pytest
 
-from halfstep.data.indexing import survey
+from halfstep.data.indexing import scanner
 from halfstep.data.indexing.listing import Listing
 from halfstep.data.readers import open_index
 from tests.support import layouts
@@ -20,7 +20,7 @@ FOLDERS = layouts.class_folders(DATA)
 @pytest.fixture
 def scans(monkeypatch):
     """Grows by one for each split that is scanned, and lets files be cached as soon as they are written."""
-    monkeypatch.setattr(survey, "CLOCK_TICK_SECONDS", 0)
+    monkeypatch.setattr(scanner, "CLOCK_TICK_SECONDS", 0)
     made, make = [], Listing.of
     monkeypatch.setattr(Listing, "of", lambda *args, **options: made.append(1) or make(*args, **options))
     return made
@@ -65,7 +65,7 @@ def test_a_cached_index_still_says_what_was_left_out(index_of, scans):
 
 
 def test_files_that_are_still_changing_are_not_cached(index_of, tmp_path, monkeypatch):
-    monkeypatch.setattr(survey, "CLOCK_TICK_SECONDS", 3600)
+    monkeypatch.setattr(scanner, "CLOCK_TICK_SECONDS", 3600)
     index_of(FOLDERS)
     assert not list(tmp_path.glob("cache/**/*.npz"))
 

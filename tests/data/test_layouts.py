@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from halfstep.data.errors import DataError
-from halfstep.data.indexing.survey import walk
+from halfstep.data.indexing.scanner import walk
 from halfstep.data.pack.pack import pack
 from halfstep.data.readers import open_index
 from halfstep.engine.config.cli import load_config

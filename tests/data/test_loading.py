@@ -13,7 +13,7 @@ import pytest
 import simplejpeg
 import torch
 
-from halfstep.data import cores, imagenette
+from halfstep.data import imagenette
 from halfstep.data.augment.policies import Policy
 from halfstep.data.batches import EvalImages, TrainImages
 from halfstep.data.demo import demo_folder
@@ -140,14 +140,6 @@ def test_check_data_reports_the_layout_the_classes_and_each_bad_file(root, capsy
     assert "class folders" in lines[0]
     assert "blue 16 5" in lines
     assert lines[-2:] == [f"bad: {root}/val/blue/blue0.jpg: the file is empty", "61 images in 3 classes, 1 bad"]
-
-
-@pytest.mark.parametrize(("limit", "expected"), [("250000 100000", 3), ("max 100000", 64)])
-def test_a_containers_quota_limits_the_cores(monkeypatch, tmp_path, limit, expected):
-    monkeypatch.setattr("os.sched_getaffinity", lambda _: range(64), raising=False)
-    monkeypatch.setattr(cores, "_CGROUP", tmp_path)
-    (tmp_path / "cpu.max").write_text(limit)
-    assert cores.usable_cores() == expected
 
 
 def test_the_demo_is_drawn_once(tmp_path):

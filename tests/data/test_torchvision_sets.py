@@ -13,7 +13,7 @@ from torchvision import datasets
 from halfstep import engine
 from halfstep.data.errors import DataError
 from halfstep.data.images.decode import decode
-from halfstep.data.indexing import survey
+from halfstep.data.indexing import scanner
 from halfstep.data.readers import open_index
 from halfstep.data.readers.settings import Reading
 from halfstep.engine.config.cli import load_config
@@ -117,7 +117,7 @@ def places365(root, patch):
     "make", [cifar10, fashion_mnist, food101, oxford_iiit_pet, flowers102, fgvc_aircraft, places365]
 )
 def test_a_set_has_torchvisions_pixels_and_classes_and_is_indexed_once(make, tmp_path, monkeypatch):
-    monkeypatch.setattr(survey, "CLOCK_TICK_SECONDS", 0)
+    monkeypatch.setattr(scanner, "CLOCK_TICK_SECONDS", 0)
     root, reading = tmp_path / "sets", Reading(dataset=make.__name__)
     theirs, files = make(root, monkeypatch), set(root.rglob("*"))
     built = open_index(root, reading, cache=tmp_path / "cache")

@@ -14,7 +14,7 @@ from halfstep.data.batches import Batch, Loaded
 from halfstep.data.errors import DataError, WorkerDied
 from halfstep.data.loader import load_batches
 from halfstep.data.sampler import TrainSampler
-from halfstep.data.waiting import Patience
+from halfstep.data.waiting import Timeout
 from tests.support.runs import ROOT, finish, start
 
 
@@ -57,7 +57,7 @@ def test_a_worker_that_ends_in_the_middle_of_a_message_is_named(monkeypatch, fat
 
     monkeypatch.setattr(Connection, "send", send_half)
     with pytest.raises(error, match=message):
-        list(batches_of(Numbers(), 1024, 20, workers=5, patience=Patience(1)))
+        list(batches_of(Numbers(), 1024, 20, workers=5, timeout=Timeout(1)))
     assert set(multiprocessing.active_children()) <= others
 
 

@@ -16,7 +16,7 @@ from halfstep.data.errors import DataError
 from halfstep.data.loader import load_batches
 from halfstep.data.readers import open_index
 from halfstep.data.sampler import TrainSampler
-from halfstep.data.waiting import Patience, raise_if_cancelled, watched
+from halfstep.data.waiting import Timeout, raise_if_cancelled, watched
 from halfstep.scripts import check_data, pack, predict
 from tests.support.runs import ROOT, At, checkpoint_of, finish, start, train, wait_for_step
 
@@ -155,7 +155,7 @@ def test_work_that_gets_on_may_outlast_the_limit():
     def slow_listing():
         return [time.sleep(0.1) or sum(range(10**5)) for _ in range(25)]
 
-    with Patience(1).applied():
+    with Timeout(1).applied():
         assert len(watched(slow_listing)()) == 25
 
 
@@ -173,7 +173,7 @@ def test_ctrl_c_ends_the_watched_work_too():
             ended.append(True)
 
     before = signal.signal(signal.SIGUSR2, signal.default_int_handler)  # a background job ignores SIGINT
-    with pytest.raises(KeyboardInterrupt), Patience(60).applied():
+    with pytest.raises(KeyboardInterrupt), Timeout(60).applied():
         watched(endless_listing)()
     signal.signal(signal.SIGUSR2, before)
     assert ended
@@ -181,9 +181,7 @@ def test_ctrl_c_ends_the_watched_work_too():
 
 def batches_from_two_workers(photos, tmp_path, **options):
     source = TrainImages(open_index(photos, cache=tmp_path).train, 24)
-    return load_batches(
-        source, TrainSampler(48, 4, 0).requests(range(20)), 4, workers=2, patience=Patience(3), **options
-    )
+    return load_batches(source, TrainSampler(48, 4, 0).requests(range(20)), 4, workers=2, timeout=Timeout(3), **options)
 
 
 @pytest.mark.sweep

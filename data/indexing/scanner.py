@@ -17,7 +17,7 @@ T = TypeVar("T")
 CLOCK_TICK_SECONDS = 2.0
 
 
-class Survey:
+class Scanner:
     def __init__(self, root: Path, progress: Progress) -> None:
         self.root = root
         self.stamps: dict[str, list[int]] = {}
@@ -75,7 +75,7 @@ def list_folder(folder: str | Path) -> tuple[list[str], list[str]]:
     return sorted(folders), sorted(files)
 
 
-def walk(top: Path, *, once: bool = False, survey: Survey | None = None) -> Iterator[tuple[Path, list[str]]]:
+def walk(top: Path, *, once: bool = False, scanner: Scanner | None = None) -> Iterator[tuple[Path, list[str]]]:
     """Each folder with the names of its files, depth first. Links are followed, except those that lead back up.
 
     With `once`, folders are known by their real paths, and one that several links lead to is visited only once.
@@ -88,8 +88,8 @@ def walk(top: Path, *, once: bool = False, survey: Survey | None = None) -> Iter
             continue
         seen = seen if once else seen.copy()  # a copy holds only the folders above
         seen.add(identity)
-        if survey:
-            survey.watch(folder)
+        if scanner:
+            scanner.watch(folder)
         folders, files = list_folder(folder)
         yield folder, files
         waiting += [(folder / name, seen) for name in reversed(folders)]
