@@ -11,6 +11,7 @@ from typing import Any, Self
 import numpy as np
 
 from halfstep.data.strings import Strings
+from halfstep.data.waiting import note_reading
 
 # Where a sample's bytes are: a byte range of an archive, or, with archive -1, the whole file with the sample's name.
 PLACE = np.dtype([("archive", "<i4"), ("offset", "<i8"), ("length", "<i8")])
@@ -59,7 +60,9 @@ class Split:
         """The encoded image. Raises OSError."""
         archive, offset, length, *_ = self.places[sample].item()
         if archive < 0:
-            with open(os.path.join(self.root, self.names[sample]), "rb", buffering=0) as file:
+            path = os.path.join(self.root, self.names[sample])
+            note_reading(path)
+            with open(path, "rb", buffering=0) as file:
                 return file.read()
         descriptor = self._descriptor(archive)
         encoded = os.pread(descriptor.number, length, offset)  # no file position for forked workers to share
@@ -95,6 +98,7 @@ class Split:
                 os.posix_fadvise(descriptor.number, 0, 0, os.POSIX_FADV_RANDOM)
             if len(self._open) < MAX_OPEN_ARCHIVES:  # under random access, no eviction policy would hit more often
                 self._open[archive] = descriptor
+        note_reading(descriptor.path)
         return descriptor
 
     def __getstate__(self) -> dict[str, Any]:
@@ -103,6 +107,8 @@ class Split:
 
 class _Descriptor:
     def __init__(self, path: Path) -> None:
+        note_reading(path)
+        self.path = path
         self.number = os.open(path, os.O_RDONLY)
         weakref.finalize(self, os.close, self.number)
 

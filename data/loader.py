@@ -14,7 +14,7 @@ import signal
 import threading
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from multiprocessing.connection import Connection
 from typing import NamedTuple
@@ -25,8 +25,9 @@ from torch import Tensor
 
 from halfstep.data.batches import Batch, BatchSource, Loaded
 from halfstep.data.errors import DataError, WorkerDied
+from halfstep.data.index import Split
 from halfstep.data.sampler import Request
-from halfstep.data.waiting import POLL_SECONDS, STOP_SIGNALS, Background, Timeout, stuck_file
+from halfstep.data.waiting import POLL_SECONDS, PROBE_SECONDS, STOP_SIGNALS, Background, Timeout
 
 PREFETCH = 2  # batches that each worker may be ahead
 
@@ -52,7 +53,7 @@ def load_batches(
         if not timeout:
             batch, damaged = load()
         elif split:
-            batch, damaged = timeout.read(load, split, request.samples)
+            batch, damaged = timeout.read(load)
         else:  # a user's dataset may hold a connection that is tied to this thread
             batch, damaged = timeout.read_here(load)
         yield Loaded(Batch(*(tensor.pin_memory() for tensor in batch)) if pinned else batch, damaged)
@@ -71,9 +72,23 @@ def _from_workers(
         while in_flight:
             worker, request, task = in_flight.popleft()
             reader = f"loader worker {workers.index(worker)} (process {worker.process.pid})"
-            loaded = timeout.wait_for(partial(worker.poll, task), reader, partial(stuck_file, split, request.samples))
+            loaded = timeout.wait_for(partial(worker.poll, task), reader, partial(_stuck_file, split, request.samples))
             in_flight.extend(itertools.islice(fetches, 1))  # into the slot that has just been emptied
             yield loaded
+
+
+def _stuck_file(split: Split | None, samples: list[int]) -> str | None:
+    """Reads a late batch's files again in this process, since a worker that hangs cannot say which it is on."""
+    if not split:
+        return None
+
+    def read_all() -> None:
+        for sample in samples:
+            with suppress(OSError):
+                split.read(sample)
+
+    task = Background(read_all)
+    return None if task.ends_within(PROBE_SECONDS) else str(task.path)
 
 
 @contextmanager

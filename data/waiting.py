@@ -1,13 +1,11 @@
 """Waits for data that may never come, such as a read from a stalled mount."""
 
 import signal
-import sys
 import threading
 import time
-import traceback
 from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError, Future, wait
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial, wraps
@@ -15,7 +13,6 @@ from pathlib import Path
 from typing import Any, Generic, ParamSpec, TypeVar
 
 from halfstep.data.errors import DataError
-from halfstep.data.index import Split
 from halfstep.data.indexing.names import quoted
 
 P = ParamSpec("P")
@@ -45,23 +42,24 @@ class Timeout:
     is_stopping: Callable[[], object] = bool
     _is_reading_here: bool = False
 
-    def wait_for(self, poll: Callable[[], T | None], reader: str, culprit: Callable[[], str | None]) -> T:
+    def wait_for(self, poll: Callable[[], T | None], reader: str, stuck_file: Callable[[], object]) -> T:
         """`poll` waits for POLL_SECONDS. Polls are counted, not timed, so a suspended job has not waited."""
         waited = 0.0
         while (arrived := poll()) is None:
             waited += POLL_SECONDS
             if waited >= self.seconds or (waited >= STOP_SECONDS and self.is_stopping()):
-                stuck = culprit()
+                path = stuck_file()
+                cause = f": reading {quoted(str(path))} hangs" if path else ""
                 raise DataError(
-                    f"{reader} has given nothing for {waited:g} seconds{f': reading {stuck} hangs' if stuck else ''}."
+                    f"{reader} has given nothing for {waited:g} seconds{cause}."
                     f"\nCheck the disk or the mount. If it is only slow, raise {self.setting}={self.seconds:g}."
                 )
         return arrived
 
-    def read(self, action: Callable[[], T], split: Split, samples: list[int]) -> T:
-        """Calls `action`, which reads those samples, in this process."""
+    def read(self, action: Callable[[], T]) -> T:
+        """Calls `action`, which reads a batch, in another thread of this process."""
         task = Background(action)
-        self.wait_for(lambda: task.ends_within(POLL_SECONDS) or None, "the loader", partial(stuck_file, split, samples))
+        self.wait_for(lambda: task.ends_within(POLL_SECONDS) or None, "the loader", lambda: task.path)
         return task.future.result()
 
     def read_here(self, action: Callable[[], T]) -> T:
@@ -81,12 +79,12 @@ class Timeout:
             self._is_reading_here = False
             raise _Interrupted
 
-    def _watch(self, action: Callable[[], T]) -> T:
+    def _watch(self, action: Callable[[], T], path: Path | None) -> T:
         """Calls `action`, which may take any time, as indexing does. The limit is on how long it stands still."""
-        task = Background(action)
+        task = Background(action, path)
         try:
             while not task.future.done():
-                self.wait_for(lambda: task.gets_on_within(POLL_SECONDS) or None, "the disk", task.path_in_use)
+                self.wait_for(lambda: task.gets_on_within(POLL_SECONDS) or None, "the disk", lambda: task.path)
         except DataError as error:
             raise _Stalled(*error.args) from None
         except KeyboardInterrupt:
@@ -108,14 +106,26 @@ class Timeout:
 
 
 def watched(function: Callable[P, T]) -> Callable[P, T]:
-    """For a function that reads a dataset's files. It may be abandoned, so it must hold no lock."""
+    """For a function that reads a dataset's files. It may be abandoned, so it must hold no lock.
+
+    If it hangs, the message names the last path given to `note_reading`, or else the path that it was called on.
+    """
 
     @wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> T:
-        action = partial(function, *args, **kwargs)
-        return timeout._watch(action) if (timeout := _applied.get()) else action()
+        timeout = _applied.get()
+        if timeout is None:
+            return function(*args, **kwargs)
+        paths = (each for each in (getattr(function, "__self__", None), *args) if isinstance(each, Path))
+        return timeout._watch(partial(function, *args, **kwargs), next(paths, None))
 
     return call
+
+
+def note_reading(path: str | Path) -> None:
+    """Call before touching a file, so that it can be named if that hangs."""
+    if task := _running.get():
+        task.path = path
 
 
 def raise_if_cancelled() -> None:
@@ -128,11 +138,11 @@ def raise_if_cancelled() -> None:
 class Background(Generic[T]):
     """No signal handler can run in a thread that is stuck in a read. An executor would wait for that thread at exit."""
 
-    def __init__(self, action: Callable[[], T]) -> None:
+    def __init__(self, action: Callable[[], T], path: str | Path | None = None) -> None:
         self.future, self._clock = Future[T](), Future[int]()
+        self.path = path  # the file that it is reading
         self.is_cancelled = False
-        self._thread = threading.Thread(target=self._work, args=[action], daemon=True)
-        self._thread.start()
+        threading.Thread(target=self._work, args=[action], daemon=True).start()
 
     def _work(self, action: Callable[[], T]) -> None:
         _running.set(self)
@@ -152,28 +162,3 @@ class Background(Generic[T]):
             return self.ends_within(seconds) or time.clock_gettime_ns(self._clock.result()) > used
         except OSError:  # the clock has ended with its thread
             return True
-
-    def path_in_use(self) -> str | None:
-        """The innermost path on its stack, which spares every reader from recording what it opens."""
-        top = sys._current_frames().get(self._thread.ident or 0)
-        for frame, _ in traceback.walk_stack(top) if top else ():
-            variables = dict(frame.f_locals)
-            if frame.f_code is Split.read.__code__:
-                return str(variables["self"].name(variables["sample"]))
-            if paths := [value for value in variables.values() if isinstance(value, Path)]:
-                return quoted(str(paths[0]))
-        return None
-
-
-def stuck_file(split: Split | None, samples: list[int]) -> str | None:
-    """Reads the late batch's files again, which spares the workers from recording each file that they open."""
-    if not split:
-        return None
-
-    def read_all() -> None:
-        for sample in samples:
-            with suppress(OSError):
-                split.read(sample)
-
-    task = Background(read_all)
-    return None if task.ends_within(PROBE_SECONDS) else task.path_in_use()

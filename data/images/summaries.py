@@ -17,7 +17,7 @@ from halfstep.data.batches import BatchSource, EvalImages, TrainImages
 from halfstep.data.errors import DataError
 from halfstep.data.index import Split
 from halfstep.data.user.dataset import UserImages, item_of, seed_host_generators, stated_labels
-from halfstep.data.waiting import raise_if_cancelled, watched
+from halfstep.data.waiting import note_reading, raise_if_cancelled, watched
 
 # These bound what every start of a run pays, whatever the size of the dataset.
 MAX_ROWS = 2**16
@@ -56,8 +56,11 @@ def _of_files(split: Split) -> np.ndarray:
         raise_if_cancelled()
         archive, _, length, *_ = split.places[sample].item()
         with suppress(OSError):  # the loader reports it as damaged
-            size = length if archive >= 0 else os.path.getsize(os.path.join(split.root, split.names[sample]))
-            summary[row, 0] = size or np.nan
+            if archive < 0:
+                path = os.path.join(split.root, split.names[sample])
+                note_reading(path)
+                length = os.path.getsize(path)
+            summary[row, 0] = length or np.nan
     stride = _stride(len(samples) / MAX_FILES, np.nansum(summary[:, 0]) / MAX_BYTES)
     for row in range(0, len(samples), stride):
         raise_if_cancelled()

@@ -17,7 +17,7 @@ from halfstep.data.indexing.contents import Contents
 from halfstep.data.indexing.names import quoted
 from halfstep.data.readers.packed import conversion_of, converted_range
 from halfstep.data.readers.parquet import in_parquet, read_images
-from halfstep.data.waiting import watched
+from halfstep.data.waiting import note_reading, watched
 
 SETTING, OPTION = "data.value_range=[{0},{1}]", "--value-range {0} {1}"  # how a run and a command take the range
 
@@ -88,6 +88,7 @@ def check_files(paths: Sequence[Path], value_range: ValueRange | None, how: str)
     """For loose files. They may well all be dark, so under a range they count as blank only if they show nothing."""
     candidates, extents = [path for path in paths if _may_be_deep(path.name)], []
     for path in (candidates[at] for at in _spread(len(candidates), _FEWEST_IMAGES)):
+        note_reading(path)
         with suppress(OSError):
             if path.is_file():  # a pipe can be read only once
                 extents.append((quoted(str(path)), extent_of(path.read_bytes())))

@@ -17,10 +17,10 @@ from halfstep.data.indexing.listing import Listing, Source
 from halfstep.data.indexing.scanner import Scanner, stamp
 from halfstep.data.progress import progress_bar
 from halfstep.data.strings import Strings
-from halfstep.data.waiting import watched
+from halfstep.data.waiting import note_reading, watched
 
 # Raise this when the file changes, or what a scan would find. Other versions' files are then simply not used.
-_VERSION = 6
+_VERSION = 7
 _ARRAYS = ("text", "bounds", "places", "codes")
 _FACTS = ("labels", "path_names", "stated_names", "remark", "fault")
 
@@ -66,8 +66,10 @@ def _read(path: Path) -> dict[str, Listing] | None:
     try:
         with path.open("rb") as file, np.load(file, allow_pickle=False) as arrays:
             stamps, splits = json.loads(arrays["facts"].tobytes())
-            if any(stamp(Path(name).stat()) != seen for name, seen in stamps.items()):
-                return None
+            for name, seen in stamps.items():
+                note_reading(name)
+                if stamp(Path(name).stat()) != seen:
+                    return None
             listings = {}
             for number, (split, facts) in enumerate(splits.items()):
                 text, bounds, places, codes = (arrays[f"{name}{number}"] for name in _ARRAYS)

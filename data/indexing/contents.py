@@ -19,7 +19,7 @@ from halfstep.data.index import Split
 from halfstep.data.indexing.cache import cache_file, taking_turns
 from halfstep.data.indexing.scanner import CLOCK_TICK_SECONDS, stamp
 from halfstep.data.progress import progress_bar
-from halfstep.data.waiting import watched
+from halfstep.data.waiting import note_reading, watched
 
 _GROUP = 256  # files that are watched together
 _UNSETTLED = 0  # the key of a file that has only just changed, and may change again under the same stamp
@@ -110,6 +110,7 @@ class Contents:
         root, now = str(split.root), time.time()
         for sample, (archive, offset, length, *_) in zip(samples.tolist(), split.places[samples].tolist(), strict=True):
             path = os.path.join(root, split.names[sample] if archive < 0 else split.archives[archive])
+            note_reading(path)
             try:
                 status = os.stat(path) if archive < 0 else stat_archive(path)
             except OSError:

@@ -9,7 +9,7 @@ from typing import TypeVar
 from rich.progress import Progress
 
 from halfstep.data.indexing.names import is_image, is_junk
-from halfstep.data.waiting import raise_if_cancelled
+from halfstep.data.waiting import note_reading, raise_if_cancelled
 
 T = TypeVar("T")
 
@@ -28,6 +28,7 @@ class Scanner:
     def watch(self, path: str | Path) -> os.stat_result:
         """Call before reading a file or listing a folder. A folder's stamp covers the names in it."""
         raise_if_cancelled()
+        note_reading(path)
         status = os.stat(path)
         self.stamps[str(path)] = stamp(status)
         if abs(time.time() - status.st_ctime) < CLOCK_TICK_SECONDS:
@@ -66,6 +67,7 @@ def list_folder(folder: str | Path) -> tuple[list[str], list[str]]:
     """The names of its folders and of its files, sorted and without junk."""
     folders: list[str] = []
     files: list[str] = []
+    note_reading(folder)
     with os.scandir(folder) as entries:
         for entry in entries:
             if not is_junk(entry.name):
@@ -84,7 +86,9 @@ def walk(top: Path, *, once: bool = False, scanner: Scanner | None = None) -> It
     waiting = [(top, set(map(identify, (top.resolve() if once else top).parents)))]
     while waiting:
         folder, seen = waiting.pop()
-        if (identity := identify(folder)) in seen:
+        note_reading(folder)
+        identity = identify(folder)
+        if identity in seen:
             continue
         seen = seen if once else seen.copy()  # a copy holds only the folders above
         seen.add(identity)

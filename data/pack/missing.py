@@ -7,7 +7,7 @@ import numpy as np
 
 from halfstep.data.errors import DataError
 from halfstep.data.index import Split
-from halfstep.data.waiting import watched
+from halfstep.data.waiting import note_reading, watched
 
 
 @watched
@@ -16,6 +16,7 @@ def missing_files(split: Split, classes: list[str]) -> frozenset[str]:
 
     @functools.cache
     def entries(folder: str) -> frozenset[str]:  # far quicker than a stat for each file, on a network file system
+        note_reading(split.root / folder)
         try:
             return frozenset(each.name for each in os.scandir(split.root / folder) if not each.is_symlink())
         except OSError:

@@ -24,7 +24,7 @@ from halfstep.data.pack.destination import claim
 from halfstep.data.pack.shrink import shrink, to_8_bits, uncompress
 from halfstep.data.readers.packed import UNFINISHED
 from halfstep.data.readers.parquet import in_parquet, read_images
-from halfstep.data.waiting import Timeout, watched
+from halfstep.data.waiting import Timeout, note_reading, watched
 
 _READ_AT_ONCE = 16  # watching a read costs about as much as decoding a small image
 
@@ -104,8 +104,10 @@ def stored_size(split: Split) -> int:
     size = 0 if in_parquet(split) else int(split.places["length"].sum())
     files = np.unique(archives, return_index=True)[1] if in_parquet(split) else np.flatnonzero(archives < 0)
     for sample in files.tolist():
+        path = split.path(sample)
+        note_reading(path)
         with suppress(OSError):  # reading it will say what is wrong
-            size += os.path.getsize(split.path(sample))
+            size += os.path.getsize(path)
     return size
 
 

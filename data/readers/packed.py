@@ -20,7 +20,7 @@ from halfstep.data.indexing.listing import UNSTATED, Listing, Source
 from halfstep.data.indexing.names import canonical
 from halfstep.data.indexing.scanner import Scanner
 from halfstep.data.strings import Strings
-from halfstep.data.waiting import watched
+from halfstep.data.waiting import note_reading, watched
 
 FORMAT = 2  # which adds raw shards. A pack without them is written as format 1, for earlier releases to read
 MANIFEST = "halfstep.json"
@@ -44,13 +44,16 @@ class Packed(Source):
 
     def check_whole(self) -> None:
         for name, size in self.shards:
-            if not (path := self.index.with_name(name)).exists():
+            path = self.index.with_name(name)
+            note_reading(path)
+            if not path.exists():
                 raise DataError(f"{path} is missing. Copy it again, or pack into a new folder.")
             if (found := path.stat().st_size) != size:
                 raise DataError(f"{path} has {found:,} bytes and should have {size:,}. Copy it again.")
 
     def scan(self, scanner: Scanner) -> dict[str, Listing]:
         self.check_whole()
+        note_reading(self.index)
         try:
             with self.index.open("rb") as file, np.load(file, allow_pickle=False) as arrays:
                 names, labels = Strings(arrays["names"], arrays["name_bounds"]), arrays["labels"]
@@ -76,6 +79,7 @@ def is_pack(folder: Path) -> bool:
 @watched
 def read_manifest(root: Path) -> dict[str, Any] | None:
     path = root / MANIFEST
+    note_reading(path)
     if not path.exists():
         return None
     try:

@@ -16,6 +16,7 @@ from halfstep.data.indexing.scanner import Scanner
 from halfstep.data.readers.headings import image_columns, label_columns, split_columns, the_column
 from halfstep.data.readers.settings import Reading
 from halfstep.data.readers.tree import Tree
+from halfstep.data.waiting import note_reading
 
 _PARQUET = re.compile(r"(?<!^metadata)\.parquet$", re.IGNORECASE)  # which lists images, and holds none
 
@@ -117,6 +118,7 @@ def _opened(path: Path) -> Iterator[Any]:
         import pyarrow.parquet
     except ImportError as error:
         raise DataError(f"reading {path} needs pyarrow. Install it with `pip install pyarrow`.") from error
+    note_reading(path)
     try:
         with pyarrow.parquet.ParquetFile(path) as file:
             yield file
