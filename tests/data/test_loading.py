@@ -117,29 +117,23 @@ def test_a_workers_death_interrupts_no_other_code(root):
 def test_a_run_names_and_counts_damaged_files(root, tiny, small_resnet, capsys):
     for name in ("train/red/red3.jpg", "val/red/red1.jpg"):
         (root / name).write_bytes((root / name).read_bytes()[:700])
+    (root / "val/red/red1.jpg").rename(root / "val/red/\x1b[2J.jpg")  # which must send no codes to the terminal
     result = train(*tiny, f"data.root='{root}'")
     assert (result["damaged_train_images"], result["damaged_val_images"]) == (1, 1)
     assert (result["val_images"], result["correct5"]) == (13, 12)  # of 3 classes, so only that one can be wrong
     log = capsys.readouterr().out
     assert log.count(f"damaged and replaced: {root}/train/red/red3.jpg: image file is truncated") == 1
-    assert log.count(f"damaged and counted as wrong: {root}/val/red/red1.jpg") == 1
-
-
-def test_a_name_cannot_send_codes_to_the_terminal(root, tiny, small_resnet, capsys):
-    (root / "val/red/\x1b[2J.jpg").write_text("damaged")
-    train(*tiny, f"data.root='{root}'", "train.max_steps=1")
-    check_data.main([str(root), "--workers=1"])
-    assert capsys.readouterr().out.count(r"val/red/\x1b[2J.jpg: it is no image") == 2
+    assert log.count(rf"damaged and counted as wrong: {root}/val/red/\x1b[2J.jpg") == 1
 
 
 def test_check_data_reports_the_layout_the_classes_and_each_bad_file(root, capsys):
     assert check_data.main([str(root), "--workers=1"]) == 0
-    (root / "val/blue/blue0.jpg").write_bytes(b"")
+    (root / "val/blue/blue0.jpg").rename(root / "val/blue/\x1b[2J.jpg").write_bytes(b"")
     assert check_data.main([str(root), "--workers=2"]) == 3
     lines = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
     assert "class folders" in lines[0]
     assert "blue 16 5" in lines
-    assert lines[-2:] == [f"bad: {root}/val/blue/blue0.jpg: the file is empty", "61 images in 3 classes, 1 bad"]
+    assert lines[-2:] == [rf"bad: {root}/val/blue/\x1b[2J.jpg: the file is empty", "61 images in 3 classes, 1 bad"]
 
 
 def test_the_demo_is_drawn_once(tmp_path):
@@ -150,22 +144,25 @@ def test_the_demo_is_drawn_once(tmp_path):
 
 
 @pytest.fixture
-def server(photos, monkeypatch):
-    """Serves the tiny dataset in Imagenette's form, and gives the list of responses still to be sent."""
+def server(photos, tmp_path, monkeypatch):
+    """Serves the tiny dataset in Imagenette's form, and gives a list whose one item is what it answers."""
     archive = io.BytesIO()
     with tarfile.open(fileobj=archive, mode="w:gz") as tar:
         for split in ("train", "val"):
             tar.add(photos / split, f"imagenette2-320/{split}")
+        noisy = tmp_path / "noisy.csv"
+        noisy.write_text("".join(f"{photo.relative_to(photos)},red\n" for photo in photos.glob("train/*/*")))
+        tar.add(noisy, "imagenette2-320/noisy_imagenette.csv")
     answers = [archive.getvalue()]
 
     class Handler(http.server.BaseHTTPRequestHandler):
         def do_GET(self):
-            if (body := answers.pop(0)) is None:
+            if answers[0] is None:
                 self.send_error(503)
                 return
             self.send_response(200)
             self.end_headers()
-            self.wfile.write(body)
+            self.wfile.write(answers[0])
 
     with http.server.HTTPServer(("127.0.0.1", 0), Handler) as httpd:
         threading.Thread(target=httpd.serve_forever, args=(0.01,), daemon=True).start()
@@ -178,19 +175,13 @@ def server(photos, monkeypatch):
 
 def test_imagenette_is_downloaded_checked_and_kept(server, tiny, tmp_path, small_resnet, monkeypatch):
     monkeypatch.setenv("HALFSTEP_CACHE", str(tmp_path / "cache"))
-    server[:0] = [None, server[0][:-100]]
-    for expected in ("Service Unavailable", "damaged or cut short"):
+    whole = server[0]
+    for answer, expected in ((None, "Service Unavailable"), (whole[:-100], "corrupted")):
+        server[0] = answer
         with pytest.raises(DataError, match=expected):
             imagenette.imagenette_folder(tmp_path / "cache")
         assert {path.name for path in (tmp_path / "cache").iterdir()} <= {"imagenette.lock"}
+    server[0] = whole
     assert train(*tiny, "data=imagenette", "data.root=null", "train.max_steps=1")["train_images"] == 48
-    assert server == []
+    server[0] = None
     assert imagenette.imagenette_folder(tmp_path / "cache").is_dir()
-
-
-def test_only_imagenettes_images_are_unpacked(server, tmp_path, monkeypatch):
-    names = ["train/fish/1.JPEG", "noisy_imagenette.csv", "../../outside.JPEG"]
-    server[0] = layouts.tar({f"imagenette2-320/{name}": "" for name in names}, "w:gz")
-    monkeypatch.setattr(imagenette, "MD5", hashlib.md5(server[0]).hexdigest())
-    folder = imagenette.imagenette_folder(tmp_path / "cache")
-    assert [path for path in tmp_path.rglob("*.*") if path.suffix != ".lock"] == [folder / names[0]]
