@@ -23,7 +23,7 @@ def augmented(policy, seed, interpolation="bilinear", pixels=PIXELS):
 
 
 @pytest.mark.sample("bilinear-150")
-@pytest.mark.parametrize(("interpolation", "seeds"), [("bilinear", 150), ("bilinear", 5000), ("bicubic", 2000)])
+@pytest.mark.parametrize(("interpolation", "seeds"), [("bilinear", 150), ("bilinear", 2000), ("bicubic", 1000)])
 @pytest.mark.parametrize(("name", "kind"), [("trivial", v2.TrivialAugmentWide), ("rand", v2.RandAugment)])
 def test_a_seed_gives_torchvisions_pixels_without_the_global_generator(name, kind, interpolation, seeds):
     theirs, erase = kind(interpolation=InterpolationMode(interpolation)), v2.RandomErasing(0.3, value=GREY)

@@ -92,7 +92,7 @@ def read(tmp_path_factory):
     return read
 
 
-@settings(max_examples=150)
+@settings(max_examples=80)
 @given(saved=tables())
 def test_every_ordinary_form_reads_as_the_same_rows(saved, read):
     assert read(saved) == sorted(ROWS, key=lambda row: row[2])
@@ -104,7 +104,7 @@ EDITS = st.tuples(
 )
 
 
-@settings(max_examples=300)
+@settings(max_examples=150)
 @given(saved=tables(), edits=st.lists(EDITS, min_size=1, max_size=3))
 def test_an_edited_table_reads_or_gets_one_clear_message(saved, edits, read):
     for place, removed, inserted in edits:

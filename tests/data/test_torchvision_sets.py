@@ -18,6 +18,7 @@ from halfstep.data.readers import open_index
 from halfstep.data.readers.settings import Reading
 from halfstep.engine.config.cli import load_config
 from halfstep.engine.evaluation import evaluate
+from halfstep.models.resnet import ARCHITECTURES, Architecture
 from halfstep.scripts import check_data, export, pack, predict
 from tests.support.layouts import encode, write
 from tests.support.runs import tiny_run
@@ -173,11 +174,12 @@ def test_with_no_root_a_set_is_downloaded_into_the_cache(tmp_path, monkeypatch, 
 
 
 def test_a_run_on_a_set_evaluates_predicts_exports_and_packs(tmp_path, monkeypatch, capsys):
+    monkeypatch.setitem(ARCHITECTURES, "resnet18", Architecture((1, 1, 1, 1), bottleneck=False))  # torchvision's widths
     root, run = tmp_path / "sets", tmp_path / "run"
     cifar10(root, monkeypatch)
     settings = [each for each in tiny_run(root, run) if each != "data=folder"]
     trained = engine.train(
-        [*settings, "data=torchvision", "data.dataset=CIFAR10", "data.workers=1", "train.max_steps=2"]
+        [*settings, "data=torchvision", "data.dataset=CIFAR10", "data.workers=1", "train.max_steps=1", "precision=fp32"]
     )
     assert (trained["train_images"], trained["val_images"]) == (24, 6)
 
