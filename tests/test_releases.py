@@ -209,6 +209,13 @@ UPGRADES = {
         {},
     ),
     "a class called test": (under("{name}") | under("test", OTHERS), {"labels": "folders"}, {}),
+    "only further folders": (under("{name}/camera{half}"), {"labels": "folders"}, {}),
+    "masks in the classes": (under("train/{name}") | under("train/{name}/masks", OTHERS), {"labels": "folders"}, {}),
+    "tags": (
+        labels("file,label\n" + rows("{file},a {name} b") + rows("{file},a b", OTHERS)),
+        {},
+        {"classes.txt": "a daisy b\na roses b\na tulips b"},
+    ),
     "an odd label": (labels(rows("{file},{name}").replace("roses", "None")), {}, {"classes.txt": "None"}),
     "a header over names": (NUMBERS | {"classes.txt": "name\na\nb\nc"}, {}, {"classes.txt": "0 a\n1 b\n2 c"}),
     "names against folders": (

@@ -18,8 +18,7 @@ from halfstep.data.pack.missing import missing_files
 from halfstep.data.pack.shard import Receipt, Shard, replacing, stored_size
 from halfstep.data.pack.space import check_space
 from halfstep.data.pack.workers import write_shards
-from halfstep.data.readers import packed
-from halfstep.data.readers.packed import FORMAT, MANIFEST, UNFINISHED, read_manifest
+from halfstep.data.readers.packed import FORMAT, MANIFEST, UNFINISHED, find_packs, follow_range, read_manifest
 from halfstep.data.readers.parquet import in_parquet
 from halfstep.data.waiting import Timeout
 
@@ -55,7 +54,7 @@ def pack(
     """
     splits = {name: split for name, split in (("train", index.train), ("val", index.val)) if split}
     raw = index.train is not None and (raw or (index.train.raw and not max_short_side))  # a copy of raw shards is raw
-    value_range = packed.follow_range(next(iter(splits.values())), value_range)
+    value_range = follow_range(next(iter(splits.values())), value_range)
     missing = {name: missing_files(split, index.classes) for name, split in splits.items()}
     shards = {
         name: [
@@ -77,7 +76,7 @@ def pack(
         if manifest := read_manifest(destination):
             source_size = sum(map(stored_size, splits.values()))
             check_same(manifest.get("packed_with", {}), job | {"source_size": source_size}, destination)
-            for source in packed.find(destination).values():
+            for source in find_packs(destination).values():
                 source.check_whole()
             remove_scratch(destination)
             return None

@@ -63,16 +63,19 @@ def check_trainable(index: Index, root: Path) -> None:
 
 
 def _index(splits: Splits, need: set[str], given: Sequence[str] | None, allow_parquet: bool) -> Index:
-    root, keys = splits.root, {"train": "train", "val": splits.reading.val}
-    found = {name: each for name, key in keys.items() if name in (need or keys) and (each := splits.find(key))}
-    if "train" in need - found.keys() or not (need or found):
+    root, val = splits.root, splits.reading.val
+    found = {}  # by "train" or "val", whatever the dataset calls the latter
+    for name, split in (("train", "train"), ("val", val)):
+        if (name in need or not need) and (each := splits.find(split)):
+            found[name] = each
+    if ("train" in need and "train" not in found) or not (need or found):
         raise DataError(f"{root} has no training split. Add one, or only evaluate with mode=eval.")
     if not allow_parquet and any(isinstance(source, ParquetFiles) for source, _ in found.values()):
         raise DataError(
             f"{root} holds parquet files, which cannot be read in random order. "
             f"Convert them once with `halfstep pack {root} NEW_FOLDER`."
         )
-    unused = watched(_unused)(splits, found)
+    unused = _unused(splits, found)
     classes = Classes(splits, given)
     labelled = {name: classes.label(each, is_training=name == "train") for name, each in found.items()}
     index = Index(_layout(found, splits.reading, unused), classes.names, labelled.get("train"), labelled.get("val"))
@@ -83,13 +86,11 @@ def _index(splits: Splits, need: set[str], given: Sequence[str] | None, allow_pa
     return index
 
 
+@watched
 def _unused(splits: Splits, found: dict[str, Found]) -> list[str]:
     if splits.reading.dataset or all(isinstance(source, Packed) for source, _ in found.values()):
         return []
-    read = {*splits.tables_read, *splits.lists.tests()}
-    in_use = {splits.reading.val if name == "val" else name for name in found}
-    for split in {"train", "val", "test", splits.reading.val} - in_use:  # whose lists this job has no need to read
-        read.update(table.path for table in splits.lists.own(split) + splits.lists.inside(split))
+    read = splits.lists.accounted_for(in_use=[splits.reading.val if name == "val" else name for name in found])
     if any(map(is_numbered, found.values())):
         read.update(name_files(splits.root))
     return check_unread(splits.tree, list(found.values()), read, splits.reading)
@@ -114,8 +115,8 @@ def _no_validation(splits: Splits) -> DataError:
         return DataError(
             f"{splits.root} has no split called {quoted(splits.reading.val_split)}, which data.val_split names."
         )
-    other = "Validate on its test split with data.val_split=test" if splits.has_labelled("test") else "Add one"
     return DataError(
-        f"{splits.root} has no validation split (val, valid or validation). "
-        f"{other}, or hold out a tenth of the training images with data.holdout=0.1."
+        f"{splits.root} has no validation split: no folder or list is called val, valid or validation. Hold out a "
+        "tenth of the training images with data.holdout=0.1, or, if it has a labelled test split, set "
+        "data.val_split=test."
     )

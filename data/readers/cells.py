@@ -11,12 +11,13 @@ from typing import Any, NamedTuple
 
 from halfstep.data.errors import DataError
 from halfstep.data.indexing.names import IMAGE_SUFFIXES, is_image
-from halfstep.data.readers.headings import image_columns, label_columns
+from halfstep.data.readers.headings import Header
 from halfstep.data.readers.parquet import cell_of, read_records
 from halfstep.data.readers.settings import Reading
 from halfstep.data.text import decode
 
 RECORD_SUFFIXES = (".jsonl", ".json", ".parquet")
+BINARY_SUFFIXES = (".xlsx", ".xls", ".mat", ".npy")  # of tables that cannot be read
 WORDS = " "  # as a separator, each word is a cell
 PAIR = "pair"  # as a separator, a line is a path, spaces and a label, and either may hold spaces too
 
@@ -37,6 +38,8 @@ class Cells(NamedTuple):
 def read_cells(path: Path, reading: Reading, is_listed_image: Callable[[str], bool]) -> Cells | None:
     """None if it is no table of images. `is_listed_image` knows those whose suffix is left off."""
     suffix = path.suffix.lower()
+    if suffix in BINARY_SUFFIXES:
+        raise DataError(f"{path} is not a text file. Save it as CSV, and name that with data.labels.")
     if suffix == ".parquet":
         return _from_records(list(enumerate(read_records(path), 1)))
     text = decode(path.read_bytes(), reading.encoding, path)
@@ -56,7 +59,7 @@ def _has_no_rows(heads: dict[str, list[Line]], reading: Reading) -> bool:
     """As a failed export leaves a table: empty, or with only its header."""
     if len(heads[PAIR]) != 1:
         return not heads[PAIR]
-    return any(image_columns(cells, reading) for rows in heads.values() for _, cells in rows)
+    return any(Header(cells, reading).images for rows in heads.values() for _, cells in rows)
 
 
 class _Form(NamedTuple):
@@ -72,7 +75,7 @@ def _headed(heads: dict[str, list[Line]], reading: Reading) -> _Form | None:
         for number, cells in heads[separator]:
             if any(map(is_image, cells)):
                 break
-            if sum(map(bool, cells)) < 2 or not image_columns(cells, reading):
+            if sum(map(bool, cells)) < 2 or not Header(cells, reading).images:
                 continue
             actual = PAIR if separator == WORDS and len(cells) == 2 else separator
             widths = [len(row) for line, row in heads[actual] if line > number]
@@ -80,25 +83,30 @@ def _headed(heads: dict[str, list[Line]], reading: Reading) -> _Form | None:
             if len(cells) in widths or (separator != WORDS and max(widths, default=0) > 1):
                 forms.append(_Form(actual, number, cells))
     # A title may mention images too.
-    with_labels = [form for form in forms if label_columns(form.header, reading)]
-    return next(iter(with_labels or forms), None)
+    with_labels = [form for form in forms if Header(form.header, reading).labels]
+    return (with_labels or forms)[0] if forms else None
 
 
 def _bare(heads: dict[str, list[Line]], names_image: Callable[[str], bool]) -> _Form | None:
     """For a table whose rows begin with no header, or with one that has none of the usual headings."""
-    with_images = {
-        separator: [(number, cells) for number, cells in heads[separator] if any(map(names_image, cells))]
-        for separator in (*_SEPARATORS, PAIR)
-    }
-    pairs = {separator: sum(len(cells) > 1 for _, cells in rows) for separator, rows in with_images.items()}
-    separator = max(pairs, key=pairs.__getitem__) if any(pairs.values()) else PAIR
-    if not with_images[separator]:
+
+    def rows_with_images(separator: str) -> list[Line]:
+        return [(number, cells) for number, cells in heads[separator] if any(map(names_image, cells))]
+
+    def count_pairs(separator: str) -> int:
+        return sum(len(cells) > 1 for _, cells in rows_with_images(separator))
+
+    separator = max((*_SEPARATORS, PAIR), key=count_pairs)
+    if not count_pairs(separator):
+        separator = PAIR
+    rows = rows_with_images(separator)
+    if not rows:
         return None
-    first = with_images[separator][0][0]
+    first = rows[0][0]
     above = [(number, cells) for number, cells in heads[separator] if number < first]
     if separator == PAIR:
         # A line that ends in a label is no title, even if its image is missing or of an unknown kind.
-        labels = {cells[-1] for _, cells in with_images[separator]}
+        labels = {cells[-1] for _, cells in rows}
         first = next((number for number, cells in above if cells[-1] in labels), first)
     elif above and sum(map(bool, above[-1][1])) > 1:
         return _Form(separator, *above[-1])

@@ -39,9 +39,11 @@ class Classes:
         position = {canonical(name): number for number, name in enumerate(self.names)}
         if unknown := in_class_order(set(labels) - position.keys()):
             missing_from = "the model was not trained on" if self._are_given else "training has no images of"
+            or_hold_out = "" if self._are_given else " Or validate on a part of training, with data.holdout=0.1."
             raise DataError(
                 f"{source.where} has classes that {missing_from}: {some_of(map(quoted, unknown))}. "
                 f"Name them as the known classes are named ({some_of(map(quoted, self.names), 3)}), or take them out."
+                + or_hold_out
             )
         matched = np.array([position[label] for label in labels], np.int64)[listing.codes]
         return Split.of(self._splits.root, listing.names, matched, listing.places, listing.archives)

@@ -1,25 +1,25 @@
 """Finds each split's source. Only a scan, which is cached, walks a folder or reads a table."""
 
 from collections.abc import Collection, Sequence
-from contextlib import suppress
-from dataclasses import replace
-from functools import cached_property
 from pathlib import Path
 
 from halfstep.data.errors import DataError
 from halfstep.data.indexing.cache import load_listings
 from halfstep.data.indexing.listing import UNSTATED, Found, Listing, Source
-from halfstep.data.indexing.names import SYNSET, some_of, split_called, split_mentioned
-from halfstep.data.readers import ilsvrc, packed, parquet, torchvision_sets, webdataset
+from halfstep.data.indexing.names import split_mentioned
 from halfstep.data.readers.answers import VAL_IMAGE
 from halfstep.data.readers.cells import RECORD_SUFFIXES
-from halfstep.data.readers.finder import bases_of
-from halfstep.data.readers.folders import FEW_FOLDERS, ClassFolders
-from halfstep.data.readers.lists import Lists, WithoutTestLists, table_or_folders
+from halfstep.data.readers.folders import ClassFolders
+from halfstep.data.readers.ilsvrc import find_flat, find_tars, inside_kaggle_tree, official_tars
+from halfstep.data.readers.lists import Lists, table_or_folders
+from halfstep.data.readers.packed import find_packs
+from halfstep.data.readers.parquet import find_parquet
 from halfstep.data.readers.settings import Reading, setting
 from halfstep.data.readers.table import Table
-from halfstep.data.readers.tree import Tree, the_only
-from halfstep.data.readers.unread import tables_in
+from halfstep.data.readers.torchvision_sets import PublicSet
+from halfstep.data.readers.tree import Tree
+from halfstep.data.readers.unread import advise_a_table, tables_in
+from halfstep.data.readers.webdataset import find_shards
 from halfstep.data.waiting import watched
 
 
@@ -28,127 +28,96 @@ class Splits:
 
     def __init__(self, root: Path, reading: Reading, cache: Path, need: Collection[str]) -> None:
         self.root, self.reading, self._cache = root, reading, cache
-        self.tree = Tree(watched(ilsvrc.inside_kaggle_tree)(root))
+        self.tree = Tree(inside_kaggle_tree(root))
         self.lists = Lists(self.tree, reading)
         self._only_evaluating = set(need) == {"val"} and not reading.val_split
-        self.tables_read = set[Path]()
         self._scanned: dict[str, dict[str, Listing]] = {}
 
     def find(self, split: str) -> Found | None:
         if self.reading.dataset:
-            return self._scan(torchvision_sets.PublicSet(self.root, self.reading, split, self._cache), split)
-        if packs := watched(packed.find)(self.root):
-            return self._scan(packs.get(split), split)
-        if found := self._from_tables(watched(self.lists.chosen)(split), split):
+            return self._scan(PublicSet(self.root, self.reading, split, self._cache))
+        if packs := find_packs(self.root):
+            return self._scan(packs.get(split))
+        if found := self._from_tables(self.lists.chosen(split), split):
             return found
-        if split not in ("train", "val") or watched(lambda: self._is_divided)():
-            return self._find_among_splits(split)
-        return self._find_in_whole(split)
+        if split not in ("train", "val") or self._is_divided():
+            return self._find_in_divided(split)
+        return self._find_in_undivided(split)
 
-    def has_labelled(self, split: str) -> bool:
-        """Whether `data.val_split` could name it."""
-        with suppress(DataError):
-            found = Splits(self.root, replace(self.reading, val_split=split), self._cache, ()).find(split)
-            return found is not None and not found.listing.fault and all(found.listing.labels)
-        return False
-
-    def _find_among_splits(self, split: str) -> Found | None:
+    def _find_in_divided(self, split: str) -> Found | None:
         """A list says more than the folders that it points into, and an archive beside its folder is a leftover."""
-        own, inside, shared = watched(lambda: (self.lists.own(split), self.lists.inside(split), self.lists.shared()))()
-        if found := self._from_tables(own, split):
+        if found := self._from_tables(self.lists.own(split), split):
             return found
-        source = watched(self._stored)(split)
-        is_labelled = source is not None and not isinstance(source, ClassFolders)
-        if not is_labelled and (table := self._from_tables(inside, split) or self._from_tables(shared, split)):
-            return self._beside_folders(table, source, split)
+        source = self._stored(split)
+        if source and not isinstance(source, ClassFolders):
+            return self._scan(source)
+        if table := self._from_tables(self.lists.inside(split), split) or self._from_tables(self.lists.shared(), split):
+            return self._beside_folders(table, source)
         if source:
-            return self._scan(source, split)
-        if split != "train" and (found := self._set_aside_by_training(split)):
+            return self._scan(source)
+        # A column of training's own table may set rows aside.
+        tables = self.lists.chosen("train") or self.lists.own("train") or self.lists.inside("train")
+        if found := self._from_tables(tables, split):
             return found
-        if own:
-            raise DataError(f"{own[0].path} has no rows of an image and its label. Write them as `cats/1.jpg,cat`.")
-        if folder := self.tree.split_folder(split):
+        _refuse_empty(self.lists.own(split))
+        if folder := watched(self.tree.split_folder)(split):
             raise self._unlabelled(folder, f"{split}.csv")
         return None
 
-    def _find_in_whole(self, split: str) -> Found | None:
-        """A root with no splits in its names. Unless a table divides it, all of it is one split."""
-        tables = watched(self.lists.chosen)(UNSTATED) or watched(self.lists.shared)()
+    def _find_in_undivided(self, split: str) -> Found | None:
+        """Unless a table divides it, all of it is one split."""
+        tables = self.lists.chosen(UNSTATED) or self.lists.shared()
         if any(map(self._listings, tables)):
             table = self._from_tables(tables, split)
             # Hugging Face's own formats often accompany class folders.
             if table and table.source.where.suffix.lower() in RECORD_SUFFIXES:
-                return self._beside_folders(table, ClassFolders.at(self.tree, UNSTATED, self.reading), split)
+                return self._beside_folders(table, ClassFolders.at(self.tree, UNSTATED, self.reading))
             return table
-        if self.reading.labels and tables:
-            raise DataError(f"{tables[0].path} has no rows of an image and its label. Write them as `cats/1.jpg,cat`.")
-        return self._scan(watched(self._stored_whole)(), split) if split == self._whole else None
+        if self.reading.labels:
+            _refuse_empty(tables)
+        return self._scan(self._stored_undivided()) if split == self._default_split() else None
 
+    @watched
     def _stored(self, split: str) -> Source | None:
-        folder = self.tree.split_folder(split) or self._renamed.get(split)
-        if folder and split == "val" and (flat := ilsvrc.find_flat(folder)):
+        folder = self.tree.split_folder(split)
+        if folder and split == "val" and (flat := find_flat(folder)):
             return flat
         if folder and folder.folders:
             return ClassFolders.at(folder, split, self.reading)
-        return self._archives(split)
+        return find_tars(self.tree, split) or self._shards(split)
 
-    def _archives(self, split: str | None) -> Source | None:
-        return (
-            (ilsvrc.find_tars(self.tree, split) if split else ilsvrc.find_flat(self.tree))
-            or webdataset.find(self.tree, split, self.reading.encoding)
-            or parquet.find(self.tree, split, self.reading)
-        )
-
-    def _stored_whole(self) -> Source:
-        if source := self._archives(None):
+    @watched
+    def _stored_undivided(self) -> Source:
+        tree = self.tree
+        if source := find_flat(tree) or self._shards(None):
             return source
-        tree, first = self.tree, list(self.tree.folders.values())[:FEW_FOLDERS]
-        no_classes = not any(folder.images or folder.folders for folder in first)
-        for folder in first:
-            inners = filter(None, map(folder.split_folder, ("train", "val")))
-            has_files = no_classes and (
-                webdataset.find(folder, "train", None) or parquet.find(folder, "train", Reading())
-            )
-            if has_files or any(inner.folders or tables_in(inner) for inner in inners):
-                raise DataError(f"{tree.path} has no splits of its own, but {folder.path} has. Give that folder.")
-        if len(tree.folders) == 1 and _holds_classes(first[0]):
-            tree = first[0]  # the folder that an archive unpacked to
         if tree.folders:
             return ClassFolders.at(tree, UNSTATED, self.reading)
         if tree.images:
             raise self._unlabelled(tree, "labels.csv")
         raise DataError(f"found no dataset in {tree.path}. docs/data.md#layouts shows the layouts that can be read.")
 
-    @cached_property
+    def _shards(self, split: str | None) -> Source | None:
+        return find_shards(self.tree, split, self.reading.encoding) or find_parquet(self.tree, split, self.reading)
+
+    @watched
     def _is_divided(self) -> bool:
-        has_classes = any(folder.images for name, folder in self.tree.folders.items() if not split_called(name))
+        """Whether the name of a folder, a list or an archive states a split."""
+        others = [folder for name, folder in self.tree.folders.items() if not split_mentioned(name)]
+        has_classes = any(folder.images for folder in others)
+        is_training_folder = others and self.tree.path.name.lower() == "train" and not self.tree.split_folders("train")
         for split in ("train", "val"):
-            folder = self.tree.split_folder(split)
-            # A class may be called `train` or `valid`.
-            is_class = folder and has_classes and folder.images and not self.lists.inside(split)
-            if (folder and not is_class) or self.lists.own(split) or ilsvrc.has_tars(self.tree, split):
+            for folder in self.tree.split_folders(split):
+                is_class = is_training_folder or (has_classes and folder.images)  # it may be called `train` or `valid`
+                if not is_class or self.lists.inside(split):
+                    return True
+            if self.lists.own(split) or official_tars(self.tree, split) or self._shards(split):
                 return True
-            if webdataset.find(self.tree, split, None) or parquet.find(self.tree, split, self.reading):
-                return True
-        return bool(self._renamed)
+        return False
 
-    @cached_property
-    def _renamed(self) -> dict[str, Tree]:
-        """Such as `imagenet21k_train` and `imagenet21k_val`. One alone may be a class, such as `bullet_train`."""
-        if len(self.tree.folders) > FEW_FOLDERS or any(map(split_called, self.tree.folders)):
-            return {}
-        named = [(split_mentioned(name), folder) for name, folder in self.tree.folders.items()]
-        named = [(split, folder) for split, folder in named if split and folder.folders]
-        splits = {str(split) for split, _ in named}
-        if not {"train"} < splits and not all(_holds_classes(folder) for _, folder in named):
-            return {}
-        paths = {split: the_only((folder.path for each, folder in named if each == split), split) for split in splits}
-        return {split: Tree(path) for split, path in paths.items() if path}
-
-    @property
-    def _whole(self) -> str:
+    def _default_split(self) -> str:
         """The split of rows that state none."""
-        return "val" if self._only_evaluating and not watched(lambda: self._is_divided)() else "train"
+        return "val" if self._only_evaluating and not self._is_divided() else "train"
 
     def _from_tables(self, tables: Sequence[Table], split: str) -> Found | None:
         tables = [table for table in tables if self._listings(table)]
@@ -158,56 +127,59 @@ class Splits:
         if not tables:
             return None
         listings = self._listings(tables[0])
-        listing = listings.get(split) or (listings.get(UNSTATED) if split == self._whole else None)
-        self.tables_read.add(tables[0].path)
-        return Found(tables[0], listing) if listing else None
+        self.lists.read.add(tables[0].path)
+        if split in listings:
+            return Found(tables[0], listings[split])
+        if UNSTATED in listings and split == self._default_split():
+            return Found(tables[0], listings[UNSTATED])
+        return None
 
-    def _set_aside_by_training(self, split: str) -> Found | None:
-        tables = self.lists.chosen("train") or self.lists.own("train") or self.lists.inside("train")
-        return self._from_tables(tables, split)
-
-    def _beside_folders(self, table: Found, folders: Source | None, split: str) -> Found:
-        if self.reading.labels or not folders or len(Tree(folders.where).folders) < 2:
+    def _beside_folders(self, table: Found, folders: Source | None) -> Found:
+        if self.reading.labels or not folders:
             return table
-        found = self._scan(folders, split)
-        if not found or len(found.listing.labels) < 2:
+        listing = self._listings(folders)[UNSTATED]
+        if len(listing.labels) < 2:
             return table
-        others = [each for each in self._listings(table.source).values() if each is not table.listing]
-        return table_or_folders(table, others, found, self.tree.path)
+        other_splits = [each for each in self._listings(table.source).values() if each is not table.listing]
+        return table_or_folders(table, other_splits, Found(folders, listing), self.tree.path)
 
-    def _scan(self, source: Source | None, split: str) -> Found | None:
-        if source is None or not (listings := self._listings(source)):
+    def _scan(self, source: Source | None) -> Found | None:
+        listings = self._listings(source) if source else {}
+        if not source or not listings:
             return None
         if not listings[UNSTATED]:
-            raise DataError(f"{source.where} holds no labelled images. docs/data.md#layouts shows what is read.")
+            raise DataError(
+                f"{source.where} holds no labelled images. If the dataset is in one of its folders, give that folder. "
+                "docs/data.md#layouts shows what is read."
+            )
         return Found(source, listings[UNSTATED])
 
     def _listings(self, source: Source) -> dict[str, Listing]:
         key = repr(source)
         if key not in self._scanned:
-            if self._may_hold_test_images(source) and (tests := watched(self.lists.tests)()):
-                source = WithoutTestLists(source, tests, bases_of(self.tree, "test"), self.reading)
+            if self._may_hold_test_images(source):
+                source = self.lists.without_tests(source)
             self._scanned[key] = load_listings(source, self.root, self._cache)
         return self._scanned[key]
 
     def _may_hold_test_images(self, source: Source) -> bool:
+        """Whether it has training images that no list of their own has chosen."""
         if isinstance(source, ClassFolders):
-            return (source.split or self._whole) == "train"
-        return isinstance(source, Table) and not source.named_for and self._whole == "train"
+            return (source.split or self._default_split()) == "train"
+        return isinstance(source, Table) and not source.split and self._default_split() == "train"
 
+    @watched
     def _unlabelled(self, folder: Tree, list_name: str) -> DataError:
         if not folder.images:
             return DataError(f"{folder.path} holds no images. Put them in {folder.path / 'CLASS_NAME'}/.")
-        fix = f"Sort them into a folder for each class, or list them as `path,label` in {list_name}."
+        advice = f"Sort them into a folder for each class, or list them as `path,label` in {list_name}."
         if VAL_IMAGE.search(folder.images[0]):
-            fix = "Put ILSVRC2012_devkit_t12.tar.gz or LOC_val_solution.csv beside it."
-        elif tables := [table.relative_to(self.tree.path) for table in tables_in(self.tree)]:
-            fix += f" If a table has them ({some_of(map(str, tables))}), name it, as in {setting('labels', tables[0])}."
-        return DataError(f"the images in {folder.path} have no labels. {fix}")
+            advice = "Put ILSVRC2012_devkit_t12.tar.gz or LOC_val_solution.csv beside it."
+        elif tables := tables_in(self.tree):
+            advice += f" {advise_a_table(tables, self.tree)}"
+        return DataError(f"the images in {folder.path} have no labels. {advice}")
 
 
-def _holds_classes(folder: Tree) -> bool:
-    """Beyond doubt: its folders are synsets, or are many and count from 0."""
-    names = folder.folders.keys()
-    counted = len(names) > FEW_FOLDERS and names == set(map(str, range(len(names))))
-    return counted or (len(names) > 1 and all(map(SYNSET.fullmatch, names)))
+def _refuse_empty(tables: Sequence[Table]) -> None:
+    if tables:
+        raise DataError(f"{tables[0].path} has no rows of an image and its label. Write them as `cats/1.jpg,cat`.")

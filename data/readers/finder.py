@@ -4,7 +4,7 @@ import os
 import posixpath
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from functools import cached_property, partial
+from functools import partial
 from pathlib import Path
 
 import webencodings
@@ -24,9 +24,9 @@ Unfound = dict[int, list[str]]  # by row, the files that it could mean: none, or
 
 def bases_of(tree: Tree, split: str) -> tuple[Path, ...]:
     """Where a table's paths may start. Caffe's start in the split's folder, and Paddle's at the root."""
-    own = tree.split_folder(split)
-    inner = own.folders_called(*IMAGE_FOLDERS) if own else ()
-    return tuple(folder.path for folder in (own, tree, *tree.folders_called(*IMAGE_FOLDERS), *inner) if folder)
+    own = tree.split_folders(split)
+    inner = [each for folder in own for each in folder.folders_called(*IMAGE_FOLDERS)]
+    return tuple(folder.path for folder in (*own, tree, *tree.folders_called(*IMAGE_FOLDERS), *inner))
 
 
 class Finder:
@@ -36,6 +36,7 @@ class Finder:
         self._scanner, self._encoding = scanner, encoding or "utf-8"
         self._folders: dict[str, tuple[str, set[str]]] = {}
         self._spellings: dict[str, dict[str, list[str]]] = {}
+        self._by_ending: dict[int, dict[str, list[str]]] = {}
 
     def find_all(self, bases: Sequence[Path], images: Sequence[str]) -> tuple[list[str], Unfound]:
         """Each image's path from the root. A missing one keeps its name, to be counted as damaged.
@@ -43,14 +44,14 @@ class Finder:
         All start from the one folder where most are found. Failing that, each may be anywhere under the root.
         """
         sample = images[:: 1 + len(images) // _SAMPLE]
-        prefixes = [self._scanner.relative(base) for base in bases]
-        ways: list[Callable[[str], list[str]]] = [partial(self._from, prefix) for prefix in prefixes]
-        scores = [sum(bool(way(image)) for image in sample) for way in ways]
-        prefix = prefixes[scores.index(max(scores))]
-        if max(scores) < _ENOUGH * len(sample):
-            ways.append(self._anywhere)
-            scores.append(sum(bool(self._anywhere(image)) for image in sample))
-        find = ways[scores.index(max(scores))]
+
+        def count_found(find: Callable[[str], list[str]]) -> int:
+            return sum(bool(find(image)) for image in sample)
+
+        prefix = max(map(self._scanner.relative, bases), key=lambda each: count_found(partial(self._from, each)))
+        find: Callable[[str], list[str]] = partial(self._from, prefix)
+        if count_found(find) < _ENOUGH * len(sample):
+            find = max(find, self._anywhere, key=count_found)
         paths, unfound = [], {}
         for row, image in enumerate(self._scanner.track(images)):
             found = find(image)
@@ -86,7 +87,8 @@ class Finder:
             if folder not in (".", "/") and not os.path.isdir(self._scanner.root / folder):
                 parent, name = posixpath.split(folder)
                 parent = self._folder(parent or ".")[0]
-                folder = posixpath.normpath(posixpath.join(parent, next(iter(self._spelt_like(parent, name)), name)))
+                spellings = self._spelt_like(parent, name)
+                folder = posixpath.normpath(posixpath.join(parent, spellings[0] if spellings else name))
             names = set[str]()
             if os.path.isdir(self._scanner.root / folder):
                 self._scanner.watch(self._scanner.root / folder)
@@ -103,18 +105,22 @@ class Finder:
         return self._spellings[folder].get(self._key(name), [])
 
     def _anywhere(self, image: str) -> list[str]:
-        folder, _, name = self._key(image.replace("\\", "/")).removeprefix("./").rpartition("/")
-        paths = self._by_name.get(name, [])
-        return [path for path in paths if not folder or f"/{self._key(posixpath.dirname(path))}".endswith(f"/{folder}")]
+        """The files whose paths end like this one. Two are enough to show that it is ambiguous."""
+        *folders, name = self._key(image).replace("\\", "/").removeprefix("./").lstrip("/").split("/")
+        depth = len(folders)
+        if depth not in self._by_ending:
+            self._by_ending[depth] = self._index_endings(depth)
+        return self._by_ending[depth].get("/".join([*folders, name]), [])[:2]
 
-    @cached_property
-    def _by_name(self) -> dict[str, list[str]]:
+    def _index_endings(self, depth: int) -> dict[str, list[str]]:
+        """Each image under the root, by its name and so many of the folders above it."""
         paths = defaultdict(list)
         for folder, files in walk(self._scanner.root, scanner=self._scanner):
             prefix = self._scanner.relative(folder)
+            above = self._key(str(folder)).split("/")[-depth:] if depth else []
             for name in filter(is_image, files):
                 for key in self._keys(name):
-                    paths[key].append(name if prefix == "." else f"{prefix}/{name}")
+                    paths["/".join([*above, key])].append(name if prefix == "." else f"{prefix}/{name}")
         return paths
 
     def _keys(self, name: str) -> list[str]:

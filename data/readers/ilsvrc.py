@@ -10,11 +10,11 @@ from halfstep.data.errors import DataError
 from halfstep.data.index import OWN_FILE
 from halfstep.data.indexing.listing import UNSTATED, Listing, Place, Row, Source
 from halfstep.data.indexing.names import SYNSET, is_image, split_called
-from halfstep.data.indexing.scanner import Scanner
+from halfstep.data.indexing.scanner import Scanner, walk
 from halfstep.data.readers.answers import VAL_IMAGE, Answers, find_answers
-from halfstep.data.readers.folders import files_under
 from halfstep.data.readers.tars import Member, members
 from halfstep.data.readers.tree import Tree
+from halfstep.data.waiting import watched
 
 _KAGGLE_TREE = ("ILSVRC", "Data", "CLS-LOC")
 _CLASS_TAR = re.compile(r"n\d{8}\.tar")
@@ -59,8 +59,11 @@ class FlatValidation(Source):
 
     def scan(self, scanner: Scanner) -> dict[str, Listing]:
         synsets = self.answers.read(scanner)
+        archives, images = [], list[tuple[str, Place]]()
         if self.images.is_dir():
-            archives, images = [], [(name, OWN_FILE) for name in files_under(self.images, scanner) if is_image(name)]
+            for folder, files in walk(self.images, scanner=scanner):
+                prefix = scanner.relative(folder)
+                images += [(f"{prefix}/{name}", OWN_FILE) for name in files if is_image(name)]
         else:
             scanner.watch(self.images)
             with self.images.open("rb") as file:
@@ -73,7 +76,8 @@ class FlatValidation(Source):
         """By the number in each name, so that a missing image shifts no label, and a copy is not counted twice."""
         seen: set[int] = set()
         for name, place in images:
-            number = int(match[1]) if (match := VAL_IMAGE.search(name)) else 0
+            match = VAL_IMAGE.search(name)
+            number = int(match[1]) if match else 0
             if number not in synsets:
                 raise DataError(
                     f"{self.answers.title} has no label for {name} in {self.images}. "
@@ -84,6 +88,7 @@ class FlatValidation(Source):
                 yield Row(name, synsets[number], place)
 
 
+@watched
 def inside_kaggle_tree(root: Path) -> Path:
     below = (root.joinpath(*_KAGGLE_TREE[depth:]) for depth in range(len(_KAGGLE_TREE)))
     return next((folder for folder in below if (folder / "train").is_dir() or (folder / "val").is_dir()), root)
@@ -99,25 +104,22 @@ def find_flat(folder: Tree) -> Source | None:
     return FlatValidation(folder.path, answers) if answers else None
 
 
-def has_tars(tree: Tree, split: str) -> bool:
-    return any(
-        file.name.lower() == f"ilsvrc2012_img_{split}.tar" or (split == "train" and _CLASS_TAR.fullmatch(file.name))
-        for file in tree.other_files
-    )
+def official_tars(tree: Tree, split: str) -> list[Path]:
+    """The split's one tar, or else a tar for each class; in the root or in the split's folder."""
+    files = [file for folder in (tree, *tree.split_folders(split)) for file in folder.other_files]
+    whole = [file for file in files if file.name.lower() == f"ilsvrc2012_img_{split}.tar"]
+    return whole[:1] or [file for file in files if split == "train" and _CLASS_TAR.fullmatch(file.name)]
 
 
 def find_tars(tree: Tree, split: str) -> Source | None:
-    folder = tree.split_folder(split)
-    files = [*tree.other_files, *(folder.other_files if folder else ())]
-    official = next((file for file in files if file.name.lower() == f"ilsvrc2012_img_{split}.tar"), None)
-    if split == "train":
-        tars = [official] if official else [file for file in files if _CLASS_TAR.fullmatch(file.name)]
-        return ClassTars(tuple(tars)) if tars else None
-    if official is None:
+    tars = official_tars(tree, split)
+    if not tars:
         return None
-    if answers := _answers_near(official):
-        return FlatValidation(official, answers)
-    raise DataError(f"the images in {official} have no labels. Put ILSVRC2012_devkit_t12.tar.gz beside it.")
+    if split == "train":
+        return ClassTars(tuple(tars))
+    if answers := _answers_near(tars[0]):
+        return FlatValidation(tars[0], answers)
+    raise DataError(f"the images in {tars[0]} have no labels. Put ILSVRC2012_devkit_t12.tar.gz beside it.")
 
 
 def _members_of_members(file: BinaryIO) -> Iterator[Member]:

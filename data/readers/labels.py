@@ -19,16 +19,23 @@ def check_labels(found: Found, is_training: bool, listed_classes: Callable[[], C
     """An odd label passes if it is known to be a class: `listed_classes` or its images' folder has that name."""
     source, listing = found
     labels = set(listing.labels)
+    tagged = _lists_of_tags(labels)
     spellings: dict[str, str] = {}
     for code, label in enumerate(listing.labels):
         # A typo must not become a class. Single letters do differ by their case.
         plain = unicodedata.normalize("NFKC", label).casefold().rstrip(".")
         other = spellings.setdefault(plain, label) if len(plain) > 1 else label
-        problem = _problem(label, labels) or (other != label and f"the label {label!r}, and another has {other!r}")
-        if problem and not (label and (label in listing.path_names or label in listed_classes())):
-            image = quoted(listing.names[int(np.argmax(listing.codes == code))])
-            if_class = " If that is a class, write it on a line of classes.txt." if label else ""
-            raise DataError(f"in {source.where}, {image} has {problem}. Give each image one class.{if_class}")
+        if label in tagged or _is_several(label, labels):
+            problem = f"several labels, {label!r:.80}"
+        elif other != label:
+            problem = f"the label {label!r}, and another has {other!r}"
+        else:
+            problem = _why_no_label(label)
+        if not problem or label in listing.path_names or label in listed_classes():
+            continue
+        image = quoted(listing.names[int(np.argmax(listing.codes == code))])
+        if_class = " If that is a class, write each class on a line of classes.txt." if label else ""
+        raise DataError(f"in {source.where}, {image} has {problem}. Give each image one class.{if_class}")
     if not is_training or listing.path_names:
         return
     if len(labels) == len(listing) > _MOST_SINGLETONS:
@@ -40,7 +47,7 @@ def check_labels(found: Found, is_training: bool, listed_classes: Callable[[], C
         raise DataError(f"{source.where} gives each image a split, but no class. Add a column called `label`.")
 
 
-def _problem(label: str, labels: Collection[str]) -> str | None:
+def _why_no_label(label: str) -> str:
     if not label:
         return "no label"
     if _MISSING.fullmatch(label):
@@ -49,8 +56,21 @@ def _problem(label: str, labels: Collection[str]) -> str | None:
         return f"a NUL character in its label, {label!r:.80}"
     if is_image(label):
         return f"another image for a label, {label!r:.80}"
+    return ""
+
+
+def _is_several(label: str, labels: Collection[str]) -> bool:
     words, items = re.split(r"\s*[\s/+&]\s*", label), re.split(r"\s*,\s*", label)
-    joins_others = (len(words) > 1 and all(word in labels for word in words)) or (
-        len(items) > 1 and any(item in labels for item in items)
-    )
-    return f"several labels, {label!r:.80}" if joins_others or _SEVERAL.fullmatch(label) else None
+    if len(words) > 1 and all(word in labels for word in words):
+        return True
+    return bool(_SEVERAL.fullmatch(label)) or (len(items) > 1 and any(item in labels for item in items))
+
+
+def _lists_of_tags(labels: Collection[str]) -> set[str]:
+    """Those that are another label and one more word, if they are too many to be like `wolf` and `wolf spider`."""
+    word_sets = {label: frozenset(label.split()) for label in labels}
+    known = set(word_sets.values())
+    longer = {
+        label for label, words in word_sets.items() if len(words) > 1 and any(words - {w} in known for w in words)
+    }
+    return longer if len(longer) > max(1, len(labels) / 3) else set()

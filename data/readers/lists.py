@@ -1,7 +1,7 @@
 """Which tables may hold a split's rows, and what else a list beside the images says about them."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -18,6 +18,7 @@ from halfstep.data.readers.settings import FOLDERS, Reading, setting
 from halfstep.data.readers.table import Table
 from halfstep.data.readers.tree import Tree
 from halfstep.data.readers.unread import tables_in
+from halfstep.data.waiting import watched
 
 _OWN_LIST = re.compile(r"([a-z]+?)(?:[-_]?(?:list|labels|annotations))?\.(?:txt|csv|tsv)", re.IGNORECASE)
 _ANY_LIST = re.compile(
@@ -26,80 +27,92 @@ _ANY_LIST = re.compile(
 _TEST_LIST = re.compile(r"^test(ing)?([-_]?(list|labels|annotations|images|files|set|split|ids))?\.(txt|[ct]sv)$", re.I)
 
 
-@dataclass(frozen=True)
 class Lists:
-    """Each method gives the candidates at one rank of precedence."""
+    """`chosen`, `own`, `inside` and `shared` each give the candidates at one rank of precedence."""
 
-    tree: Tree
-    reading: Reading
+    def __init__(self, tree: Tree, reading: Reading) -> None:
+        self.tree, self.reading = tree, reading
+        self.read = set[Path]()  # the tables that a job has used
+        self._chosen = None if reading.labels in (None, FOLDERS) else tree.path / Path(str(reading.labels)).expanduser()
 
+    @watched
     def chosen(self, split: str) -> list[Table]:
-        """`data.labels`. Where it is named for one split, the files that are named alike are the other splits'."""
-        if self.reading.labels in (None, FOLDERS):
+        """`data.labels`. If it is named for a split, those whose paths differ only in that word are the others'."""
+        path = self._chosen
+        if not path:
             return []
-        name = Path(str(self.reading.labels)).expanduser()
-        if not (path := self.tree.path / name).is_file():
-            inside = {each: folder.path / name for each in self._splits if (folder := self.tree.split_folder(each))}
-            if not any(map(Path.is_file, inside.values())):
-                tables = some_of(str(each.relative_to(self.tree.path)) for each in tables_in(self.tree)) or "none"
-                raise DataError(
-                    f"there is no file {path}, which data.labels names from data.root. Its tables: {tables}."
-                )
-            return [self._table(inside[split], split)] if split in inside and inside[split].is_file() else []
-        if not (own := self._split_of(path)):
-            return [self._table(path, UNSTATED)]
-        alike = [
-            each for each in Tree(path.parent).other_files if self._without_split(each) == self._without_split(path)
-        ]
-        return [
-            self._table(each, split) for each in ([path] if own == split else alike) if self._split_of(each) == split
-        ]
+        if not path.is_file():
+            tables = some_of(str(each.relative_to(self.tree.path)) for each in tables_in(self.tree)) or "none"
+            raise DataError(f"there is no file {path}, which data.labels names from data.root. Its tables: {tables}.")
+        if self._split_of(path) in (split, UNSTATED):
+            return [self._table(path, self._split_of(path))]
+        folders = [each for name, each in self.tree.folders.items() if self._split_in(name) == split]
+        files = [file for folder in {Tree(path.parent), *folders} for file in folder.other_files]
+        alike = [file for file in files if self._other_words(file) == self._other_words(path)]
+        return [self._table(file, split) for file in sorted(alike) if self._split_of(file) == split]
 
+    @watched
     def own(self, split: str) -> list[Table]:
         """`train.txt`, `val_list.txt`, `meta/validation.csv` and the like."""
         if self.reading.labels == FOLDERS:
             return []
-        return [self._table(file, split) for file in self._top_files if _is_named_for(file, split)]
+        return [self._table(file, split) for file in self._top_files() if _is_named_for(file, split)]
 
+    @watched
     def inside(self, split: str) -> list[Table]:
         """`train/metadata.csv`, `val/val_annotations.txt` and the like."""
-        if self.reading.labels == FOLDERS or not (folder := self.tree.split_folder(split)):
+        if self.reading.labels == FOLDERS:
             return []
-        files = [file for file in folder.other_files if _ANY_LIST.match(file.name) or _is_named_for(file, split)]
-        return [self._table(file, split) for file in files]
+        folders = [folder for name, folder in self.tree.folders.items() if split_key(name) == split]
+        files = [file for folder in folders for file in folder.other_files]
+        return [self._table(file, split) for file in files if _ANY_LIST.match(file.name) or _is_named_for(file, split)]
 
+    @watched
     def shared(self) -> list[Table]:
         """`labels.csv` and the like, for all splits."""
         return [] if self.reading.labels else [self._table(file, UNSTATED) for file in self.tree.files_like(_ANY_LIST)]
 
-    def tests(self) -> tuple[Path, ...]:
-        return tuple(file for file in self._top_files if _TEST_LIST.match(file.name))
+    def accounted_for(self, in_use: Collection[str]) -> set[Path]:
+        """The tables that were read, and those of the splits that are not in use."""
+        tables = {*self.read, *self._tests()}
+        for split in {"train", "val", "test", self.reading.val}.difference(in_use):
+            tables.update(table.path for table in self.own(split) + self.inside(split))
+        return tables
 
-    @property
-    def _splits(self) -> tuple[str, ...]:
-        return "train", self.reading.val, "test"
+    def _tests(self) -> tuple[Path, ...]:
+        return tuple(file for file in self._top_files() if _TEST_LIST.match(file.name))
 
-    @property
+    @watched
+    def without_tests(self, source: Source) -> Source:
+        tests = self._tests()
+        return _WithoutTestLists(source, tests, bases_of(self.tree, "test"), self.reading) if tests else source
+
     def _top_files(self) -> list[Path]:
-        folders = {folder.path: folder for folder in (self.tree, *self.tree.folders_called("meta"))}
-        chosen = self.tree.path / (self.reading.labels or "")
-        if chosen.is_file() and not split_called(chosen.parent.name):
-            folders.setdefault(chosen.parent, Tree(chosen.parent))
-        return [file for folder in folders.values() for file in folder.other_files]
+        folders = [self.tree, *self.tree.folders_called("meta")]
+        if self._chosen and self._chosen.is_file() and not split_called(self._chosen.parent.name):
+            folders.append(Tree(self._chosen.parent))
+        return [file for folder in dict.fromkeys(folders) for file in folder.other_files]
 
-    def _table(self, path: Path, named_for: str) -> Table:
-        return Table(path, named_for, {split: bases_of(self.tree, split) for split in self._splits}, self.reading)
+    def _table(self, path: Path, split: str) -> Table:
+        bases = {each: bases_of(self.tree, each) for each in ("train", self.reading.val, "test")}
+        return Table(path, split, bases, self.reading)
 
     def _split_of(self, path: Path) -> str:
-        """The one split that a table's name mentions, or else the one whose folder it is in."""
-        words = {split_key(word) for word in words_of(path.stem) if word in (*SPLIT_WORDS, self.reading.val)}
-        if not words and path.parent.parent == self.tree.path:
-            return split_called(path.parent.name) or UNSTATED
-        return words.pop() if len(words) == 1 else UNSTATED
+        """The split in a table's name, or else the one whose folder it is in."""
+        if self._split_words(path.stem) or path.parent.parent != self.tree.path:
+            return self._split_in(path.stem)
+        return split_called(path.parent.name) or UNSTATED
 
-    def _without_split(self, path: Path) -> list[str]:
-        words = [word for word in words_of(path.name) if word not in (*SPLIT_WORDS, self.reading.val)]
-        return words + re.findall(r"\d+", path.name)
+    def _split_in(self, name: str) -> str:
+        splits = set(map(split_key, self._split_words(name)))
+        return splits.pop() if len(splits) == 1 else UNSTATED
+
+    def _split_words(self, name: str) -> list[str]:
+        return [word for word in words_of(name) if word in (*SPLIT_WORDS, self.reading.val)]
+
+    def _other_words(self, path: Path) -> list[str]:
+        name = f"{path.parent.name}/{path.name}"
+        return [word for word in words_of(name) if word not in self._split_words(name)] + re.findall(r"\d+", name)
 
 
 def _is_named_for(file: Path, split: str) -> bool:
@@ -126,7 +139,7 @@ def table_or_folders(table: Found, other_splits: list[Listing], folders: Found, 
 
 
 @dataclass(frozen=True)
-class WithoutTestLists(Source):
+class _WithoutTestLists(Source):
     """Keeps the images that a test list names out of a training set that has no list of its own."""
 
     source: Source
@@ -140,14 +153,12 @@ class WithoutTestLists(Source):
 
     def scan(self, scanner: Scanner) -> dict[str, Listing]:
         listings = self.source.scan(scanner)
-        reserved = set(self._listed(scanner))
+        reserved, lists = set(self._listed(scanner)), some_of(test.name for test in self.tests)
         for split in listings.keys() & {"train", UNSTATED}:
             whole = listings[split]
             rest = Listing.of((name, label, OWN_FILE) for name, label in whole.rows() if name not in reserved)
             rest = replace(rest, remark=whole.remark, fault=whole.fault)
-            listings[split] = rest.leaving_out(
-                {f"images in {some_of(test.name for test in self.tests)}": len(whole) - len(rest)}
-            )
+            listings[split] = rest.leaving_out({f"images in {lists}": len(whole) - len(rest)})
         return listings
 
     def _listed(self, scanner: Scanner) -> Iterator[str]:

@@ -55,7 +55,9 @@ class Numbered:
         closest = self._by_path
         for names in self._numberings(classes, training):
             if any(names.get(number) in classes for number in self._numbers):
-                return next((own for own in (self._stated, self._by_path) if _contradictions(own, names)), names)
+                # The split's own names win, so that matching them names the classes that do not fit.
+                contradicting = [own for own in (self._stated, self._by_path) if _contradictions(own, names)]
+                return contradicting[0] if contradicting else names
             closest = closest or names
         if closest:
             return closest  # matching them will name the classes that do not fit

@@ -118,7 +118,8 @@ def follow_range(split: Split, wanted: Sequence[float] | None) -> list[float] | 
     return list(as_range(wanted) or converted or ()) or None
 
 
-def find(root: Path) -> dict[str, Packed]:
+@watched
+def find_packs(root: Path) -> dict[str, Packed]:
     manifest = read_manifest(root)
     if manifest is None:
         if (root / UNFINISHED).exists():

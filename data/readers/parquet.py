@@ -13,7 +13,7 @@ from halfstep.data.index import Split
 from halfstep.data.indexing.listing import UNSTATED, Listing, Row, Source
 from halfstep.data.indexing.names import quoted, some_of, split_key
 from halfstep.data.indexing.scanner import Scanner
-from halfstep.data.readers.headings import image_columns, label_columns, split_columns, the_column
+from halfstep.data.readers.headings import Header
 from halfstep.data.readers.settings import Reading
 from halfstep.data.readers.tree import Tree
 from halfstep.data.waiting import note_reading
@@ -32,7 +32,8 @@ class ParquetFiles(Source):
 
     @property
     def layout(self) -> str:
-        total = int(match[1]) if (match := re.search(r"\d-of-(\d+)", self.files[0].name)) else 0
+        match = re.search(r"\d-of-(\d+)", self.files[0].name)
+        total = int(match[1]) if match else 0
         return "Hugging Face parquet" + (f" ({len(self.files)} of {total} files)" if total > len(self.files) else "")
 
     def scan(self, scanner: Scanner) -> dict[str, Listing]:
@@ -41,9 +42,9 @@ class ParquetFiles(Source):
         for archive, path in enumerate(scanner.track(self.files)):
             scanner.watch(path)
             with _opened(path) as file:
-                header = file.schema_arrow.names
-                label = header[the_column(label_columns(header, self.reading), "label", header, path)]
-                self._check_one_split(file, path)
+                header = Header(file.schema_arrow.names, self.reading)
+                label = header.names[header.the_only(header.labels, "label", path)]
+                _check_one_split(file, header, path)
                 rows += self._rows(file, archive, label)
                 names_in.append(_class_names(file).get(label, []))
             if names_in[-1] != names_in[0]:
@@ -56,24 +57,26 @@ class ParquetFiles(Source):
         path, embedded = self.files[archive], _embedded_columns(file)
         if not embedded:
             raise DataError(f"{path} holds no images. If it lists image files, name it with data.labels.")
-        is_plain = len(embedded) == 1 and not self.reading.image_column
-        image = 0 if is_plain else the_column(image_columns(embedded, self.reading), "image", embedded, path)
+        image = 0
+        if len(embedded) > 1 or self.reading.image_column:
+            header = Header(embedded, self.reading)
+            image = header.the_only(header.images, "image", path)
         table = file.read([f"{embedded[image]}.path", label], use_threads=False).flatten()
         for row, (name, value) in enumerate(zip(*(column.to_pylist() for column in table.columns), strict=True)):
             yield Row(name or f"{path.stem}-{row}", cell_of(value), (archive, row, image))
 
-    def _check_one_split(self, file: Any, path: Path) -> None:
-        header = file.schema_arrow.names
-        for heading in (header[column] for column in split_columns(header, self.reading)):
-            splits = sorted({split_key(str(value)) for value in file.read([heading])[heading].unique().to_pylist()})
-            if len(splits) > 1:
-                raise DataError(
-                    f"{path} mixes the splits {some_of(splits)}. Save each in a file named for it. "
-                    f"If {heading!r} holds no splits, set data.split_column=none."
-                )
+
+def _check_one_split(file: Any, header: Header, path: Path) -> None:
+    for heading in (header.names[column] for column in header.splits):
+        splits = sorted({split_key(str(value)) for value in file.read([heading])[heading].unique().to_pylist()})
+        if len(splits) > 1:
+            raise DataError(
+                f"{path} mixes the splits {some_of(splits)}. Save each in a file named for it. "
+                f"If {heading!r} holds no splits, set data.split_column=none."
+            )
 
 
-def find(tree: Tree, split: str | None, reading: Reading) -> Source | None:
+def find_parquet(tree: Tree, split: str | None, reading: Reading) -> Source | None:
     files = [file for file in tree.archives_of(split, _PARQUET) if file != tree.path / (reading.labels or "")]
     return ParquetFiles(tuple(files), reading) if files else None
 

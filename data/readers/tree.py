@@ -1,15 +1,16 @@
 """A first look at a dataset's top folders, enough to tell its layout."""
 
 import re
-from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
 from halfstep.data.errors import DataError
-from halfstep.data.indexing.names import is_image, split_key, split_mentioned, words_of
+from halfstep.data.indexing.names import SYNSET, is_image, split_called, split_key, split_mentioned, words_of
 from halfstep.data.indexing.scanner import list_folder
 from halfstep.data.readers.packed import is_pack
+
+FEW_FOLDERS = 4  # a root with more than this holds classes, whatever their names say
 
 
 @dataclass(frozen=True)
@@ -35,12 +36,39 @@ class Tree:
     def folders_called(self, *names: str) -> list["Tree"]:
         return [tree for name, tree in self.folders.items() if name.lower() in names]
 
-    def split_folder(self, split: str) -> "Tree | None":
-        path = the_only((self.path / name for name in self.folders if split_key(name) == split), split)
-        return self.folders[path.name] if path else None
-
     def files_like(self, kind: re.Pattern[str]) -> list[Path]:
         return [file for file in self.other_files if kind.search(file.name)]
+
+    @property
+    def holds_classes(self) -> bool:
+        """Beyond doubt: its folders are synsets, or are many and count from 0."""
+        names = self.folders.keys()
+        if len(names) > FEW_FOLDERS and names == set(map(str, range(len(names)))):
+            return True
+        return len(names) > 1 and all(map(SYNSET.fullmatch, names))
+
+    def split_folders(self, split: str) -> list["Tree"]:
+        named = [folder for name, folder in self.folders.items() if split_key(name) == split]
+        return named or [folder for folder in self._prefixed_splits if split_mentioned(folder.path.name) == split]
+
+    def split_folder(self, split: str) -> "Tree | None":
+        """Links to the same target count as one folder."""
+        folders = list({folder.path.resolve(): folder for folder in self.split_folders(split)}.values())
+        if len(folders) > 1:
+            raise DataError(
+                f"both {folders[0].path} and {folders[1].path} could be the {split} split. Rename or move one of them."
+            )
+        return folders[0] if folders else None
+
+    @cached_property
+    def _prefixed_splits(self) -> list["Tree"]:
+        """Such as `imagenet21k_train` and `imagenet21k_val`. One alone may be a class, such as `bullet_train`."""
+        if len(self.folders) > FEW_FOLDERS or any(map(split_called, self.folders)):
+            return []
+        folders = [folder for name, folder in self.folders.items() if split_mentioned(name) and folder.folders]
+        splits = {split_mentioned(folder.path.name) for folder in folders}
+        is_pair = "train" in splits and len(splits) > 1
+        return folders if is_pair or all(folder.holds_classes for folder in folders) else []
 
     def archives_of(self, split: str | None, kind: re.Pattern[str]) -> list[Path]:
         """Those in the split's folder, or else those with the split in their names; here, or in `data` or `shards`.
@@ -50,22 +78,15 @@ class Tree:
         if split is None:
             files = self.files_like(kind) if all(is_pack(tree.path) for tree in self.folders.values()) else []
             return [file for file in files if split_mentioned(file.name) != "test"] or files
-        for tree in (self, *(tree for tree in self.folders_called("data", "shards") if not is_pack(tree.path))):
+        below = [tree for tree in self.folders_called("data", "shards") if not is_pack(tree.path)]
+        for tree in (self, *below):
             folder = tree.split_folder(split)
             inside = folder.files_like(kind) if folder else []
-            if files := inside or [file for file in tree.files_like(kind) if mentions(file.name, split)]:
+            if files := inside or [file for file in tree.files_like(kind) if _mentions(file.name, split)]:
                 return files
         return []
 
 
-def mentions(name: str, split: str) -> bool:
+def _mentions(name: str, split: str) -> bool:
     mentioned = split_mentioned(name)
     return mentioned == split if mentioned else split in words_of(name)
-
-
-def the_only(paths: Iterable[Path], split: str) -> Path | None:
-    """The one candidate for a split, if any. Links to the same target count as one."""
-    distinct = list({path.resolve(): path for path in paths}.values())
-    if len(distinct) > 1:
-        raise DataError(f"both {distinct[0]} and {distinct[1]} could be the {split} split. Rename or move one of them.")
-    return distinct[0] if distinct else None

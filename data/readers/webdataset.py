@@ -47,9 +47,8 @@ class Shards(Source):
                     images.append(member)
                 elif member.name.lower().endswith(".cls"):
                     label = os.pread(file.fileno(), min(member.length, _LONGEST_LABEL), member.offset)
-                    labels[member.name[: -len(".cls")]] = decode(
-                        label, self.encoding, f"{member.name} in {path}"
-                    ).strip()
+                    key = member.name.rpartition(".")[0]
+                    labels[key] = decode(label, self.encoding, f"{member.name} in {path}").strip()
         keys = [image.name.rpartition(".")[0] for image in images]
         taken: set[str] = set()
         for key, image in zip(keys, images, strict=True):
@@ -68,7 +67,7 @@ class Shards(Source):
             raise DataError(f"{min(imageless)}.cls in {path} has no image. Store it as {min(imageless)}.jpg.")
 
 
-def find(tree: Tree, split: str | None, encoding: str | None) -> Source | None:
+def find_shards(tree: Tree, split: str | None, encoding: str | None) -> Source | None:
     """Leaves out the compressed copy of a shard that has been decompressed."""
     tars = [tar for tar in tree.archives_of(split, TAR) if not tar.name.startswith(_NOT_SHARDS)]
     plain = {tar.with_suffix("") for tar in tars if tar.suffix == ".tar"}

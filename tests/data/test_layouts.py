@@ -4,19 +4,15 @@ import unicodedata
 
 import numpy as np
 import pytest
-import torch
 
+from halfstep.data.batches import EvalImages
 from halfstep.data.errors import DataError
 from halfstep.data.indexing.scanner import walk
 from halfstep.data.pack.pack import pack
 from halfstep.data.readers import open_index
-from halfstep.engine.config.cli import load_config
-from halfstep.engine.job import open_loaders
-from halfstep.engine.runtime.distributed import DistributedContext
-from halfstep.engine.train_step.step import TrainStep
+from halfstep.data.sampler import Request
 from tests.support import layouts
 from tests.support.layouts import DATA, EXPECTED, LAYOUTS, SYNSETS, contents, flat, in_folders, tar, write
-from tests.support.runs import tiny_run
 
 every_layout = pytest.mark.parametrize("layout", LAYOUTS, ids=lambda layout: layout.__name__)
 PETS = {"train/cat/1.jpg": "c1", "train/dog/2.jpg": "d2", "val/dog/3.jpg": "d3"}
@@ -38,23 +34,17 @@ def test_evaluation_matches_labels_to_the_checkpoints_classes_by_name(layout, in
     assert contents(index, "val") == EXPECTED["val"]
 
 
-def test_every_layout_gives_the_same_evaluation_counts(small_resnet, tmp_path):
+def test_every_layout_gives_the_same_validation_batch(tmp_path):
     roots = [write(tmp_path / layout.__name__, layout(DATA)) for layout in LAYOUTS]
     parquet = write(tmp_path / "parquet", layouts.parquet(DATA))
     pack(open_index(parquet, cache=tmp_path, allow_parquet=True), tmp_path / "packed")
-    config = load_config([*tiny_run(roots[0], tmp_path / "run"), "precision=fp32"])
-    world = DistributedContext(torch.device("cpu"))
-    train_step = TrainStep(config, len(SYNSETS), world)
-    for batches in open_loaders(config, world).train(range(12)):
-        train_step.step(batches, 0.02)
-
-    scores = []
+    batches = []
     for root in (*roots, tmp_path / "packed"):
-        config.data.root = str(root)
-        scores.append(open_loaders(config, world).validate(train_step.evaluate)[0])
-    assert scores[0].correct1 > 5  # better than one answer for all, so that the images matter too
-    assert {(score.correct1, score.images) for score in scores} == {(scores[0].correct1, 10)}
-    assert [score.loss for score in scores] == pytest.approx([scores[0].loss] * len(scores), rel=1e-5)
+        val = open_index(root, cache=tmp_path).val
+        pixels, labels = EvalImages(val, 24, 28).load(Request(list(range(len(val))), [])).batch
+        batches.append(sorted(zip(labels.tolist(), pixels.flatten(1).tolist(), strict=True)))
+    assert len(batches[0]) == 10
+    assert all(batch == batches[0] for batch in batches)
 
 
 @pytest.mark.parametrize("images", ["one per class", pytest.param("all 50000", marks=pytest.mark.sweep)])
@@ -222,6 +212,11 @@ def test_a_class_may_be_named_like_a_split(classes, index_of):
     assert index_of({f"{name}/1.jpg": "" for name in classes}, need=("train",)).classes == classes
 
 
+def test_the_folders_in_a_training_folder_are_classes(tmp_path):
+    root = write(tmp_path / "train", {f"{name}/may/1.jpg": name for name in ("valid", "invalid")})
+    assert open_index(root, cache=tmp_path, need=("train",)).classes == ["invalid", "valid"]
+
+
 def test_imagenets_repeated_validation_images_are_counted(index_of):
     files = in_folders(DATA["val"][:4], "val") | flat(DATA["val"], "val") | layouts.devkit_files(DATA)
     assert index_of(files, need=("val",)).layout.endswith("(left out: 4 repeated images)")
@@ -285,7 +280,7 @@ REFUSED = {
     "partly sorted": TRAIN | flat(DATA["val"][:5], "val") | in_folders(DATA["val"][5:], "val"),
     "partly unpacked": layouts.class_folders(DATA) | {"train/n04000000.tar": ""},
     "both .*val and .*validation": PETS | {"validation/cat/1.jpg": ""},
-    r"but \S+pets has": {f"pets/{name}": image for name, image in PETS.items()},
+    r"pets holds only further folders": {f"pets/{name}": image for name, image in PETS.items()},
     "not a whole ILSVRC2012 devkit": OFFICIAL | {"ILSVRC2012_devkit_t12.tar.gz": gzip.compress(SHARD)[:100]},
     "no label for val/ILSVRC2012_val_00000011": OFFICIAL | {"val/ILSVRC2012_val_00000011.JPEG": ""},
     "line 2 .* one synset": layouts.kaggle(DATA) | {"LOC_val_solution.csv": "ImageId\nILSVRC2012_val_00000001,\n"},
@@ -293,8 +288,8 @@ REFUSED = {
     r"a\.jpg in \S+ has no label": {"train-0.tar": tar({"a.jpg": ""}), "val-0.tar": SHARD},
     r"a\.cls in \S+ has no image": {"train-0.tar": tar({"a.cls": "0"}), "val-0.tar": SHARD},
     "halfstep pack": layouts.parquet(DATA),
-    r"but \S+plain_text has": {"README.md": "", "plain_text/train-00000-of-00001.parquet": ""},
-    r"test1 and train may be splits": {"train/cat.1.jpg": "", "test1/1.jpg": ""},
+    "in one of its folders, give that": {"README.md": "", "plain_text/train-00000-of-00001.parquet": ""},
+    "a_test and a_train may be splits": {"a_train/1.jpg": "", "a_test/1.jpg": ""},
     "only one class, images": {"train/images/1.jpg": "", "val/images/2.jpg": ""},
 }
 

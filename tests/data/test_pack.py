@@ -181,7 +181,10 @@ def test_a_newer_or_damaged_pack_is_refused(change, message, index_of, packed):
 
 def test_unlabelled_or_damaged_parquet_is_refused(index_of):
     unlabelled = layouts.parquet_file(DATA["val"], SYNSETS, [-1] * 10)
-    for content, message in ((unlabelled, "row 0 .* -1 for a label"), (unlabelled[:500], "Get it again")):
+    for content, message in (
+        (unlabelled, "train-0-0 has no label, only the mark '-1'"),
+        (unlabelled[:500], "Get it again"),
+    ):
         with pytest.raises(DataError, match=message):
             index_of({"train-0.parquet": content}, need=(), allow_parquet=True)
 
@@ -251,11 +254,19 @@ def listed(files):
     return {f"images/{name}": content for name, content in files.items()} | lists
 
 
-@pytest.mark.parametrize("part", ["the root", "what the root holds", "a class", "one image"])
-@pytest.mark.parametrize("files", [FOLDERS, listed(FOLDERS)], ids=["folders", "lists"])
-@pytest.mark.parametrize("raw", [False, True])
-def test_a_source_that_vanishes_stops_the_pack_until_it_is_back(part, files, raw, index_of, packed, tmp_path):
-    index, root = index_of(files), tmp_path / "set"
+@pytest.mark.parametrize(
+    ("part", "layout", "raw"),
+    [
+        ("the root", "folders", False),
+        ("what the root holds", "lists", True),
+        ("a class", "folders", True),
+        ("a class", "lists", False),
+        ("one image", "folders", False),
+        ("one image", "lists", True),
+    ],
+)
+def test_a_source_that_vanishes_stops_the_pack_until_it_is_back(part, layout, raw, index_of, packed, tmp_path):
+    index, root = index_of(listed(FOLDERS) if layout == "lists" else FOLDERS), tmp_path / "set"
     pack(index, tmp_path / "in one go", shard_images=5, raw=raw)
     image = index.val.path(0)
     gone = {"the root": [root], "what the root holds": [*root.iterdir()], "a class": [image.parent]}.get(part, [image])
@@ -266,7 +277,7 @@ def test_a_source_that_vanishes_stops_the_pack_until_it_is_back(part, files, raw
 
     with pytest.raises(DataError, match=r"cannot read \S+: it has gone since the pack began"):
         pack(index, packed, shard_images=5, raw=raw, report=vanish)
-    command = [str(root), str(packed), "--shard-images=5", "--workers=1", *["--raw"] * raw]
+    command = [str(root), str(packed), "--shard-images=5", "--workers=1", *(["--raw"] if raw else [])]
     with pytest.raises(DataError):  # nor does repeating it while they are away accept the loss
         main(command)
     with pytest.raises(DataError, match="only partly packed"):

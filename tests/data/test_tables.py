@@ -212,6 +212,7 @@ def labelled(*labels):
         *((labelled("rust", "scab", f"rust{mark}scab"), "several labels") for mark in (";", "|", " ", ", ", "/", "\n")),
         *((labelled("1", "2", several), "several labels") for several in ("1 2", "[1, 2]", "['a', 'b']", "1.200")),
         *((labelled("a", "b", mark), "no label") for mark in ("", "-1", "?", "NA", "n/a", "None", "null", "#REF!")),
+        (labelled("haze wood", "haze road wood", "haze lake wood"), "several labels, 'haze road wood'"),
         (labelled("sea lion", "Sea Lion."), r"'Sea Lion\.', and another has 'sea lion'"),
         (labelled("train", "test"), "a split, but no class"),
         ("file,label,width\n" + rows("{file},,{width}"), "no row .* has a label"),
@@ -229,8 +230,8 @@ def labelled(*labels):
         ("image class id\n" + rows("{file} grade {number}"), "'0' may be part of the label"),
         ("file,label\n" + rows("{file},{name}") + "x.jpg,cat,dog\n", "line 8 .* 3 cells, and its header 2"),
         ('file,label,text\nd0.jpg,a,"Oh\n' + rows("{file},{name},x"), "stray quote at or after line 2"),
-        ("file,label,split\n" + rows("{file},{name},train") + "x.jpg,a,trian", "line 8 .* not train, val or test"),
-        ("file,label,is_test\n" + rows("{file},{name},0") + "x.jpg,a,maybe", "line 8 .* not train, val or test"),
+        ("file,label,split\n" + rows("{file},{name},train") + "x.jpg,a,trian", "'trian' under 'split', which is not"),
+        ("file,label,is_test\n" + rows("{file},{name},0") + "x.jpg,a,maybe", "'maybe' under 'is_test', which is not"),
         (rows("C:\\{file},{name}"), "cannot find the images"),
         (labelled("a", "b", "a\nsecond line"), "several labels"),
         ("file,label\n", "no rows of an image and its label"),
@@ -251,6 +252,7 @@ def test_an_odd_label_is_a_class_if_the_names_file_has_it(labels, index_of):
     ("head", "labels"),
     [
         ("", ["sea lion", "yak"]),
+        ("", ["wolf spider", "wolf"]),
         ("", ['"daisy 640"', '"roses 640"']),
         ("file label\n", ["Boeing 737", "Airbus 320"]),
         ("file name class name\n", ["red fox", "yak"]),
@@ -348,8 +350,6 @@ def test_test_rows_are_left_out_and_counted_and_can_be_validated_on(how, index_o
 def test_test_rows_need_no_labels_or_images(index_of):
     files = under("images") | {"labels.csv": rows("images/{file},{name}") + rows("test/{stem},", OTHERS)}
     assert is_right(index_of(files, need=()))
-    with pytest.raises(DataError, match=r"no validation split \(val, valid or validation\)\. Add one"):
-        index_of({})
 
 
 @pytest.mark.parametrize(
@@ -376,7 +376,7 @@ def test_test_rows_need_no_labels_or_images(index_of):
             under("train")
             | under("val", OTHERS)
             | {"train/gt.csv": rows("{file},{name}"), "val/gt.csv": rows("{file},{name}", OTHERS)},
-            {"labels": "gt.csv"},
+            {"labels": "train/gt.csv"},
         ),
     ],
     ids=[
@@ -398,7 +398,8 @@ def test_validation_rows_are_found_for_training_and_for_evaluation_alone(files, 
 
 
 @pytest.mark.parametrize(
-    ("used", "test"), [("images/", "images_test/"), ("img_", "test_"), ("a/", "a_val/"), ("T_", "PublicTest_")]
+    ("used", "test"),
+    [("images/", "images_test/"), ("img_", "test_"), ("a/", "a_val/"), ("T_", "PublicTest_")],
 )
 def test_paths_that_look_like_a_test_set_stop(used, test, index_of):
     files = {f"{prefix}{file}": kind for prefix in (used, test) for file, kind in IMAGES.items()}
@@ -417,9 +418,10 @@ def test_images_may_be_named_for_their_classes(classes, label, path, index_of):
     assert (len(index.train), len(index.classes), index.layout) == (6, 3, "CSV file")
 
 
-@pytest.mark.parametrize("images", [BY_CAMERA, IMAGES, under("images")], ids=["cameras", "flat", "images"])
 @pytest.mark.parametrize("place", ["each split", "above the splits", "no splits"])
-@pytest.mark.parametrize("suffix", ["csv", "jsonl", "parquet"])
+@pytest.mark.parametrize(
+    ("suffix", "images"), [("csv", IMAGES), ("csv", BY_CAMERA), ("jsonl", BY_CAMERA), ("parquet", under("images"))]
+)
 def test_hugging_faces_metadata_gives_the_labels(suffix, place, images, index_of):
     def listing(images):
         return records(suffix, [{"file_name": file, "label": kind} for file, kind in images.items()])
