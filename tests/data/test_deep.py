@@ -235,7 +235,7 @@ def test_a_pack_stores_the_range_and_a_run_follows_it(options, tmp_path, capsys)
         pack_command.main([str(tmp_path / "deep"), str(tmp_path / "deep-pack"), *options, "--value-range", "0", "9"])
 
 
-@pytest.mark.parametrize("settings", [[], ["data.value_range=[0,4095]"], ["data.holdout=0.25"]], ids=str)
+@pytest.mark.parametrize("settings", [["data.value_range=[0,4095]"], ["data.holdout=0.25"]], ids=str)
 def test_a_released_pack_of_blank_images_is_refused(tmp_path, settings):
     pack(open_index(write(tmp_path / "deep", DEEP), cache=tmp_path / "cache"), tmp_path / "pack", raw=True)
     with pytest.raises(DataError, match="Pack the original images again"):

@@ -118,7 +118,7 @@ def test_a_run_names_and_counts_damaged_files(root, tiny, small_resnet, capsys):
     for name in ("train/red/red3.jpg", "val/red/red1.jpg"):
         (root / name).write_bytes((root / name).read_bytes()[:700])
     (root / "val/red/red1.jpg").rename(root / "val/red/\x1b[2J.jpg")  # which must send no codes to the terminal
-    result = train(*tiny, f"data.root='{root}'")
+    result = train(*tiny, f"data.root='{root}'", "precision=fp32")
     assert (result["damaged_train_images"], result["damaged_val_images"]) == (1, 1)
     assert (result["val_images"], result["correct5"]) == (13, 12)  # of 3 classes, so only that one can be wrong
     log = capsys.readouterr().out
@@ -136,7 +136,8 @@ def test_check_data_reports_the_layout_the_classes_and_each_bad_file(root, capsy
     assert lines[-2:] == [rf"bad: {root}/val/blue/\x1b[2J.jpg: the file is empty", "61 images in 3 classes, 1 bad"]
 
 
-def test_the_demo_is_drawn_once(tmp_path):
+def test_the_demo_is_drawn_once(tmp_path, monkeypatch):
+    monkeypatch.setattr("halfstep.data.demo._SIZE", 8)
     index = index_of(demo_folder(tmp_path))
     assert (len(index.classes), len(index.train), len(index.val)) == (10, 1280, 320)
     drawn = index.train.path(0).stat().st_mtime_ns
