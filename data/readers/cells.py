@@ -162,6 +162,8 @@ def _json_records(text: str, path: Path) -> list[tuple[int, Any]]:
                     records.append((number, json.loads(line)))
     except (ValueError, RecursionError) as error:
         raise DataError(f"line {number} of {path} is not a JSON object ({error}). Give each image one.") from None
+    if path.suffix.lower() == ".json" and len(records) == 1:
+        raise DataError(f"{path} is one JSON object, not a row for each image. Write a CSV file of `file,label` rows.")
     for number, record in records:
         if not isinstance(record, dict):
             raise DataError(f"row {number} of {path} is not a JSON object: {record!r:.80}. Give each image one.")

@@ -20,7 +20,7 @@ from halfstep.data.text import decode, is_utf8
 from halfstep.data.waiting import watched
 
 _KIND_OF_FILE = re.compile(r"(^metadata|^labels)?\.[a-z0-9]{1,8}\Z")  # a file of labels is counted by its name
-_NO_CLASS = re.compile(r"(jpeg)?(images|imgs?)([-_ ]?(part)?[-_ ]?\d+)?|jpg|annotations|part[-_ ]?\d+", re.IGNORECASE)
+_NO_CLASS = re.compile(r"(jpeg)?(image|img)s?([-_ ]?(part)?[-_ ]?\d+)?|jpg|annotations|masks|part[-_ ]?\d+", re.I)
 _ARRANGE = "Arrange the images as train/CLASS_NAME/ and val/CLASS_NAME/."
 
 

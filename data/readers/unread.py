@@ -74,13 +74,17 @@ def check_unread(tree: Tree, found: Sequence[Found], read: Collection[Path], rea
 
 def _refusal(unread: Sequence[Path], tree: Tree, found: Sequence[Found]) -> DataError:
     names = some_of(quoted(str(table.relative_to(tree.path))) for table in unread)
-    in_use = [os.path.relpath(source.where, tree.path) for source, _ in found if source.has_written_labels]
-    otherwise = f"To go on without it, set {setting('labels', in_use[0] if in_use else FOLDERS)}."
-    if fault := found[0].listing.fault:  # going on would be wrong too
-        otherwise = f"Without it, {fault}"
+    source, listing = found[0]
+    if listing.fault:
+        otherwise = f" Without it, {listing.fault}"
+    elif len(listing.labels) > 1:
+        keep = os.path.relpath(source.where, tree.path) if source.has_written_labels else FOLDERS
+        otherwise = f" To go on without it, set {setting('labels', keep)}."
+    else:
+        otherwise = ""
     return DataError(
         f"the images in {tree.path} are named in {names}, which would not be read.\n"
-        f"{advise_a_table(unread, tree)} {otherwise}"
+        f"{advise_a_table(unread, tree)}{otherwise}"
     )
 
 

@@ -255,7 +255,7 @@ SHAPES = {
     ),
     "CelebA": (
         images("img_align_celeba/img_align_celeba/{n}.jpg", TRAIN)
-        | {"list_attr_celeba.csv": "image_id,Bald,Smiling\n" + tagged("1,-1", "-1,1").replace(",", ".jpg,", 1)}
+        | {"list_attr_celeba.csv": "image_id,Bald,Smiling\n" + tagged("1,-1", "-1,1")}
         | {"list_eval_partition.csv": "image_id,partition\n" + lines("{n}.jpg,{k}", TRAIN)},
         table("list_attr_celeba.csv"),
         column("label", "Smiling"),
@@ -332,6 +332,15 @@ SHAPES = {
         table("train/_annotations.csv"),
         (KINDS, 9, 6),
     ),
+    "Roboflow COCO": (
+        images("train/{n}.jpg", TRAIN) | {"train/_annotations.coco.json": '{"images": [{"file_name": "1000.jpg"}]}'},
+        table("train/_annotations.coco.json"),
+        ("one JSON object.*Write a CSV file", None),
+    ),
+    "photos beside masks": (
+        images("photos/{n}.jpg", TRAIN) | masks("masks/{n}.png", TRAIN),
+        ("masks is unlikely to be a class", None),
+    ),
     "YOLO": (
         images("train/images/{n}.jpg", TRAIN) | masks("train/labels/{n}.txt", TRAIN) | {"data.yaml": "nc: 3"},
         ("only one class, images", None),
@@ -347,7 +356,7 @@ SHAPES = {
         (KINDS, 9, 6),
     ),
     "a workbook": (
-        FLAT | {"grades.xlsx": "PK", "images/more.txt": ""},
+        FLAT | {"grades.xlsx": "PK"},
         ("only one class", {"labels": "grades.xlsx"}),
         ("Save it as CSV", None),
     ),
