@@ -14,7 +14,7 @@ import signal
 import threading
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from multiprocessing.connection import Connection
 from typing import NamedTuple
@@ -25,8 +25,9 @@ from torch import Tensor
 
 from halfstep.data.batches import Batch, BatchSource, Loaded
 from halfstep.data.errors import DataError, WorkerDied
+from halfstep.data.index import Split
 from halfstep.data.sampler import Request
-from halfstep.data.waiting import POLL_SECONDS, STOP_SIGNALS, Background, Patience, stuck_file
+from halfstep.data.waiting import POLL_SECONDS, PROBE_SECONDS, STOP_SIGNALS, Background, Timeout
 
 PREFETCH = 2  # batches that each worker may be ahead
 
@@ -40,26 +41,26 @@ def load_batches(
     *,
     workers: int = 0,
     pinned: bool = False,
-    patience: Patience | None = None,
+    timeout: Timeout | None = None,
 ) -> Generator[Loaded]:
     """One batch of at most `batch_size` for each request, in order. The workers end when the generator does."""
     if workers:
-        yield from _from_workers(source, requests, batch_size, workers, pinned, patience or Patience(np.inf))
+        yield from _from_workers(source, requests, batch_size, workers, pinned, timeout or Timeout(np.inf))
         return
     split = getattr(source, "split", None)
     for request in requests:
         load = partial(source.load, request)
-        if not patience:
+        if not timeout:
             batch, damaged = load()
         elif split:
-            batch, damaged = patience.read(load, split, request.samples)
+            batch, damaged = timeout.read(load)
         else:  # a user's dataset may hold a connection that is tied to this thread
-            batch, damaged = patience.read_here(load)
+            batch, damaged = timeout.read_here(load)
         yield Loaded(Batch(*(tensor.pin_memory() for tensor in batch)) if pinned else batch, damaged)
 
 
 def _from_workers(
-    source: BatchSource, requests: Iterable[Request], batch_size: int, count: int, pinned: bool, patience: Patience
+    source: BatchSource, requests: Iterable[Request], batch_size: int, count: int, pinned: bool, timeout: Timeout
 ) -> Generator[Loaded]:
     gpu = torch.cuda.current_device() if pinned else None
     split = getattr(source, "split", None)
@@ -71,9 +72,23 @@ def _from_workers(
         while in_flight:
             worker, request, task = in_flight.popleft()
             reader = f"loader worker {workers.index(worker)} (process {worker.process.pid})"
-            loaded = patience.wait_for(partial(worker.poll, task), reader, partial(stuck_file, split, request.samples))
+            loaded = timeout.wait_for(partial(worker.poll, task), reader, partial(_stuck_file, split, request.samples))
             in_flight.extend(itertools.islice(fetches, 1))  # into the slot that has just been emptied
             yield loaded
+
+
+def _stuck_file(split: Split | None, samples: list[int]) -> str | None:
+    """Reads a late batch's files again in this process, since a worker that hangs cannot say which it is on."""
+    if not split:
+        return None
+
+    def read_all() -> None:
+        for sample in samples:
+            with suppress(OSError):
+                split.read(sample)
+
+    task = Background(read_all)
+    return None if task.ends_within(PROBE_SECONDS) else str(task.path)
 
 
 @contextmanager

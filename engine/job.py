@@ -14,7 +14,7 @@ import torch.utils.deterministic
 from omegaconf import OmegaConf
 
 from halfstep.data.errors import WorkerDied
-from halfstep.data.waiting import Patience
+from halfstep.data.waiting import Timeout
 from halfstep.engine.audit import audit
 from halfstep.engine.audit.auditor import Auditor
 from halfstep.engine.autotune.choose import choose
@@ -61,8 +61,8 @@ class Job:
 def start_job(config: Config) -> Iterator[Job]:
     """Joins the other ranks, and checks that they have the same settings."""
     job = Job(config, join_world(config.device))
-    patience = Patience(config.data.timeout_seconds)
-    with job.world.left_cleanly(), explained_failures(job), patience.applied(), job._held:
+    timeout = Timeout(config.data.timeout_seconds)
+    with job.world.left_cleanly(), explained_failures(job), timeout.applied(), job._held:
         shared = {key: value for key, value in flatten(config).items() if not SETTINGS[key].may_differ_by_node}
         shared["model.weights"] = "set" if config.model.weights else "unset"  # rank 0 alone reads them
         job.world.check_same("settings", shared, "Start every node with the same command.")

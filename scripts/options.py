@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from halfstep.data.indexing import survey
+from halfstep.data.indexing import scanner
 from halfstep.engine.runtime.errors import file_errors
 
 
@@ -32,4 +32,4 @@ def output_file(text: str) -> Path:
 def walk(top: Path) -> Iterator[tuple[Path, list[str]]]:
     """Each folder once, with the names of its files. Symlinks are followed, except those to an ancestor."""
     with file_errors("read", top):
-        yield from survey.walk(top, once=True)
+        yield from scanner.walk(top, once=True)

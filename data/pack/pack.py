@@ -18,10 +18,9 @@ from halfstep.data.pack.missing import missing_files
 from halfstep.data.pack.shard import Receipt, Shard, replacing, stored_size
 from halfstep.data.pack.space import check_space
 from halfstep.data.pack.workers import write_shards
-from halfstep.data.readers import packed
-from halfstep.data.readers.packed import FORMAT, MANIFEST, UNFINISHED, read_manifest
+from halfstep.data.readers.packed import FORMAT, MANIFEST, UNFINISHED, find_packs, follow_range, read_manifest
 from halfstep.data.readers.parquet import in_parquet
-from halfstep.data.waiting import Patience
+from halfstep.data.waiting import Timeout
 
 # ImageNet comes to 128 shards of about 1 GB, which a loader worker can all keep open.
 _USUAL_SHARDS, _FEWEST_IMAGES, _MOST_IMAGES = 128, 1000, 10_240
@@ -44,7 +43,7 @@ def pack(
     value_range: Sequence[float] | None = None,
     shard_images: int | None = None,
     workers: int = 1,
-    patience: Patience | None = None,
+    timeout: Timeout | None = None,
     report: Callable[[int, int], None] = lambda done, total: None,
     announce: Callable[[str], None] = lambda message: None,
 ) -> Outcome | None:
@@ -55,11 +54,11 @@ def pack(
     """
     splits = {name: split for name, split in (("train", index.train), ("val", index.val)) if split}
     raw = index.train is not None and (raw or (index.train.raw and not max_short_side))  # a copy of raw shards is raw
-    value_range = packed.follow_range(next(iter(splits.values())), value_range)
+    value_range = follow_range(next(iter(splits.values())), value_range)
     missing = {name: missing_files(split, index.classes) for name, split in splits.items()}
     shards = {
         name: [
-            replace(shard, value_range=as_range(value_range), missing=missing[name], patience=patience)
+            replace(shard, value_range=as_range(value_range), missing=missing[name], timeout=timeout)
             for shard in _plan(name, split, destination, max_short_side, raw, shard_images)
         ]
         for name, split in splits.items()
@@ -77,7 +76,7 @@ def pack(
         if manifest := read_manifest(destination):
             source_size = sum(map(stored_size, splits.values()))
             check_same(manifest.get("packed_with", {}), job | {"source_size": source_size}, destination)
-            for source in packed.find(destination).values():
+            for source in find_packs(destination).values():
                 source.check_whole()
             remove_scratch(destination)
             return None

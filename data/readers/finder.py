@@ -4,13 +4,13 @@ import os
 import posixpath
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from functools import cached_property, partial
+from functools import partial
 from pathlib import Path
 
 import webencodings
 
 from halfstep.data.indexing.names import canonical, is_image
-from halfstep.data.indexing.survey import Survey, list_folder, walk
+from halfstep.data.indexing.scanner import Scanner, list_folder, walk
 from halfstep.data.readers.tree import Tree
 from halfstep.data.text import is_utf8
 
@@ -24,18 +24,19 @@ Unfound = dict[int, list[str]]  # by row, the files that it could mean: none, or
 
 def bases_of(tree: Tree, split: str) -> tuple[Path, ...]:
     """Where a table's paths may start. Caffe's start in the split's folder, and Paddle's at the root."""
-    own = tree.split_folder(split)
-    inner = own.folders_called(*IMAGE_FOLDERS) if own else ()
-    return tuple(folder.path for folder in (own, tree, *tree.folders_called(*IMAGE_FOLDERS), *inner) if folder)
+    own = tree.split_folders(split)
+    inner = [each for folder in own for each in folder.folders_called(*IMAGE_FOLDERS)]
+    return tuple(folder.path for folder in (*own, tree, *tree.folders_called(*IMAGE_FOLDERS), *inner))
 
 
 class Finder:
     """Finds a listed image although its suffix is left off, or its case, accents or slashes are another system's."""
 
-    def __init__(self, survey: Survey, encoding: str | None) -> None:
-        self._survey, self._encoding = survey, encoding or "utf-8"
+    def __init__(self, scanner: Scanner, encoding: str | None) -> None:
+        self._scanner, self._encoding = scanner, encoding or "utf-8"
         self._folders: dict[str, tuple[str, set[str]]] = {}
         self._spellings: dict[str, dict[str, list[str]]] = {}
+        self._by_ending: dict[int, dict[str, list[str]]] = {}
 
     def find_all(self, bases: Sequence[Path], images: Sequence[str]) -> tuple[list[str], Unfound]:
         """Each image's path from the root. A missing one keeps its name, to be counted as damaged.
@@ -43,16 +44,16 @@ class Finder:
         All start from the one folder where most are found. Failing that, each may be anywhere under the root.
         """
         sample = images[:: 1 + len(images) // _SAMPLE]
-        prefixes = [self._survey.relative(base) for base in bases]
-        ways: list[Callable[[str], list[str]]] = [partial(self._from, prefix) for prefix in prefixes]
-        scores = [sum(bool(way(image)) for image in sample) for way in ways]
-        prefix = prefixes[scores.index(max(scores))]
-        if max(scores) < _ENOUGH * len(sample):
-            ways.append(self._anywhere)
-            scores.append(sum(bool(self._anywhere(image)) for image in sample))
-        find = ways[scores.index(max(scores))]
+
+        def count_found(find: Callable[[str], list[str]]) -> int:
+            return sum(bool(find(image)) for image in sample)
+
+        prefix = max(map(self._scanner.relative, bases), key=lambda each: count_found(partial(self._from, each)))
+        find: Callable[[str], list[str]] = partial(self._from, prefix)
+        if count_found(find) < _ENOUGH * len(sample):
+            find = max(find, self._anywhere, key=count_found)
         paths, unfound = [], {}
-        for row, image in enumerate(self._survey.track(images)):
+        for row, image in enumerate(self._scanner.track(images)):
             found = find(image)
             if len(found) != 1:
                 unfound[row] = found
@@ -61,7 +62,7 @@ class Finder:
         return paths, unfound
 
     def has(self, bases: Sequence[Path], image: str, *, anywhere: bool) -> bool:
-        is_there = any(self._from(self._survey.relative(base), image) for base in bases)
+        is_there = any(self._from(self._scanner.relative(base), image) for base in bases)
         return is_there or (anywhere and bool(self._anywhere(image)))
 
     def count_unlisted(self, paths: Sequence[str]) -> int:
@@ -83,14 +84,15 @@ class Finder:
         """Its true spelling, and what it holds. One listing per folder is far cheaper than one stat per file."""
         if written not in self._folders:
             folder = posixpath.normpath(written or "/")
-            if folder not in (".", "/") and not os.path.isdir(self._survey.root / folder):
+            if folder not in (".", "/") and not os.path.isdir(self._scanner.root / folder):
                 parent, name = posixpath.split(folder)
                 parent = self._folder(parent or ".")[0]
-                folder = posixpath.normpath(posixpath.join(parent, next(iter(self._spelt_like(parent, name)), name)))
+                spellings = self._spelt_like(parent, name)
+                folder = posixpath.normpath(posixpath.join(parent, spellings[0] if spellings else name))
             names = set[str]()
-            if os.path.isdir(self._survey.root / folder):
-                self._survey.watch(self._survey.root / folder)
-                names.update(*list_folder(self._survey.root / folder))
+            if os.path.isdir(self._scanner.root / folder):
+                self._scanner.watch(self._scanner.root / folder)
+                names.update(*list_folder(self._scanner.root / folder))
             self._folders[written] = folder, names
         return self._folders[written]
 
@@ -103,18 +105,22 @@ class Finder:
         return self._spellings[folder].get(self._key(name), [])
 
     def _anywhere(self, image: str) -> list[str]:
-        folder, _, name = self._key(image.replace("\\", "/")).removeprefix("./").rpartition("/")
-        paths = self._by_name.get(name, [])
-        return [path for path in paths if not folder or f"/{self._key(posixpath.dirname(path))}".endswith(f"/{folder}")]
+        """The files whose paths end like this one. Two are enough to show that it is ambiguous."""
+        *folders, name = self._key(image).replace("\\", "/").removeprefix("./").lstrip("/").split("/")
+        depth = len(folders)
+        if depth not in self._by_ending:
+            self._by_ending[depth] = self._index_endings(depth)
+        return self._by_ending[depth].get("/".join([*folders, name]), [])[:2]
 
-    @cached_property
-    def _by_name(self) -> dict[str, list[str]]:
+    def _index_endings(self, depth: int) -> dict[str, list[str]]:
+        """Each image under the root, by its name and so many of the folders above it."""
         paths = defaultdict(list)
-        for folder, files in walk(self._survey.root, survey=self._survey):
-            prefix = self._survey.relative(folder)
+        for folder, files in walk(self._scanner.root, scanner=self._scanner):
+            prefix = self._scanner.relative(folder)
+            above = self._key(str(folder)).split("/")[-depth:] if depth else []
             for name in filter(is_image, files):
                 for key in self._keys(name):
-                    paths[key].append(name if prefix == "." else f"{prefix}/{name}")
+                    paths["/".join([*above, key])].append(name if prefix == "." else f"{prefix}/{name}")
         return paths
 
     def _keys(self, name: str) -> list[str]:

@@ -9,7 +9,7 @@ from pathlib import Path
 from halfstep.data.errors import DataError
 from halfstep.data.indexing.listing import UNSTATED, Listing, Row, Source
 from halfstep.data.indexing.names import is_image
-from halfstep.data.indexing.survey import Survey
+from halfstep.data.indexing.scanner import Scanner
 from halfstep.data.readers.tars import TAR, Member, members
 from halfstep.data.readers.tree import Tree
 from halfstep.data.text import decode
@@ -32,13 +32,13 @@ class Shards(Source):
         span = max(numbers) - min(numbers) + 1 if numbers else 0
         return "WebDataset shards" + (f" ({len(self.tars)} of at least {span} files)" if span > len(self.tars) else "")
 
-    def scan(self, survey: Survey) -> dict[str, Listing]:
-        rows = (row for archive in survey.track(range(len(self.tars))) for row in self._rows(archive, survey))
-        return {UNSTATED: Listing.of(rows, map(survey.relative, self.tars))}
+    def scan(self, scanner: Scanner) -> dict[str, Listing]:
+        rows = (row for archive in scanner.track(range(len(self.tars))) for row in self._rows(archive, scanner))
+        return {UNSTATED: Listing.of(rows, map(scanner.relative, self.tars))}
 
-    def _rows(self, archive: int, survey: Survey) -> Iterator[Row]:
+    def _rows(self, archive: int, scanner: Scanner) -> Iterator[Row]:
         path = self.tars[archive]
-        survey.watch(path)
+        scanner.watch(path)
         images: list[Member] = []
         labels: dict[str, str] = {}
         with path.open("rb") as file:
@@ -47,9 +47,8 @@ class Shards(Source):
                     images.append(member)
                 elif member.name.lower().endswith(".cls"):
                     label = os.pread(file.fileno(), min(member.length, _LONGEST_LABEL), member.offset)
-                    labels[member.name[: -len(".cls")]] = decode(
-                        label, self.encoding, f"{member.name} in {path}"
-                    ).strip()
+                    key = member.name.rpartition(".")[0]
+                    labels[key] = decode(label, self.encoding, f"{member.name} in {path}").strip()
         keys = [image.name.rpartition(".")[0] for image in images]
         taken: set[str] = set()
         for key, image in zip(keys, images, strict=True):
@@ -68,7 +67,7 @@ class Shards(Source):
             raise DataError(f"{min(imageless)}.cls in {path} has no image. Store it as {min(imageless)}.jpg.")
 
 
-def find(tree: Tree, split: str | None, encoding: str | None) -> Source | None:
+def find_shards(tree: Tree, split: str | None, encoding: str | None) -> Source | None:
     """Leaves out the compressed copy of a shard that has been decompressed."""
     tars = [tar for tar in tree.archives_of(split, TAR) if not tar.name.startswith(_NOT_SHARDS)]
     plain = {tar.with_suffix("") for tar in tars if tar.suffix == ".tar"}

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from halfstep.data.waiting import Patience
+from halfstep.data.waiting import Timeout
 from halfstep.engine.config import Config
 from halfstep.engine.evaluation.validation_set import ValidationSet
 from halfstep.engine.loading.loaders import ValidationLoader, are_too_many, worker_count
@@ -74,7 +74,7 @@ def predict_all(
     """All ranks call this together, and each gets the predictions for the whole set."""
     normalize, criterion = Normalizer(ops, config.data), Criterion(ops, config.train)
     inference, outputs = Inference(model, ops, normalize, criterion, batch_size, config.cuda_graph), []
-    workers, patience = worker_count(config.data, world), Patience(config.data.timeout_seconds)
+    workers, timeout = worker_count(config.data, world), Timeout(config.data.timeout_seconds)
     confusion = Confusion(len(data.classes), world.device)
 
     def keep(logits: Tensor, labels: Tensor) -> None:
@@ -83,7 +83,7 @@ def predict_all(
         confusion.add(logits, labels)
         outputs.append((labels, best, of_best.exp(), of_label[:, 0]))
 
-    with closing(ValidationLoader(data.images, batch_size, workers, world, patience)) as loader:
+    with closing(ValidationLoader(data.images, batch_size, workers, world, timeout)) as loader:
         score, _ = loader.validate(lambda batches: inference.evaluate(batches, keep).collect(world))
     score = replace(score, balanced_top1=confusion.balanced_top1(world))
     damaged = dict(sorted(loader.damage.known.items()))

@@ -126,8 +126,8 @@ class Trainer:
     def train(self) -> int:
         """Trains to the last step or an early stop, validates and saves. Or saves, and returns the reason to stop."""
         self._first_step, self._began = self.state.step, time.monotonic() - self.state.seconds
-        self.loaders.patience.is_stopping = self.interrupts.reason
-        with closing(self.saver), closing(self.loaders), self.interrupts.caught(self.loaders.patience.interrupt):
+        self.loaders.timeout.is_stopping = self.interrupts.reason
+        with closing(self.saver), closing(self.loaders), self.interrupts.caught(self.loaders.timeout.interrupt):
             try:
                 reason = self._train_and_validate()
             except (DataError, NoRoom) as fault:  # every rank gets it, between two steps

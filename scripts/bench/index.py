@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 from rich.table import Table
 
-from halfstep.data.indexing.survey import CLOCK_TICK_SECONDS
+from halfstep.data.indexing.scanner import CLOCK_TICK_SECONDS
 from halfstep.scripts.bench.harness import Report, Result, bench_parser, table_of
 from halfstep.scripts.bench.index_worker import in_new_process, time_opening
 from halfstep.scripts.options import at_least

@@ -12,7 +12,7 @@ from typing import TypeVar
 from halfstep.data.indexing.contents import Contents
 from halfstep.data.indexing.copies import originals_of
 from halfstep.data.readers import open_index
-from halfstep.data.waiting import Patience
+from halfstep.data.waiting import Timeout
 
 T = TypeVar("T")
 
@@ -33,7 +33,7 @@ def time_opening(root: Path, cache: Path) -> tuple[float, int]:
 def time_finding_copies(root: Path, cache: Path) -> dict[str, float]:
     """Includes opening the cached index."""
     memory, start = _peak_bytes(), time.process_time()
-    with Patience(seconds=300).applied():
+    with Timeout(seconds=300).applied():
         index = open_index(root, cache=cache, need=())
         assert index.train
         assert index.val

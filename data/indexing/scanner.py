@@ -9,7 +9,7 @@ from typing import TypeVar
 from rich.progress import Progress
 
 from halfstep.data.indexing.names import is_image, is_junk
-from halfstep.data.waiting import raise_if_cancelled
+from halfstep.data.waiting import note_reading, raise_if_cancelled
 
 T = TypeVar("T")
 
@@ -17,7 +17,7 @@ T = TypeVar("T")
 CLOCK_TICK_SECONDS = 2.0
 
 
-class Survey:
+class Scanner:
     def __init__(self, root: Path, progress: Progress) -> None:
         self.root = root
         self.stamps: dict[str, list[int]] = {}
@@ -28,6 +28,7 @@ class Survey:
     def watch(self, path: str | Path) -> os.stat_result:
         """Call before reading a file or listing a folder. A folder's stamp covers the names in it."""
         raise_if_cancelled()
+        note_reading(path)
         status = os.stat(path)
         self.stamps[str(path)] = stamp(status)
         if abs(time.time() - status.st_ctime) < CLOCK_TICK_SECONDS:
@@ -66,6 +67,7 @@ def list_folder(folder: str | Path) -> tuple[list[str], list[str]]:
     """The names of its folders and of its files, sorted and without junk."""
     folders: list[str] = []
     files: list[str] = []
+    note_reading(folder)
     with os.scandir(folder) as entries:
         for entry in entries:
             if not is_junk(entry.name):
@@ -75,7 +77,7 @@ def list_folder(folder: str | Path) -> tuple[list[str], list[str]]:
     return sorted(folders), sorted(files)
 
 
-def walk(top: Path, *, once: bool = False, survey: Survey | None = None) -> Iterator[tuple[Path, list[str]]]:
+def walk(top: Path, *, once: bool = False, scanner: Scanner | None = None) -> Iterator[tuple[Path, list[str]]]:
     """Each folder with the names of its files, depth first. Links are followed, except those that lead back up.
 
     With `once`, folders are known by their real paths, and one that several links lead to is visited only once.
@@ -84,12 +86,14 @@ def walk(top: Path, *, once: bool = False, survey: Survey | None = None) -> Iter
     waiting = [(top, set(map(identify, (top.resolve() if once else top).parents)))]
     while waiting:
         folder, seen = waiting.pop()
-        if (identity := identify(folder)) in seen:
+        note_reading(folder)
+        identity = identify(folder)
+        if identity in seen:
             continue
         seen = seen if once else seen.copy()  # a copy holds only the folders above
         seen.add(identity)
-        if survey:
-            survey.watch(folder)
+        if scanner:
+            scanner.watch(folder)
         folders, files = list_folder(folder)
         yield folder, files
         waiting += [(folder / name, seen) for name in reversed(folders)]
