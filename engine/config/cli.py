@@ -98,7 +98,7 @@ def plain_errors() -> Iterator[None]:
     except (UserError, DataError) as error:
         sys.exit(printable_lines(f"error: {error}"))
     except (HydraException, OmegaConfBaseException, yaml.YAMLError, UnicodeDecodeError) as error:
-        if isinstance(error, UnicodeDecodeError) and not _is_from_yaml(error):
+        if isinstance(error, UnicodeDecodeError) and not _is_from_a_config_file(error):
             raise
         sys.exit(printable_lines(f"error: {explain(error)}"))
     except OSError as error:
@@ -121,8 +121,9 @@ def _print_unless_raised_again(failure: threading.ExceptHookArgs) -> None:
         threading.__excepthook__(failure)
 
 
-def _is_from_yaml(error: BaseException) -> bool:
-    return any(frame.filename.startswith(yaml.__path__[0]) for frame in traceback.extract_tb(error.__traceback__))
+def _is_from_a_config_file(error: BaseException) -> bool:
+    """A decoding error does not name its file, so it is known by the part of Hydra that it passed through."""
+    return any(frame.filename.endswith("file_config_source.py") for frame in traceback.extract_tb(error.__traceback__))
 
 
 def _reader_has_left() -> bool:
