@@ -12,7 +12,7 @@ from halfstep.data.progress import progress_bar
 from halfstep.data.readers import open_index
 from halfstep.data.readers.settings import Reading
 from halfstep.engine.loading.datasets import cache_folder
-from halfstep.engine.runtime.text import printable
+from halfstep.engine.runtime.text import counted, printable
 from halfstep.scripts.data_options import add_range_option, add_reading_options, add_timeout_option, naming_options
 from halfstep.scripts.options import at_least
 
@@ -56,7 +56,7 @@ def _pack(options: argparse.Namespace) -> int:
     for fault in outcome.damaged:
         print(f"damaged, and packed as it is: {printable(fault)}")
     kept = outcome.shards - outcome.written
-    shards = f"{outcome.shards:,} shard{'s' * (outcome.shards > 1)}" + (f" ({kept:,} from before)" if kept else "")
+    shards = counted(outcome.shards, "shard") + (f" ({kept:,} from before)" if kept else "")
     print(f"{destination}: {shards}, {decimal(outcome.size)}")
     return 0
 

@@ -64,7 +64,10 @@ def pack(
         for name, split in splits.items()
     }
     contents: list[Any] = [index.classes, {name: split.fingerprint for name, split in splits.items()}]
-    contents += ["raw"] * raw + (value_range or [])  # so that a release without these refuses to resume them
+    # These two count too, so that a release without them refuses to resume such a pack.
+    if raw:
+        contents.append("raw")
+    contents += value_range or []
     job: dict[str, Any] = {
         "raw": raw or None,  # as earlier releases' records read
         "value_range": value_range,

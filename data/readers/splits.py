@@ -67,7 +67,8 @@ def _splits_of_folders(rows: Rows, val: str) -> dict[str, str]:
 def looks_held_out(rows: Iterable[Sequence[str]]) -> str | None:
     """Among these pairs of image and label, one of what seems to be a test or validation set: `images_test/1.jpg`.
 
-    A class such as `test_tube` has the word in all its paths, so only classes with paths of both kinds count.
+    A class such as `test_tube` has the word in all its paths, so it takes several classes with paths of both kinds.
+    Or one whose name does not explain the word, as when the test images are all called `unknown`.
     """
     marked = defaultdict[str, list[str]](list)
     unmarked, total = set(), 0
@@ -78,8 +79,13 @@ def looks_held_out(rows: Iterable[Sequence[str]]) -> str | None:
         else:
             unmarked.add(label)
     mixed = [marked[label] for label in marked if label in unmarked]
-    is_a_set = len(mixed) > 1 and sum(map(len, mixed)) >= _LEAST_SHARE * total
-    return mixed[0][0] if is_a_set else None
+    apart = [marked[label] for label in marked if unmarked and label not in unmarked and not _explains_mark(label)]
+    suspects = apart + mixed if len(mixed) > 1 else apart
+    return suspects[0][0] if suspects and sum(map(len, suspects)) >= _LEAST_SHARE * total else None
+
+
+def _explains_mark(label: str) -> bool:
+    return not label or label.isdecimal() or split_mentioned(label) is not None
 
 
 def _is_marked(image: str) -> bool:

@@ -492,6 +492,11 @@ def test_a_parquet_file_of_images_from_several_splits_is_refused(index_of):
         index_of({"all.parquet": file}, need=(), allow_parquet=True)
 
 
+def test_test_images_with_a_dummy_label_are_no_class(index_of):
+    with pytest.raises(DataError, match="look like a test"):
+        index_of(in_paths("images", "images_test", "unknown"), need=())
+
+
 def test_a_shards_labels_are_checked_like_a_tables(index_of):
     assert contents(index_of({"a.tar": tar({"a.jpg": "", "a.cls": "cat\r\n".encode("utf-16")})}, need=()), "train") == [
         ("cat", b"")
