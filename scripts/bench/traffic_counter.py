@@ -73,7 +73,7 @@ class _Counter(TorchDispatchMode):
         self._train_step, self._launches = train_step, launches
         self._traffic = Traffic()
         self._phase: str | None = None
-        self._attribute(train_step.ops, "normalize", INPUT)
+        self._attribute(train_step.objective, "normalize", INPUT)
         self._attribute(train_step.updater, "step", OPTIMIZER)
         for group in train_step.updater.optimizer.param_groups:
             if "foreach" in group:

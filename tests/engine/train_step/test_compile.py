@@ -26,7 +26,9 @@ def test_the_model_and_the_loss_are_one_graph_with_eager_results(device, ops, sm
         monkeypatch.setitem(ARCHITECTURES, "resnet18", blocks)
         settings = ["ops.conv=fused"]
     settings += ["model.drop_path=0.5"]
-    settings += ["precision=fp32"] * has_inductor  # Inductor rounds at other places
+    # Inductor rounds at other places, and tracing puts torch's own BatchNorm in the place of cuDNN's.
+    if has_inductor or (device.type == "cuda" and ops == "reference"):
+        settings.append("precision=fp32")
     torch.backends.cudnn.allow_tf32 = False
     train_steps = [make_train_step(*settings, f"compile={on}", device=device) for on in (True, False)]
     for train_step in train_steps:
