@@ -62,7 +62,8 @@ class ClassFolders(Source):
                     prefix = scanner.relative(folder)
                     images = list(filter(is_image, files))
                     yield from (Row(f"{prefix}/{image}", label) for image in images)
-                    left_out.update(_kinds_of(set(files).difference(images)))
+                    if len(images) < len(files):
+                        left_out.update(_kinds_of(set(files).difference(images)))
                     if images:
                         image_folders[label].append(str(folder.relative_to(self.folder / name)))
 
