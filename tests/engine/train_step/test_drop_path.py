@@ -60,7 +60,9 @@ def test_masks_depend_on_the_seed_the_step_and_the_position_alone():
 def test_each_accumulated_batch_gets_its_masks_and_nothing_else_does(small_resnet):
     train_step, seen = make_train_step("model.drop_path=0.4", "train.batch_size=10", "train.accumulate=2"), []
     model, batch = train_step.model, random_batch("cpu", 5)
-    model.layer4[0].bn2.register_forward_pre_hook(lambda _, inputs: seen.extend(each for each in inputs[2:] if each is not None))
+    model.layer4[0].bn2.register_forward_pre_hook(
+        lambda _, inputs: seen.extend(each for each in inputs[2:] if each is not None)
+    )
     train_step.step([batch, batch], 0.1, 3)
     assert torch.equal(torch.cat(seen), drawn(model, 10, seed=train_step.config.seed)[-1])
     assert first_non_finite(train_step, batch, backward=True) is None
