@@ -9,7 +9,7 @@ from halfstep.ops.batch_norm import FusedBatchNormAct
 from halfstep.ops.bce import binary_cross_entropy, binary_cross_entropy_with_hits
 from halfstep.ops.cross_entropy import cross_entropy_with_hits, softmax_cross_entropy
 from halfstep.ops.fusion import fuse, fusion_report, unfuse
-from halfstep.ops.images import normalize_images
+from halfstep.ops.images import normalize_images, resize_and_normalize
 from halfstep.ops.lars import FusedLARS
 from halfstep.ops.loss_scaler import LossScaler
 from halfstep.ops.max_pool import FusedMaxPool
@@ -34,6 +34,7 @@ __all__ = [
     "fuse",
     "fusion_report",
     "normalize_images",
+    "resize_and_normalize",
     "softmax_cross_entropy",
     "unfuse",
     "weighted_sum",

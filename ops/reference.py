@@ -52,6 +52,16 @@ def normalize_images(pixels: Tensor, mean: Tensor, std: Tensor, mix: Tensor | No
     return images.sub_(mean).div_(std).permute(0, 3, 1, 2)
 
 
+def resize_crops(pixels: Tensor, crops: Tensor, size: int, dtype: torch.dtype = torch.float32) -> Tensor:
+    """(N, size, size, 3), for `normalize_images`. See ops.resize_and_normalize. It reads `crops` on the host."""
+    images = []
+    for start, height, width, hflip, vflip in crops.tolist():
+        crop = pixels[start : start + height * width * 3].reshape(1, height, width, 3).permute(0, 3, 1, 2)
+        image = F.interpolate(crop.to(dtype), (size, size), mode="bilinear", antialias=True)
+        images.append(image.flip([axis for axis, is_flipped in ((3, hflip), (2, vflip)) if is_flipped]))
+    return torch.cat(images).permute(0, 2, 3, 1).contiguous()
+
+
 class BatchNormAct(nn.BatchNorm2d):
     """BatchNorm, then an optional residual add, then an optional ReLU."""
 

@@ -136,6 +136,16 @@ def normalize_images(trial):
     return [ops.normalize_images(pixels, mean, std, dtype=torch.float64 if trial.exact else trial.dtype, **options)]
 
 
+def resize_and_normalize(trial):
+    pixels = trial.labels(256, 600, dtype=torch.uint8)
+    crops = [[0, 9, 4, 1, 0], [300, 2, 13, 0, 1], [108, 5, 5, 0, 0]]
+    values = (crops, [120.0, 110, 100], [60.0, 50, 70], [0.25, 1, 2, 4, 5])
+    crops, mean, std, mix = (trial.laid_out(torch.tensor(each, device=trial.device)) for each in values)
+    options = {"mix": mix if trial.flip() else None, "channels": trial.choice([3, 4])}
+    options["dtype"] = torch.float64 if trial.exact else trial.dtype
+    return [ops.resize_and_normalize(pixels, crops, trial.choice([3, 5, 8]), mean, std, max_side=13, **options)]
+
+
 def max_pool(trial):
     x = trial.normal(2, trial.choice([5, 16]), 7, trial.choice([1, 6]))
     return trial.both_ways(lambda: ops.FusedMaxPool()(x, fork=trial.flip()), x)
@@ -215,6 +225,7 @@ CASES = {
     "count_hits": partial(accuracy, op=ops.count_hits),
     "weighted_sum": weighted_sum,
     "normalize_images": normalize_images,
+    "resize_and_normalize": resize_and_normalize,
     "FusedMaxPool": max_pool,
     "FusedBatchNormAct": batch_norm,
     "FusedBatchNorm2d": partial(batch_norm, kind=ops.FusedBatchNorm2d),

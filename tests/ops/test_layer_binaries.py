@@ -5,7 +5,7 @@ import re
 import pytest
 import torch
 
-from halfstep.ops import FusedBatchNormAct, FusedMaxPool, normalize_images
+from halfstep.ops import FusedBatchNormAct, FusedMaxPool, normalize_images, resize_and_normalize
 from halfstep.ops.runtime.precision import autocast
 from tests.support.binaries import QUICK_TARGETS, TARGETS, assert_fit, compile_launches
 from tests.support.bottlenecks import without_repeated_blocks
@@ -48,6 +48,29 @@ def other_types_and_odd_sizes():
             sum(FusedBatchNormAct(channels)(x, x, fork=True)).sum().backward()
             sum(FusedMaxPool()(x, fork=True)).sum().backward()
             normalize_images(torch.empty(1, 1, channels, 3, dtype=torch.uint8), *torch.empty(2, 3), dtype=dtype)
+
+
+def resize(images=256, size=176, length=2**27, **options):
+    with META:
+        pixels, crops = torch.empty(length, dtype=torch.uint8), torch.empty(images, 5, dtype=torch.int64)
+        resize_and_normalize(pixels, crops, size, *torch.empty(2, 4)[:, :3], max_side=int(2.5 * size), **options)
+
+
+def every_kind_of_resize():
+    resize(images=2048, size=224, length=2**32, mix=torch.empty(6, device=META)[1:])
+    resize(size=87, dtype=torch.bfloat16, channels=3)
+    resize(images=1, size=1, length=1, dtype=torch.float32, mix=torch.empty(5, device=META))
+
+
+@pytest.mark.parametrize(
+    ("workload", "target"),
+    [(resize, target) for target in QUICK_TARGETS]
+    + [pytest.param(every_kind_of_resize, target, marks=pytest.mark.sweep) for target in TARGETS],
+)
+def test_the_resize_compiles(workload, target):
+    binaries = compile_launches(workload, target=target)
+    assert {binary.kernel for binary in binaries} == {"resize_and_normalize_kernel"}
+    assert_fit(binaries)
 
 
 @pytest.mark.parametrize(
