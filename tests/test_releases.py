@@ -23,7 +23,7 @@ from halfstep.engine.evaluation import evaluate
 from halfstep.scripts import compare
 from tests.support import describe_index, layouts
 from tests.support.layouts import DATA, write
-from tests.support.runs import ROOT, checkpoint_of, finish, result_of, start, tiny_run, train
+from tests.support.runs import ROOT, checkpoint_of, finish, metrics_of, result_of, start, tiny_run, train
 from tests.support.tables import IMAGES, OTHERS, records, rows, under
 
 FIRST = "9e5a3db"
@@ -102,6 +102,16 @@ def test_a_released_run_resumes_by_the_command_that_began_it(release, photos, tm
     resumed = checkpoint_of(tmp_path / "run")
     assert resumed["step"] == 2
     assert began.items() <= flatten(resumed["config"]).items()
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("release", RELEASES[1:], indirect=True)
+def test_a_released_sprint_goes_on_evaluating_every_epoch(release, photos, tmp_path):
+    command = [*tiny_run(photos, tmp_path), "recipe=sprint", "train.epochs=3"]
+    finish(start(release / "train.py", *command, "run.time_limit_minutes=1e-9", cwd=release))
+    train(*command, "train.max_steps=2")
+    train(*command)  # from a checkpoint of today's
+    assert [line["step"] for line in metrics_of(tmp_path) if "val/top1" in line] == [2, 4, 8, 12]
 
 
 OWN_PARTS = """

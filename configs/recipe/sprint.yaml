@@ -10,6 +10,7 @@ recipe:
   image_size: 176
   rise_epochs: [11.6, 23.2]
   eval_resize: 232
+  eval_every_epochs: 5  # it races the clock
 model:
   init: mosaic
 data:

@@ -196,6 +196,7 @@ class RecipeConfig:
     rise_epochs: list[float] = setting([0.0, 0.0], "The epochs between which it grows", _TWO_EPOCHS)
     eval_size: int = setting(224, "The published evaluation crop", between(1, MAX_PIXELS))
     eval_resize: int = setting(256, "The short side before that crop", between(1, MAX_PIXELS))
+    eval_every_epochs: int = setting(1, "The epochs between its evaluations", at_least(1), _COMPUTING)
 
 
 @dataclass(frozen=True)
@@ -241,7 +242,12 @@ class TrainConfig:
 
 @dataclass(frozen=True)
 class EvalConfig:
-    every_epochs: int = setting(1, "The last step is always evaluated", at_least(1), _COMPUTING)
+    every_epochs: int = setting(
+        II("recipe.eval_every_epochs"), "The last step is always evaluated", at_least(1), _COMPUTING
+    )
+    cache: bool = setting(
+        True, "[Keep the validation crops](running.md#validation) between evaluations, where they fit", None, _NOTHING
+    )
     classes: str = setting(
         "all",
         "For `mode=eval` on a [subset of the classes](weights.md#evaluation): with `present`, the model chooses only "

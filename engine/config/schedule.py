@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from halfstep.engine.config import DataConfig, EmaConfig, OptimConfig, TrainConfig
+from halfstep.engine.config import DataConfig, EmaConfig, EvalConfig, OptimConfig, TrainConfig
 
 
 @dataclass(frozen=True)
@@ -60,6 +60,11 @@ class Schedule:
 def last_step_of(train: TrainConfig, steps_per_epoch: int) -> int:
     total = train.epochs * steps_per_epoch
     return min(total, train.max_steps or total)
+
+
+def evaluation_count(train: TrainConfig, evaluation: EvalConfig, steps_per_epoch: int) -> int:
+    """Of a run that does not stop early."""
+    return math.ceil(last_step_of(train, steps_per_epoch) / (evaluation.every_epochs * steps_per_epoch))
 
 
 def _ema_rate_per_turn(ema: EmaConfig, train: TrainConfig) -> float:

@@ -18,6 +18,7 @@ from halfstep.data.waiting import Timeout
 from halfstep.engine.config import AugmentConfig, DataConfig, TrainConfig
 from halfstep.engine.loading.balance import class_weights
 from halfstep.engine.loading.datasets import Dataset, open_dataset
+from halfstep.engine.loading.validation_cache import ValidationCache
 from halfstep.engine.runtime.distributed import DistributedContext
 from halfstep.engine.runtime.errors import UserError
 from halfstep.engine.runtime.meter import Score
@@ -116,7 +117,7 @@ class Loader:
 
 @dataclass(eq=False)
 class ValidationLoader(Loader):
-    """This rank's share of a validation set. The workers persist between passes, and prefetch the next batches."""
+    """This rank's share of a validation set. Without a cache, the workers persist between passes and prefetch."""
 
     max_damaged: float | None = None
 
@@ -124,20 +125,28 @@ class ValidationLoader(Loader):
         super().__post_init__()
         self.requests = eval_requests(len(self.source), self.batch_size, self.world.rank, self.world.size)
         self.workers = min(self.workers, len(self.requests))
+        self.cache: ValidationCache | None = None
         self._stream: Generator[Loaded] | None = None
+
+    def cache_on(self, device: torch.device | None) -> None:
+        """Where to keep the crops from the next pass on, if anywhere. If one rank runs out of memory, all raise."""
+        self.close()
+        self.cache = None
+        if device:
+            self.cache = self.world.on_all(lambda: ValidationCache(self.source, self.requests, device, self.timeout))
 
     def validate(self, evaluate: Callable[[Iterable[Batch]], Score]) -> tuple[Score, list[str]]:
         """The score over the validation set, where a damaged image counts as wrong, and the newly damaged files.
 
         A DataError is raised on every rank.
         """
-        stream = self._stream = self._stream or self.load(itertools.cycle(self.requests))
+        loaded = self._next_pass()
         fault, is_whole = None, False
 
         def one_pass() -> Generator[Batch]:
             nonlocal fault, is_whole
             try:
-                yield from self.on_device(itertools.islice(stream, len(self.requests)))
+                yield from self.on_device(loaded)
                 is_whole = True
             except DataError as error:  # kept for later, since the other ranks wait for this one's counts
                 fault = error
@@ -153,8 +162,15 @@ class ValidationLoader(Loader):
         if limit is not None and (excess := _excess(len(damaged), len(self.source), limit, "validation")):
             raise DataError(f"{excess} The first is {damaged[min(damaged)]}")
         new = self.damage.record(damaged)
-        self.damage.known = damaged  # each pass reads every file, so one that is back no longer counts
+        self.damage.known = damaged  # each pass tries them again, so one that is back no longer counts
         return dataclasses.replace(score, images=score.images + len(damaged)), new
+
+    def _next_pass(self) -> Iterable[Loaded]:
+        if self.cache:
+            self._stream = self.cache.one_pass(self.load)
+            return self._stream
+        self._stream = self._stream or self.load(itertools.cycle(self.requests))
+        return itertools.islice(self._stream, len(self.requests))
 
     def close(self) -> None:
         if self._stream:
@@ -185,9 +201,9 @@ class DataLoaders:
         self.timeout = Timeout(data.timeout_seconds)
         shared = self.sampler.micro_batch_size, self.workers, world, self.timeout
         self._train = Loader(self.data.train, *shared)
-        self._val = ValidationLoader(self.data.val, *shared, data.max_damaged)
+        self.val = ValidationLoader(self.data.val, *shared, data.max_damaged)
         self._max_damaged, self._checked_damage = data.max_damaged, 0
-        self.train_damage, self.val_damage = self._train.damage, self._val.damage
+        self.train_damage, self.val_damage = self._train.damage, self.val.damage
 
     def train(self, steps: range) -> Generator[list[Batch]]:
         """Yields each step's micro-batches. One iterator spans all epochs, so that no epoch starts with a stall."""
@@ -207,12 +223,12 @@ class DataLoaders:
         """Zeros, shaped like this rank's first and last batches."""
         loaded = load_batches(self.data.val, [Request([0], [])], 1, timeout=self.timeout)
         pixels, labels = (tensor.to(self.world.device) for tensor in next(loaded).batch)
-        sizes = [len(request.samples) for request in self._val.requests[:1] + self._val.requests[1:][-1:]]
+        sizes = [len(request.samples) for request in self.val.requests[:1] + self.val.requests[1:][-1:]]
         return [Batch(pixels.new_zeros(size, *pixels.shape[1:]), labels.new_zeros(size)) for size in sizes]
 
     def validate(self, evaluate: Callable[[Iterable[Batch]], Score]) -> tuple[Score, list[str]]:
         self._check_damage()
-        return self._val.validate(evaluate)
+        return self.val.validate(evaluate)
 
     def check_classes(self) -> None:
         """Decodes an image of each class: one whose images are all replaced would never be learnt."""
@@ -245,7 +261,7 @@ class DataLoaders:
         self._checked_damage = len(known)
 
     def close(self) -> None:
-        self._val.close()
+        self.val.close()
 
     def advice(self) -> str:
         """What to change when the loader cannot keep up."""

@@ -1,6 +1,7 @@
 """Class and file names are untrusted. These functions escape them for terminals, spreadsheets and Markdown."""
 
 import io
+import math
 import os
 import re
 import sys
@@ -91,6 +92,12 @@ def _spelled(character: str) -> str:
     if unicodedata.category(character) in _CONTROLS or unicodedata.bidirectional(character) in _REORDERING:
         return character.encode("unicode_escape").decode()
     return character
+
+
+def in_binary_units(nbytes: float) -> str:
+    """Rounded up, so that it can stand as a limit."""
+    unit, size = ("GiB", 2**30) if nbytes >= 2**30 else ("MiB", 2**20)
+    return f"{math.ceil(10 * nbytes / size) / 10:,.1f} {unit}"
 
 
 def counted(count: int, noun: str) -> str:

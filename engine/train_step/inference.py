@@ -18,6 +18,8 @@ from halfstep.ops.runtime.precision import autocast
 # A replay runs the same kernels as an eager pass, and a forward pass uses almost no atomics.
 REPLAY_TOLERANCE = 0.01
 
+Watch = Callable[[Tensor, Tensor], None]  # gets each batch's logits and labels, and may not keep them
+
 
 class Inference:
     """From pixels to logits. The graph reads the weights in place, so it sees training updates and the EMA swap."""
@@ -38,17 +40,20 @@ class Inference:
         self._replay: capture.Work | None = None
         self._pixels = self._logits = torch.empty(0)
 
-    @torch.no_grad()
-    def evaluate(self, batches: Iterable[Batch], watch: Callable[[Tensor, Tensor], None] | None = None) -> Meter:
-        """The model must be in evaluation mode. `watch` gets each batch's logits and labels, and may not keep them."""
+    def evaluate(self, batches: Iterable[Batch], watch: Watch | None = None) -> Meter:
         meter = Meter(self._ops.device)
-        for pixels, labels in batches:
-            logits = self._logits_of(pixels)
-            with autocast(self._ops.device, self._ops.dtype):
-                meter.add(*self._criterion.for_validation(logits, labels))
-            if watch:
-                watch(logits, labels)
+        for batch in batches:
+            self.score(batch, meter, watch)
         return meter
+
+    @torch.no_grad()
+    def score(self, batch: Batch, meter: Meter, watch: Watch | None = None) -> None:
+        """Adds the batch to `meter`. The model must be in evaluation mode."""
+        logits = self._logits_of(batch.pixels)
+        with autocast(self._ops.device, self._ops.dtype):
+            meter.add(*self._criterion.for_validation(logits, batch.labels))
+        if watch:
+            watch(logits, batch.labels)
 
     def drop_graph(self) -> None:
         self._wants_graph, self._replay = False, None

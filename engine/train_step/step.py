@@ -20,7 +20,7 @@ from halfstep.engine.train_step.convs import ConvPlan
 from halfstep.engine.train_step.criterion import Criterion
 from halfstep.engine.train_step.drop_path import DropPath
 from halfstep.engine.train_step.fallback import Warn, print_warning
-from halfstep.engine.train_step.inference import Inference
+from halfstep.engine.train_step.inference import Inference, Watch
 from halfstep.engine.train_step.mixing import Mixer
 from halfstep.engine.train_step.modes import keeping_modes, start_training
 from halfstep.engine.train_step.moving_average import MovingAverage
@@ -169,9 +169,7 @@ class TrainStep:
         self.updater.optimizer.zero_grad()
 
     @torch.no_grad()
-    def evaluate(
-        self, batches: Iterable[Batch], *, ema: bool = False, watch: Callable[[Tensor, Tensor], None] | None = None
-    ) -> Score:
+    def evaluate(self, batches: Iterable[Batch], *, ema: bool = False, watch: Watch | None = None) -> Score:
         # Bypass DDP, since the ranks' batch counts differ, and torch.compile, since the last batch's size differs.
         def on_this_rank() -> Meter:
             weights = self.average.swapped_in() if self.average and ema else nullcontext()
@@ -182,6 +180,26 @@ class TrainStep:
         with self.statistics.averaged(self.world):
             meter = self.world.on_all(on_this_rank)
         return meter.collect(self.world)
+
+    @torch.no_grad()
+    def evaluate_with_average(
+        self, batches: Iterable[Batch], watch: Watch | None = None, watch_average: Watch | None = None
+    ) -> list[Score]:
+        """The scores of the weights and of their moving average, which take turns at each batch. For our own models."""
+
+        def on_this_rank() -> tuple[Meter, Meter]:
+            assert self.average
+            plain, averaged = Meter(self.world.device), Meter(self.world.device)
+            with self.in_evaluation_mode():
+                for batch in batches:
+                    self.inference.score(batch, plain, watch)
+                    with self.average.swapped_in():
+                        self.inference.score(batch, averaged, watch_average)
+            return plain, averaged
+
+        with self.statistics.averaged(self.world):
+            meters = self.world.on_all(on_this_rank)
+        return [meter.collect(self.world) for meter in meters]
 
     @contextmanager
     def in_evaluation_mode(self) -> Iterator[None]:

@@ -13,8 +13,8 @@ from halfstep.engine.train_step.opset import OpSet
 from halfstep.ops.tiles import multiprocessors
 
 
-def introduction(config: Config, loaders: DataLoaders, ops: OpSet, step: int, origin: str | None) -> str:
-    """`origin` says where a new run's initial weights come from."""
+def introduction(config: Config, loaders: DataLoaders, ops: OpSet, step: int, origin: str | None, val: str) -> str:
+    """`origin` says where a new run's initial weights come from, and `val` where its validation crops are kept."""
     train, world, data = config.train, loaders.world, loaders.data
     images, advice = loaders.sampler.micro_batch_size, None
     if world.device.type == "cuda":
@@ -27,6 +27,7 @@ def introduction(config: Config, loaders: DataLoaders, ops: OpSet, step: int, or
     lines = {
         "data": f"{data.description}: {len(data.train):,} training and {len(data.val):,} validation images, "
         f"{len(data.classes):,} classes, {sizes}",
+        "val": val,
         "batch": f"{train.batch_size} = {counted(world.size, 'rank')} × {train.accumulate} accumulated × "
         f"{images} images, {loaders.sampler.steps_per_epoch:,} steps an epoch",
         "note": advice,

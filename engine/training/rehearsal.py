@@ -1,6 +1,7 @@
 """Finds out before step 1 whether a run fits its card, and with which `train.accumulate`."""
 
 import gc
+from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
 
@@ -24,6 +25,7 @@ from halfstep.engine.train_step.stepper import Stepper
 from halfstep.engine.training.divergence import fault_before_saving
 from halfstep.engine.training.own_parts import check_outputs
 from halfstep.engine.training.setup import Start
+from halfstep.engine.training.validation import wanted_cache_bytes
 
 # Left free for what comes later: cuDNN's workspaces at other sizes, kernels that load on first use, NCCL's buffers.
 HEADROOM_BYTES = 2**30
@@ -37,6 +39,7 @@ class Kernels(NamedTuple):
     convs: ConvPlan | None
     auditor: Auditor
     first_audit: Report | None
+    has_room_for_cache: bool  # on the card, for the validation crops
 
 
 def rehearsed(
@@ -66,8 +69,7 @@ def rehearsed(
             )
         finally:
             if world.device.type == "cuda":
-                gc.collect()
-                torch.cuda.empty_cache()
+                _free_card()
                 torch.cuda.reset_peak_memory_stats(world.device)  # the run's peak leaves out the room that was kept
     raise UserError(
         "out of memory with any train.accumulate, in a rehearsal before the first step.\n"
@@ -91,13 +93,29 @@ def _attempt(start: Start, world: DistributedContext, model: nn.Module | None) -
     convs, auditor = set_up_ops(config, world, len(start.data.classes), loaders.sampler.micro_batch_size, sizes)
     first_step = start.saved["step"] if start.saved else 0
     first_audit = auditor.at_start(partial(loaders.batch_at, first_step), for_training=True)
-    if world.device.type == "cuda":
-        rehearse(config, loaders, convs, model)
-    return Kernels(convs, auditor, first_audit)
+    if world.device.type != "cuda":
+        return Kernels(convs, auditor, first_audit, has_room_for_cache=False)
+    if cache_bytes := wanted_cache_bytes(config, loaders):
+        with suppress(torch.OutOfMemoryError):  # the crops are no reason to accumulate
+            # An eager step allocates as it goes, and could not be tried again if the crops had left it too little.
+            is_graphed = rehearse(config, loaders, convs, model, cache_bytes)
+            return Kernels(convs, auditor, first_audit, has_room_for_cache=is_graphed)
+        _free_card()
+    rehearse(config, loaders, convs, model)
+    return Kernels(convs, auditor, first_audit, has_room_for_cache=False)
 
 
-def rehearse(config: Config, loaders: DataLoaders, convs: ConvPlan | None, model: nn.Module | None) -> None:
-    """Does all that will take the run's memory. Every rank raises if one runs out of it.
+def _free_card() -> None:
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
+def rehearse(
+    config: Config, loaders: DataLoaders, convs: ConvPlan | None, model: nn.Module | None, cache_bytes: int = 0
+) -> bool:
+    """Does all that will take the run's memory, and returns whether every rank replayed its step from a graph.
+
+    Every rank raises if one runs out of memory.
 
     The scratch step is of one rank, so that none waits in a collective for another that has run out. If it has the
     user's model, that is put back as it was.
@@ -106,29 +124,28 @@ def rehearse(config: Config, loaders: DataLoaders, convs: ConvPlan | None, model
     largest = world.on_all(lambda: loaders.batch_at(last_step))
     alone = updated(config, {"train.batch_size": config.train.batch_size // world.size, "train.sync_batch_norm": False})
 
-    def on_this_rank() -> None:
+    def on_this_rank() -> bool:
         classes, one_rank = len(loaders.data.classes), DistributedContext(world.device)
         # If a capture fails, the run itself will say why.
         scratch = TrainStep(alone, classes, one_rank, convs, model, loaders.class_weights, warn=lambda _: None)
         if scratch.is_ours:
-            _run_everything(scratch, loaders, largest)
-            return
+            return _run_everything(scratch, loaders, largest, cache_bytes)
         check_outputs(scratch, loaders.data)
         weights = scratch.state_dict()["model"]
         try:
-            _run_everything(scratch, loaders, largest)
+            return _run_everything(scratch, loaders, largest, cache_bytes)
         finally:
             scratch.model.zero_grad()
             load_weights(scratch.model, weights)
 
-    world.on_all(on_this_rank)
+    return all(world.gather(world.on_all(on_this_rank)))
 
 
-def _run_everything(scratch: TrainStep, loaders: DataLoaders, largest: Batch) -> None:
+def _run_everything(scratch: TrainStep, loaders: DataLoaders, largest: Batch, cache_bytes: int) -> bool:
     """In an order that has each part run while the graphs of the others are alive."""
     accumulate = scratch.config.train.accumulate
     spare_bytes = _spare_bytes(scratch, loaders.world, largest.pixels.nbytes * accumulate)
-    spare = torch.empty(spare_bytes, dtype=torch.uint8, device=scratch.world.device)
+    spare = torch.empty(spare_bytes + cache_bytes, dtype=torch.uint8, device=scratch.world.device)
     validation = loaders.blank_validation_batches()
     stepper = Stepper(scratch)
 
@@ -139,6 +156,7 @@ def _run_everything(scratch: TrainStep, loaders: DataLoaders, largest: Batch) ->
     scratch.evaluate(validation, ema=True)
     fault_before_saving(scratch, largest)
     del spare
+    return stepper.replays_cuda_graph
 
 
 def _spare_bytes(scratch: TrainStep, world: DistributedContext, step_bytes: int) -> int:

@@ -29,6 +29,7 @@ from halfstep.engine.training.result import last_line, leave_average_in_model, r
 from halfstep.engine.training.setup import open_data, settle_start
 from halfstep.engine.training.stopping import describe_stop, stop_reason
 from halfstep.engine.training.trainer import Trainer
+from halfstep.engine.training.validation import plan_cache, wanted_cache_bytes
 
 
 def run(config: Config, given: Collection[str], parts: OwnParts, callbacks: Sequence[Callback]) -> Ending:
@@ -51,13 +52,15 @@ def dry_run(config: Config, given: Collection[str] = ()) -> None:
         if saved:
             checked_inputs(loaders, start.config.model, None, saved, folder)
         step = saved["step"] if saved else 0
-        lines = introduction(
-            start.config, loaders, OpSet(start.config, world), step, None if step else config.model.weights
-        )
+        origin, cache = None if step else config.model.weights, plan_cache(start.config, loaders, fits_card=False)
+        lines = introduction(start.config, loaders, OpSet(start.config, world), step, origin, cache.summary)
+        may_use_card = world.device.type == "cuda" and wanted_cache_bytes(start.config, loaders)
         if world.is_main:
             print(printable_lines(lines))
             if config.train.accumulate == "auto":
                 print("train.accumulate=auto is settled by a rehearsal on the card, when the run starts.")
+            if may_use_card:
+                print("The validation crops are kept on the card instead, if the rehearsal finds room for them.")
             print("Nothing was trained or written.")
 
 

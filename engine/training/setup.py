@@ -49,7 +49,7 @@ def settle_start(
     is_range_given = bool(config.data.value_range)  # the user's or a pack's, before any weights bring theirs
     config, weights = follow_initial_weights(config, given, saved, world)
     if saved:
-        config = resumed_config(config, data, saved)
+        config = resumed_config(config, given, data, saved)
     else:
         found = world.on_all(lambda: value_range_of(data, config.data.value_range, is_given=is_range_given))
         config = updated(config, {"data.value_range": found})

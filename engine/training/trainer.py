@@ -39,7 +39,7 @@ from halfstep.engine.training.monitor import Monitor
 from halfstep.engine.training.own_parts import check_outputs
 from halfstep.engine.training.rehearsal import Kernels
 from halfstep.engine.training.stopping import stop_reason
-from halfstep.engine.training.validation import Validation, validate
+from halfstep.engine.training.validation import Validation, has_lost_its_room, passes_of, plan_cache, validate
 from halfstep.engine.weights import Weights
 from halfstep.engine.weights.pretrained import load_for_training
 
@@ -114,9 +114,8 @@ class Trainer:
         self.reporters = Reporters(run, self.state, self.steps_per_epoch, reporters)
         with closing(self.reporters):
             self._latest_batch = self.loaders.batch_at(self.state.step)  # for audits, and for finding what diverged
-            self.reporters.say(
-                introduction(self.config, self.loaders, self.train_step.ops, self.state.step, self._origin)
-            )
+            ops, step = self.train_step.ops, self.state.step
+            self.reporters.say(introduction(self.config, self.loaders, ops, step, self._origin, self._open_cache()))
             for note in self._notes:
                 self.reporters.say(f"note   {note}")
             if self.kernels.first_audit:
@@ -137,6 +136,15 @@ class Trainer:
 
     def stopped_by(self) -> str | None:
         return stop_reason(self.config.train, self.state) or ("callback" if self._is_asked_to_stop else None)
+
+    def _open_cache(self) -> str:
+        """Claims the memory for the validation crops, and returns the header's line on them."""
+        plan = plan_cache(self.config, self.loaders, fits_card=self.kernels.has_room_for_cache)
+        try:
+            self.loaders.val.cache_on(plan.device)
+        except torch.OutOfMemoryError:
+            return "streamed, since the memory for their crops was refused"
+        return plan.summary
 
     def _train_and_validate(self) -> int:
         state, reason = self.state, 0
@@ -212,10 +220,7 @@ class Trainer:
             self.reporters.notify("on_audit", report, False)
 
     def _validate_and_save(self) -> int:
-        run_pass = partial(validate, self.train_step, self.loaders, self.interrupts.reason)
-        plain = self._with_room(partial(run_pass, ema=False))
-        self.reporters.warn_of_damage(plain.newly_damaged, "counted as wrong")
-        averaged = self._with_room(partial(run_pass, ema=True)) if self.train_step.average else None
+        plain, averaged = self._validate()
         self._note_time()
         (reason,) = self.world.highest(self.interrupts.reason())
         if not reason:
@@ -224,6 +229,17 @@ class Trainer:
         self._save(is_final=bool(reason or self.stopped_by()) or self.state.step >= self.last_step, is_best=is_best)
         self.monitor.stopwatch.restart()
         return reason
+
+    def _validate(self) -> tuple[Validation, Validation | None]:
+        if has_lost_its_room(self.loaders):
+            self._drop_cache()
+        results: dict[str, Validation] = {}
+        for names in passes_of(self.train_step):
+            run_pass = partial(validate, self.train_step, self.loaders, self.interrupts.reason, names)
+            scored, newly_damaged = self._with_room(run_pass)
+            self.reporters.warn_of_damage(newly_damaged, "counted as wrong")
+            results |= scored
+        return results["model"], results.get("ema")
 
     def _record_scores(self, plain: Validation, averaged: Validation | None) -> None:
         state = self.state
@@ -291,9 +307,14 @@ class Trainer:
             check_learnt(self.train_step, self.state.step)
 
     def _with_room(self, action: Callable[[], T]) -> T:
-        """If `action` runs out of memory, as when another process has taken some, it is tried without the graphs."""
+        """If `action` runs out of memory, as when another process has taken some, it is tried again with more.
+
+        The run gives up its graphs for that, and any validation crops that it keeps on the card.
+        """
         with suppress(torch.OutOfMemoryError):  # leaving the handler frees the tensors that its traceback holds
             return action()
+        if self.loaders.val.cache and self.loaders.val.cache.device.type == "cuda":
+            self._drop_cache()
         self.reporters.say(f"warning: out of memory at step {self.state.step}. Going on without CUDA graphs.")
         self.stepper.drop_graphs()
         with suppress(torch.OutOfMemoryError):
@@ -301,7 +322,12 @@ class Trainer:
         self.stepper.drop_graphs()  # to free what it left, for the save
         raise NoRoom(out_of_memory(self.config, self.world))
 
+    def _drop_cache(self) -> None:
+        self.reporters.say(f"warning: short of memory at step {self.state.step}. Validation is streamed from now on.")
+        self.loaders.val.cache_on(None)
+
     def _diverged(self, symptom: str) -> UserError:
+        self.loaders.val.cache_on(None)
         self.stepper.drop_graphs()  # the diagnosis needs the memory for a step of its own
         return diverged(self.train_step, self._latest_batch, self.state.step, symptom)
 

@@ -73,6 +73,16 @@ def test_a_card_that_is_too_small_for_any_batch_says_so(card):
     assert "Traceback" not in refused.stderr
 
 
+@pytest.mark.parametrize(("val_images", "place"), [(256, "on the card"), (2_560, "in host memory")])
+def test_validation_crops_stay_on_the_card_only_where_the_run_leaves_room(card, folder, val_images, place):
+    settings = ["model=resnet18", "train.batch_size=32", "ops.conv=reference", AUTO, *FULL_SIZE]
+    settings += ["data.synthetic.train_images=32", f"data.synthetic.val_images={val_images}"]
+    output = card.run(*settings, card=T4._replace(mib=1_000), dry=True)
+    assert f"decoded once, and kept {place}" in output.stdout
+    assert "warning:" not in output.stdout + output.stderr
+    assert (result_of(folder)["cuda_graph"], accumulate_of(folder)) == (True, 1)
+
+
 # As if another process did, once the run has taken its second step.
 TAKE_MEMORY = """
     from halfstep.engine.train_step.stepper import Stepper

@@ -131,23 +131,23 @@ def test_two_ranks_replay_graphs_and_go_on_with_ddp_if_one_runs_out_of_memory(ca
     settings += ["ema.decay=0.9", "ema.every_steps=1", "train.batch_size=24", "train.max_steps=3"]
     rank_1_runs_out_in_the_averages_evaluation = """
         from halfstep.engine.train_step.step import TrainStep
-        evaluate, faults = TrainStep.evaluate, [torch.OutOfMemoryError()]
+        evaluate, faults = TrainStep.evaluate_with_average, [torch.OutOfMemoryError()]
 
-        def running_out(batches):
-            yield from batches
+        def run_out(logits, labels):
             raise faults.pop()
 
-        def evaluate_or_run_out(self, batches, ema=False, watch=None):
-            runs_out = ema and self.world.rank == 1 and faults
-            return evaluate(self, running_out(batches) if runs_out else batches, ema=ema, watch=watch)
+        def evaluate_or_run_out(self, batches, watch, watch_average):
+            return evaluate(self, batches, watch, run_out if self.world.rank == 1 and faults else watch_average)
 
-        TrainStep.evaluate = evaluate_or_run_out
+        TrainStep.evaluate_with_average = evaluate_or_run_out
     """
-    card.run(*settings, network="basic", ranks=2)
+    assert "kept on the card" in card.run(*settings, network="basic", ranks=2).stdout
     output = card.run(
         *settings, "run.dir=ddp", network="basic", ranks=2, code=rank_1_runs_out_in_the_averages_evaluation
     )
     assert "out of memory at step 2. Going on without CUDA graphs." in output.stdout
+    assert "short of memory at step 2. Validation is streamed from now on." in output.stdout
+    assert result_of(tmp_path / "ddp")["loss"] == pytest.approx(result_of(folder)["loss"], rel=1e-3)
     assert [result_of(run)["cuda_graph"] for run in (folder, tmp_path / "ddp")] == [True, False]
     torch.testing.assert_close(*(checkpoint_of(run)["ema"] for run in (folder, tmp_path / "ddp")), rtol=1e-5, atol=1e-6)
     torch.testing.assert_close(

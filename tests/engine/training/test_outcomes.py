@@ -108,7 +108,7 @@ def test_skipped_steps_are_shown_and_a_schedule_of_nothing_else_is_an_error(tiny
 
 @pytest.mark.parametrize("split", ["val", "train"])
 def test_files_that_vanish_stop_the_run_after_a_save_and_it_resumes_as_if_they_had_not(tiny, root, folder, split):
-    settings = [*tiny, f"data.root='{root}'", "log.every_steps=1"]
+    settings = [*tiny, f"data.root='{root}'", "log.every_steps=1", "eval.cache=false"]
     cause = {"val": "13 of the 13 validation images are damaged or missing", "train": "in a row cannot be read"}[split]
     step = {"val": 8, "train": 6}[split]
     with pytest.raises(engine.UserError, match=rf"(?s){cause}.*saved at step {step}"):

@@ -48,6 +48,7 @@ def stall(path):
 @pytest.mark.sample("train-0")
 def test_a_read_that_hangs_is_named_and_the_run_resumes_from_its_save(tiny, root, folder, split, workers):
     settings, undo = [*tiny, f"data.root='{root}'", "train.epochs=5", f"data.workers={workers}"], []
+    settings.append("eval.cache=false")  # or the file would be read only once
     victim = root / split / "red/red1.jpg"
     with pytest.raises(engine.UserError, match=f"(?s)reading {victim} hangs.*data.timeout_seconds=3.*saved at") as stop:
         engine.train([*settings, "data.timeout_seconds=3"], callbacks=[At(4, lambda _: undo.append(stall(victim)))])

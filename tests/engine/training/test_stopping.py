@@ -18,6 +18,7 @@ def scored(monkeypatch):
     def script(*percentages):
         upcoming = iter(percentages)
         monkeypatch.setattr(TrainStep, "evaluate", lambda *_, **__: Score(1.0, next(upcoming), 100, 100))
+        monkeypatch.setattr(TrainStep, "evaluate_with_average", lambda step, *_: [step.evaluate(), step.evaluate()])
 
     return script
 
