@@ -11,6 +11,9 @@ defaults:
   - override hydra/job_logging: none
   - override hydra/hydra_logging: none
 
+data:
+  resize_on: auto
+
 # A run makes its own folder, once for all ranks, so Hydra makes none unless it is given one.
 hydra:
   output_subdir: null

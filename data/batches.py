@@ -3,16 +3,28 @@
 import errno
 import random
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
-from halfstep.data.augment.crops import ASPECT, FITS, GREY, INTERPOLATIONS, MIN_AREA, centre_crop, random_crop
+from halfstep.data.augment.crops import (
+    ASPECT,
+    FITS,
+    GREY,
+    INTERPOLATIONS,
+    MIN_AREA,
+    Crop,
+    centre_crop,
+    pick_interpolation,
+    random_crop,
+    resize,
+)
 from halfstep.data.augment.image_ops import Colour
 from halfstep.data.augment.policies import Policy
+from halfstep.data.crop_buffer import CropBuffer, CropWriter, max_side
 from halfstep.data.errors import DataError
 from halfstep.data.images.decode import BadImage, Picture
 from halfstep.data.images.deep import ValueRange
@@ -23,10 +35,24 @@ from halfstep.data.waiting import watched
 
 MAX_REPLACEMENTS = 50  # for one sample
 
+_View = tuple[int, Crop, random.Random]  # its place in the batch, its crop, and the generator for its other draws
+
 
 class Batch(NamedTuple):
-    pixels: Tensor  # uint8, (N, H, W, 3)
+    pixels: Tensor | CropBuffer  # uint8, (N, H, W, 3)
     labels: Tensor  # int64, (N,)
+
+    @property
+    def images(self) -> Tensor:
+        """The pixels of a batch that the host has resized, as it does every validation batch."""
+        assert isinstance(self.pixels, Tensor)
+        return self.pixels
+
+    def first(self, count: int) -> "Batch":
+        return Batch(self.pixels[:count], self.labels[:count])
+
+    def pin_memory(self) -> "Batch":
+        return Batch(self.pixels.pin_memory(), self.labels.pin_memory())
 
 
 class Loaded(NamedTuple):
@@ -65,7 +91,7 @@ class _Images:
     def first_readable(self, samples: Iterable[int]) -> int | None:
         for sample in samples:
             try:
-                picture = self._open(sample)
+                picture = self._open(self.split, sample)
                 picture.crop((0, 0, picture.width, picture.height), target=1)
             except (BadImage, OSError) as error:
                 describe_fault(self.split, sample, error)
@@ -73,8 +99,8 @@ class _Images:
                 return sample
         return None
 
-    def _open(self, sample: int, *, shared: bool = False) -> Picture:
-        return open_picture(self.split, sample, orient=self.orient, shared=shared, value_range=self.value_range)
+    def _open(self, split: Split, sample: int, *, shared: bool = False) -> Picture:
+        return open_picture(split, sample, orient=self.orient, shared=shared, value_range=self.value_range)
 
 
 @dataclass(frozen=True)
@@ -86,61 +112,87 @@ class TrainImages(_Images):
     aspect: Sequence[float] = field(default=ASPECT, kw_only=True)
     hflip: float = field(default=0.5, kw_only=True)
     vflip: float = field(default=0.0, kw_only=True)
+    resize_on: str = field(default="host", kw_only=True)  # or "device", which gets each batch as a CropBuffer
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.interpolation not in INTERPOLATIONS:
             raise ValueError(f"interpolation must be one of {', '.join(INTERPOLATIONS)}, not {self.interpolation!r}")
+        if self.resize_on == "device" and (self.policy or self.interpolation != "bilinear" or self.fit == "pad"):
+            raise ValueError("the device resizes only bilinearly, and with no policy or padding")
 
     def load(self, request: Request, memory: Tensor | None = None) -> Loaded:
         """An image's views share one decode. A damaged image is replaced by a random other, with that one's label."""
-        size = _size_for(request, self.sizes, self.size)
-        pixels, samples, damaged = _pixels(memory, len(request.samples), size), list(request.samples), dict[int, str]()
-        views = defaultdict[int, list[tuple[int, int]]](list)
-        for slot, (sample, seed) in enumerate(zip(request.samples, request.seeds, strict=True)):
-            views[sample].append((slot, seed))
-        slots = pixels.permute(0, 3, 1, 2).split(1)
-        with torch.inference_mode():  # autograd's bookkeeping shows beside so little work
-            for sample, its_views in views.items():  # image by image, so that only one is held decoded
-                opened: dict[int, Picture] | None = {} if len(its_views) > 1 else None
-                for slot, seed in its_views:
-                    samples[slot], view = self._view(sample, size, random.Random(seed), opened, damaged)
-                    slots[slot].copy_(view)
+        size, damaged = _size_for(request, self.sizes, self.size), dict[int, str]()
+        samples = list(request.samples)
+        fill = self._unresized if self.resize_on == "device" else self._resized
+        pixels = fill(self._views(request, size, samples, damaged), len(samples), size, memory)
         return Loaded(Batch(pixels, torch.from_numpy(self.split.labels[samples])), damaged)
 
-    def _view(
-        self, sample: int, size: int, rng: random.Random, opened: dict[int, Picture] | None, damaged: dict[int, str]
-    ) -> tuple[int, Tensor]:
-        """A view of `sample` or of its replacement, and which it is. `opened` keeps the picture for its other views."""
+    def split_for(self, request: Request) -> Split:
+        """The stored size that `request` reads."""
+        return self.split.for_size(_size_for(request, self.sizes, self.size))
+
+    def _resized(self, views: Iterable[_View], count: int, size: int, memory: Tensor | None) -> Tensor:
+        pixels = _pixels(memory, count, size)
+        slots = pixels.permute(0, 3, 1, 2).split(1)
+        with torch.inference_mode():  # autograd's bookkeeping shows beside so little work
+            for slot, crop, rng in views:
+                image = crop.resized(size, pick_interpolation(self.interpolation, rng), self.fill)
+                if self.policy:
+                    image = self.policy(image, rng.getrandbits(63), self.interpolation)
+                slots[slot].copy_(image)
+        return pixels
+
+    def _unresized(self, views: Iterable[_View], count: int, size: int, memory: Tensor | None) -> CropBuffer:
+        writer, longest = CropWriter(count, size, memory), max_side(size)
+        for slot, (pixels, hflip, vflip, _), _ in views:
+            if max(pixels.shape[:2]) > longest:
+                pixels = resize(pixels, size, size)[0].permute(1, 2, 0).numpy()
+            writer.write(slot, pixels, hflip, vflip)
+        return writer.finish()
+
+    def _views(self, request: Request, size: int, samples: list[int], damaged: dict[int, str]) -> Iterator[_View]:
+        """Image by image, so that only one is held decoded. Any replacement is noted in `samples`."""
+        split, views = self.split_for(request), defaultdict[int, list[tuple[int, int]]](list)
+        for slot, (sample, seed) in enumerate(zip(request.samples, request.seeds, strict=True)):
+            views[sample].append((slot, seed))
+        for sample, its_views in views.items():
+            opened: dict[int, Picture] | None = {} if len(its_views) > 1 else None
+            for slot, seed in its_views:
+                rng = random.Random(seed)
+                samples[slot], crop = self._readable_crop(split, sample, size, rng, opened, damaged)
+                yield slot, crop, rng
+
+    def _readable_crop(
+        self,
+        split: Split,
+        sample: int,
+        size: int,
+        rng: random.Random,
+        opened: dict[int, Picture] | None,
+        damaged: dict[int, str],
+    ) -> tuple[int, Crop]:
+        """A crop of `sample` or of its replacement, and which it is. `opened` keeps the picture for its other views."""
         for _ in range(MAX_REPLACEMENTS):
             try:
                 if opened is None:
-                    return sample, self._augment(self._open(sample), size, rng)
+                    return sample, self._crop(self._open(split, sample), size, rng)
                 if sample not in opened:
-                    opened[sample] = self._open(sample, shared=True)
-                return sample, self._augment(opened[sample], size, rng)
+                    opened[sample] = self._open(split, sample, shared=True)
+                return sample, self._crop(opened[sample], size, rng)
             except (BadImage, OSError) as error:
-                damaged[sample] = describe_fault(self.split, sample, error)
+                damaged[sample] = describe_fault(split, sample, error)
             sample, opened = rng.randrange(len(self)), None
         raise DataError(
             f"{MAX_REPLACEMENTS} training images in a row cannot be read, such as "
             f"{next(iter(damaged.values()))}\nCheck that the data is still there, with halfstep check-data."
         )
 
-    def _augment(self, picture: Picture, size: int, rng: random.Random) -> Tensor:
-        image = random_crop(
-            picture,
-            size,
-            rng,
-            self.min_area,
-            self.interpolation,
-            aspect=self.aspect,
-            hflip=self.hflip,
-            vflip=self.vflip,
-            fit=self.fit,
-            fill=self.fill,
+    def _crop(self, picture: Picture, size: int, rng: random.Random) -> Crop:
+        return random_crop(
+            picture, size, rng, self.min_area, aspect=self.aspect, hflip=self.hflip, vflip=self.vflip, fit=self.fit
         )
-        return self.policy(image, rng.getrandbits(63), self.interpolation) if self.policy else image
 
 
 @dataclass(frozen=True)
@@ -155,7 +207,7 @@ class EvalImages(_Images):
         samples = list[int]()
         for sample in request.samples:
             try:
-                picture = self._open(sample)
+                picture = self._open(self.split, sample)
                 view = centre_crop(
                     picture,
                     self.short_side,

@@ -4,7 +4,8 @@ import errno
 import hashlib
 import os
 import weakref
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
@@ -17,10 +18,12 @@ from halfstep.data.waiting import note_reading
 PLACE = np.dtype([("archive", "<i4"), ("offset", "<i8"), ("length", "<i8")])
 # A pack adds the size and digest of the file that each image was made from.
 SOURCE_FIELDS = {"source_size": "<i8", "source_digest": "<i8"}
+# A pack of several sizes adds a PLACE for each smaller copy, in a field named for its short side, such as "160".
 # In raw shards the range ends with the image's pixels, unless its width is 0. An orientation of 0 is upright.
 RAW_FIELDS = {"width": "<i4", "height": "<i4", "orientation": "<i4"}
 OWN_FILE = (-1, 0, 0)
 MAX_OPEN_ARCHIVES = 128
+MIN_OVERSIZE = 1.5  # a smaller copy suits a crop's size if its short side is at least this many times that
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,6 +58,20 @@ class Split:
     @property
     def has_sources(self) -> bool:
         return "source_digest" in (self.places.dtype.names or ())
+
+    @cached_property
+    def smaller(self) -> dict[int, "Split"]:
+        """A pack's smaller copies of these images, by their short side."""
+        sides = [name for name in self.places.dtype.names or () if name.isdigit()]
+        return {int(side): replace(self, places=self.places[side]) for side in sides}
+
+    def smaller_side_for(self, size: int) -> int | None:
+        """The smallest of those copies that suits crops of `size`, if one does."""
+        return min((side for side in self.smaller if side >= MIN_OVERSIZE * size), default=None)
+
+    def for_size(self, size: int) -> "Split":
+        side = self.smaller_side_for(size)
+        return self.smaller[side] if side else self
 
     def read(self, sample: int) -> bytes:
         """The encoded image. Raises OSError."""

@@ -2,12 +2,11 @@
 
 Each batch in flight has a slot of its own: shared memory for its pixels, and a pipe for the rest. Workers share no
 queue and no lock, so one that dies or stops holds up nothing else. The caller's thread never touches a pipe: it waits,
-with a limit, for a thread that does.
+with a limit, for a thread that does. A worker's slots form a ring, from which a GPU copies unresized crops directly.
 """
 
 import atexit
 import itertools
-import mmap
 import multiprocessing
 import os
 import signal
@@ -17,16 +16,15 @@ from collections.abc import Generator, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from multiprocessing.connection import Connection
-from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
 
-from halfstep.data.batches import Batch, BatchSource, Loaded
+from halfstep.data.batches import BatchSource, Loaded, TrainImages
+from halfstep.data.crop_buffer import capacity
 from halfstep.data.errors import DataError, WorkerDied
-from halfstep.data.index import Split
 from halfstep.data.sampler import Request
+from halfstep.data.slot import Slot
 from halfstep.data.waiting import POLL_SECONDS, PROBE_SECONDS, STOP_SIGNALS, Background, Timeout
 
 PREFETCH = 2  # batches that each worker may be ahead
@@ -41,11 +39,16 @@ def load_batches(
     *,
     workers: int = 0,
     pinned: bool = False,
+    copy_stream: torch.cuda.Stream | None = None,
     timeout: Timeout | None = None,
 ) -> Generator[Loaded]:
-    """One batch of at most `batch_size` for each request, in order. The workers end when the generator does."""
+    """One batch of at most `batch_size` for each request, in order. The workers end when the generator does.
+
+    With `copy_stream`, a CropBuffer is only lent: queue its copy on that stream before asking for the next batch.
+    """
     if workers:
-        yield from _from_workers(source, requests, batch_size, workers, pinned, timeout or Timeout(np.inf))
+        timeout = timeout or Timeout(np.inf)
+        yield from _from_workers(source, requests, batch_size, workers, pinned, copy_stream, timeout)
         return
     split = getattr(source, "split", None)
     for request in requests:
@@ -56,34 +59,42 @@ def load_batches(
             batch, damaged = timeout.read(load)
         else:  # a user's dataset may hold a connection that is tied to this thread
             batch, damaged = timeout.read_here(load)
-        yield Loaded(Batch(*(tensor.pin_memory() for tensor in batch)) if pinned else batch, damaged)
+        yield Loaded(batch.pin_memory() if pinned else batch, damaged)
 
 
 def _from_workers(
-    source: BatchSource, requests: Iterable[Request], batch_size: int, count: int, pinned: bool, timeout: Timeout
+    source: BatchSource,
+    requests: Iterable[Request],
+    batch_size: int,
+    count: int,
+    pinned: bool,
+    copy_stream: torch.cuda.Stream | None,
+    timeout: Timeout,
 ) -> Generator[Loaded]:
     gpu = torch.cuda.current_device() if pinned else None
-    split = getattr(source, "split", None)
-    with _started(source, batch_size, count) as workers:
+    with _started(source, batch_size, count, copy_stream) as workers:
         fetches = (
-            (worker, request, worker.fetch(request, gpu)) for worker, request in zip(itertools.cycle(workers), requests)
+            (worker, request, *worker.fetch(request, gpu))
+            for worker, request in zip(itertools.cycle(workers), requests)
         )
         in_flight = deque(itertools.islice(fetches, count * PREFETCH))
         while in_flight:
-            worker, request, task = in_flight.popleft()
+            worker, request, slot, task = in_flight.popleft()
             reader = f"loader worker {workers.index(worker)} (process {worker.process.pid})"
-            loaded = timeout.wait_for(partial(worker.poll, task), reader, partial(_stuck_file, split, request.samples))
+            loaded = timeout.wait_for(partial(worker.poll, task), reader, partial(_stuck_file, source, request))
+            with slot.lending(loaded.batch):
+                yield loaded
             in_flight.extend(itertools.islice(fetches, 1))  # into the slot that has just been emptied
-            yield loaded
 
 
-def _stuck_file(split: Split | None, samples: list[int]) -> str | None:
+def _stuck_file(source: BatchSource, request: Request) -> str | None:
     """Reads a late batch's files again in this process, since a worker that hangs cannot say which it is on."""
+    split = source.split_for(request) if isinstance(source, TrainImages) else getattr(source, "split", None)
     if not split:
         return None
 
     def read_all() -> None:
-        for sample in samples:
+        for sample in request.samples:
             with suppress(OSError):
                 split.read(sample)
 
@@ -92,7 +103,9 @@ def _stuck_file(split: Split | None, samples: list[int]) -> str | None:
 
 
 @contextmanager
-def _started(source: BatchSource, batch_size: int, count: int) -> Iterator[list["_Worker"]]:
+def _started(
+    source: BatchSource, batch_size: int, count: int, copy_stream: torch.cuda.Stream | None
+) -> Iterator[list["_Worker"]]:
     workers: list[_Worker] = []
 
     def stop() -> None:
@@ -109,7 +122,7 @@ def _started(source: BatchSource, batch_size: int, count: int) -> Iterator[list[
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
         try:
             for _ in range(count):
-                workers.append(_Worker(source, batch_size))
+                workers.append(_Worker(source, batch_size, copy_stream))
         except OSError as error:
             raise DataError(
                 f"cannot start {count} loader workers: {error.strerror}.\n"
@@ -117,35 +130,30 @@ def _started(source: BatchSource, batch_size: int, count: int) -> Iterator[list[
             ) from error
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        for worker in workers:
+            for slot in worker.slots:
+                cleanup.callback(slot.unpin)
         yield workers
 
 
-class _Reply(NamedTuple):
-    shape: tuple[int, ...]
-    dtype: np.dtype
-    pixels: np.ndarray | None  # only those that do not fit into the slot
-    labels: np.ndarray
-    damaged: dict[int, str]
-
-
 class _Worker:
-    def __init__(self, source: BatchSource, batch_size: int) -> None:
-        # Room for the float32 images of a user's dataset. Pages that are never written take no memory.
-        length = batch_size * source.size * source.size * 3 * 4
-        memories = [np.frombuffer(mmap.mmap(-1, length), np.uint8) for _ in range(PREFETCH)]
+    def __init__(self, source: BatchSource, batch_size: int, copy_stream: torch.cuda.Stream | None) -> None:
+        # Room for any crops, which is more than the float32 images of a user's dataset take.
+        self.slots = [Slot(capacity(batch_size, source.size), copy_stream) for _ in range(PREFETCH)]
         ours, theirs = zip(*(_FORK.Pipe() for _ in range(PREFETCH)), strict=True)
-        self.process = _FORK.Process(target=_serve, args=(source, theirs, memories), daemon=True)
+        self.process = _FORK.Process(target=_serve, args=(source, theirs, self.slots), daemon=True)
         self.process.start()
         for pipe in theirs:
             pipe.close()
-        self._slots = itertools.cycle(zip(ours, memories, strict=True))
+        self._ring = itertools.cycle(zip(ours, self.slots, strict=True))
         self._tasks = deque[Background[Loaded | None]](maxlen=PREFETCH)
 
-    def fetch(self, request: Request, gpu: int | None) -> Background[Loaded | None]:
+    def fetch(self, request: Request, gpu: int | None) -> tuple[Slot, Background[Loaded | None]]:
         """At most PREFETCH may be under way. The batch is pinned for `gpu`, if that is given."""
-        task = Background(partial(_fetch, request, *next(self._slots), gpu))
+        pipe, slot = next(self._ring)
+        task = Background(partial(_fetch, request, pipe, slot, gpu))
         self._tasks.append(task)
-        return task
+        return slot, task
 
     def poll(self, task: Background[Loaded | None]) -> Loaded | None:
         if task.ends_within(POLL_SECONDS):
@@ -166,8 +174,11 @@ class _Worker:
             task.ends_within(POLL_SECONDS)
 
 
-def _fetch(request: Request, pipe: Connection, memory: np.ndarray, gpu: int | None) -> Loaded | None:
+def _fetch(request: Request, pipe: Connection, slot: Slot, gpu: int | None) -> Loaded | None:
     """Returns None if the worker has ended."""
+    if gpu is not None:
+        torch.cuda.set_device(gpu)  # or this thread would take memory on the first card
+    slot.wait_until_free()
     try:
         pipe.send(request)
         reply = pipe.recv()
@@ -175,38 +186,22 @@ def _fetch(request: Request, pipe: Connection, memory: np.ndarray, gpu: int | No
         return None
     if isinstance(reply, DataError):
         raise reply
-    if gpu is not None:
-        torch.cuda.set_device(gpu)  # or this thread would take memory on the first card
-    pixels = np.ndarray(reply.shape, reply.dtype, memory) if reply.pixels is None else reply.pixels
-    return Loaded(Batch(_copied(pixels, gpu is not None), _copied(reply.labels, gpu is not None)), reply.damaged)
+    contents, damaged = reply
+    return Loaded(slot.take(contents, pinned=gpu is not None), damaged)
 
 
-def _copied(array: np.ndarray, pinned: bool) -> Tensor:
-    tensor = torch.empty(array.shape, dtype=torch.from_numpy(array).dtype, pin_memory=pinned)
-    np.copyto(tensor.numpy(), array)  # torch's copy would start a pool of threads
-    return tensor
-
-
-def _serve(source: BatchSource, pipes: Iterable[Connection], memories: list[np.ndarray]) -> None:
+def _serve(source: BatchSource, pipes: Iterable[Connection], slots: list[Slot]) -> None:
     """A worker's whole life."""
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     torch.set_num_threads(1)
-    for pipe, memory in itertools.cycle(zip(pipes, memories, strict=True)):
+    for pipe, slot in itertools.cycle(zip(pipes, slots, strict=True)):
         request = pipe.recv()
         try:
-            pipe.send(_load_into(memory, source, request))
+            batch, damaged = source.load(request, torch.from_numpy(slot.memory))
         except DataError as error:
             pipe.send(error)
-
-
-def _load_into(memory: np.ndarray, source: BatchSource, request: Request) -> _Reply:
-    batch, damaged = source.load(request, torch.from_numpy(memory))
-    pixels, labels = batch.pixels.detach().numpy(), batch.labels.numpy()
-    if pixels.nbytes > memory.nbytes:
-        return _Reply(pixels.shape, pixels.dtype, pixels, labels, damaged)
-    if not np.may_share_memory(pixels, memory):
-        np.ndarray(pixels.shape, pixels.dtype, memory)[...] = pixels
-    return _Reply(pixels.shape, pixels.dtype, None, labels, damaged)
+        else:
+            pipe.send((slot.put(batch), damaged))
 
 
 def _exit_with_parent() -> None:

@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
@@ -22,8 +22,9 @@ from halfstep.engine.checkpoints.new_folder import launch_of
 from halfstep.engine.checkpoints.run_dir import claim_for_evaluation, claim_for_training
 from halfstep.engine.config import Config
 from halfstep.engine.config.keys import SETTINGS, flatten, path_of, updated
-from halfstep.engine.loading.datasets import Dataset
+from halfstep.engine.loading.datasets import Dataset, open_dataset
 from halfstep.engine.loading.loaders import DataLoaders
+from halfstep.engine.loading.resizing import with_resizing
 from halfstep.engine.runtime.distributed import DistributedContext, join_world
 from halfstep.engine.runtime.errors import UserError
 from halfstep.engine.runtime.files import write_text
@@ -70,6 +71,8 @@ def start_job(config: Config) -> Iterator[Job]:
 
 
 def open_loaders(config: Config, world: DistributedContext, dataset: Dataset | None = None) -> DataLoaders:
+    dataset = dataset or open_dataset(config.data, config.augment, pinned=world.device.type == "cuda")
+    dataset = replace(dataset, train=with_resizing(dataset.train, config, world.device))
     return DataLoaders(config.data, config.augment, config.train, config.seed, world, dataset)
 
 

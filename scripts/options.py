@@ -21,6 +21,15 @@ def at_least(least: float, highest: float | None = None) -> Callable[[str], floa
     return number
 
 
+def several(one: Callable[[str], float]) -> Callable[[str], list[float]]:
+    """An argparse type for values with commas between them."""
+
+    def numbers(text: str) -> list[float]:
+        return [one(each) for each in text.split(",")]
+
+    return numbers
+
+
 def output_file(text: str) -> Path:
     """An argparse type for an output path. It is checked up front, so that a typo does not lose the results."""
     path = Path(text)

@@ -14,7 +14,7 @@ from halfstep.data.readers.settings import Reading
 from halfstep.engine.loading.datasets import cache_folder
 from halfstep.engine.runtime.text import counted, printable
 from halfstep.scripts.data_options import add_range_option, add_reading_options, add_timeout_option, naming_options
-from halfstep.scripts.options import at_least
+from halfstep.scripts.options import at_least, several
 
 
 def main(argv: list[str]) -> int:
@@ -71,14 +71,15 @@ def _parse(argv: list[str]) -> argparse.Namespace:
     add("destination", type=Path, metavar="DST", help="a new folder")
     add(
         "--max-short-side",
-        type=at_least(1),
-        metavar="PIXELS",
-        help="shrink larger training images to this, such as 384 (default: keep every byte)",
+        type=several(at_least(1)),
+        metavar="PIXELS[,PIXELS]",
+        help="shrink larger training images to this, such as 384, or store them at each of several sizes, such as "
+        "160,256 (default: keep every byte)",
     )
     add(
         "--raw",
         action="store_true",
-        help="store training images uncompressed: the quickest to load, and large. Use it with --max-short-side 256",
+        help="store training images uncompressed: nine times the size, and the quickest to load from memory",
     )
     add_range_option(parser, "They are then stored with 8 bits. Default with --raw or shrinking: the dataset's own")
     add("--shard-images", type=at_least(1), metavar="N", help="images a shard at most (default: 1,000 to 10,240)")

@@ -20,7 +20,7 @@ from halfstep.engine.config.cli import load_config
 from halfstep.engine.config.keys import flatten, settings_of
 from halfstep.engine.config.overrides import with_files_read
 from halfstep.engine.evaluation import evaluate
-from halfstep.scripts import compare
+from halfstep.scripts import compare, pack
 from tests.support import describe_index, layouts
 from tests.support.layouts import DATA, write
 from tests.support.runs import ROOT, checkpoint_of, finish, metrics_of, result_of, start, tiny_run, train
@@ -57,7 +57,9 @@ def test_a_released_run_evaluates_and_resumes_as_it_would_have(release, photos, 
     assert (rows[1]["settings"], rows[1]["time_is_estimated"]) == ({"train.max_steps": 8}, release.name == FIRST)
     repeated = load_config(with_files_read([str(whole / "config.yaml")]))
     convs = "ops.conv=reference" if release.name == FIRST else "ops.conv=auto"
-    assert settings_of(repeated) == settings_of(load_config([*settings, "train.max_steps=8", convs]))
+    assert settings_of(repeated) == settings_of(
+        load_config([*settings, "train.max_steps=8", convs, "data.resize_on=host"])
+    )
 
     overrides = ["mode=eval", f"model.weights='{stopped}/checkpoints/last.pt'", f"run.dir='{tmp_path}/eval'"]
     scored = evaluate(load_config(overrides), overrides)
@@ -73,6 +75,7 @@ def test_a_released_run_evaluates_and_resumes_as_it_would_have(release, photos, 
         torch.set_num_threads(threads)
     torch.testing.assert_close(checkpoint_of(stopped)["model"], checkpoint_of(whole)["model"], rtol=0, atol=0)
     assert [setup["backends"] for setup in resumed["setups"]] == [resumed["backends"]]
+    assert checkpoint_of(stopped)["config"]["data"]["resize_on"] == "host"  # which a GPU would not have chosen
 
 
 @pytest.mark.sweep
@@ -146,6 +149,15 @@ def test_released_shards_train(release, photos, tmp_path):
 def described_by(release, top):
     program = Path(describe_index.__file__).read_text()
     return json.loads(finish(start("-c", program, top, cwd=release)).stdout)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("release", RELEASES[1:], indirect=True)
+def test_a_release_reads_a_pack_of_several_sizes_as_its_largest(release, photos, tmp_path):
+    for name, sides in {"several": "12,30", "alone": "30"}.items():
+        pack.main([str(photos), str(tmp_path / "packs" / name), f"--max-short-side={sides}", "--workers=1"])
+    before = described_by(release, tmp_path / "packs")
+    assert before["several"] == before["alone"] == described_now(tmp_path / "packs" / "alone")
 
 
 def described_now(root, **settings):

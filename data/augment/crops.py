@@ -1,8 +1,9 @@
-"""Crops and resizes, in uint8 throughout. Each gives a channels-last (1, 3, H, W) tensor."""
+"""Crops and resizes, in uint8 throughout. A resized image is a channels-last (1, 3, H, W) tensor."""
 
 import math
 import random
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -48,20 +49,35 @@ def random_box(
     return left, top, left + w, top + h
 
 
+class Crop(NamedTuple):
+    """A training view that has been drawn and decoded, and has yet to be resized and flipped."""
+
+    pixels: np.ndarray  # uint8, (H, W, 3)
+    hflip: bool
+    vflip: bool
+    place: tuple[int, int, int, int]  # its width, height, left and top in the view, which only padding leaves unfilled
+
+    def resized(self, size: int, interpolation: str = "bilinear", fill: Colour = GREY) -> Tensor:
+        width, height, left, top = self.place
+        image = resize(self.pixels, height, width, interpolation)
+        if (width, height) != (size, size):
+            image = _on_square(image, size, left, top, fill)
+        flips = [axis for axis, is_flipped in ((3, self.hflip), (2, self.vflip)) if is_flipped]
+        return image.flip(flips) if flips else image
+
+
 def random_crop(
     picture: Picture,
     size: int,
     rng: random.Random,
     min_area: float = MIN_AREA,
-    interpolation: str = "bilinear",
     *,
     aspect: Sequence[float] = ASPECT,
     hflip: float = 0.5,
     vflip: float = 0.0,
     fit: str = "crop",
-    fill: Colour = GREY,
-) -> Tensor:
-    """A training view. With `squash` or `pad` it is a crop of the squared picture, which is never built."""
+) -> Crop:
+    """For a view of `size`. With `squash` or `pad` it is a crop of the squared picture, which is never built."""
     if fit == "crop":
         box, width, height, x, y = random_box(picture.width, picture.height, rng, min_area, aspect), size, size, 0, 0
     else:
@@ -71,13 +87,9 @@ def random_crop(
         top, bottom, height, y = project(square[1], square[3], side, picture.height, size)
         box = left, top, right, bottom
     pixels = picture.crop(box, size)
-    flips = [3] if rng.random() < hflip else []
-    if vflip and rng.random() < vflip:  # no draw when it is off, so that a seed keeps its views
-        flips.append(2)
-    image = resize(pixels, height, width, pick_interpolation(interpolation, rng))
-    if fit == "pad":
-        image = _on_square(image, size, x, y, fill)
-    return image.flip(flips) if flips else image
+    is_mirrored = rng.random() < hflip
+    is_upturned = vflip > 0 and rng.random() < vflip  # no draw when it is off, so that a seed keeps its views
+    return Crop(pixels, is_mirrored, is_upturned, (width, height, x, y))
 
 
 def _squashed(start: int, end: int, side: int, length: int, size: int) -> tuple[int, int, int, int]:

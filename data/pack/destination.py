@@ -15,8 +15,8 @@ from halfstep.data.files import atomic_write
 from halfstep.data.readers.packed import UNFINISHED
 
 _SCRATCH_FILE = re.compile(
-    r"lock|(job\.json|(train|val)-(\d{5,}\.(tar|json)|index\.npz)|classes\.txt|halfstep\.json)\.(partial|claimed)"
-    r"|(job|(train|val)-\d{5,})\.json"
+    r"lock|(job\.json|(train\d*|val)-(\d{5,}\.(tar|json)|index\.npz)|classes\.txt|halfstep\.json)\.(partial|claimed)"
+    r"|(job|(train\d*|val)-\d{5,})\.json"
 )
 
 
@@ -64,7 +64,8 @@ def check_same(earlier: dict[str, Any], job: dict[str, Any], destination: Path) 
     for key, value in job.items():
         if (was := earlier.get(key)) != value:
             option = f"--{key.replace('_', '-')}"
-            shown = " ".join(f"{end:g}" for end in was) if isinstance(was, list) else was
+            separator = "," if key == "max_short_side" else " "
+            shown = separator.join(f"{each:g}" for each in was) if isinstance(was, list) else was
             how = f"with {option} {shown}".removesuffix(" True") if was else f"without {option}"
             if key.startswith("source"):
                 how = "from other images or labels"

@@ -4,7 +4,7 @@ import hashlib
 import json
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -38,7 +38,7 @@ def pack(
     index: Index,
     destination: Path,
     *,
-    max_short_side: int | None = None,
+    max_short_side: int | Sequence[int] | None = None,
     raw: bool = False,
     value_range: Sequence[float] | None = None,
     shard_images: int | None = None,
@@ -49,19 +49,34 @@ def pack(
 ) -> Outcome | None:
     """Resumes where an earlier call stopped. None if the same pack is there already.
 
+    Several values of `max_short_side` store the training images once at each.
     With `raw`, training images are stored uncompressed. The disk space is checked first, and told to `announce`.
     With `value_range`, the deep images of both splits are stored with 8 bits.
     """
     splits = {name: split for name, split in (("train", index.train), ("val", index.val)) if split}
+    *smaller, largest = _sides(max_short_side)
+    if raw and smaller:
+        raise DataError("--raw takes one --max-short-side. Several are for JPEG shards, which fit in memory.")
     raw = index.train is not None and (raw or (index.train.raw and not max_short_side))  # a copy of raw shards is raw
     value_range = follow_range(next(iter(splits.values())), value_range)
     missing = {name: missing_files(split, index.classes) for name, split in splits.items()}
+    # A part is a split at one size. The largest keeps the split's name, and is all that other readers see.
+    parts = {name: (name, largest if name == "train" else None) for name in splits}
+    parts |= {f"train{side}": ("train", side) for side in smaller if index.train}
     shards = {
-        name: [
-            replace(shard, value_range=as_range(value_range), missing=missing[name], timeout=timeout)
-            for shard in _plan(name, split, destination, max_short_side, raw, shard_images)
+        part: [
+            Shard(
+                destination / f"{part}-{number:05d}.tar",
+                group,
+                side,
+                raw and name == "train",
+                as_range(value_range),
+                missing[name],
+                timeout,
+            )
+            for number, group in enumerate(_groups(name, splits[name], shard_images))
         ]
-        for name, split in splits.items()
+        for part, (name, side) in parts.items()
     }
     contents: list[Any] = [index.classes, {name: split.fingerprint for name, split in splits.items()}]
     # These two count too, so that a release without them refuses to resume such a pack.
@@ -72,7 +87,7 @@ def pack(
         "raw": raw or None,  # as earlier releases' records read
         "value_range": value_range,
         "source": hashlib.sha256(json.dumps(contents).encode()).hexdigest()[:16],
-        "max_short_side": max_short_side,
+        "max_short_side": [*smaller, largest] if smaller else largest,
         "shard_images": shard_images,
     }
     try:
@@ -86,20 +101,26 @@ def pack(
         if raw:
             check_space({splits[name]: shards[name] for name in splits}, destination, announce)
         with locked(destination, job, sum(map(len, missing.values()))):
-            planned = {shard: splits[name] for name in shards for shard in shards[name]}
+            planned = {shard: splits[name] for part, (name, _) in parts.items() for shard in shards[part]}
             receipts = {shard: receipt for shard, split in planned.items() if (receipt := shard.receipt(split))}
-            pending = {shard: split for shard, split in planned.items() if shard not in receipts}
-            total = sum(map(len, splits.values()))
+            # The sizes of one shard are written together, so that its source is read from the disk once.
+            in_order = sorted(
+                planned, key=lambda shard: (planned[shard] is index.val, shard.path.stem.partition("-")[2])
+            )
+            pending = {shard: planned[shard] for shard in in_order if shard not in receipts}
+            total = sum(len(shard.samples) for shard in planned)
             report(sum(len(shard.samples) for shard in receipts), total)
             for shard, receipt in write_shards(pending, workers):
                 receipts[shard] = receipt
                 report(sum(len(shard.samples) for shard in receipts), total)
             entries = {
-                name: _write_index(destination, name, splits[name], {shard: receipts[shard] for shard in shards[name]})
-                for name in splits
+                part: _write_index(destination, part, splits[name], {shard: receipts[shard] for shard in shards[part]})
+                for part, (name, _) in parts.items()
             }
+            if copies := [entries.pop(part) for part in parts if part not in splits]:
+                entries["train"]["smaller"] = copies
             _write_text(destination / "classes.txt", "".join(f"{n} {name}\n" for n, name in enumerate(index.classes)))
-            job["source_size"] = sum(receipt.source_size for receipt in receipts.values())
+            job["source_size"] = sum(receipts[shard].source_size for name in splits for shard in shards[name])
             manifest = {"format": FORMAT if raw else 1, "packed_with": job, "classes": index.classes, "splits": entries}
             _write_text(destination / MANIFEST, json.dumps(manifest, indent=1) + "\n")
         remove_scratch(destination)
@@ -107,24 +128,25 @@ def pack(
         raise DataError(
             f"cannot write to {destination}: {error.strerror}. Put that right, and run the same command again."
         ) from error
-    damaged = sorted(fault for receipt in receipts.values() for fault in receipt.damaged)
+    damaged = sorted({fault for receipt in receipts.values() for fault in receipt.damaged})
     return Outcome(len(receipts), len(pending), sum(receipt.size for receipt in receipts.values()), damaged)
 
 
-def _plan(
-    name: str, split: Split, folder: Path, max_short_side: int | None, raw: bool, shard_images: int | None
-) -> list[Shard]:
+def _sides(max_short_side: int | Sequence[int] | None) -> Sequence[int | None]:
+    """From the smallest to the largest."""
+    return sorted(set(max_short_side)) if isinstance(max_short_side, Sequence) else [max_short_side]
+
+
+def _groups(name: str, split: Split, shard_images: int | None) -> list[np.ndarray]:
+    """The samples of each shard."""
     order = np.arange(len(split))
     if in_parquet(split):  # it can be read only in order, so each file becomes a shard
-        groups = np.split(order, np.flatnonzero(np.diff(split.places["archive"])) + 1)
-    else:
-        if name == "train":
-            # For readers that stream; the index keeps the source's order. RandomState's output never changes.
-            order = np.random.RandomState(0).permutation(order)
-        size = shard_images or min(max(math.ceil(len(split) / _USUAL_SHARDS), _FEWEST_IMAGES), _MOST_IMAGES)
-        groups = np.array_split(order, math.ceil(len(split) / size))
-    form = (max_short_side, raw) if name == "train" else (None, False)
-    return [Shard(folder / f"{name}-{number:05d}.tar", group, *form) for number, group in enumerate(groups)]
+        return np.split(order, np.flatnonzero(np.diff(split.places["archive"])) + 1)
+    if name == "train":
+        # For readers that stream; the index keeps the source's order. RandomState's output never changes.
+        order = np.random.RandomState(0).permutation(order)
+    size = shard_images or min(max(math.ceil(len(split) / _USUAL_SHARDS), _FEWEST_IMAGES), _MOST_IMAGES)
+    return np.array_split(order, math.ceil(len(split) / size))
 
 
 def _write_index(destination: Path, name: str, split: Split, receipts: dict[Shard, Receipt]) -> dict[str, Any]:

@@ -6,7 +6,8 @@ Every later release must open these files. A change that an earlier one would mi
 import json
 import os
 import zipfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -34,16 +35,22 @@ class Packed(Source):
     classes: tuple[str, ...]
     max_short_side: int | None
     raw: bool = False
+    smaller: tuple["Packed", ...] = ()  # the same images at smaller sizes, each with shards and an index of its own
 
     worth_caching = False
 
     @property
     def layout(self) -> str:
         kind = "raw shards" if self.raw else "packed shards"
-        return kind + (f" shrunk to {self.max_short_side} px" if self.max_short_side else "")
+        sides = " and ".join(str(each.max_short_side) for each in (*self.smaller, self))
+        return kind + (f" shrunk to {sides} px" if self.max_short_side else "")
+
+    @property
+    def all_shards(self) -> list[tuple[str, int]]:
+        return [shard for each in (self, *self.smaller) for shard in each.shards]
 
     def check_whole(self) -> None:
-        for name, size in self.shards:
+        for name, size in self.all_shards:
             path = self.index.with_name(name)
             note_reading(path)
             if not path.exists():
@@ -53,22 +60,38 @@ class Packed(Source):
 
     def scan(self, scanner: Scanner) -> dict[str, Listing]:
         self.check_whole()
-        note_reading(self.index)
-        try:
-            with self.index.open("rb") as file, np.load(file, allow_pickle=False) as arrays:
-                names, labels = Strings(arrays["names"], arrays["name_bounds"]), arrays["labels"]
-                fields = (SOURCE_FIELDS if "source_digests" in arrays else {}) | (RAW_FIELDS if self.raw else {})
-                places = np.empty(len(labels), [*PLACE.descr, *fields.items()])
-                places["archive"], places["offset"] = arrays["shards"], arrays["offsets"]
-                places["length"] = arrays["lengths"]
-                for name in fields:
-                    places[name] = arrays[f"{name}s"]
+        with _arrays_of(self.index) as arrays:
+            names, labels = Strings(arrays["names"], arrays["name_bounds"]), arrays["labels"]
+            fields = (SOURCE_FIELDS if "source_digests" in arrays else {}) | (RAW_FIELDS if self.raw else {})
+            copies = [(str(each.max_short_side), PLACE) for each in self.smaller]
+            places = np.empty(len(labels), [*PLACE.descr, *copies, *fields.items()])
+            _fill_places(places, arrays, first_shard=0)
+            for name in fields:
+                places[name] = arrays[f"{name}s"]
             used = np.bincount(labels) > 0
             classes = [canonical(self.classes[label]) for label in np.flatnonzero(used)]
-        except (EOFError, ValueError, LookupError, zipfile.BadZipFile) as error:
-            raise DataError(f"{self.index} is damaged. Copy it again.") from error
-        archives, codes = Strings.of(name for name, _ in self.shards), (used.cumsum() - 1)[labels]
+        first_shard = len(self.shards)
+        for each in self.smaller:
+            with _arrays_of(each.index) as arrays:
+                _fill_places(places[str(each.max_short_side)], arrays, first_shard)
+            first_shard += len(each.shards)
+        archives, codes = Strings.of(name for name, _ in self.all_shards), (used.cumsum() - 1)[labels]
         return {UNSTATED: Listing(names, places, archives, codes, classes, stated_names=list(self.classes))}
+
+
+@contextmanager
+def _arrays_of(index: Path) -> Iterator[Mapping[str, np.ndarray]]:
+    note_reading(index)
+    try:
+        with index.open("rb") as file, np.load(file, allow_pickle=False) as arrays:
+            yield arrays
+    except (EOFError, ValueError, LookupError, zipfile.BadZipFile) as error:
+        raise DataError(f"{index} is damaged. Copy it again.") from error
+
+
+def _fill_places(places: np.ndarray, arrays: Mapping[str, np.ndarray], first_shard: int) -> None:
+    places["archive"] = first_shard + arrays["shards"]
+    places["offset"], places["length"] = arrays["offsets"], arrays["lengths"]
 
 
 def is_pack(folder: Path) -> bool:
@@ -126,15 +149,17 @@ def find_packs(root: Path) -> dict[str, Packed]:
             raise DataError(f"{root} is only partly packed. Run the same `halfstep pack` again to finish it.")
         return {}
     try:
-        return {
-            name: Packed(
-                root / split["index"],
-                tuple((shard["name"], shard["bytes"]) for shard in split["shards"]),
-                tuple(manifest["classes"]),
-                split["max_short_side"],
-                split.get("raw", False),
-            )
-            for name, split in manifest["splits"].items()
-        }
+        return {name: _packed(root, entry, tuple(manifest["classes"])) for name, entry in manifest["splits"].items()}
     except (KeyError, TypeError, AttributeError) as error:
         raise DataError(f"{root / MANIFEST} is damaged. Copy it again.") from error
+
+
+def _packed(root: Path, entry: dict[str, Any], classes: tuple[str, ...]) -> Packed:
+    return Packed(
+        root / entry["index"],
+        tuple((shard["name"], shard["bytes"]) for shard in entry["shards"]),
+        classes,
+        entry["max_short_side"],
+        entry.get("raw", False),
+        tuple(_packed(root, smaller, classes) for smaller in entry.get("smaller", ())),
+    )

@@ -71,6 +71,9 @@ class _Held:
     def __len__(self) -> int:
         return len(self.images)
 
+    def for_size(self, _size: int) -> "_Held":
+        return self
+
     def read(self, sample: int) -> bytes:
         return self.images[sample]
 

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from halfstep.data.batches import Batch
+from halfstep.engine.train_step.normalizer import resized_by_stock
 from halfstep.engine.train_step.step import TrainStep
 from halfstep.ops import reference
 from halfstep.ops.reference import BatchNormAct, MaxPool
@@ -24,8 +25,8 @@ def tap_input(train_step: TrainStep, batch: Batch, record: Record) -> None:
     # Apply mixup and cutmix together. A random draw could leave the images nearly unchanged.
     mix = mean.new_tensor([0.3, size // 4, size // 8, size // 2, size - 3]) if train_step.mixer else None
     fused = train_step.normalize(batch.pixels, mix)
-    stock = reference.normalize_images(batch.pixels, mean, std, mix).to(fused.dtype)
-    exact = reference.normalize_images(batch.pixels, mean.double(), std.double(), mix)
+    stock = reference.normalize_images(resized_by_stock(batch.pixels), mean, std, mix).to(fused.dtype)
+    exact = reference.normalize_images(resized_by_stock(batch.pixels, torch.float64), mean.double(), std.double(), mix)
     padding = (0, 0, 0, 0, 0, fused.shape[1] - 3)
     record(Results("output", fused, F.pad(stock, padding), F.pad(exact, padding)))
 

@@ -72,9 +72,9 @@ def audit(
 ) -> Report:
     """Audits the fused ops of `config`, on `weights` if given. Raises AuditFailure if one is wrong."""
     images = max(2, min(len(batch.labels) // 2, MAX_IMAGES))  # half a batch leaves room for the fp64 copies
-    batch = Batch(batch.pixels[:images], batch.labels[:images])
+    batch = batch.first(images)
     if batch.pixels.shape[3] != 3:  # from the user's dataset, for the user's model
-        batch = batch._replace(pixels=batch.pixels[..., :1].expand(-1, -1, -1, 3))
+        batch = batch._replace(pixels=batch.images[..., :1].expand(-1, -1, -1, 3))
     fallbacks: dict[str, str] = {}
     with restoring_rng_and_memory(device), without_autotuning():
         while True:

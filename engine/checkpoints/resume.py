@@ -85,13 +85,15 @@ def set_best_aside(folder: Path, step: int) -> str:
 
 
 def resumed_config(config: Config, given: Collection[str], data: Dataset, saved: Checkpoint) -> Config:
-    """`config` with the schedule and value range that the run began with. Refuses any change to what is trained."""
+    """`config` with the run's own schedule, value range and resizing. Refuses any change to what is trained."""
     before = typed(saved["config"])
     old, new = flatten(before), flatten(config)
     kept: dict[str, Any] = {"data.value_range": config.data.value_range or before.data.value_range}  # it is found once
     intervals = ("eval.every_epochs", "recipe.eval_every_epochs")
     if config.eval.every_epochs == config.recipe.eval_every_epochs and not any(key in given for key in intervals):
         kept |= dict.fromkeys(intervals, before.recipe.eval_every_epochs)  # the recipe may have changed since
+    if config.data.resize_on == "auto":
+        config = updated(config, {"data.resize_on": before.data.resize_on})
     # A changed epoch count rescales the schedule only for a new run, not for a resumed one.
     first, stretched = (
         stretched_schedule(config, saved["first_epochs"]),

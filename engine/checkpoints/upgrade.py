@@ -26,5 +26,7 @@ def upgrade(saved: Checkpoint, folder: Path) -> Checkpoint:
         if served:
             saved["best_weights"], saved["best"] = served[0], asdict(served[1])
     stock = dict.fromkeys(vars(OpsConfig()), "reference")  # an op that is newer than the checkpoint ran as that
-    saved["setups"] = [setup | {"backends": stock | setup["backends"]} for setup in saved["setups"]]
+    saved["setups"] = [
+        {"data.resize_on": "host"} | setup | {"backends": stock | setup["backends"]} for setup in saved["setups"]
+    ]
     return saved

@@ -163,6 +163,12 @@ class DataConfig:
     exif_orientation: bool = setting(
         False, "Turn photos upright. On for `data=folder`; off for ImageNet, as in published results"
     )
+    resize_on: str = setting(
+        "host",  # what a stored config without the key ran
+        "[Where training crops are resized](data.md#resizing-on-the-device): `auto`, `host` or `device`",
+        one_of("auto", "host", "device"),
+        _COMPUTING,
+    )
     max_damaged: float = setting(
         0.01, "The share of each split's images that may be [damaged](data.md#damaged-files)", FRACTION, _COMPUTING
     )

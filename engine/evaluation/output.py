@@ -105,7 +105,7 @@ def worst_mistakes(data: ValidationSet, predictions: Predictions) -> tuple[Image
     table = Table(["number", "file", "label", "prediction", "probability"], [])
     for place, sample in enumerate(samples):
         left, top = _GAP + place % columns * width, _GAP + place // columns * height
-        for pixels in data.images.load(Request([sample], [])).batch.pixels:  # empty if the file has since been removed
+        for pixels in data.images.load(Request([sample], [])).batch.images:  # empty if the file has since been removed
             picture.paste(Image.fromarray(pixels.numpy()).resize((_SIDE, _SIDE)), (left, top))
         label, guess = data.classes[predictions.labels[sample]], data.classes[predictions.best[sample, 0]]
         probability = f"{predictions.probabilities[sample, 0]:.0%}"

@@ -12,12 +12,14 @@ import torch
 
 from halfstep.data.batches import Batch, BatchSource, Loaded, TrainImages
 from halfstep.data.errors import DataError
+from halfstep.data.index import MIN_OVERSIZE
 from halfstep.data.loader import load_batches
+from halfstep.data.readers.packed import conversion_of
 from halfstep.data.sampler import Request, TrainSampler, eval_requests
 from halfstep.data.waiting import Timeout
 from halfstep.engine.config import AugmentConfig, DataConfig, TrainConfig
 from halfstep.engine.loading.balance import class_weights
-from halfstep.engine.loading.datasets import Dataset, open_dataset
+from halfstep.engine.loading.datasets import Dataset
 from halfstep.engine.loading.validation_cache import ValidationCache
 from halfstep.engine.runtime.distributed import DistributedContext
 from halfstep.engine.runtime.errors import UserError
@@ -77,15 +79,17 @@ class Transfer:
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        self.stream = torch.cuda.Stream(device) if device.type == "cuda" else None
 
     def __call__(self, batch: Batch) -> Batch:
-        if self._stream is None:
+        if self.stream is None:
             return batch
-        with torch.cuda.stream(self._stream):
-            moved = Batch(*(tensor.to(self._device, non_blocking=True) for tensor in batch))
+        with torch.cuda.stream(self.stream):
+            moved = Batch(
+                batch.pixels.to(self._device, non_blocking=True), batch.labels.to(self._device, non_blocking=True)
+            )
         consumer = torch.cuda.current_stream(self._device)
-        consumer.wait_stream(self._stream)
+        consumer.wait_stream(self.stream)
         for tensor in moved:
             tensor.record_stream(consumer)  # or the next copy could reuse its memory before the step has read it
         return moved
@@ -103,9 +107,16 @@ class Loader:
         self.damage, self.transfer = Damage(), Transfer(self.world.device)
 
     def load(self, requests: Iterable[Request]) -> Generator[Loaded]:
+        """On a GPU, give each batch to `transfer` before asking for the next."""
         pinned = self.world.device.type == "cuda"
         return load_batches(
-            self.source, requests, self.batch_size, workers=self.workers, pinned=pinned, timeout=self.timeout
+            self.source,
+            requests,
+            self.batch_size,
+            workers=self.workers,
+            pinned=pinned,
+            copy_stream=self.transfer.stream,
+            timeout=self.timeout,
         )
 
     def on_device(self, loaded: Iterable[Loaded]) -> Generator[Batch]:
@@ -186,10 +197,10 @@ class DataLoaders:
         train: TrainConfig,
         seed: int,
         world: DistributedContext,
-        dataset: Dataset | None = None,
+        dataset: Dataset,
     ) -> None:
         self.world, self.workers = world, worker_count(data, world)
-        self.data = dataset or open_dataset(data, augment, pinned=world.device.type == "cuda")
+        self.data = dataset
         self.sampler = train_sampler(len(self.data.train), augment, train, seed, world)
         labels, self.class_weights = self.data.labels, None
         if labels is not None and train.balance != "none":
@@ -222,7 +233,8 @@ class DataLoaders:
     def blank_validation_batches(self) -> list[Batch]:
         """Zeros, shaped like this rank's first and last batches."""
         loaded = load_batches(self.data.val, [Request([0], [])], 1, timeout=self.timeout)
-        pixels, labels = (tensor.to(self.world.device) for tensor in next(loaded).batch)
+        batch = next(loaded).batch
+        pixels, labels = batch.images.to(self.world.device), batch.labels.to(self.world.device)
         sizes = [len(request.samples) for request in self.val.requests[:1] + self.val.requests[1:][-1:]]
         return [Batch(pixels.new_zeros(size, *pixels.shape[1:]), labels.new_zeros(size)) for size in sizes]
 
@@ -268,12 +280,20 @@ class DataLoaders:
         if self.workers < self.world.cores - 1:
             return f"Raise data.workers from {self.workers}: this rank has {self.world.cores} cores."
         busy = f"This rank's {self.world.cores} cores are all in use: give it more"
-        if isinstance(self.data.train, TrainImages) and self.data.train.split.raw:
-            return f"{busy}. If they are waiting for the disk, move the raw shards to a faster one."
-        return (
-            f"{busy}, or store the images uncompressed with halfstep pack --raw --max-short-side 256. "
-            "Without the disk for that, shrink them with --max-short-side 384 alone."
-        )
+        return busy + _packing_advice(self.data.train)
+
+
+def _packing_advice(images: BatchSource) -> str:
+    if not isinstance(images, TrainImages):
+        return "."
+    # In multiples of 32. The first must suit the first crops, and the last is read whether it suits or not.
+    last = 32 * round(MIN_OVERSIZE * images.size / 32)
+    first = min(32 * math.ceil(MIN_OVERSIZE * min(images.sizes, default=images.size) / 32), last)
+    largest = (conversion_of(images.split) or {}).get("max_short_side") or math.inf
+    if images.split.raw or min([largest, *images.split.smaller]) <= first:
+        return ". If they are waiting for the disk, move the shards to a faster one."
+    sides = f"{first},{last}" if first < last else last
+    return f", or shrink the images with halfstep pack --max-short-side {sides}."
 
 
 def worker_count(config: DataConfig, world: DistributedContext) -> int:

@@ -44,7 +44,7 @@ class ValidationCache:
         with closing(load(self._requests)) as loaded:
             for batch, damaged in loaded:
                 rows = slice(start, start + len(batch.labels))
-                pixels = self._pixels[rows].copy_(batch.pixels, non_blocking=True)
+                pixels = self._pixels[rows].copy_(batch.images, non_blocking=True)
                 labels = self._labels[rows].copy_(batch.labels, non_blocking=True)
                 kept.append(Loaded(Batch(pixels, labels), damaged))
                 yield kept[-1]

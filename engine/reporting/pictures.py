@@ -11,7 +11,9 @@ from PIL import Image, ImageDraw, ImageFont
 from torch import Tensor
 
 from halfstep.data.batches import Batch
+from halfstep.data.crop_buffer import CropBuffer
 from halfstep.engine.runtime.text import printable
+from halfstep.engine.train_step.normalizer import resized_by_stock
 from halfstep.models.imagenet import english_name
 from halfstep.ops.reference import normalize_images
 
@@ -35,8 +37,10 @@ def _font() -> ImageFont.FreeTypeFont:
 def as_seen(batch: Batch, mix: Tensor | None, classes: Sequence[str]) -> Tensor:
     """The first images after any mixing, each above its labels, as uint8 (N, H, W, 3). `mix` is a row of Mixer's."""
     shown = torch.arange(-1, min(_SHOWN, len(batch.labels)))  # each image is mixed with the one before it
-    pixels, labels = batch.pixels[shown].cpu(), batch.labels[shown].tolist()
-    if pixels.is_floating_point():  # normalised by the user's dataset, in a way that is not known
+    pixels, labels = batch.pixels[shown].to(torch.device("cpu")), batch.labels[shown].tolist()
+    if isinstance(pixels, CropBuffer):
+        pixels = resized_by_stock(pixels)
+    elif pixels.is_floating_point():  # normalised by the user's dataset, in a way that is not known
         pixels = pixels if pixels.shape[3] == 3 else pixels[..., :1].expand(-1, -1, -1, 3)
         pixels = (pixels - pixels.min()) * (255 / (pixels.max() - pixels.min()).clamp(min=1e-12))
     share = 1.0 if mix is None else mix[0].item()

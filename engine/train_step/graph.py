@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from halfstep.data.batches import Batch
+from halfstep.data.crop_buffer import CropBuffer
 from halfstep.engine.train_step.gradients import FlatGradients, SplitBackward
 from halfstep.engine.train_step.step import TrainStep
 from halfstep.models import ResNet
@@ -69,7 +70,7 @@ class GraphedStep:
         phases = [*backward, self._update] if backward else [self._whole_step]
         start = start | {"model": damped(self.train_step.model, start["model"])}
         # Between the two trials, everything that varies from step to step is changed.
-        other_batches = [Batch(255 - batch.pixels, batch.labels.roll(1)) for batch in batches]
+        other_batches = [_changed(batch) for batch in batches]
         train = self.train_step.config.train  # a mean over classes too would leave fp16 gradients at zero
         scale = self.train_step.model.fc.out_features if train.loss == "bce" and not train.bce_sum_classes else 1
         trials = [_Trial(batches, 0.03, 1, 0.2, 2.0 * scale, 0.3), _Trial(other_batches, 0.1, 2, 0.7, 8.0 * scale, 0.6)]
@@ -106,7 +107,7 @@ class GraphedStep:
 
     def _load(self, batches: Sequence[Batch], lr: float, number: int, ema_rate: float) -> None:
         for static, batch in zip(self._inputs, batches, strict=True):
-            static.pixels.copy_(batch.pixels)
+            static.pixels.copy_(batch.pixels)  # type: ignore[arg-type]  # both are tensors, or both crops
             static.labels.copy_(batch.labels)
         self.train_step.prepare(batches, lr, number, ema_rate)
 
@@ -122,6 +123,13 @@ class GraphedStep:
                 phase()
         old, new = _parts(before), _parts(self.train_step.state_dict())
         return {name: new[name] - old[name] for name in old}
+
+
+def _changed(batch: Batch) -> Batch:
+    pixels = batch.pixels
+    if isinstance(pixels, CropBuffer):
+        return Batch(CropBuffer(255 - pixels.pixels, pixels.table.roll(-1, 0), pixels.size), batch.labels.roll(1))
+    return Batch(255 - pixels, batch.labels.roll(1))
 
 
 @contextmanager

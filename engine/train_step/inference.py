@@ -49,7 +49,7 @@ class Inference:
     @torch.no_grad()
     def score(self, batch: Batch, meter: Meter, watch: Watch | None = None) -> None:
         """Adds the batch to `meter`. The model must be in evaluation mode."""
-        logits = self._logits_of(batch.pixels)
+        logits = self._logits_of(batch.images)
         with autocast(self._ops.device, self._ops.dtype):
             meter.add(*self._criterion.for_validation(logits, batch.labels))
         if watch:

@@ -4,9 +4,10 @@ import torch
 from torch import Tensor
 
 from halfstep.data.augment.crops import MEAN, STD
+from halfstep.data.crop_buffer import CropBuffer, max_side
 from halfstep.engine.config import DataConfig
 from halfstep.engine.train_step.opset import OpSet
-from halfstep.ops import reference
+from halfstep.ops import reference, resize_and_normalize
 from halfstep.ops.runtime.backend import uses_kernels
 
 
@@ -17,9 +18,11 @@ class Normalizer:
         self.mean = 255 * torch.tensor(data.mean or MEAN, device=ops.device)
         self.std = 255 * torch.tensor(data.std or STD, device=ops.device)
 
-    def __call__(self, pixels: Tensor, mix: Tensor | None = None) -> Tensor:
+    def __call__(self, pixels: Tensor | CropBuffer, mix: Tensor | None = None) -> Tensor:
         ops = self._ops
-        if pixels.is_floating_point():  # from a dataset that has normalised them, which leaves only the mixing
+        if isinstance(pixels, CropBuffer):
+            images = self._resized(pixels, mix)
+        elif pixels.is_floating_point():  # from a dataset that has normalised them, which leaves only the mixing
             images = reference.normalize_images(pixels.clone(), pixels.new_zeros(()), pixels.new_ones(()), mix)
         elif ops.choices["input"] == "fused" and uses_kernels("input", ops.device):
             # It pads the channels, which pays only where tensor cores read them.
@@ -27,3 +30,27 @@ class Normalizer:
         else:
             images = reference.normalize_images(pixels, self.mean, self.std, mix)
         return images if self._channels_last else images.contiguous()
+
+    def _resized(self, crops: CropBuffer, mix: Tensor | None) -> Tensor:
+        ops = self._ops
+        if ops.choices["input"] != "fused":
+            return reference.normalize_images(resized_by_stock(crops), self.mean, self.std, mix)
+        dtype, channels = (ops.dtype, 4) if uses_kernels("input", ops.device) else (torch.float32, 3)
+        return resize_and_normalize(
+            crops.pixels,
+            crops.table,
+            crops.size,
+            self.mean,
+            self.std,
+            max_side=max_side(crops.size),
+            dtype=dtype,
+            mix=mix,
+            channels=channels,
+        )
+
+
+def resized_by_stock(pixels: Tensor | CropBuffer, dtype: torch.dtype = torch.float32) -> Tensor:
+    """A batch's pixels as (N, H, W, C). Any that are still to be resized come out in `dtype`."""
+    if isinstance(pixels, CropBuffer):
+        return reference.resize_crops(pixels.pixels, pixels.table, pixels.size, dtype)
+    return pixels

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from halfstep.data.batches import Batch
+from halfstep.data.crop_buffer import CropBuffer
 from halfstep.data.user.dataset import seed_host_generators
 from halfstep.engine.config import Config
 from halfstep.engine.runtime.distributed import DistributedContext
@@ -40,7 +41,7 @@ class Objective(nn.Module):
         super().__init__()
         self.model, self.normalize, self.criterion, self.label_smoothing = model, normalize, criterion, label_smoothing
 
-    def forward(self, pixels: Tensor, labels: Tensor, mix: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    def forward(self, pixels: Tensor | CropBuffer, labels: Tensor, mix: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """`mix` is a row of Mixer's table."""
         share, image_mix = (None, None) if mix is None else (mix[0], mix[1:])
         output = self.model(self.normalize(pixels, image_mix))
@@ -119,6 +120,7 @@ class TrainStep:
             "device": self.world.device.type,
             "ranks": self.world.size,
             "train.accumulate": self.config.train.accumulate,
+            "data.resize_on": self.config.data.resize_on,
             "cuda_graph": self.config.cuda_graph,
             "compile": self.config.compile,
         }
@@ -137,6 +139,9 @@ class TrainStep:
     def prepare(self, batches: Sequence[Batch], lr: float, number: int, ema_rate: float) -> None:
         """Writes all per-step values to the device, so that the rest of the step can be replayed from a graph."""
         self.updater.set_lr(lr)
+        for pixels, _ in batches:
+            if self.config.compile and isinstance(pixels, CropBuffer):  # or each batch's length would be compiled for
+                torch._dynamo.maybe_mark_dynamic(pixels.pixels, 0)
         if not self.is_ours:  # its dropout draws from the global generator, which a resume must find as it was
             seed = int(np.random.SeedSequence([self.config.seed, number, self.world.rank]).generate_state(1)[0])
             seed_host_generators(seed)

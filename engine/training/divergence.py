@@ -19,7 +19,7 @@ CHECKED_IMAGES = 8  # before a save. They run unfused, beside the graphs' pools
 def fault_before_saving(train_step: TrainStep, batch: Batch) -> str | None:
     """Finite weights may still overflow, so a few images are run through them."""
     with without_autotuning():
-        return first_non_finite(train_step, Batch(*(part[:CHECKED_IMAGES] for part in batch)), backward=False)
+        return first_non_finite(train_step, batch.first(CHECKED_IMAGES), backward=False)
 
 
 def first_non_finite(train_step: TrainStep, batch: Batch | None, *, backward: bool = False) -> str | None:

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from halfstep.data.batches import TrainImages
+from halfstep.data.batches import BatchSource, TrainImages
 from halfstep.data.images.summaries import changed_rows, compared_samples, has_checksums, summarise
 from halfstep.data.sampler import Request, TrainSampler
 from halfstep.data.user.dataset import UserImages
@@ -44,7 +44,14 @@ def _checked_images(loaders: DataLoaders, saved: Checkpoint | None, folder: Path
     if not saved:
         loaders.check_classes()
     train = summarise(data.train)
-    inputs = {"train": torch.from_numpy(train), "val": torch.from_numpy(summarise(data.val))}
+    inputs: Inputs = {"train": torch.from_numpy(train), "val": torch.from_numpy(summarise(data.val))}
+    sides = _smaller_sides(data.train)
+    if saved and (before := saved["inputs"].get("smaller_sides", [])) != sides:
+        raise UserError(
+            f"{folder} holds a run that reads {_describe_sides(before)}, and with this data it would read "
+            f"{_describe_sides(sides)}.\nResume it on a pack with the same --max-short-side, or choose another run.dir."
+        )
+    inputs["smaller_sides"] = sides
     if not saved or not saved["inputs"]:
         return inputs
     if changed := _changed_training_image(loaders, saved, train):
@@ -59,6 +66,18 @@ def _checked_images(loaders: DataLoaders, saved: Checkpoint | None, folder: Path
             "be another fold.\nPut val_set back to resume it, or choose another run.dir."
         )
     return inputs
+
+
+def _smaller_sides(source: BatchSource) -> list[int]:
+    """Which of a pack's smaller sizes the run reads. A summary covers only the largest."""
+    if not isinstance(source, TrainImages):
+        return []
+    sides = (source.split.smaller_side_for(size) for size in (*source.sizes, source.size))
+    return sorted({side for side in sides if side})
+
+
+def _describe_sides(sides: list[int]) -> str:
+    return f"smaller copies of {' and '.join(map(str, sides))} px" if sides else "no smaller copies of its images"
 
 
 def _changed_training_image(loaders: DataLoaders, saved: Checkpoint, summary: np.ndarray) -> str | None:

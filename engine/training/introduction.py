@@ -7,6 +7,7 @@ from halfstep.engine.config.schedule import image_size
 from halfstep.engine.loading.balance import imbalance_warning
 from halfstep.engine.loading.datasets import describe_left_out
 from halfstep.engine.loading.loaders import DataLoaders
+from halfstep.engine.loading.resizing import describe_resizing
 from halfstep.engine.reporting.summary import batch_advice, header
 from halfstep.engine.runtime.text import counted
 from halfstep.engine.train_step.opset import OpSet
@@ -27,6 +28,7 @@ def introduction(config: Config, loaders: DataLoaders, ops: OpSet, step: int, or
     lines = {
         "data": f"{data.description}: {len(data.train):,} training and {len(data.val):,} validation images, "
         f"{len(data.classes):,} classes, {sizes}",
+        "resize": describe_resizing(data.train, config, world.device),
         "val": val,
         "batch": f"{train.batch_size} = {counted(world.size, 'rank')} × {train.accumulate} accumulated × "
         f"{images} images, {loaders.sampler.steps_per_epoch:,} steps an epoch",

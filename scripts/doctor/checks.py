@@ -16,7 +16,6 @@ import torch.distributed as dist
 import torch.multiprocessing
 from torch import Tensor
 
-from halfstep.data.batches import Batch
 from halfstep.engine.audit import Report, audit
 from halfstep.engine.job import tune_process
 from halfstep.engine.loading.loaders import Transfer
@@ -111,7 +110,7 @@ def check_conv(device: torch.device) -> str:
 
 def check_no_sync(device: torch.device) -> str:
     workload, transfer = _workload(device), Transfer(device)
-    batch = Batch(*(tensor.pin_memory() if device.type == "cuda" else tensor for tensor in workload.batch(CPU)))
+    batch = workload.batch(CPU).pin_memory() if device.type == "cuda" else workload.batch(CPU)
     for graphed in (False, True):
         stepper = _stepper(DistributedContext(device), FUSED, f"cuda_graph={graphed}")
         stepper.step([transfer(batch)], 0.001)  # the first step builds kernels and captures

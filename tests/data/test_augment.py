@@ -8,7 +8,7 @@ from PIL import Image
 from torchvision import transforms
 
 from halfstep.data.augment import crops as augment
-from halfstep.data.augment.crops import INTERPOLATIONS, centre_crop, random_box, random_crop
+from halfstep.data.augment.crops import INTERPOLATIONS, centre_crop, pick_interpolation, random_box, random_crop
 from halfstep.data.images.decode import Picture
 
 
@@ -59,7 +59,7 @@ def test_a_training_view_is_pillows_crop_and_is_flipped_half_of_the_time():
     for seed in range(100):
         box = random_box(200, 150, random.Random(seed))
         expected = np.array(Image.open(io.BytesIO(encoded)).crop(box).resize((32, 32), Image.Resampling.BILINEAR), int)
-        ours = random_crop(Picture(encoded), 32, random.Random(seed))[0].permute(1, 2, 0).numpy()
+        ours = random_crop(Picture(encoded), 32, random.Random(seed)).resized(32)[0].permute(1, 2, 0).numpy()
         errors = [np.abs(view - expected).max() for view in (ours, ours[:, ::-1])]
         assert min(errors) <= 2
         flipped += errors[1] < errors[0]
@@ -69,9 +69,8 @@ def test_a_training_view_is_pillows_crop_and_is_flipped_half_of_the_time():
 def test_a_bicubic_view_is_pillows_and_a_random_one_is_either():
     encoded, bicubic = noise(150, 200), 0
     for seed in range(60):
-        views = {
-            name: random_crop(Picture(encoded), 32, random.Random(seed), interpolation=name) for name in INTERPOLATIONS
-        }
+        drawn = random_crop(Picture(encoded), 32, rng := random.Random(seed))
+        views = {name: drawn.resized(32, pick_interpolation(name, rng)) for name in INTERPOLATIONS}
         crop = Image.open(io.BytesIO(encoded)).crop(random_box(200, 150, random.Random(seed)))
         expected, ours = (
             np.array(crop.resize((32, 32), Image.Resampling.BICUBIC), int),

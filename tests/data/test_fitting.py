@@ -27,6 +27,10 @@ SHAPES = [(32, 192), (333, 101), (20, 31), (64, 64), (45, 46), (1, 1)]
 MEAN, FILL = (1.0, 0.0, 0.2), (255, 0, 51)
 
 
+def view_of(picture, size, seed, *area, **options):
+    return random_crop(picture, size, random.Random(seed), *area, **options).resized(size, fill=FILL)
+
+
 def as_array(view):
     return view[0].permute(1, 2, 0).numpy().astype(int)
 
@@ -46,7 +50,7 @@ def test_a_training_view_of_the_whole_area_is_the_evaluation_view(fit):
     for picture in (Picture(noise(*shape)) for shape in [*SHAPES, (1, 3000), (3000, 1)]):
         whole = centre_crop(picture, 32, 32, fit=fit, fill=FILL)
         for seed in range(20):
-            assert torch.equal(random_crop(picture, 32, random.Random(seed), 1, hflip=0, fit=fit, fill=FILL), whole)
+            assert torch.equal(view_of(picture, 32, seed, 1, hflip=0, fit=fit), whole)
 
 
 @pytest.mark.parametrize("fit", ["squash", "pad"])
@@ -63,7 +67,7 @@ def test_a_training_view_is_a_crop_of_the_square(fit, turned):
         box = random_box(250, 250, random.Random(seed), 0.3)
         start, end = box[::2] if turned else box[1::2]
         if fit == "squash" or (start < 25) == (end > 225):  # the others slide
-            ours = as_array(random_crop(picture, 64, random.Random(seed), 0.3, hflip=0, fit=fit, fill=FILL))
+            ours = as_array(view_of(picture, 64, seed, 0.3, hflip=0, fit=fit))
             error = np.abs(ours - np.array(square.crop(box).resize((64, 64)))).max(2)
             # A padded picture lands on whole pixels, each 4 levels of the ramp, and Pillow blurs its two edges.
             assert error.max() <= 2 if fit == "squash" else (error > 5).mean() <= 4 / 64
@@ -75,7 +79,7 @@ def test_a_training_view_is_a_crop_of_the_square(fit, turned):
 def test_no_view_is_all_padding(shape):
     picture = Picture(noise(*shape))
     for seed in range(100):
-        assert (as_array(random_crop(picture, 24, random.Random(seed), fit="pad", fill=FILL)) != FILL).any()
+        assert (as_array(view_of(picture, 24, seed, fit="pad")) != FILL).any()
 
 
 @pytest.mark.parametrize("shape", [(1, 30_000), (30_000, 1)])

@@ -141,12 +141,14 @@ def test_resuming_needs_room_only_for_what_is_left(index_of, packed, tmp_path, m
     assert shards_of(packed) == shards_of(tmp_path / "in one go")
 
 
-def test_raw_shards_are_advised_only_to_a_run_without_them(index_of, packed):
+def test_a_pack_of_the_runs_sizes_is_advised_only_to_a_run_without_one(index_of, packed):
     source = index_of(FILES)
-    for index, advised in ((source, True), (repack(source, packed, raw=True), False)):
-        data = SimpleNamespace(train=TrainImages(index.train, 16))
+    packs = [({"raw": True}, False), ({"max_short_side": 256}, True), ({"max_short_side": [160, 256]}, False)]
+    indexes = [(repack(source, packed / str(number), **how), advised) for number, (how, advised) in enumerate(packs)]
+    for index, advised in [(source, True), *indexes]:
+        data = SimpleNamespace(train=TrainImages(index.train, 176, [88, 120]))
         loaders = SimpleNamespace(workers=3, world=SimpleNamespace(cores=4), data=data)
-        assert ("pack --raw" in DataLoaders.advice(loaders)) == advised
+        assert ("pack --max-short-side 160,256." in DataLoaders.advice(loaders)) == advised
 
 
 @pytest.mark.sweep

@@ -2,7 +2,6 @@ import json
 import sys
 
 import pytest
-import torch
 
 from halfstep.data.batches import TrainImages
 from halfstep.scripts.bench import main
@@ -33,7 +32,7 @@ def test_each_route_is_credited_with_the_images_that_it_really_decoded(photos, t
     monkeypatch.setitem(sys.modules, "nvidia.dali", None)
     charge(ImageFolder, "__getitem__", lambda *_: 0.004)
     charge(TrainImages, "load", our_seconds)
-    monkeypatch.setattr(TrainImages, "_view", lambda _, sample, *rest: (sample, torch.zeros(())))  # for speed
+    monkeypatch.setattr(TrainImages, "_views", lambda *_: [])  # for speed
     sizes = ["--image-size=16", "--max-short-side=24", "--raw-short-side=20", "--rounds=2"]  # 8 images are left over
     assert main(["loader", str(photos / "train"), *sizes, f"--json={tmp_path / 'report.json'}"]) == 0
     stock, dali, *ours = json.loads((tmp_path / "report.json").read_text())["results"]

@@ -14,6 +14,7 @@ from PIL import Image
 
 from halfstep import engine
 from halfstep.data.batches import Batch
+from halfstep.data.crop_buffer import CropWriter
 from halfstep.engine import Callback
 from halfstep.models.resnet import Architecture
 
@@ -55,6 +56,15 @@ def random_batch(device, images=4, seed=0):
     generator = torch.Generator().manual_seed(seed)
     pixels = torch.randint(256, (images, 32, 32, 3), dtype=torch.uint8, generator=generator)
     return Batch(pixels.to(device), torch.randint(10, (images,), generator=generator).to(device))
+
+
+def random_crops(device, images=4, seed=0):
+    """Like `random_batch`, for the device to resize. Each seed has other sizes and flips."""
+    rng, writer = np.random.default_rng(seed), CropWriter(images, 32)
+    for image in range(images):
+        shape = (*rng.integers(8, 64, size=2), 3)
+        writer.write(image, rng.integers(256, size=shape, dtype=np.uint8), *rng.integers(2, size=2))
+    return Batch(writer.finish().to(device), torch.from_numpy(rng.integers(10, size=images)).to(device))
 
 
 def tiny_run(root, folder):

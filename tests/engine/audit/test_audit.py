@@ -13,7 +13,7 @@ from halfstep.models.resnet import ARCHITECTURES, Architecture
 from halfstep.ops.conv import conv_norm
 from halfstep.ops.runtime import backend
 from halfstep.ops.runtime.compare import Results, compare
-from tests.support.runs import checkpoint_of, events_of, train
+from tests.support.runs import checkpoint_of, events_of, random_crops, train
 
 pytestmark = pytest.mark.usefixtures("small_resnet")
 
@@ -302,6 +302,20 @@ def test_swapped_colours_are_caught(monkeypatch, interpreted):
     )
     with pytest.raises(AuditFailure, match="the fused input failed"):
         run_audit("ops=reference", "ops.input=fused")
+
+
+@pytest.mark.parametrize("precision", ["fp16", "bf16", "fp32"])
+def test_the_resize_passes_and_a_lost_flip_is_caught(device, precision, monkeypatch):
+    settings = ["data=synthetic", "model=resnet18", "ops=reference", "ops.input=fused", "augment.mixup=1"]
+    arguments = load_config([*settings, f"precision={precision}"]), 10, device, random_crops(device, images=8)
+    assert set(audit(*arguments).worst()) == {"input"}
+
+    def unflipped(pixels, crops, *args, **options):
+        return ops.resize_and_normalize(pixels, crops * crops.new_tensor([1, 1, 1, 0, 1]), *args, **options)
+
+    monkeypatch.setattr("halfstep.engine.train_step.normalizer.resize_and_normalize", unflipped)
+    with pytest.raises(AuditFailure, match="the fused input failed"):
+        audit(*arguments)
 
 
 def test_a_wrong_moving_average_is_caught(monkeypatch):

@@ -6,7 +6,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 
 from halfstep.models.resnet import ARCHITECTURES, Architecture
 from tests.support import simulated_gpu
-from tests.support.runs import random_batch
+from tests.support.runs import random_batch, random_crops
 from tests.support.steps import make_train_step
 
 
@@ -34,5 +34,19 @@ def test_the_model_and_the_loss_are_one_graph_with_eager_results(device, ops, sm
     for train_step in train_steps:
         for step in range(2):
             train_step.step([random_batch(device, seed=step)], 0.01, step)
+    assert backend.frame_count == 1
+    torch.testing.assert_close(*(train_step.state_dict() for train_step in train_steps), rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.sweep
+def test_crops_of_another_length_are_not_compiled_again(device, small_resnet, monkeypatch):
+    backend = CompileCounterWithBackend("aot_eager")
+    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend=backend, fullgraph=True))
+    torch.compiler.reset()
+    settings = ["ops=reference", "ops.input=fused", "precision=fp32"]
+    train_steps = [make_train_step(*settings, f"compile={on}", device=device) for on in (True, False)]
+    for train_step in train_steps:
+        for step in range(2):
+            train_step.step([random_crops(device, seed=step)], 0.01, step)
     assert backend.frame_count == 1
     torch.testing.assert_close(*(train_step.state_dict() for train_step in train_steps), rtol=1e-3, atol=1e-4)

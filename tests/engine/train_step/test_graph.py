@@ -12,7 +12,7 @@ from halfstep.models.resnet import ARCHITECTURES, Architecture
 from halfstep.ops.runtime import capture
 from tests.support import simulated_gpu
 from tests.support.bottlenecks import SMALL_RESNEXT
-from tests.support.runs import SMALL_RESNET, random_batch
+from tests.support.runs import SMALL_RESNET, random_batch, random_crops
 from tests.support.steps import make_train_step
 
 pytestmark = pytest.mark.usefixtures("small_resnet")
@@ -46,6 +46,21 @@ def test_replays_match_eager_steps_through_an_overflow_and_a_new_shape(device, c
             stepper.step([random_batch(device, images, seed=step)], 0.01 * (step + 1), step, step % 2 / 4)
     assert capsys.readouterr().err == ""
     assert graphed.train_step.updater.scaler_state()["skipped_steps"] == 1
+    torch.testing.assert_close(graphed.train_step.state_dict(), eager.train_step.state_dict(), rtol=0, atol=0)
+
+
+def test_one_graph_resizes_and_mixes_the_crops_of_every_step(device, capsys):
+    settings = ["augment.mixup=1", "train.accumulate=2", "ops.norm=reference"]
+    graphed, eager = (
+        make_stepper(DistributedContext(device), *settings, f"cuda_graph={choice}") for choice in ("true", "false")
+    )
+    steps = [[random_crops(device, seed=seed) for seed in pair] for pair in ((0, 1), (2, 3), (4, 5))]
+    steps.sort(key=lambda batches: batches[0].pixels.nbytes)  # so that the later ones outgrow the captured batch
+    for stepper in (graphed, eager):
+        for step, batches in enumerate(steps):
+            stepper.step(batches, 0.01, step)
+    assert graphed.replays_cuda_graph
+    assert capsys.readouterr().err == ""
     torch.testing.assert_close(graphed.train_step.state_dict(), eager.train_step.state_dict(), rtol=0, atol=0)
 
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from halfstep.ops.runtime.launch import record_launches
-from tests.support.runs import random_batch
+from tests.support.runs import random_batch, random_crops
 from tests.support.steps import make_train_step
 
 HOST_READ = "meta"  # a tensor there has no values, so any read raises, and the message says so
@@ -31,6 +31,14 @@ def test_a_fused_step_makes_no_host_read(launches, setting, small_resnet):
         launched = {launch.kernel.fn.__module__.rpartition(".")[2] for launch in launches}
         assert launched >= {"images", "batch_norm", "max_pool", "cross_entropy", "sgd"}
     assert all(train_step.updater.optimizer.state.get(weight) for weight in train_step.model.parameters())
+
+
+def test_resizing_crops_makes_no_host_read(launches, small_resnet):
+    train_step = make_train_step("augment.mixup=0.2", device="meta")
+    train_step.step([random_crops("meta")], 0.1)
+    if launches is not None:
+        inputs = [launch.kernel.__name__ for launch in launches if launch.kernel.fn.__module__.endswith(".images")]
+        assert inputs == ["resize_and_normalize_kernel"]
 
 
 @pytest.mark.parametrize("precision", ["fp16", "bf16"])

@@ -81,6 +81,32 @@ cudaError_t cudaFree(void *address) {
 
 cudaError_t cudaFreeHost(void *address) { return cudaFree(address); }
 
+cudaError_t cudaHostRegister(void *address, size_t size, unsigned flags) {
+    if (is_forked_child()) return fail(cudaErrorInitializationError);
+    if (is_capturing_thread()) return invalidate_capture();
+    if (type_of_memory(address) != cudaMemoryTypeUnregistered) return fail(cudaErrorHostMemoryAlreadyRegistered);
+
+    Block *block = malloc(sizeof *block);
+    pthread_mutex_lock(&lock);
+    *block = (Block){address, size, cudaMemoryTypeHost, blocks};
+    blocks = block;
+    pthread_mutex_unlock(&lock);
+    return cudaSuccess;
+}
+
+cudaError_t cudaHostUnregister(void *address) {
+    if (is_forked_child()) return fail(cudaErrorInitializationError);
+    if (is_capturing_thread()) return invalidate_capture();
+
+    pthread_mutex_lock(&lock);
+    Block **link = find(address), *block = *link;
+    if (block) *link = block->next;
+    pthread_mutex_unlock(&lock);
+    if (!block) return fail(cudaErrorHostMemoryNotRegistered);
+    free(block);
+    return cudaSuccess;
+}
+
 cudaError_t cudaMemGetInfo(size_t *available, size_t *total) {
     *total = total_bytes();
     *available = *total - device_bytes;
