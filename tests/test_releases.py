@@ -3,6 +3,7 @@
 import io
 import json
 import re
+import shutil
 import subprocess
 import tarfile
 from functools import partial
@@ -13,9 +14,11 @@ import pytest
 import torch
 
 from halfstep import engine
+from halfstep.data.batches import TrainImages
 from halfstep.data.errors import DataError
 from halfstep.data.readers import open_index
 from halfstep.data.readers.settings import Reading
+from halfstep.data.sampler import Request
 from halfstep.engine.config.cli import load_config
 from halfstep.engine.config.keys import flatten, settings_of
 from halfstep.engine.config.overrides import with_files_read
@@ -144,6 +147,17 @@ def test_released_shards_train(release, photos, tmp_path):
     finish(start(release, "pack", photos, tmp_path / "shards", cwd=release))
     result = train(*tiny_run(tmp_path / "shards", tmp_path / "run"), "train.max_steps=1")
     assert (result["train_images"], result["val_images"], result["damaged_val_images"]) == (48, 13, 0)
+
+
+@pytest.mark.sweep
+def test_a_releases_shrunk_pack_has_todays_pixels_and_shows_its_copies(release, root, tmp_path):
+    shutil.copy(root / "train/red/red0.jpg", root / "val/red/copy.jpg")
+    finish(start(release, "pack", root, tmp_path / "before", "--max-short-side=28", cwd=release))
+    pack.main([str(root), str(tmp_path / "now"), "--max-short-side=28"])
+    before, now = (open_index(tmp_path / name, cache=tmp_path / "cache").train for name in ("before", "now"))
+    request = Request(list(range(48)), list(range(48)))
+    assert torch.equal(*(TrainImages(split, 24).load(request).batch.pixels for split in (before, now)))
+    assert train(*tiny_run(tmp_path / "before", tmp_path / "run"), "train.max_steps=1")["copied_val_images"] == 1
 
 
 def described_by(release, top):

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 import simplejpeg
 
+from halfstep.data.images.jpeg_tiles import cut
+
 Box = tuple[int, int, int, int]  # left, top, right, bottom
 
 _BASELINE, _PROGRESSIVE, _EXIF, _START_OF_SCAN = 0xC0, 0xC2, 0xE1, 0xDA
@@ -45,17 +47,28 @@ class Jpeg:
         spare = min(right - left, bottom - top) // (_OVERSAMPLING * target) if target else 1
         shrink = max(factor for factor in (1, 2, 4, 8) if factor <= max(spare, 1))
         if decoded is not None and shrink not in decoded:
-            with suppress(ValueError):  # the damage may lie below this crop
-                decoded[shrink] = self._decode(self.height, shrink)
-        pixels = decoded[shrink] if decoded and shrink in decoded else self._decode(bottom, shrink)
-        return pixels[top // shrink : bottom // shrink, left // shrink : right // shrink]
+            with suppress(ValueError):  # the damage may lie outside this crop
+                decoded[shrink] = _decode(self.encoded, self.width, self.height, shrink)
+        pixels, x, y = (decoded[shrink], 0, 0) if decoded and shrink in decoded else self._around(box, shrink)
+        return pixels[(top - y) // shrink : (bottom - y) // shrink, (left - x) // shrink : (right - x) // shrink]
 
-    def _decode(self, bottom: int, shrink: int) -> np.ndarray:
-        encoded, height = self.encoded, self.height
+    def _around(self, box: Box, shrink: int) -> tuple[np.ndarray, int, int]:
+        """Decodes as little as gives the box's exact pixels. Returns that, and its left and top in the picture."""
+        if self.height_at is None:
+            return _decode(self.encoded, self.width, self.height, shrink), 0, 0
+        _, _, _, bottom = box
+        part = cut(self.encoded, self.height_at, box, margin=shrink)
+        if part:
+            return _decode(part.encoded, part.width, part.height, shrink), part.left, part.top
         # Told that the picture ends just below the crop, the decoder stops there. Colour is interpolated between
         # rows, so one block more keeps the crop's pixels exact.
-        if self.height_at is not None and (needed := (bottom + 31) // 16 * 16) < height:
+        encoded, height = self.encoded, self.height
+        if (needed := (bottom + 31) // 16 * 16) < height:
             whole, height = memoryview(encoded), needed
             encoded = b"".join((whole[: self.height_at], struct.pack(">H", height), whole[self.height_at + 2 :]))
-        least = {"min_width": -(-self.width // shrink), "min_height": -(-height // shrink)} if shrink > 1 else {}
-        return simplejpeg.decode_jpeg(encoded, strict=False, **least)
+        return _decode(encoded, self.width, height, shrink), 0, 0
+
+
+def _decode(encoded: bytes, width: int, height: int, shrink: int) -> np.ndarray:
+    least = {"min_width": -(-width // shrink), "min_height": -(-height // shrink)} if shrink > 1 else {}
+    return simplejpeg.decode_jpeg(encoded, strict=False, **least)

@@ -1,5 +1,7 @@
 """Finds the validation images that have a training image's bytes."""
 
+from functools import partial
+
 import numpy as np
 
 from halfstep.data.images.decode import BadImage
@@ -33,7 +35,7 @@ def _as_packed(val: Contents, train: Contents) -> np.ndarray:
     """The size and digest that each validation image would have among the training images."""
     conversion = conversion_of(train.split)
     assert conversion
-    convert = uncompress if conversion["raw"] else shrink
+    convert = uncompress if conversion["raw"] else partial(shrink, tiled=False)  # such a pack is older than tiles
 
     def record_as_packed(encoded: bytes) -> tuple[int, int]:
         try:

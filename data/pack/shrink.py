@@ -15,16 +15,17 @@ LONGEST_SIDE = 65_500  # that a JPEG can have
 WORTHWHILE = 0.9  # an image that is not resized is replaced only if it shrinks to this share of its bytes
 
 
-def shrink(encoded: bytes, max_short_side: int) -> bytes:
+def shrink(encoded: bytes, max_short_side: int, *, tiled: bool = True) -> bytes:
     """A JPEG of at most that short side. Raises BadImage.
 
     Decoding time depends on bytes as much as on pixels, so a small image is re-encoded too, if that saves bytes.
+    If `tiled`, it has the restart markers that let a crop be decoded alone. They change no pixel.
     """
     picture = Picture(encoded)
     image = _resized(picture, max_short_side)
     if max(image.size) > LONGEST_SIDE:
         return encoded
-    shrunk = _saved(image, encoded, "JPEG", quality=QUALITY, subsampling="4:2:0")
+    shrunk = _saved(image, encoded, "JPEG", quality=QUALITY, subsampling="4:2:0", restart_marker_blocks=int(tiled))
     resized = min(picture.width, picture.height) > max_short_side
     return shrunk if resized or len(shrunk) <= WORTHWHILE * len(encoded) else encoded
 

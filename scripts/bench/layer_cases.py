@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from halfstep import ops
 from halfstep.data.augment.crops import MEAN, STD
+from halfstep.data.crop_buffer import CropBuffer, max_side
 from halfstep.engine.train_step.convs import units_of
 from halfstep.models import build_model
 from halfstep.ops import reference
@@ -16,9 +17,11 @@ from halfstep.ops.conv.conv_norm import has_kernels
 from halfstep.ops.tiles import tiles_for
 from halfstep.scripts.bench.op_cases import COMPILED, OURS, STOCK, Case
 from halfstep.scripts.bench.timing import Contender, Step
+from halfstep.scripts.bench.workload import Workload
 
 UNFOLDED = "ops.conv=reference"
 IMAGE_SIZE = 224
+CROP_SIDE = 280  # the mean crop of a 500×375 photo has about this area
 
 
 def input_case(images: int, dtype: torch.dtype, device: torch.device) -> Case:
@@ -37,6 +40,24 @@ def input_case(images: int, dtype: torch.dtype, device: torch.device) -> Case:
             STOCK: lambda: contender(stock),
             COMPILED: lambda: contender(torch.compile(stock, dynamic=False)),
         },
+    )
+
+
+def resize_case(images: int, dtype: torch.dtype, device: torch.device) -> Case:
+    def contender(resize: Callable[..., Tensor]) -> Step:
+        crops = Workload("resnet50", "fp16", images, IMAGE_SIZE).crops(device, CROP_SIDE).pixels
+        assert isinstance(crops, CropBuffer)
+        constants = (255 * torch.tensor(values, device=device) for values in (MEAN, STD))
+        return partial(resize, crops.pixels, crops.table, IMAGE_SIZE, *constants)
+
+    def stock(pixels: Tensor, crops: Tensor, size: int, *constants: Tensor) -> Tensor:
+        return reference.normalize_images(reference.resize_crops(pixels, crops, size), *constants).to(dtype)
+
+    ours = partial(ops.resize_and_normalize, max_side=max_side(IMAGE_SIZE), dtype=dtype)
+    return Case(
+        "input",
+        f"uint8 crops to the network's input, {images} of {CROP_SIDE} px resized to {IMAGE_SIZE}",
+        {OURS: lambda: contender(ours), STOCK: lambda: contender(stock)},
     )
 
 

@@ -21,9 +21,10 @@ from halfstep.data.loader import load_batches
 from halfstep.data.readers import open_index
 from halfstep.data.sampler import TrainSampler
 from halfstep.engine.runtime.errors import UserError
+from halfstep.scripts.bench import loader_resizing
 from halfstep.scripts.bench.harness import Report, Result, bench_parser, table_of
 from halfstep.scripts.bench.timing import Contender, Step, Timing, Unavailable, Untimed, time_interleaved
-from halfstep.scripts.options import at_least
+from halfstep.scripts.options import at_least, several
 from halfstep.scripts.pack import main as pack
 
 STOCK = "torchvision's ImageFolder"
@@ -34,6 +35,10 @@ POLICIES = {
     "rand-m7-mstd0.5-inc1": Policy("rand-m7-mstd0.5-inc1"),
     "erasing 0.1": Policy(erasing=0.1),
 }
+METHOD = (
+    "From files in the page cache to batches of random {size} px crops, on one core. torchvision also normalises, "
+    "which the others leave to the device."
+)
 _CPU = torch.device("cpu")
 
 
@@ -44,27 +49,44 @@ def main(argv: list[str]) -> int:
     parser.add_argument("--batch-size", type=at_least(1), default=40)  # like real ones, it splits no image's repeats
     parser.add_argument("--max-short-side", type=at_least(8), default=384, help="of the shrunk shards")
     parser.add_argument("--raw-short-side", type=at_least(8), default=256, help="of the raw shards")
+    parser.add_argument(
+        "--resize-to",
+        type=several(at_least(8)),
+        metavar="PX[,PX]",
+        help="instead, compare resizing on the host and on the device at these crop sizes, such as 88,176",
+    )
+    parser.add_argument(
+        "--pack-sides",
+        type=several(at_least(8)),
+        default="160,256",
+        metavar="PX[,PX]",
+        help="of the pack for --resize-to (default: %(default)s)",
+    )
     options = parser.parse_args(argv)
+    with tempfile.TemporaryDirectory() as cache:
+        index = open_index(Path(options.root), cache=Path(cache), need=())
+    files = index.train
+    if files is None or len(files) < options.batch_size or files.path(0).suffix == ".tar":
+        raise UserError(f"{options.root} must hold class folders with at least {options.batch_size} images.")
     with _one_core():
         report = Report(options, _CPU)
         with report.measuring():
-            for result in _measure(options):
+            for result in loader_resizing.measure(index, options) if options.resize_to else _measure(files, options):
                 report.add(result)
-    report.console.print(_table(report.results))
+    if options.resize_to:
+        table, method = loader_resizing.table(report.results), loader_resizing.METHOD
+    else:
+        table, method = _table(report.results), METHOD.format(size=options.image_size)
+    report.console.print(table)
     report.console.print(
-        f"From files in the page cache to batches of random {options.image_size} px crops, on one core. Medians of "
-        f"{options.rounds} interleaved passes; the spread is the interquartile range. torchvision also normalises, "
-        "which the others leave to the device."
+        f"{method} Medians of {options.rounds} interleaved passes; the spread is the interquartile range."
     )
     return 0
 
 
-def _measure(options: argparse.Namespace) -> Iterator[Result]:
+def _measure(files: Split, options: argparse.Namespace) -> Iterator[Result]:
     with tempfile.TemporaryDirectory() as scratch:
         cache = Path(scratch, "cache")
-        files = open_index(Path(options.root), cache=cache, need=()).train
-        if files is None or len(files) < options.batch_size or files.path(0).suffix == ".tar":
-            raise UserError(f"{options.root} must hold class folders with at least {options.batch_size} images.")
 
         def packed(name: str, *flags: str) -> Split:
             with contextlib.redirect_stdout(io.StringIO()):

@@ -84,7 +84,7 @@ def _cases(device: torch.device, options: argparse.Namespace) -> Iterator[Case]:
         "adamw": lambda: [op_cases.optimizer_case(op_cases.resnet50_shapes(), device, "adamw")],
         "lars": lambda: [op_cases.optimizer_case(op_cases.resnet50_shapes(), device, "lars")],
         "lamb": lambda: [op_cases.optimizer_case(op_cases.resnet50_shapes(), device, "lamb")],
-        "input": lambda: [layer_cases.input_case(images, dtype, device)],
+        "input": lambda: (case(images, dtype, device) for case in (layer_cases.input_case, layer_cases.resize_case)),
         "norm": lambda: [layer_cases.norm_case(images, dtype, device)],
         "pool": lambda: [layer_cases.pool_case(images, dtype, device)],
         "conv": lambda: layer_cases.conv_cases(images, dtype, device),

@@ -81,6 +81,8 @@ def main(argv: list[str]) -> int:
             }
         else:
             paths = {path: count_step(workload, override) for path, override in PATHS.items()}
+        if options.crop_side:
+            paths["resizing"] = count_step(workload, PATHS["fused"], crop_side=options.crop_side)
         result = {"workload": workload, "paths": paths}
         _print_result(result, report.console)
         report.add(result)
@@ -91,6 +93,9 @@ def main(argv: list[str]) -> int:
 def _parser() -> argparse.ArgumentParser:
     parser = bench_parser("traffic", __doc__, models=MODELS, image_size=224, precision="fp16")
     parser.add_argument("--batch-size", type=at_least(2), default=256, metavar="N", help="default: %(default)s")
+    parser.add_argument(
+        "--crop-side", type=at_least(1), metavar="PX", help="add the fused step as it resizes crops of this side"
+    )
     parser.add_argument(
         "--torchvision",
         action="store_true",

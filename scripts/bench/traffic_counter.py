@@ -55,14 +55,23 @@ class Traffic:
         return Cost(sum(cost.bytes for cost in costs), sum(cost.launches for cost in costs))
 
 
-def count_step(workload: Workload, *overrides: str, alter: Callable[[TrainStep], object] | None = None) -> Traffic:
-    """The traffic of the second step, since the first also allocates momentum. `alter` may modify the step first."""
+def count_step(
+    workload: Workload,
+    *overrides: str,
+    alter: Callable[[TrainStep], object] | None = None,
+    crop_side: int | None = None,
+) -> Traffic:
+    """The traffic of the second step, since the first also allocates momentum. `alter` may modify the step first.
+
+    With `crop_side`, the step resizes crops of that side itself.
+    """
     with record_launches() as launches:
         with META:
             train_step = TrainStep(workload.config(*overrides), CLASSES, DistributedContext(META))
         if alter:
             alter(train_step)
-        counter, batch = _Counter(train_step, launches), workload.batch(META)
+        counter = _Counter(train_step, launches)
+        batch = workload.crops(META, crop_side) if crop_side else workload.batch(META)
         counter.count(batch)
         return counter.count(batch)
 

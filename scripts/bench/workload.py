@@ -1,11 +1,12 @@
 """The training problem that the whole-step benchmarks give to every contender."""
 
 import argparse
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
 from halfstep.data.batches import Batch
+from halfstep.data.crop_buffer import CropBuffer
 from halfstep.engine.config import Config
 from halfstep.engine.config.cli import load_config
 from halfstep.engine.runtime.distributed import DistributedContext
@@ -41,6 +42,12 @@ class Workload:
             pixels = torch.randint(256, shape, dtype=torch.uint8, generator=generator)
             labels = torch.randint(CLASSES, shape[:1], generator=generator)
         return Batch(pixels.to(device), labels.to(device))
+
+    def crops(self, device: torch.device, side: int) -> Batch:
+        """Square crops of that side, for the device to resize. Every other one is flipped."""
+        batch = replace(self, image_size=side).batch(device)
+        table = torch.tensor([[image * side * side * 3, side, side, image % 2, 0] for image in range(self.batch_size)])
+        return Batch(CropBuffer(batch.images.flatten(), table.to(device), self.image_size), batch.labels)
 
 
 def workloads_of(options: argparse.Namespace, world: DistributedContext) -> list[Workload]:

@@ -4,13 +4,15 @@ import zlib
 
 import numpy as np
 import pytest
-from hypothesis import given
+import simplejpeg
+from hypothesis import example, given
 from hypothesis import strategies as st
 from PIL import Image, ImageOps
 
 from halfstep.data.images import decode as decoding
 from halfstep.data.images.decode import BadImage, Picture, decode
 from halfstep.data.images.jpeg import Jpeg
+from halfstep.data.pack.shrink import shrink
 
 ORANGE = (240, 130, 20)
 
@@ -67,6 +69,43 @@ def test_a_partly_decoded_crop_equals_pillows(edges, options):
     left, top, width, height = edges
     box, encoded = (left, top, min(90, left + width), min(130, top + height)), saved(texture(), "JPEG", **options)
     assert np.array_equal(Jpeg.recognise(encoded).crop(box), Image.open(io.BytesIO(encoded)).crop(box))
+
+
+@given(
+    size=st.tuples(st.integers(1, 150), st.integers(1, 150)),
+    edges=st.tuples(*[st.integers(0, 149)] * 4),
+    target=st.sampled_from([None, 2, 8]),
+    subsampling=st.sampled_from(["4:2:0"] * 3 + ["4:2:2", "4:4:4"]),
+)
+@example(size=(34, 35), edges=(33, 33, 0, 0), target=None, subsampling="4:2:0")  # within the last, narrow tile
+@example(size=(64, 64), edges=(16, 16, 15, 15), target=None, subsampling="4:2:0")  # exactly one tile
+def test_restart_markers_change_no_pixel_of_any_crop(size, edges, target, subsampling):
+    (width, height), noise = size, np.random.default_rng(0).integers(256, size=(*size[::-1], 3), dtype=np.uint8)
+    left, top = edges[0] % width, edges[1] % height
+    box = left, top, min(width, left + 1 + edges[2]), min(height, top + 1 + edges[3])
+    plain, tiled = (
+        Jpeg.recognise(saved(Image.fromarray(noise), "JPEG", subsampling=subsampling, restart_marker_blocks=blocks))
+        for blocks in (0, 1)
+    )
+    assert np.array_equal(tiled.crop(box, target), plain.crop(box, target))
+
+
+def test_of_a_shrunk_image_only_the_tiles_under_a_crop_are_decoded(monkeypatch):
+    encoded, box, shapes = shrink(saved(texture(320, 400), "PNG"), 160), (40, 70, 90, 110), []
+    expected, real = decode(encoded)[70:110, 40:90], simplejpeg.decode_jpeg
+
+    def strictly(encoded, strict):
+        shapes.append(real(encoded, strict=True).shape)
+        return real(encoded)
+
+    monkeypatch.setattr(simplejpeg, "decode_jpeg", strictly)
+    assert np.array_equal(Picture(encoded).crop(box), expected)
+    assert shapes == [(48, 64, 3)]
+
+
+def test_a_tiled_image_that_has_lost_a_marker_gives_the_crops_of_its_whole():
+    damaged = shrink(saved(texture(320, 400), "PNG"), 160).replace(b"\xff\xd3", b"", 1)
+    assert np.array_equal(Picture(damaged).crop((40, 70, 90, 110)), decode(damaged)[70:110, 40:90])
 
 
 @pytest.mark.parametrize(("target", "side"), [(200, 400), (100, 200), (40, 100), (10, 50)])

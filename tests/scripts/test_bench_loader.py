@@ -1,9 +1,11 @@
 import json
 import sys
+from types import SimpleNamespace
 
 import pytest
 
 from halfstep.data.batches import TrainImages
+from halfstep.data.images.decode import decode
 from halfstep.scripts.bench import main
 
 
@@ -48,3 +50,25 @@ def test_each_route_is_credited_with_the_images_that_it_really_decoded(photos, t
         assert {row["route"]: row[key] * baseline for row in ours} == pytest.approx(rates)
     assert dali["untimed"] == "not installed"
     assert "on one core" in " ".join(capsys.readouterr().out.split())
+
+
+def test_each_resizing_route_is_set_against_plain_shards_at_its_own_size(photos, tmp_path, monkeypatch):
+    """A fake clock charges an image 1 ms for each pixel of its short side, and as much for the host's resize."""
+    clock, real, tiled = SimpleNamespace(now=0.0), TrainImages.load, {}
+
+    def load(images, request, memory):
+        encoded = images.split_for(request).read(0)
+        side = min(decode(encoded).shape[:2])
+        tiled[bool(images.split.smaller)] = b"\xff\xdd" in encoded
+        clock.now += len(request.samples) * (side + images.size * (images.resize_on == "host")) / 1000
+        return real(images, request, memory)
+
+    monkeypatch.setattr("halfstep.ops.runtime.capture.time", SimpleNamespace(perf_counter=lambda: clock.now))
+    monkeypatch.setattr(TrainImages, "load", load)
+    options = ["--resize-to=8,16", "--pack-sides=12,24", "--rounds=2", f"--json={tmp_path / 'report.json'}"]
+    assert main(["loader", str(photos / "train"), *options]) == 0
+    rows = json.loads((tmp_path / "report.json").read_text())["results"]
+    assert [1000 / row["images_per_second"] for row in rows] == pytest.approx([32, 20, 12, 40, 40, 24])
+    assert [row["against_plain_shards"] for row in rows] == pytest.approx([1, 32 / 20, 32 / 12, 1, 1, 40 / 24])
+    assert rows[2]["route"] == "8 px from the pack's 12, device resize"
+    assert tiled == {False: False, True: True}

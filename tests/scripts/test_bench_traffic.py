@@ -43,6 +43,12 @@ def test_torchvisions_resnet50_after_fuse_moves_within_a_tenth_of_our_own_bytes(
     assert paths["ops.fuse"]["host_reads"] == 0
 
 
+def test_resizing_on_the_device_adds_only_the_crops_extra_bytes_and_their_table(small_resnext):
+    plain, resizing = (count_step(SMALL, crop_side=side) for side in (None, 40))
+    assert (resizing.total().launches, resizing.host_reads) == (plain.total().launches, 0)
+    assert resizing.total().bytes - plain.total().bytes == SMALL.batch_size * (3 * (40**2 - 32**2) + 5 * 8)
+
+
 def test_a_convolutions_backward_is_two_passes_and_partial_sums_count_both_ways(small_resnext):
     plain = count_step(SMALL).total()
 

@@ -4,6 +4,7 @@ import json
 import shutil
 import time
 from collections import Counter
+from functools import partial
 
 import pytest
 import torch
@@ -16,6 +17,7 @@ from halfstep.data.errors import DataError
 from halfstep.data.index import Split
 from halfstep.data.indexing import contents, trace
 from halfstep.data.indexing.copies import originals_of
+from halfstep.data.pack import shard
 from halfstep.data.readers import open_index
 from halfstep.scripts import bench, check_data, pack
 from tests.support import layouts
@@ -77,6 +79,12 @@ def from_parquet(root):
     return packed(layouts.write(root.with_name("parquet"), files), "--raw")
 
 
+def shrunk_by_a_release(root):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(shard, "shrink", partial(shard.shrink, tiled=False))
+        return layouts.without_sources(packed(root, "--max-short-side=24", "--workers=1"))
+
+
 LAYOUTS = {
     "list": in_one_list,
     "tars": in_tars,
@@ -85,7 +93,7 @@ LAYOUTS = {
     "shrunk": lambda root: packed(root, "--max-short-side=24"),
     "packed twice": lambda root: packed(packed(root, "--raw")),
     "released raw": lambda root: layouts.without_sources(packed(root, "--raw", "--max-short-side=24")),
-    "released shrunk": lambda root: layouts.without_sources(packed(root, "--max-short-side=24")),
+    "released shrunk": shrunk_by_a_release,
 }
 
 
