@@ -34,6 +34,7 @@ def assert_same_state(folder, other):
 def test_a_run_trains_evaluates_and_saves_as_stock_pytorch_does(card, on_cuda, folder, tmp_path, monkeypatch):
     output = card.run(*on_cuda, "data.workers=1", network="resnext")
     assert_took_the_tuned_path(folder, output)
+    assert "resize on the device" in output.stdout
 
     monkeypatch.setitem(ARCHITECTURES, "resnet18", NETWORKS["resnext"])
     stock = train(*on_cuda, "device=cpu", "ops=reference", f"run.dir='{tmp_path}/stock'")
@@ -102,6 +103,19 @@ def test_neither_the_rehearsal_nor_a_signal_in_mid_capture_changes_the_result(ca
     assert "stopped by SIGTERM at step 1, and saved" in stopped.stdout
     card.run(*settings, network="basic")
     assert_same_state(folder, tmp_path / "plain")
+
+
+@pytest.mark.sweep
+def test_growing_crops_from_the_ring_resume_in_mid_epoch_bit_for_bit(card, on_cuda, folder, tmp_path):
+    settings = [*on_cuda, "data.start_size=24", "data.rise_epochs=[1,1]", "augment.cutmix=1", "ops.norm=reference"]
+    settings += ["train.batch_size=16", "train.accumulate=2", "train.max_steps=4", "audit.at_start=false"]
+    options = {"network": "basic", "code": WITHOUT_REHEARSAL}
+    card.run(*settings, "run.dir=whole", **options)
+    card.run(*settings, "data.workers=1", "train.max_steps=1", **options)
+    resumed = card.run(*settings, "data.workers=2", **options)
+    assert "resize on the device" in resumed.stdout
+    assert result_of(folder)["cuda_graph"]
+    assert_same_state(folder, tmp_path / "whole")
 
 
 @pytest.mark.sweep

@@ -276,3 +276,8 @@ def test_bad_arguments_are_refused_before_any_timing(argv, message, capsys):
     with pytest.raises(SystemExit, match="2"):
         bench.main(argv)
     assert message in capsys.readouterr().err
+
+
+def test_the_resizes_agree(device):
+    ours, stock = (layer_cases.resize_case(2, torch.float32, device).contenders[name]()() for name in (OURS, STOCK))
+    torch.testing.assert_close(ours[:, :3], stock, rtol=0, atol=1e-3)
