@@ -67,9 +67,7 @@ def default_batch_size(model: str, precision: str, image_size: int, world: Distr
     return batch_size_within(free_bytes, model, precision, image_size)
 
 
-def batch_size_within(
-    free_bytes: int, model: str, precision: str, image_size: int, most: int = BATCH_SIZES["cuda"]
-) -> int:
+def batch_size_within(free_bytes: int, model: str, precision: str, image_size: int) -> int:
     """A GPU's batch, halved until two rows' processes fit side by side with room for cuDNN and a capture."""
     elements = []
     with torch.device("meta"):
@@ -79,7 +77,7 @@ def batch_size_within(
                 layer.register_forward_hook(lambda _layer, _inputs, output: elements.append(output.numel()))
         network(torch.empty(1, 3, image_size, image_size))
     kept = 2 * sum(elements) * DTYPES[precision].itemsize  # stock keeps each convolution's output, and its ReLU's
-    size = most
+    size = BATCH_SIZES["cuda"]
     while size > 2 and 3 * size * kept + _FIXED_BYTES > free_bytes:
         size //= 2
     return size

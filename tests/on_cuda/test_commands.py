@@ -20,6 +20,15 @@ def test_bench_ops_graphs_every_stock_rival(card, tmp_path):
     assert sum(row["mode"] == "graphed" and "median" in row["outcome"] for row in adamw["rows"]) == 2
 
 
+def test_bench_recipe_takes_the_route_that_a_run_would(card, on_cuda, tmp_path):
+    settings = ["sprint", *on_cuda[:-2], "audit.at_start=false", "ops.conv=reference", "eval.every_epochs=1"]
+    settings += ["data.workers=1", "train.accumulate=auto", "--steps=1", "--json=recipe.json"]
+    card.run("bench", "recipe", *settings, network="basic", dry=True)
+    (result,) = json.loads((tmp_path / "recipe.json").read_text())["results"]
+    assert (result["cuda_graph"], result["accumulate"]) == (True, 1)
+    assert "kept on the card" in result["validation_cache"]
+
+
 def test_the_doctor_finds_no_wait_for_the_card(card):
     small = """
         from halfstep.scripts.doctor import checks
