@@ -146,15 +146,17 @@ class TrainImages(_Images):
 
     def _unresized(self, views: Iterable[_View], count: int, size: int, memory: Tensor | None) -> CropBuffer:
         writer, longest = CropWriter(count, size, memory), max_side(size)
-        for slot, (pixels, hflip, vflip, _), _ in views:
+        for slot, crop, _ in views:
+            pixels = crop.pixels
             if max(pixels.shape[:2]) > longest:
                 pixels = resize(pixels, size, size)[0].permute(1, 2, 0).numpy()
-            writer.write(slot, pixels, hflip, vflip)
+            writer.write(slot, pixels, crop.hflip, crop.vflip)
         return writer.finish()
 
     def _views(self, request: Request, size: int, samples: list[int], damaged: dict[int, str]) -> Iterator[_View]:
         """Image by image, so that only one is held decoded. Any replacement is noted in `samples`."""
-        split, views = self.split_for(request), defaultdict[int, list[tuple[int, int]]](list)
+        split = self.split_for(request)
+        views = defaultdict[int, list[tuple[int, int]]](list)
         for slot, (sample, seed) in enumerate(zip(request.samples, request.seeds, strict=True)):
             views[sample].append((slot, seed))
         for sample, its_views in views.items():

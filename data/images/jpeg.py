@@ -56,14 +56,13 @@ class Jpeg:
         """Decodes as little as gives the box's exact pixels. Returns that, and its left and top in the picture."""
         if self.height_at is None:
             return _decode(self.encoded, self.width, self.height, shrink), 0, 0
-        _, _, _, bottom = box
         part = cut(self.encoded, self.height_at, box, margin=shrink)
         if part:
             return _decode(part.encoded, part.width, part.height, shrink), part.left, part.top
         # Told that the picture ends just below the crop, the decoder stops there. Colour is interpolated between
         # rows, so one block more keeps the crop's pixels exact.
         encoded, height = self.encoded, self.height
-        if (needed := (bottom + 31) // 16 * 16) < height:
+        if (needed := (box[3] + 31) // 16 * 16) < height:
             whole, height = memoryview(encoded), needed
             encoded = b"".join((whole[: self.height_at], struct.pack(">H", height), whole[self.height_at + 2 :]))
         return _decode(encoded, self.width, height, shrink), 0, 0

@@ -23,7 +23,8 @@ class Stepper:
         self.train_step = train_step
         config, world = train_step.config, train_step.world
         syncs_norms = config.train.sync_batch_norm and world.size > 1
-        suits_graph = train_step.ops.choices["optimizer"] == "fused" and not syncs_norms
+        reads_crops = config.data.resize_on == "device" and train_step.ops.choices["input"] != "fused"  # on the host
+        suits_graph = train_step.ops.choices["optimizer"] == "fused" and not syncs_norms and not reads_crops
         wanted = suits_graph and world.device.type == "cuda" if config.cuda_graph is None else config.cuda_graph
         self._graph = GraphedStep(train_step) if wanted else None
         for parameter in train_step.model.parameters():

@@ -191,4 +191,4 @@ def resize_and_normalize(
 def _block_size(on_a_gpu: int, pixels: int, device: torch.device) -> int:
     """The interpreter's time goes by the number of programs, so there a batch that needs many gets larger ones."""
     is_interpreted = backend_of("input", device) == "triton-interpreter"
-    return 2**14 if is_interpreted and pixels > 16 * on_a_gpu else on_a_gpu
+    return min(triton.next_power_of_2(pixels), 2**14) if is_interpreted and pixels > 8 * on_a_gpu else on_a_gpu

@@ -9,7 +9,7 @@ import torch.multiprocessing
 from halfstep.engine.runtime.distributed import DistributedContext
 from halfstep.engine.train_step.stepper import Stepper
 from halfstep.models.resnet import ARCHITECTURES, Architecture
-from halfstep.ops.runtime import capture
+from halfstep.ops.runtime import backend, capture
 from tests.support import simulated_gpu
 from tests.support.bottlenecks import SMALL_RESNEXT
 from tests.support.runs import SMALL_RESNET, random_batch, random_crops
@@ -49,7 +49,9 @@ def test_replays_match_eager_steps_through_an_overflow_and_a_new_shape(device, c
     torch.testing.assert_close(graphed.train_step.state_dict(), eager.train_step.state_dict(), rtol=0, atol=0)
 
 
-def test_one_graph_resizes_and_mixes_the_crops_of_every_step(device, capsys):
+@pytest.mark.parametrize("without_kernels", [set(), {"input"}], ids=["kernel", "portable"])
+def test_one_graph_resizes_and_mixes_the_crops_of_every_step(device, without_kernels, monkeypatch, capsys):
+    monkeypatch.setattr(backend, "_without_kernels", without_kernels)
     settings = ["augment.mixup=1", "train.accumulate=2", "ops.norm=reference"]
     graphed, eager = (
         make_stepper(DistributedContext(device), *settings, f"cuda_graph={choice}") for choice in ("true", "false")
@@ -62,6 +64,12 @@ def test_one_graph_resizes_and_mixes_the_crops_of_every_step(device, capsys):
     assert graphed.replays_cuda_graph
     assert capsys.readouterr().err == ""
     torch.testing.assert_close(graphed.train_step.state_dict(), eager.train_step.state_dict(), rtol=0, atol=0)
+
+
+def test_the_stock_resize_takes_no_graph_and_gives_no_warning(device, capsys):
+    stepper = make_stepper(DistributedContext(device), "data.resize_on=device", "ops.input=reference", QUICK_NORM)
+    stepper.step([random_crops(device)], 0.01)
+    assert (stepper.replays_cuda_graph, capsys.readouterr().err) == (False, "")
 
 
 def test_replays_of_fused_convolutions_match_eager_steps_and_an_overflow_is_skipped(device, monkeypatch, capsys):
