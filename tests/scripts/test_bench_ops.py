@@ -231,7 +231,7 @@ def test_the_command_reports_every_op_as_a_table_and_as_json(device, tmp_path, c
 
     report, printed = json.loads((tmp_path / "ops.json").read_text()), capsys.readouterr().out
     assert report["environment"]["torch"] == torch.__version__
-    cases = {"loss": 2, "accuracy": 2, "bce": 2, "conv": 5 if device.type == "cuda" else 2}
+    cases = {"loss": 2, "accuracy": 2, "bce": 2, "input": 2, "conv": 5 if device.type == "cuda" else 2}
     assert [each["op"] for each in report["results"]] == [op for op in OPS for _ in range(cases.get(op, 1))]
     assert set(OPS) >= set(vars(OpsConfig()))
     for result in report["results"]:
