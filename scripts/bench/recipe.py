@@ -4,6 +4,7 @@ import argparse
 import dataclasses
 import math
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -90,18 +91,22 @@ def print_projection(projection: Projection, console: Console) -> None:
         f"training and {scale.val_images:,} validation images.",
         soft_wrap=True,
     )
+    for line in _verdict(projection, names):
+        console.print(line, markup=False, soft_wrap=True)
+
+
+def _verdict(projection: Projection, names: dict[str, str]) -> Iterator[str]:
+    if disks := [phase.disk for phase in projection.training if phase.disk]:
+        stored, cached = map(in_binary_units, (disks[-1].stored_bytes, disks[-1].cached_bytes))
+        yield f"The training images do not fit in memory: they take {stored}, and it has room for {cached}."
+        if not disks[-1].uncached_ips:
+            yield "They cannot be read uncached, so the disk is not counted, and the run may take much longer."
     for bound, name in names.items():
-        if phases := [phase for phase in projection.phases if phase.bound == bound]:
-            share = sum(phase.minutes for phase in phases) / projection.minutes
-            limit = f"The {name} {'are' if bound == 'cores' else 'is'} the limit for {share:.0%} of that time."
-            slowest = max(phases, key=lambda phase: phase.minutes)
-            console.print(f"{limit} {_advice(slowest, projection)}", markup=False, soft_wrap=True)
-    if any(phase.disk and not phase.disk.uncached_ips for phase in projection.phases):
-        console.print(
-            "The images do not fit in memory, and their file system cannot be read past its cache. So the disk is "
-            "not counted, and the run may take much longer.",
-            soft_wrap=True,
-        )
+        phases = [phase for phase in projection.phases if phase.bound == bound]
+        share = sum(phase.minutes for phase in phases) / projection.minutes
+        if share >= 0.01:
+            advice = _advice(max(phases, key=lambda phase: phase.minutes), projection)
+            yield f"The {name} {'are' if bound == 'cores' else 'is'} the limit for {share:.0%} of that time. {advice}"
 
 
 def _label(phase: Phase) -> str:
@@ -115,12 +120,8 @@ def _advice(phase: Phase, projection: Projection) -> str:
             return "A GPU would help."
         graph = "" if projection.cuda_graph else ", and so may the CUDA graph, which these steps ran without"
         return f"A faster card or more cards would help{graph}."
-    if phase.bound == "disk" and phase.disk:
-        stored, cached = map(in_binary_units, (phase.disk.stored_bytes, phase.disk.cached_bytes))
-        return (
-            f"The training images take {stored}, and memory has room for {cached} of them. More memory would help, "
-            "or smaller JPEG shards from halfstep pack --max-short-side, or a faster disk."
-        )
+    if phase.bound == "disk":
+        return "More memory would help, or smaller JPEG shards from halfstep pack --max-short-side, or a faster disk."
     if phase not in projection.training:
         return "More of them would load the validation images sooner."
     needed = math.ceil(max(1, phase.workers) * phase.device_ips / phase.loader_ips)
