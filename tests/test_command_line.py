@@ -117,10 +117,11 @@ def test_a_saved_config_repeats_its_run_under_torchrun(tiny, tmp_path):
 def test_a_dry_run_prints_the_header_of_the_real_one_and_writes_nothing(tiny, tmp_path, small_resnet, capsys):
     (tmp_path / "my.yaml").write_text("recipe: nvidia\n")
     environment = {"HALFSTEP_CACHE": str(tmp_path / "cache")}
-    *header, last = halfstep("my.yaml", *tiny, "--dry-run", cwd=tmp_path, env=environment).stdout.splitlines()
+    settings = [*tiny, "train.max_steps=1"]
+    *header, last = halfstep("my.yaml", *settings, "--dry-run", cwd=tmp_path, env=environment).stdout.splitlines()
     assert [path.name for path in tmp_path.iterdir()] == ["my.yaml"]
     assert last == "Nothing was trained or written."
-    train("recipe=nvidia", *tiny, "train.max_steps=1")
+    train("recipe=nvidia", *settings)
     assert capsys.readouterr().out.splitlines()[: len(header)] == header
     dry_run(load_config(["recipe=nvidia", *tiny]))
     assert "resuming from step 1" in capsys.readouterr().out
