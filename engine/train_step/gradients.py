@@ -1,4 +1,4 @@
-"""Flat gradient buffers and a split backward, so that all-reduces run between graphs and overlap with backward."""
+"""Gradients between backward and the update: adding them up over batches, and over ranks between graphs."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -14,6 +14,20 @@ from halfstep.models import ResNet
 
 _ALIGNMENT = 4  # fp32 elements in 16 bytes
 _LATE = ("layer3.", "layer4.", "fc.")  # nearly all the weights. The stages before move most of the activations
+
+
+@contextmanager
+def accumulating(parameters: Iterable[nn.Parameter]) -> Iterator[None]:
+    """A backward pass inside adds to the earlier gradients in a few launches, where autograd takes one for each."""
+    totals = {parameter: parameter.grad for parameter in parameters if parameter.grad is not None}
+    for parameter in totals:
+        parameter.grad = None
+    yield
+    new = {parameter: parameter.grad for parameter in totals if parameter.grad is not None}
+    if new:
+        torch._foreach_add_([totals[parameter] for parameter in new], list(new.values()))
+    for parameter, total in totals.items():
+        parameter.grad = total
 
 
 class FlatGradients:
@@ -74,7 +88,8 @@ class SplitBackward:
     def finish(self) -> None:
         reached = [(tensor, leaf.grad) for tensor, leaf in self._cuts if leaf.grad is not None]
         self._cuts = []
-        torch.autograd.backward([tensor for tensor, _ in reached], [grad for _, grad in reached])
+        with accumulating(self._model.parameters()):
+            torch.autograd.backward([tensor for tensor, _ in reached], [grad for _, grad in reached])
 
     def _cut(self, x: Any) -> Any:
         def stand_in(tensor: Tensor) -> Tensor:

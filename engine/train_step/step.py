@@ -21,6 +21,7 @@ from halfstep.engine.train_step.convs import ConvPlan
 from halfstep.engine.train_step.criterion import Criterion
 from halfstep.engine.train_step.drop_path import DropPath
 from halfstep.engine.train_step.fallback import Warn, print_warning
+from halfstep.engine.train_step.gradients import accumulating
 from halfstep.engine.train_step.inference import Inference, Watch
 from halfstep.engine.train_step.mixing import Mixer
 from halfstep.engine.train_step.modes import keeping_modes, start_training
@@ -157,14 +158,17 @@ class TrainStep:
         self, batches: Sequence[Batch], around_last: Callable[[], AbstractContextManager[Any]] = nullcontext
     ) -> None:
         self.statistics.keep()
-        hold_all_reduce = getattr(self.objective, "no_sync", nullcontext)  # DDP all-reduces once per update
+        no_sync = getattr(self.objective, "no_sync", None)  # DDP all-reduces once per update
         for position, batch in enumerate(batches, 1):
-            with hold_all_reduce() if position < len(batches) else around_last():
+            is_last = position == len(batches)
+            with around_last() if is_last else (no_sync or nullcontext)():
                 dropping = self.drop_path.applied(position - 1, len(batch.labels)) if self.drop_path else nullcontext()
                 with autocast(self.world.device, self.dtype), dropping:
                     loss, hits = self.objective(*batch, self.mixer.table[position - 1] if self.mixer else None)
                 self.meter.add(loss, hits)
-                self.updater.scale(loss / len(batches) if len(batches) > 1 else loss).backward()
+                # DDP sends each gradient as soon as it is made, so in that pass each must hold its total by then.
+                with nullcontext() if no_sync and is_last else accumulating(self.model.parameters()):
+                    self.updater.scale(loss / len(batches) if len(batches) > 1 else loss).backward()
 
     def update(self) -> None:
         skipped = self.updater.step()

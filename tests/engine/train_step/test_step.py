@@ -96,3 +96,12 @@ def test_both_paths_take_the_same_steps():
 def test_the_objective_can_be_pickled(small_resnet):
     objective, batch = make_train_step("precision=fp32").objective, random_batch("cpu")
     torch.testing.assert_close(pickle.loads(pickle.dumps(objective))(*batch), objective(*batch), rtol=0, atol=0)
+
+
+def test_each_further_batch_adds_its_gradients_in_one_op():
+    train_step, batch = make_train_step("train.accumulate=4"), random_batch("cpu")
+    with torch.profiler.profile() as profile:
+        train_step.compute_gradients([batch] * 4)
+    calls = [(event.name, event.cpu_parent and event.cpu_parent.name) for event in profile.events()]
+    assert [name for name, _ in calls].count("aten::_foreach_add_") == 3
+    assert ("aten::add_", "torch::autograd::AccumulateGrad") not in calls
