@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 import torch
@@ -10,10 +11,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from halfstep.models.initialisation import INITIALISATIONS
-from halfstep.ops.conv.bottleneck import Fork, as_fork, bottleneck, is_hooked, stem
-from halfstep.ops.conv.conv_norm import BlockOutput
+from halfstep.ops.conv.bottleneck import BlockInput, Fork, as_fork, bottleneck, cast_together, is_hooked
+from halfstep.ops.conv.stem import first_convolution, norm_relu_pool
 from halfstep.ops.reference import BatchNormAct, MaxPool
-from halfstep.ops.tiles import Tiles
+from halfstep.ops.tiles import Tiling
 
 NormLayer = Callable[..., BatchNormAct]
 
@@ -80,7 +81,7 @@ class BasicBlock(Block):
 
 
 class Bottleneck(Block):
-    tiles: Mapping[str, Tiles] = {}  # for the convolutions that run as fused ops
+    tiles: Mapping[str, Tiling] = {}  # for the convolutions that run as fused ops
 
     def __init__(self, inputs: int, width: int, outputs: int, stride: int, groups: int, norm: NormLayer) -> None:
         super().__init__()
@@ -90,12 +91,16 @@ class Bottleneck(Block):
         self.downsample = _shortcut(inputs, outputs, stride, norm)
 
     def forward(self, x: Fork) -> Fork:
-        return as_fork(bottleneck(self, x, self.tiles)) if self.tiles else self.by_layers(x)
+        return as_fork(bottleneck(self, x)) if self.tiles else self.by_layers(x)
 
     def by_layers(self, x: Fork) -> Fork:
         branch = self.bn1(self.conv1(x[0]))
         branch = self.bn2(self.conv2(branch))
         return self.bn3(self.conv3(branch), self.downsample(x[1]), self.drop_path, fork=True)
+
+
+def _is_plain_bottleneck(block: nn.Module) -> bool:
+    return type(block) is Bottleneck and not is_hooked(block)
 
 
 class GlobalAvgPool(nn.AdaptiveAvgPool2d):
@@ -106,7 +111,7 @@ class GlobalAvgPool(nn.AdaptiveAvgPool2d):
 
 
 class ResNet(nn.Module):
-    tiles: Mapping[str, Tiles] = {}
+    tiles: Mapping[str, Tiling] = {}
     midpoint: Callable[[Any], Any] | None = None  # a hook that maps layer2's output to layer3's input
 
     def __init__(
@@ -133,32 +138,36 @@ class ResNet(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         """From images (N, 3, H, W), or (N, 4, H, W) if padded for the tensor cores, to logits (N, classes)."""
-        x: Any = self.conv1(images)
+        x: Any = first_convolution(self.conv1, images) if "conv1" in self.tiles else self.conv1(images)
         if self.tiles:
-            x = stem(self.bn1, self.maxpool, x, fused="bn1" in self.tiles)
+            x = norm_relu_pool(self.bn1, self.maxpool, x, fused="bn1" in self.tiles)
         else:
             x = self.maxpool(self.bn1(x), fork=True)
-        for stage in (self.layer1, self.layer2):
-            x = self._run(stage, x)
+        stages = (self.layer1, self.layer2, self.layer3, self.layer4)
+        # A module that is called might change the type of the activations, so then each block casts for itself.
+        is_inlined = all(self._inlines(stage) and all(map(_is_plain_bottleneck, stage)) for stage in stages)
+        rounded = cast_together(chain(*stages), x[0]) if is_inlined else None
+        for stage in stages[:2]:
+            x = self._run(stage, x, rounded)
         if self.midpoint:
             x = self.midpoint(x)
-        for stage in (self.layer3, self.layer4):
-            x = self._run(stage, x)
+        for stage in stages[2:]:
+            x = self._run(stage, x, rounded)
         return self.fc(self.avgpool(as_fork(x)[0]).flatten(1))
 
-    def _run(self, stage: nn.Module, x: Fork | BlockOutput) -> Fork | BlockOutput:
+    def _inlines(self, stage: nn.Module) -> bool:
+        return bool(self.tiles) and type(stage) is nn.Sequential and not is_hooked(stage)
+
+    def _run(self, stage: nn.Sequential, x: BlockInput, rounded: Mapping[nn.Conv2d, Tensor] | None) -> BlockInput:
         """Fused blocks pass their outputs on directly. A module with a hook is called normally, on plain tensors."""
-        if not self.tiles or type(stage) is not nn.Sequential or is_hooked(stage):
+        if not self._inlines(stage):
             return stage(as_fork(x))
         for block in stage:
-            if type(block) is Bottleneck and not is_hooked(block):
-                x = bottleneck(block, x, block.tiles)
-            else:
-                x = block(as_fork(x))
+            x = bottleneck(block, x, rounded) if _is_plain_bottleneck(block) else block(as_fork(x))
         return x
 
-    def use_kernels(self, tiles: Mapping[str, Tiles]) -> None:
-        """Runs these layers as fused ops: `bn1` for the stem, and convolutions such as `layer1.0.conv3`."""
+    def use_kernels(self, tiles: Mapping[str, Tiling]) -> None:
+        """Runs these layers as fused ops: `conv1` and `bn1` in the stem, and such as `layer1.0.conv3`."""
         self.tiles = dict(tiles)
         for prefix, block in self.named_modules():
             if isinstance(block, Bottleneck):

@@ -159,6 +159,30 @@ def averaged(sums: NormGradients, rows: int, all_rows: Tensor | None) -> tuple[N
     return NormGradients(means[0], means[1]), 1.0
 
 
+def gradients(
+    grad: Tensor,
+    x: Tensor,
+    partials: Tensor,
+    affine: Affine,
+    eps: float,
+    all_rows: Tensor | None,
+    *,
+    relu: bool,
+    drop_path: Tensor | None = None,
+    training: bool = True,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The gradients of `x`, the weight and the bias, from the partial sums of the kernels' first pass."""
+    from halfstep.ops.kernels import batch_norm as kernels
+
+    if all_rows is None:
+        per_row = 1 / rows_of(x) if training else 0.0  # in evaluation the statistics really are constants
+        return kernels.input_gradient(grad, x, partials, affine, eps, per_row, relu, drop_path)
+    own = kernels.parameter_gradients(partials)
+    means, per_row = averaged(own, rows_of(x), all_rows)
+    grad_x, _, _ = kernels.input_gradient(grad, x, torch.stack([*means])[None], affine, eps, per_row, relu, drop_path)
+    return grad_x, own.weight, own.bias
+
+
 def given_gradients(grads: tuple[Tensor | None, ...], op: str, instead: str) -> tuple[Tensor | None, Tensor | None]:
     """A forked output's two gradients, channels-last. A missing one is None, and comes second."""
     if torch.is_grad_enabled():
@@ -209,16 +233,15 @@ class _Normalize(torch.autograd.Function):
         affine = Affine(*vectors)
         # Written out once, this is the residual's gradient, and the last kernel has one tensor to read instead of two.
         with_masked = other is not None or relu_mask is not None
-        grad_bias, grad_weight, masked = kernels.parameter_gradients(
+        partials, masked = kernels.gradient_sums(
             grad, other, x, relu_mask, affine, ctx.eps, ctx.relu, with_masked, drop_path
         )
         if with_masked:
             grad = masked
-        sums, per_row = averaged(NormGradients(grad_bias, grad_weight), rows_of(x), all_rows)
-        if not ctx.training:  # the statistics really are constants
-            per_row = 0.0
         needs_relu = ctx.relu and not with_masked
-        grad_x = kernels.input_gradient(grad, x, sums, affine, ctx.eps, per_row, needs_relu, drop_path)
+        grad_x, grad_weight, grad_bias = gradients(
+            grad, x, partials, affine, ctx.eps, all_rows, relu=needs_relu, drop_path=drop_path, training=ctx.training
+        )
         grad_residual = grad if ctx.has_residual else None
         return grad_x, grad_residual, grad_weight, grad_bias, None
 

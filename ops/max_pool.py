@@ -9,7 +9,7 @@ from halfstep.ops.batch_norm import Statistics, averaged, given_gradients, stati
 from halfstep.ops.reference import MaxPool
 from halfstep.ops.runtime.backend import KERNEL_TYPES, uses_kernels
 from halfstep.ops.runtime.memory_layout import channels_last, rows_of
-from halfstep.ops.runtime.operands import Affine, NormGradients
+from halfstep.ops.runtime.operands import Affine
 
 
 class FusedMaxPool(MaxPool):
@@ -85,9 +85,8 @@ class _NormPool(torch.autograd.Function):
             return None, None, None, None
         x, taps, winners, all_rows, *vectors = ctx.saved_tensors
         affine, is_forked = Affine(*vectors), other is not None
-        grad_bias, grad_weight, added = batch_norm.parameter_gradients(
-            grad, other, winners, None, affine, ctx.eps, True, is_forked, None
-        )
-        sums, per_row = averaged(NormGradients(grad_bias, grad_weight), rows_of(x), all_rows)
+        partials, added = batch_norm.gradient_sums(grad, other, winners, None, affine, ctx.eps, True, is_forked, None)
+        own = batch_norm.parameter_gradients(partials)
+        sums, per_row = averaged(own, rows_of(x), all_rows)
         grad_x = max_pool.norm_pool_gradient(added if is_forked else grad, taps, x, sums, affine, ctx.eps, per_row)
-        return grad_x, grad_weight, grad_bias, None
+        return grad_x, own.weight, own.bias, None

@@ -16,25 +16,50 @@ class Tiles(NamedTuple):
     depth: int
     warps: int
     stages: int
+    registers: int = 255  # a thread's. With 128, a multiprocessor has room for two programs of eight warps
+    tma: bool = False  # whether tiles move by the tensor memory accelerator of sm_90 and later
+    persistent: bool = False  # whether a program keeps its strip of a shallow weight, and takes many tiles in turn
 
     def __str__(self) -> str:
-        return f"{self.rows}×{self.columns}×{self.depth}"
+        traits = {"capped": self.registers < 255, "TMA": self.tma, "persistent": self.persistent}
+        return " ".join([f"{self.rows}×{self.columns}×{self.depth}", *(name for name, has in traits.items() if has)])
 
 
-# Each with the most shared memory that any kernel needs for it. The first that fits a card is its default.
+class TilesByKernel(NamedTuple):
+    forward: Tiles
+    statistics: Tiles  # a folded convolution's pass over its input
+    weight_gradient: Tiles
+    input_gradient: Tiles
+
+    def __str__(self) -> str:
+        return ", ".join(f"{kernel.replace('_', ' ')} {tiles}" for kernel, tiles in self._asdict().items())
+
+
+Tiling = Tiles | TilesByKernel  # of one layer
+
+
+def by_kernel(tiling: Tiling) -> TilesByKernel:
+    return tiling if isinstance(tiling, TilesByKernel) else TilesByKernel(tiling, tiling, tiling, tiling)
+
+
+# Each with the shared memory that a card needs for it. A card tries the first three that fit, and the first is its
+# default. Only timing chooses the ones with TMA, which may spill a few registers.
 CANDIDATES = {
     Tiles(128, 128, 64, 8, 3): 112 * 1024,
+    Tiles(128, 128, 64, 8, 3, registers=128, tma=True): 227 * 1024,
+    Tiles(256, 128, 64, 8, 3, tma=True, persistent=True): 227 * 1024,
     Tiles(128, 64, 64, 8, 3): 96 * 1024,
     Tiles(128, 64, 32, 8, 2): 64 * 1024,
 }
 INTERPRETED = Tiles(1024, 512, 512, 4, 1)  # the interpreter's time depends mostly on the number of tiles
+WIDEST_JUNCTION = 128  # the narrow channels that a tile of kernels/junction.py holds
 
 _H100_MULTIPROCESSORS, _H100_SHARED_BYTES = 132, 232_448  # assumed for CPU and meta devices
 
 
 def tiles_within(shared_bytes: int) -> list[Tiles]:
     """A card that is too small for any gets the last, and a kernel that does not fit it then fails to build."""
-    return [tiles for tiles, needed in CANDIDATES.items() if needed <= shared_bytes] or [*CANDIDATES][-1:]
+    return [tiles for tiles, needed in CANDIDATES.items() if needed <= shared_bytes][:3] or [*CANDIDATES][-1:]
 
 
 def tiles_for(device: torch.device) -> list[Tiles]:

@@ -3,6 +3,7 @@
 from dataclasses import replace
 from functools import partial
 
+import torch
 from torch import Tensor
 
 from halfstep.data.batches import Batch
@@ -14,22 +15,28 @@ from halfstep.ops.conv.autotune.units import Unit
 from halfstep.ops.runtime.compare import Record
 
 _ELEMENTS = 2**23  # the most to hold in fp64. BatchNorm couples a channel's pixels, so a large layer gets fewer images
+_PORTABLE = ("stem", "conv3", "shortcut")  # the kinds that do not need the kernels
 
 
 def tap_conv(train_step: TrainStep, batch: Batch, record: Record) -> None:
     """The audited step runs unfused, which exposes each unit's tensors. The fused form is then run on the same ones."""
     model, size = train_step.model, batch.pixels.shape[1]
     tiles, in_kernels = train_step.ops.conv_tiles(model, size), train_step.ops.backends()["conv"] != "portable"
+    units = {name: unit for name, unit in units_of(model, size).items() if name in tiles}
     seen: dict[str, Tensor] = {}
 
     def check(name: str, unit: Unit, inputs: list[Tensor], grads: list[Tensor]) -> None:
-        inputs = [seen.pop(name), *inputs[1:]]
+        inputs, grad = [seen.pop(name).to(grads[0].dtype), *inputs[1:]], sum(grads[1:], grads[0])
+        if unit.previous:  # it is checked when conv3's gradient arrives, with noise of that size as its own
+            noise = torch.randn(len(grad), unit.shape.outputs, *grad.shape[2:], device=grad.device)
+            grad = (noise * grad.float().square().mean().sqrt()).to(grad.dtype)
         images = max(2, _ELEMENTS // max(each[0].numel() for each in (*inputs, *grads)))
-        for results in three_ways(unit, tiles[name], [x[:images] for x in inputs], sum(grads[1:], grads[0])[:images]):
+        for results in three_ways(unit, tiles[name], [x[:images] for x in inputs], grad[:images]):
             record(replace(results, where=name))
 
-    for name, unit in units_of(model, size).items():
-        if name in tiles and (in_kernels or unit.shape.kind not in ("conv1", "conv2")):
-            first, last = (unit.norm, model.maxpool) if unit.shape.kind == "stem" else (unit.conv, unit.norm)
+    for name, unit in units.items():
+        if in_kernels or unit.shape.kind in _PORTABLE:
+            tapped = unit.previous or unit
+            first, last = (unit.norm, model.maxpool) if unit.shape.kind == "stem" else (tapped.conv, tapped.norm)
             tap_layer(last, partial(check, name, unit.copy()))
             first.register_forward_pre_hook(lambda _, inputs, name=name: seen.update({name: inputs[0].detach()}))

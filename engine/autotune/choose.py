@@ -16,7 +16,9 @@ from halfstep.ops.conv.autotune.choose import Tuner, pick, worth_timing
 from halfstep.ops.conv.autotune.trials import Trial, restoring_rng_and_memory
 from halfstep.ops.conv.autotune.units import Shape
 from halfstep.ops.runtime.launch import KernelBuildError
-from halfstep.ops.tiles import Tiles
+from halfstep.ops.tiles import Tiling
+
+_SUMMED_UP = {"stem layers": ("first", "stem"), "blocks": ("conv3",), "grouped convolutions": ("conv2",)}
 
 
 def choose(
@@ -32,7 +34,7 @@ def choose(
     with restoring_rng_and_memory(device):
         model = build_model(model_name, 1)
         shapes = {size: {name: unit.shape for name, unit in units_of(model, size).items()} for size in sizes}
-        timed = shapes if always else {size: worth_timing(at_size, device) for size, at_size in shapes.items()}
+        timed = {size: worth_timing(at_size, device, training, always) for size, at_size in shapes.items()}
         wanted = [shape for at_size in timed.values() for shape in at_size.values()]
         tuner = Tuner(wanted, device, images, DTYPES[precision], training, cache_folder())
         try:
@@ -63,7 +65,7 @@ def _time_missing(tuner: Tuner) -> None:
 
 
 def _rows(
-    shapes: Mapping[str, Shape], tiles: Mapping[str, Tiles], tried: Mapping[Shape, Trial]
+    shapes: Mapping[str, Shape], tiles: Mapping[str, Tiling], tried: Mapping[Shape, Trial]
 ) -> list[dict[str, Any]]:
     rows = []
     for shape in dict.fromkeys(shapes.values()):
@@ -75,16 +77,16 @@ def _rows(
                 "fused_layers": [name for name in names if name in tiles],
                 "reference_ms": 1000 * trial.by_layers,
                 "fused_ms": trial.fused and 1000 * trial.fused,
-                "tiles": str(trial.tiles) if trial.tiles and shape.kind != "stem" else None,
+                "tiles": str(trial.tiles) if trial.tiles and shape.kind not in ("first", "stem") else None,
                 "dropped": trial.dropped,
             }
         )
     return rows
 
 
-def _summary(shapes: Mapping[str, Shape], tiles: Mapping[str, Tiles], timed: int) -> str:
+def _summary(shapes: Mapping[str, Shape], tiles: Mapping[str, Tiling], timed: int) -> str:
     parts = []
-    for kind, what in {"stem": "stem", "conv3": "blocks", "conv2": "grouped convolutions"}.items():
-        if names := [name for name, shape in shapes.items() if shape.kind == kind]:
+    for what, kinds in _SUMMED_UP.items():
+        if names := [name for name, shape in shapes.items() if shape.kind in kinds]:
             parts.append(f"{sum(name in tiles for name in names)} of {len(names)} {what}")
     return f"fused: {', '.join(parts)} ({f'timed {timed} shapes' if timed else 'timings from the cache'})"

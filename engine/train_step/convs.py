@@ -11,26 +11,31 @@ from halfstep.ops.conv.autotune.trials import can_be_timed
 from halfstep.ops.conv.autotune.units import Shape, Unit, shapes_of, shrunk
 from halfstep.ops.conv.bottleneck import pairs_of
 from halfstep.ops.runtime.backend import backend_of
-from halfstep.ops.tiles import Tiles
+from halfstep.ops.tiles import Tiling
 
 
 def units_of(model: ResNet, image_size: int) -> dict[str, Unit]:
     """The units that the kernels support, in network order, under the names that `ResNet.use_kernels` takes."""
     size, width = shrunk(image_size, 2), model.bn1.num_features
-    units = {"bn1": Unit(Shape("stem", width, width, size), model.conv1, model.bn1)}
-    size, gated = shrunk(size, 2), False
+    units = {
+        "conv1": Unit(Shape("first", 4, width, image_size, 2), model.conv1, model.bn1),
+        "bn1": Unit(Shape("stem", width, width, size), model.conv1, model.bn1),
+    }
+    size, previous = shrunk(size, 2), None
     for prefix, block in model.named_modules():
         if isinstance(block, Bottleneck):
             pairs = pairs_of(block)
-            shapes = shapes_of(pairs, size, gated)
-            units |= {f"{prefix}.{name}": Unit(shape, *pairs[name]) for name, shape in shapes.items()}
-            size, gated = shrunk(size, block.conv2.stride[0]), "conv3" in shapes
+            for name, shape in shapes_of(pairs, size, previous.shape.inputs if previous else 0).items():
+                is_junction = name == "junction"
+                conv, norm = pairs["conv1" if is_junction else name]
+                units[f"{prefix}.{name}"] = Unit(shape, conv, norm, previous if is_junction else None)
+            size, previous = shrunk(size, block.conv2.stride[0]), units.get(f"{prefix}.conv3")
     return units
 
 
 @dataclass(frozen=True)
 class ConvPlan:
-    tiles: dict[int, dict[str, Tiles]]  # for each image size, the fused layers by name
+    tiles: dict[int, dict[str, Tiling]]  # for each image size, the fused layers by name
     summary: str
     table: list[dict[str, Any]]  # for each shape: both timings, the choice, and any kernel that was dropped
 

@@ -14,7 +14,7 @@ from halfstep.engine.train_step.registry import LOSSES, OPS, OPTIMIZERS
 from halfstep.models.resnet import NormLayer, ResNet
 from halfstep.ops import apex, reference
 from halfstep.ops.runtime.backend import backend_of
-from halfstep.ops.tiles import Tiles, tiles_for
+from halfstep.ops.tiles import Tiling, tiles_for
 
 
 class OpSet:
@@ -42,7 +42,7 @@ class OpSet:
             ran["conv"] = "portable"  # the kernels take 16-bit operands
         return ran
 
-    def conv_tiles(self, model: ResNet, image_size: int) -> dict[str, Tiles]:
+    def conv_tiles(self, model: ResNet, image_size: int) -> dict[str, Tiling]:
         """What to give `model.use_kernels`."""
         if self.choices["conv"] != "fused":
             return {}

@@ -96,7 +96,10 @@ OPS = {
     ),
     "conv": Op(
         {"fused": bottleneck, "reference": Bottleneck.by_layers},  # the model calls these itself, block by block
-        kernels=("batch_norm", "fold", "fold_algebra", "relu_mask", "grouped", "matmul", "max_pool", "pointwise"),
+        kernels=(
+            *("batch_norm", "fold", "fold_algebra", "grouped", "junction", "max_pool", "outer_products", "pointwise"),
+            *("relu_mask", "space_to_depth"),
+        ),
         benchmarks=("conv",),
     ),
 }

@@ -1,6 +1,6 @@
-"""The stem and the bottleneck on fused ops, and the conditions for using those."""
+"""The bottleneck on fused ops, and the conditions for using those."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -10,12 +10,14 @@ from torch.nn.modules import module as every_module
 from halfstep.ops.batch_norm import has_usual_settings, is_synced
 from halfstep.ops.conv import conv_norm
 from halfstep.ops.conv.conv_norm import FEWEST_ROWS, BlockOutput, ConvNorm, every_nth_pixel
-from halfstep.ops.max_pool import norm_and_pool
+from halfstep.ops.conv.fold import Normalized, OpenBlock, folded, junction, normalize_for_fold
 from halfstep.ops.runtime.memory_layout import rows_of
-from halfstep.ops.tiles import Tiles
+from halfstep.ops.tiles import WIDEST_JUNCTION, Tiling
 
 # A block's input, once for its branch and once for its shortcut. The layer that made it adds their gradients.
 Fork = tuple[Tensor, Tensor]
+# What one block hands to the next. The first element of each has the shape and the type of that input.
+BlockInput = Fork | BlockOutput | OpenBlock
 # A block's convolutions, each with its norm: conv1, conv2, conv3 and any downsample.0.
 Pairs = Mapping[str, tuple[Any, Any]]
 
@@ -43,16 +45,13 @@ def can_skip(x: Tensor, stride: int, *layers: nn.Module) -> bool:
     return not any(norm.training for norm in norms) and not (needs_grad and torch.is_grad_enabled())
 
 
-def as_fork(x: Fork | BlockOutput) -> Fork:
+def closed(x: BlockInput) -> Fork | BlockOutput:
+    return x.close() if isinstance(x, OpenBlock) else x
+
+
+def as_fork(x: BlockInput) -> Fork:
+    x = closed(x)
     return x.fork() if isinstance(x, BlockOutput) else x
-
-
-def stem(norm: Any, pool: Any, x: Tensor, fused: bool) -> Fork | BlockOutput:
-    """BatchNorm, ReLU and max pool. The portable form is the layers themselves."""
-    if not (can_skip(x, 1, norm, pool) and norm.relu):
-        return pool(norm(x), fork=True)
-    first, second = norm_and_pool(norm, x) if fused and conv_norm.has_kernels(x) else pool(norm(x), fork=True)
-    return BlockOutput(first, second=second)
 
 
 def pairs_of(block: Any) -> Pairs:
@@ -66,14 +65,21 @@ def shortcut_stride(pairs: Pairs) -> int:
     return pairs["downsample.0"][0].stride[0] if "downsample.0" in pairs else 1
 
 
-def bottleneck(block: Any, x: Fork | BlockOutput, tiles: Mapping[str, Tiles]) -> Fork | BlockOutput:
+def cast_together(blocks: Iterable[Any], x: Tensor) -> dict[nn.Conv2d, Tensor]:
+    """What each of our own blocks would cast in a launch of its own, for inputs of the type of `x`."""
+    convs = [pairs_of(block)[name][0] for block in blocks for name in _cast_in(pairs_of(block), block.tiles, x)]
+    return dict(zip(convs, conv_norm.rounded_weights(convs, x.dtype), strict=True))
+
+
+def bottleneck(block: Any, x: BlockInput, rounded: Mapping[nn.Conv2d, Tensor] | None = None) -> BlockInput:
     """The output of one of our own blocks, fused as far as its hooks and its norms' settings allow."""
     pairs = pairs_of(block)
     layers = [layer for pair in pairs.values() for layer in pair]
     has_usual_relus = all(getattr(norm, "relu", False) == (name != "downsample.0") for name, (_, norm) in pairs.items())
+    x = x if block.bn1.training else closed(x)
     if not (has_usual_relus and can_skip(x[0], block.conv2.stride[0], block.downsample, *layers)):
         return block.by_layers(as_fork(x))
-    return fused_bottleneck(pairs, x, tiles, block.drop_path, _call_norm, block.downsample)
+    return fused_bottleneck(pairs, x, block.tiles, block.drop_path, _call_norm, block.downsample, rounded=rounded)
 
 
 def _call_norm(norm: nn.Module, *inputs: Tensor | None) -> Fork:
@@ -82,57 +88,78 @@ def _call_norm(norm: nn.Module, *inputs: Tensor | None) -> Fork:
 
 def fused_bottleneck(
     pairs: Pairs,
-    x: Fork | BlockOutput,
-    tiles: Mapping[str, Tiles],
+    x: BlockInput,
+    tiles: Mapping[str, Tiling],
     drop_path: Tensor | None,
     norm_act: Callable[..., Fork],
     downsample: Callable[[Tensor], Tensor],
     pool: Callable[[Tensor], Tensor] | None = None,
-) -> BlockOutput:
+    rounded: Mapping[nn.Conv2d, Tensor] | None = None,
+) -> BlockOutput | OpenBlock:
     """A bottleneck, with some of its convolutions as fused ops and the rest as layers.
 
     Args:
         pairs: The block's layers.
         x: Its input, (N, C, H, W).
-        tiles: For each convolution that runs fused. conv1, conv3 and the shortcut's are named together or not at all.
+        tiles: For each convolution that runs fused. conv1 and conv3 are named together, and the shortcut's only with
+            them. `junction` runs conv1 with the conv3 of the block before.
         drop_path: Float (N,), the branch's factor for each image, or None.
         norm_act: Runs a norm and its ReLU, given the norm, its input, and any residual and `drop_path`.
         downsample: Runs the shortcut's convolution and norm.
         pool: Runs before those, as in ResNet-D.
+        rounded: From `cast_together`. Without it, the block casts its own weights.
 
     Returns:
         The block's output.
     """
     (conv1, bn1), (conv2, bn2), (conv3, bn3) = pairs["conv1"], pairs["conv2"], pairs["conv3"]
-    fused, stride = _prepare(pairs, tiles, x[0]), shortcut_stride(pairs)
+    fused = _prepare(pairs, tiles, x[0], rounded)
+    stride = shortcut_stride(pairs) if "downsample.0" in tiles else 1  # a layer skips pixels by itself
+    trains_folded = "conv1" in fused and bn1.training
 
-    if "conv1" in fused and isinstance(x, BlockOutput):
+    if trains_folded and "junction" in tiles and isinstance(x, OpenBlock):
+        branch, shortcut = junction(x, fused["conv1"], stride, tiles["junction"])
+    elif "conv1" in fused and isinstance(x := closed(x), BlockOutput):
         branch, shortcut = conv_norm.pointwise(fused["conv1"], x, stride)
     else:
         branch, shortcut = as_fork(x)
-        branch = norm_act(bn1, conv1(branch))[0]
-        shortcut = every_nth_pixel(shortcut, stride) if "conv3" in fused else shortcut
+        branch, shortcut = norm_act(bn1, conv1(branch))[0], every_nth_pixel(shortcut, stride)
 
-    if "conv2" not in fused:
-        branch = norm_act(bn2, conv2(branch))[0]
-    elif "conv2" in tiles:
-        branch = conv_norm.grouped(fused["conv2"], branch)
+    middle: Tensor | Normalized
+    if "conv2" in fused and "conv2" in tiles:
+        if trains_folded:
+            middle = normalize_for_fold(bn2, *conv_norm.grouped_convolution(fused["conv2"], branch))
+        else:
+            middle = conv_norm.grouped(fused["conv2"], branch)
     else:
-        branch = norm_act(bn2, conv_norm.stock_convolution(fused["conv2"], branch))[0]
+        branch = conv_norm.stock_convolution(fused["conv2"], branch) if "conv2" in fused else conv2(branch)
+        middle = normalize_for_fold(bn2, branch) if trains_folded else norm_act(bn2, branch)[0]
 
     shortcut = shortcut if pool is None else pool(shortcut)
     if "conv3" not in fused:
-        first, second = norm_act(bn3, conv3(branch), downsample(shortcut), drop_path)
+        first, second = norm_act(bn3, conv3(middle), downsample(shortcut), drop_path)
         return BlockOutput(first, second=second)
-    if "downsample.0" in fused:
-        shortcut = conv_norm.folded(fused["downsample.0"], shortcut, relu=False).values
-    return conv_norm.folded(fused["conv3"], branch, shortcut, drop_path, relu=True)
-
-
-def _prepare(pairs: Pairs, tiles: Mapping[str, Tiles], x: Tensor) -> dict[str, ConvNorm]:
-    if conv_norm.has_kernels(x):
-        names = [name for name in pairs if name in tiles or "conv3" in tiles]  # an unfused conv2 joins the weight cast
+    if "downsample.0" in tiles:
+        shortcut = folded(fused["downsample.0"], shortcut, relu=False).values
     else:
-        names = [name for name in tiles if name in ("conv3", "downsample.0")]  # only these have a portable form
-    layers = conv_norm.conv_norms([(*pairs[name], tiles.get(name)) for name in names], x.dtype) if names else []
-    return dict(zip(names, layers, strict=True))
+        shortcut = downsample(shortcut)
+    output = OpenBlock(shortcut, fused["conv3"], middle, drop_path)
+    return output if trains_folded and conv3.weight.shape[1] <= WIDEST_JUNCTION else output.close()
+
+
+def _cast_in(pairs: Pairs, tiles: Mapping[str, Tiling], x: Tensor) -> list[str]:
+    """The convolutions whose weights the block casts itself."""
+    if not conv_norm.has_kernels(x):
+        return [name for name in ("conv3", "downsample.0") if name in tiles]  # only these have a portable form
+    return [name for name in pairs if name in tiles or (name == "conv2" and "conv3" in tiles)]
+
+
+def _prepare(
+    pairs: Pairs, tiles: Mapping[str, Tiling], x: Tensor, rounded: Mapping[nn.Conv2d, Tensor] | None
+) -> dict[str, ConvNorm]:
+    names = _cast_in(pairs, tiles, x)
+    convs = [pairs[name][0] for name in names]
+    weights = conv_norm.rounded_weights(convs, x.dtype) if rounded is None else [rounded[conv] for conv in convs]
+    return {
+        name: ConvNorm.of(*pairs[name], weight, tiles.get(name)) for name, weight in zip(names, weights, strict=True)
+    }

@@ -1,41 +1,37 @@
-"""A convolution with its BatchNorm as one op, in the three forms a bottleneck needs. See docs/ops.md#convolutions.
+"""A convolution with its BatchNorm as one op. fold.py has a third form, and docs/ops.md#convolutions an overview.
 
 They work on the parameters and buffers of ordinary layers. In evaluation they have no gradient.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from halfstep.ops.batch_norm import (
-    averaged,
-    checked_drop_path,
-    given_gradients,
-    is_synced,
-    normalize,
-    pool_over_ranks,
-    running_statistics,
-)
+from halfstep.ops.batch_norm import given_gradients, normalize
 from halfstep.ops.portable import fold as portable_fold
 from halfstep.ops.runtime.backend import uses_kernels
-from halfstep.ops.runtime.memory_layout import adjacent_channels, channels_last, rows_of
-from halfstep.ops.runtime.operands import Affine, FoldStatistics, FoldTerms, NormGradients, RankTerms
-from halfstep.ops.tiles import Tiles
+from halfstep.ops.runtime.memory_layout import channels_last
+from halfstep.ops.runtime.operands import Affine
+from halfstep.ops.tiles import TilesByKernel, Tiling, by_kernel
 
 HALF_TYPES = (torch.float16, torch.bfloat16)
 # With fewer pixels some channels have almost no variance, which the folded formula loses to cancellation.
 FEWEST_ROWS = 16
-_NO_SECOND_DERIVATIVE = ("a folded convolution", "ops.conv=reference")
+NO_SECOND_DERIVATIVE = ("a folded convolution", "ops.conv=reference")
 
 
 class ConvNorm(NamedTuple):
     conv: nn.Conv2d
     norm: nn.BatchNorm2d
     weight: Tensor  # the convolution's, rounded to the type of the activations
-    tiles: Tiles | None  # None for a convolution that stays with torch
+    tiles: TilesByKernel | None  # None for a convolution that stays with torch
+
+    @staticmethod
+    def of(conv: nn.Conv2d, norm: nn.BatchNorm2d, weight: Tensor, tiling: Tiling | None) -> "ConvNorm":
+        return ConvNorm(conv, norm, weight, None if tiling is None else by_kernel(tiling))
 
 
 class BlockOutput(NamedTuple):
@@ -61,15 +57,13 @@ def has_kernels(x: Tensor) -> bool:
     return x.dtype in HALF_TYPES and uses_kernels("conv", x.device)
 
 
-def conv_norms(layers: Sequence[tuple[nn.Conv2d, nn.BatchNorm2d, Tiles | None]], dtype: torch.dtype) -> list[ConvNorm]:
+def rounded_weights(convs: Iterable[nn.Conv2d], dtype: torch.dtype) -> list[Tensor]:
     """Casts all their weights to `dtype` in one launch."""
-    weights = [conv.weight.detach() for conv, _, _ in layers]
+    weights = [conv.weight.detach() for conv in convs]
     rounded = [torch.empty_like(weight, dtype=dtype) for weight in weights]
-    torch._foreach_copy_(rounded, weights)
-    return [
-        ConvNorm(conv, norm, channels_last(weight), tiles)
-        for (conv, norm, tiles), weight in zip(layers, rounded, strict=True)
-    ]
+    if weights:
+        torch._foreach_copy_(rounded, weights)
+    return [channels_last(weight) for weight in rounded]
 
 
 def pointwise(layer: ConvNorm, x: BlockOutput, stride: int) -> tuple[Tensor, Tensor]:
@@ -84,11 +78,14 @@ def pointwise(layer: ConvNorm, x: BlockOutput, stride: int) -> tuple[Tensor, Ten
         The output, (N, O, H, W), and every `stride`-th pixel of `x`, for the shortcut. The gradient of those comes back
         through this op, which is then the one consumer of `x`.
     """
-    values = channels_last(x.values)
-    if not layer.norm.training:
-        return folded(layer, values, relu=True).values, every_nth_pixel(values, stride)
+    values, norm = channels_last(x.values), layer.norm
+    if not norm.training:
+        assert layer.tiles is not None
+        affine, tiles = running_affine(norm), layer.tiles.forward
+        y, _ = fold_form_for(values).convolve(values, layer.weight, None, affine, norm.eps, True, False, tiles, None)
+        return y, every_nth_pixel(values, stride)
     z, moments, shortcut = _Pointwise.apply(values, layer.conv.weight, layer.weight, x.relu_mask, stride, layer.tiles)
-    return normalize(layer.norm, z, None, moments, relu=True)[0], shortcut
+    return normalize(norm, z, None, moments, relu=True)[0], shortcut
 
 
 def every_nth_pixel(x: Tensor, stride: int) -> Tensor:
@@ -107,12 +104,18 @@ def grouped(layer: ConvNorm, x: Tensor) -> Tensor:
     """
     from halfstep.ops.kernels import grouped as kernels
 
-    x, stride, norm = channels_last(x), layer.conv.stride[0], layer.norm
+    norm = layer.norm
     if not norm.training:
         assert layer.tiles is not None
-        return kernels.convolve(x, stride, layer.weight, _running_affine(norm), norm.eps, layer.tiles)[0]
-    z, moments = _Grouped.apply(x, layer.conv.weight, layer.weight, stride, layer.tiles)
+        stride, tiles = layer.conv.stride[0], layer.tiles.forward
+        return kernels.convolve(x, stride, layer.weight, running_affine(norm), norm.eps, tiles)[0]
+    z, moments = grouped_convolution(layer, x)
     return normalize(norm, z, None, moments, relu=True)[0]
+
+
+def grouped_convolution(layer: ConvNorm, x: Tensor) -> tuple[Tensor, Tensor]:
+    """The convolution of `grouped` alone, and its result's moments."""
+    return _Grouped.apply(channels_last(x), layer.conv.weight, layer.weight, layer.conv.stride[0], layer.tiles)
 
 
 def stock_convolution(layer: ConvNorm, x: Tensor) -> Tensor:
@@ -122,43 +125,7 @@ def stock_convolution(layer: ConvNorm, x: Tensor) -> Tensor:
     return F.conv2d(x, weight, None, conv.stride, conv.padding, conv.dilation, conv.groups)
 
 
-def folded(
-    layer: ConvNorm, x: Tensor, residual: Tensor | None = None, drop_path: Tensor | None = None, *, relu: bool
-) -> BlockOutput:
-    """`relu(drop_path * norm(conv(x)) + residual)` for a 1×1 convolution, whose own result is never stored.
-
-    Args:
-        layer: From I channels to O, both multiples of 16. Its stride is not applied.
-        x: (N, I, H, W). For a stride, give `every_nth_pixel`, which is read in place. The kernels take fp16 and bf16.
-        residual: Like the output.
-        drop_path: Float (N,), a factor for each image. It needs a residual, and evaluation ignores it.
-        relu: Whether to apply the ReLU.
-
-    Returns:
-        The output, (N, O, H, W), with the ReLU's mask if backward will need it.
-    """
-    form, norm = _form_for(x), layer.norm
-    x = adjacent_channels(x)
-    if not norm.training:
-        affine = _running_affine(norm)
-        y, _ = form.convolve(x, layer.weight, residual, affine, norm.eps, relu, False, layer.tiles, None)
-        return BlockOutput(y)
-    drop_path = checked_drop_path(drop_path, x, residual)
-    statistics = form.statistics(x.detach(), layer.weight, layer.tiles, *running_statistics(norm))
-    drift = all_rows = None
-    if is_synced(norm):
-        mean, variance, all_rows = pool_over_ranks(norm, statistics.mean, statistics.variance, rows_of(x))
-        drift = statistics.mean - mean
-        statistics = FoldStatistics(mean, variance, statistics.centre, statistics.projected)
-    with_relu_mask = relu and torch.is_grad_enabled()
-    constants = _FoldConstants(
-        layer.weight, statistics, drift, all_rows, drop_path, norm.eps, relu, with_relu_mask, layer.tiles
-    )
-    y, relu_mask = _Fold.apply(x, residual, layer.conv.weight, norm.weight, norm.bias, constants)
-    return BlockOutput(y, relu_mask if with_relu_mask else None)
-
-
-def _form_for(x: Tensor) -> Any:
+def fold_form_for(x: Tensor) -> Any:
     if not has_kernels(x):
         return portable_fold
     from halfstep.ops.kernels import fold
@@ -166,12 +133,12 @@ def _form_for(x: Tensor) -> Any:
     return fold
 
 
-def _running_affine(norm: nn.BatchNorm2d) -> Affine:
+def running_affine(norm: nn.BatchNorm2d) -> Affine:
     mean, variance = norm.get_buffer("running_mean"), norm.get_buffer("running_var")
     return Affine(mean, variance, norm.weight.detach(), norm.bias.detach())
 
 
-def _as_filters(grad: Tensor, weight: Tensor, strides: tuple[int, ...]) -> Tensor:
+def as_filters(grad: Tensor, weight: Tensor, strides: tuple[int, ...]) -> Tensor:
     """A weight's gradient, viewed with the channels-last `strides` that the weight had in forward. DDP expects them."""
     return grad.contiguous().as_strided(weight.shape, strides)
 
@@ -192,14 +159,14 @@ class _ReluBackward(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, values: Tensor, relu_mask: Tensor) -> tuple[Tensor, Tensor]:
-        ctx.form = _form_for(values)
+        ctx.form = fold_form_for(values)
         ctx.save_for_backward(relu_mask)
         ctx.set_materialize_grads(False)
         return values.view_as(values), values.view_as(values)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, None]:
-        grad, other = given_gradients(grads, *_NO_SECOND_DERIVATIVE)
+        grad, other = given_gradients(grads, *NO_SECOND_DERIVATIVE)
         if grad is None:
             return None, None
         (relu_mask,) = ctx.saved_tensors
@@ -209,11 +176,17 @@ class _ReluBackward(torch.autograd.Function):
 class _Pointwise(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, _weight: Tensor, rounded: Tensor, relu_mask: Tensor | None, stride: int, tiles: Tiles
+        ctx: Any,
+        x: Tensor,
+        _weight: Tensor,
+        rounded: Tensor,
+        relu_mask: Tensor | None,
+        stride: int,
+        tiles: TilesByKernel,
     ) -> tuple[Tensor, Tensor, Tensor]:
         from halfstep.ops.kernels import pointwise as kernels
 
-        z, moments = kernels.convolve(x, rounded, tiles)
+        z, moments = kernels.convolve(x, rounded, tiles.forward)
         ctx.stride, ctx.tiles, ctx.weight_strides = stride, tiles, rounded.stride()
         ctx.save_for_backward(x, rounded, relu_mask)
         ctx.mark_non_differentiable(moments)
@@ -225,19 +198,19 @@ class _Pointwise(torch.autograd.Function):
         from halfstep.ops.kernels import pointwise as kernels
 
         x, rounded, relu_mask = ctx.saved_tensors
-        grad_weight = _as_filters(kernels.weight_gradient(grad, x, ctx.tiles), rounded, ctx.weight_strides)
-        grad_x = kernels.input_gradient(grad, rounded, shortcut, ctx.stride, relu_mask, ctx.tiles)
-        return grad_x, grad_weight, None, None, None, None
+        grad_weight = kernels.weight_gradient(grad, x, ctx.tiles.weight_gradient)
+        grad_x = kernels.input_gradient(grad, rounded, shortcut, ctx.stride, relu_mask, ctx.tiles.input_gradient)
+        return grad_x, as_filters(grad_weight, rounded, ctx.weight_strides), None, None, None, None
 
 
 class _Grouped(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, _weight: Tensor, rounded: Tensor, stride: int, tiles: Tiles
+        ctx: Any, x: Tensor, _weight: Tensor, rounded: Tensor, stride: int, tiles: TilesByKernel
     ) -> tuple[Tensor, Tensor]:
         from halfstep.ops.kernels import grouped as kernels
 
-        z, moments = kernels.convolve(x, stride, rounded, None, 0.0, tiles)
+        z, moments = kernels.convolve(x, stride, rounded, None, 0.0, tiles.forward)
         ctx.stride, ctx.tiles, ctx.weight_strides = stride, tiles, rounded.stride()
         ctx.save_for_backward(x, rounded)
         ctx.mark_non_differentiable(moments)
@@ -249,66 +222,7 @@ class _Grouped(torch.autograd.Function):
         from halfstep.ops.kernels import grouped as kernels
 
         x, rounded = ctx.saved_tensors
-        grad_x, grad_weight = kernels.gradients(grad, x, ctx.stride, rounded, ctx.tiles)
-        return grad_x, _as_filters(grad_weight, rounded, ctx.weight_strides), None, None, None
-
-
-class _FoldConstants(NamedTuple):
-    """The arguments of _Fold that get no gradient."""
-
-    rounded: Tensor  # the weight, in the type of the activations
-    statistics: FoldStatistics  # in a synced norm, with the mean and variance of all ranks
-    drift: Tensor | None  # in a synced norm, this rank's mean less that one
-    all_rows: Tensor | None  # in a synced norm, the number of pixels on all ranks together
-    drop_path: Tensor | None
-    eps: float
-    relu: bool
-    with_relu_mask: bool
-    tiles: Tiles | None
-
-
-class _Fold(torch.autograd.Function):
-    """Takes the statistics as constants, and allows for them in backward, which expects the ReLU's mask applied."""
-
-    @staticmethod
-    def forward(
-        ctx: Any,
-        x: Tensor,
-        residual: Tensor | None,
-        _weight: Tensor,
-        gamma: Tensor,
-        beta: Tensor,
-        constants: _FoldConstants,
-    ) -> tuple[Tensor, Tensor]:
-        rounded, statistics, drop_path = constants.rounded, constants.statistics, constants.drop_path
-        ctx.form, ctx.eps, ctx.tiles = _form_for(x), constants.eps, constants.tiles
-        ctx.has_residual = residual is not None
-        ctx.weight_strides = rounded.stride()
-        affine = Affine(statistics.mean, statistics.variance, gamma, beta)
-        y, relu_mask = ctx.form.convolve(
-            x, rounded, residual, affine, ctx.eps, constants.relu, constants.with_relu_mask, ctx.tiles, drop_path
-        )
-        _, variance, centre, projected = statistics
-        ctx.save_for_backward(
-            x, rounded, constants.drift, constants.all_rows, drop_path, projected, centre, gamma, variance
-        )
-        ctx.mark_non_differentiable(relu_mask)
-        ctx.set_materialize_grads(False)
-        return y, relu_mask
-
-    @staticmethod
-    def backward(ctx: Any, given: Tensor | None, _relu_mask: object) -> tuple[Tensor | None, ...]:
-        grad, _ = given_gradients((given,), *_NO_SECOND_DERIVATIVE)
-        if grad is None:
-            return None, None, None, None, None, None
-        x, rounded, drift, all_rows, drop_path, projected, centre, gamma, variance = ctx.saved_tensors
-        own = ctx.form.gradient_sums(grad, x, rounded, centre, variance, drift, ctx.eps, ctx.tiles, drop_path)
-        sums, per_row = averaged(NormGradients(own.grad_beta, own.grad_gamma), rows_of(x), all_rows)
-        terms = FoldTerms(own.moments, own.lengths, projected, centre, gamma, variance)
-        synced = None if drift is None else RankTerms(own.grad_beta, drift)
-        grad_x, grad_weight = ctx.form.gradients(
-            grad, x, rounded, terms, sums, synced, ctx.eps, per_row, ctx.tiles, drop_path
-        )
-        grad_residual = grad if ctx.has_residual else None
-        grad_weight = _as_filters(grad_weight, rounded, ctx.weight_strides)
-        return grad_x, grad_residual, grad_weight, own.grad_gamma, own.grad_beta, None
+        height, width = x.shape[2:]
+        grad_x = kernels.input_gradient(grad, height, width, ctx.stride, rounded, ctx.tiles.input_gradient)
+        grad_weight = kernels.weight_gradient(grad, x, ctx.stride, rounded.shape[1], ctx.tiles.weight_gradient)
+        return grad_x, as_filters(grad_weight, rounded, ctx.weight_strides), None, None, None

@@ -84,7 +84,7 @@ def _describe(module: Any) -> str:
     else:
         assert not isinstance(block, str)
         is_hooked = has_hooked_layer(module)
-        units = list(shapes_of(block.pairs, 1, False)) if can_fold(block) else []
+        units = list(shapes_of(block.pairs, 1, 0)) if can_fold(block) else []
     if is_hooked:
         return "left alone: one of its layers has a hook"
     if module.fused_plans:  # the latest timing

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from halfstep.ops.conv.autotune.units import Shape, shapes_of, shrunk
-from halfstep.ops.conv.bottleneck import as_fork, can_skip, fused_bottleneck
+from halfstep.ops.conv.bottleneck import BlockInput, as_fork, can_skip, closed, fused_bottleneck
 from halfstep.ops.conv.conv_norm import FEWEST_ROWS, BlockOutput, has_kernels
+from halfstep.ops.conv.fold import OpenBlock
 from halfstep.ops.fusion import plans
 from halfstep.ops.fusion.plans import Plan
 from halfstep.ops.fusion.recognise import Block, can_fold, has_hooked_layer, must_be_called, read_block, stem_fault
@@ -18,7 +19,7 @@ from halfstep.ops.max_pool import FusedMaxPool, norm_and_pool
 from halfstep.ops.plain_norm import for_stock_norms, is_plain_call, norm_act, with_static_shape
 from halfstep.ops.runtime.backend import KERNEL_TYPES, uses_kernels
 from halfstep.ops.runtime.memory_layout import channels_last
-from halfstep.ops.tiles import Tiles
+from halfstep.ops.tiles import Tiling
 
 _POOL = FusedMaxPool()
 _mixed: dict[type, type["Fused"]] = {}
@@ -50,10 +51,10 @@ class Fused(nn.Module):
         """Without kernels the module's own forward is the fastest, and the portable form runs only on request."""
         return self.fused_conv == "fused" or uses_kernels("norm", x.device)
 
-    def _tiles(self, shapes: dict[str, Shape], x: Tensor, training: bool, later: Sequence[Any]) -> dict[str, Tiles]:
+    def _tiles(self, shapes: dict[str, Shape], x: Tensor, training: bool, later: Sequence[Any]) -> dict[str, Tiling]:
         """Which of its units run fused. `later` holds the modules that follow, since blocks are chosen together."""
         if shapes and plans.needs_timing(self.fused_conv, x):
-            setting = (x.device, x.dtype, training, tuple(shapes))
+            setting = plans.setting_of(x, training, shapes)
             for plan in self.fused_plans:
                 if plan.serves(setting, x):
                     return plan.tiles
@@ -86,8 +87,10 @@ class FusedBlock(Fused):
         block = read_block(self)
         return None if isinstance(block, str) else block
 
-    def run(self, block: Block, x: BlockOutput, later: Sequence[Any]) -> BlockOutput:
-        pairs, values = block.pairs, with_static_shape(x.values)
+    def run(self, block: Block, x: BlockInput, later: Sequence[Any]) -> BlockInput:
+        pairs = block.pairs
+        x = x if pairs["conv1"][1].training else closed(x)
+        values = with_static_shape(x[0])
         drop_path = None
         if block.drop_path is not None and block.drop_path.training:  # the same draw as it would make for the branch
             drop_path = block.drop_path(values.new_ones(len(values), 1, 1, 1)).flatten()
@@ -109,7 +112,8 @@ class FusedBlock(Fused):
         # A folded convolution ignores `drop_path` in evaluation, but frozen norms do not turn timm's drop path off.
         drops_in_evaluation = drop_path is not None and not bn1.training
         if can_fold(block, values) and can_skip(values, conv2.stride[0], *layers) and not drops_in_evaluation:
-            tiles = self._tiles(shapes_of(pairs, 1, False), values, bn1.training, later)
+            previous = x.layer.weight.shape[1] if isinstance(x, OpenBlock) else 0
+            tiles = self._tiles(shapes_of(pairs, 1, previous), values, bn1.training, later)
         return fused_bottleneck(pairs, x, tiles, drop_path, norm_act, downsample, block.pool)
 
 
@@ -163,16 +167,16 @@ def _can_inline(module: nn.Module, mixin: type[Fused]) -> bool:
     return isinstance(module, mixin) and not must_be_called(module)
 
 
-def _run(modules: list[Any], x: BlockOutput) -> Tensor:
+def _run(modules: list[Any], x: BlockInput) -> Tensor:
     """Fused blocks pass their outputs on directly. Anything else is called as usual, on a plain tensor."""
     for place, module in enumerate(modules):
-        block = module.layers_for(x.values) if _can_inline(module, FusedBlock) else None
+        block = module.layers_for(x[0]) if _can_inline(module, FusedBlock) else None
         x = BlockOutput(module(_plain(x))) if block is None else module.run(block, x, modules[place + 1 :])
     return _plain(x)
 
 
-def _plain(x: BlockOutput) -> Tensor:
-    values = x.fork()[0]  # or whatever a module of the user's returned
+def _plain(x: BlockInput) -> Tensor:
+    values = as_fork(x)[0]  # or whatever a module of the user's returned
     return for_stock_norms(values) if isinstance(values, Tensor) else values
 
 
@@ -191,7 +195,7 @@ def _plan(modules: list[Any], x: Tensor, training: bool) -> None:
     """Gives the first module a plan for `x`, and the blocks after it theirs, as far as their inputs can be foreseen."""
     height, width = x.shape[2:]
     steps: list[tuple[Fused, int, dict[str, Shape]]] = []
-    takes_relu_mask = False
+    previous = 0
     for module in modules:
         size = round(math.sqrt(height * width))  # units are timed on squares
         if not steps and isinstance(module, FusedNetwork):
@@ -200,9 +204,10 @@ def _plan(modules: list[Any], x: Tensor, training: bool) -> None:
             block = module.layers_for(x) if not steps or _can_inline(module, FusedBlock) else None
             if block is None or not can_fold(block) or block.pairs["conv1"][1].training != training:
                 break
-            shapes, stride = shapes_of(block.pairs, size, takes_relu_mask), block.pairs["conv2"][0].stride[0]
+            shapes, stride = shapes_of(block.pairs, size, previous), block.pairs["conv2"][0].stride[0]
         steps.append((module, height * width, shapes))
-        height, width, takes_relu_mask = shrunk(height, stride), shrunk(width, stride), "conv3" in shapes
+        height, width = shrunk(height, stride), shrunk(width, stride)
+        previous = shapes["conv3"].inputs if "conv3" in shapes else 0
     wanted = {
         f"{place}.{name}": shape
         for place, (_, _, shapes) in enumerate(steps)
@@ -212,4 +217,4 @@ def _plan(modules: list[Any], x: Tensor, training: bool) -> None:
     tiles = plans.timed(modules[0].fused_conv, wanted, x, training)
     for place, (module, area, shapes) in enumerate(steps):
         own = {name: tiles[f"{place}.{name}"] for name in shapes if f"{place}.{name}" in tiles}
-        module.fused_plans += (Plan((x.device, x.dtype, training, tuple(shapes)), len(x), area, own),)
+        module.fused_plans += (Plan(plans.setting_of(x, training, shapes), len(x), area, own),)

@@ -17,21 +17,26 @@ from halfstep.ops.conv.autotune.units import Shape
 from halfstep.ops.conv.conv_norm import has_kernels
 from halfstep.ops.runtime.backend import fall_back
 from halfstep.ops.runtime.launch import KernelBuildError
-from halfstep.ops.tiles import Tiles, tiles_for
+from halfstep.ops.tiles import Tiling, tiles_for
 
 _MOST_THREADS = 16  # for compiling: every rank has a pool of its own
 
 
 class Plan(NamedTuple):
-    setting: tuple[torch.device, torch.dtype, bool, tuple[str, ...]]  # with training, and the units on offer
+    setting: object  # from `setting_of`
     images: int
     area: int  # of each image, in pixels
-    tiles: dict[str, Tiles]
+    tiles: dict[str, Tiling]
 
     def serves(self, setting: object, x: Tensor) -> bool:
         """Within a factor of two, so that ever-changing sizes are not timed without end, and for any shorter batch."""
         area = x.shape[2] * x.shape[3]
         return self.setting == setting and len(x) < 2 * self.images and self.area / 2 < area < 2 * self.area
+
+
+def setting_of(x: Tensor, training: bool, shapes: Mapping[str, Shape]) -> object:
+    """Whether a junction is on offer depends on the plan of the block before, so that does not count."""
+    return x.device, x.dtype, training, tuple(name for name in shapes if name != "junction")
 
 
 def needs_timing(conv: str, x: Tensor) -> bool:
@@ -46,16 +51,15 @@ def may_time_now(x: Tensor) -> bool:
     return torch._C._current_graph_task_id() == -1  # a checkpoint's second pass occupies the thread that runs backward
 
 
-def untimed(conv: str, shapes: Mapping[str, Shape], x: Tensor) -> dict[str, Tiles]:
+def untimed(conv: str, shapes: Mapping[str, Shape], x: Tensor) -> dict[str, Tiling]:
     """The choice that needs no timing, as in the trainer."""
     fuses = conv == "fused" or (conv == "auto" and has_kernels(x) and not trials.can_be_timed(x.device))
     return dict.fromkeys(shapes, tiles_for(x.device)[0]) if fuses else {}
 
 
-def timed(conv: str, shapes: Mapping[str, Shape], x: Tensor, training: bool) -> dict[str, Tiles]:
+def timed(conv: str, shapes: Mapping[str, Shape], x: Tensor, training: bool) -> dict[str, Tiling]:
     """Each rank chooses alone: a collective would hang unless all ranks met each new input together."""
-    if conv == "auto":
-        shapes = worth_timing(shapes, x.device)
+    shapes = worth_timing(shapes, x.device, training, always=conv == "fused")
     try:
         # Autocast, no_grad and a checkpoint's hooks belong to the caller's thread, and must not reach the trials.
         with ThreadPoolExecutor(1) as thread:

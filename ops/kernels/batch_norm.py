@@ -3,7 +3,7 @@
 
 Each direction reads the activations twice: once to reduce over the pixels, and once to write the result. A program
 owns a strip of channels over a span of rows, and walks down it a tile at a time. It leaves its partial sums in memory,
-and a small kernel adds them up in a fixed order, so the results are the same at every run.
+and the next kernel adds them up in a fixed order, so the results are the same at every run.
 
 Backward needs the ReLU's mask. Without a residual it recomputes that from the input, which it reads anyway. With one,
 forward saves it as a bit for each element.
@@ -68,8 +68,8 @@ def per_channel(pointer, channel, channels):
 def load_affine(mean_ptr, variance_ptr, weight_ptr, bias_ptr, channel, channels, eps):
     """The mean, scale and bias of `(x - mean) * scale + bias`, and the inverse of the standard deviation."""
     mean, bias = per_channel(mean_ptr, channel, channels), per_channel(bias_ptr, channel, channels)
-    variance = per_channel(variance_ptr, channel, channels)
-    inverse_std = tl.div_rn(tl.full(variance.shape, 1.0, tl.float32), tl.sqrt_rn(variance + eps))
+    # Good to an ulp or two. An exact division is a call, and ptxas serialises any products around a call.
+    inverse_std = tl.rsqrt(per_channel(variance_ptr, channel, channels) + eps)
     return mean, per_channel(weight_ptr, channel, channels) * inverse_std, bias, inverse_std
 
 
@@ -94,9 +94,9 @@ def is_closed(z, dtype: tl.constexpr):
 
 
 @triton.jit
-def store_partials(partials_ptr, channel, channels, values, KINDS: tl.constexpr):
-    """Into this span's place in a (spans, KINDS, channels) tensor."""
-    partials_ptr += tl.program_id(1) * KINDS * channels + channel
+def store_partials(partials_ptr, span, channel, channels, values, KINDS: tl.constexpr):
+    """Into that span's place in a (spans, KINDS, channels) tensor."""
+    partials_ptr += span * KINDS * channels + channel
     for kind in tl.static_range(KINDS):
         tl.store(partials_ptr + kind * channels, values[kind], mask=channel < channels)
 
@@ -104,7 +104,7 @@ def store_partials(partials_ptr, channel, channels, values, KINDS: tl.constexpr)
 @triton.jit
 def _load_partials(partials_ptr, channel, channels, index, spans, KIND: tl.constexpr, KINDS: tl.constexpr):
     pointers = partials_ptr + (index * KINDS + KIND) * channels + channel[None, :]
-    return _load(pointers, (index < spans) & (channel[None, :] < channels)).to(tl.float64)
+    return _load(pointers, (index < spans) & (channel[None, :] < channels))
 
 
 @triton.jit(do_not_specialize=["rows", "span"])
@@ -126,7 +126,8 @@ def moments_kernel(
         squares += centred * centred
     total = column_sums(sums)
     error = total / count
-    store_partials(partials_ptr, channel, channels, (guess + error, column_sums(squares) - total * error, count), 3)
+    moments = (guess + error, column_sums(squares) - total * error, count)
+    store_partials(partials_ptr, tl.program_id(1), channel, channels, moments, 3)
 
 
 @triton.jit(do_not_specialize=["rows", "spans"])
@@ -141,7 +142,7 @@ def statistics_kernel(
     squares = tl.zeros([SPANS, CHANNELS], tl.float64)
     for done in range(0, spans, SPANS):
         index = done + tl.arange(0, SPANS)[:, None]
-        span_mean = _load_partials(partials_ptr, channel, channels, index, spans, 0, 3)
+        span_mean = _load_partials(partials_ptr, channel, channels, index, spans, 0, 3).to(tl.float64)
         weighted = span_mean * _load_partials(partials_ptr, channel, channels, index, spans, 2, 3)
         sums += weighted
         squares += _load_partials(partials_ptr, channel, channels, index, spans, 1, 3) + weighted * span_mean
@@ -233,7 +234,23 @@ def gradient_sums_kernel(
         sums += grad
         products += grad * centred
     products *= inverse_std
-    store_partials(partials_ptr, channel, channels, (column_sums(sums), column_sums(products)), 2)
+    store_partials(partials_ptr, tl.program_id(1), channel, channels, (column_sums(sums), column_sums(products)), 2)
+
+
+@triton.jit
+def _add_up_gradient_sums(
+    partials_ptr, grad_bias_ptr, grad_weight_ptr, channel, channels, spans, writes, SPANS: tl.constexpr
+):
+    sums = tl.zeros([SPANS, channel.shape[0]], tl.float32)
+    products = tl.zeros([SPANS, channel.shape[0]], tl.float32)
+    for done in range(0, spans, SPANS):
+        index = done + tl.arange(0, SPANS)[:, None]
+        sums += _load_partials(partials_ptr, channel, channels, index, spans, 0, 2)
+        products += _load_partials(partials_ptr, channel, channels, index, spans, 1, 2)
+    grad_bias, grad_weight = column_sums(sums), column_sums(products)
+    tl.store(grad_bias_ptr + channel, grad_bias, mask=writes & (channel < channels))
+    tl.store(grad_weight_ptr + channel, grad_weight, mask=writes & (channel < channels))
+    return grad_bias, grad_weight
 
 
 @triton.jit(do_not_specialize=["spans"])
@@ -242,26 +259,22 @@ def parameter_gradients_kernel(
     SPANS: tl.constexpr, CHANNELS: tl.constexpr, maxnreg: tl.constexpr,
 ):  # fmt: skip
     channel = tl.program_id(0) * CHANNELS + tl.arange(0, CHANNELS)
-    sums = tl.zeros([SPANS, CHANNELS], tl.float64)
-    products = tl.zeros([SPANS, CHANNELS], tl.float64)
-    for done in range(0, spans, SPANS):
-        index = done + tl.arange(0, SPANS)[:, None]
-        sums += _load_partials(partials_ptr, channel, channels, index, spans, 0, 2)
-        products += _load_partials(partials_ptr, channel, channels, index, spans, 1, 2)
-    tl.store(grad_bias_ptr + channel, tl.sum(sums, 0).to(tl.float32), mask=channel < channels)
-    tl.store(grad_weight_ptr + channel, tl.sum(products, 0).to(tl.float32), mask=channel < channels)
+    _add_up_gradient_sums(partials_ptr, grad_bias_ptr, grad_weight_ptr, channel, channels, spans, True, SPANS)
 
 
-@triton.jit(do_not_specialize=["rows", "span", "pixels"])
+@triton.jit(do_not_specialize=["rows", "span", "spans", "pixels"])
 def input_gradient_kernel(
-    grad_ptr, x_ptr, grad_x_ptr, grad_bias_ptr, grad_weight_ptr,
-    mean_ptr, variance_ptr, weight_ptr, bias_ptr, rows, channels, span, eps, per_row, drop_path_ptr, pixels,
+    grad_ptr, x_ptr, grad_x_ptr, partials_ptr, grad_bias_ptr, grad_weight_ptr,
+    mean_ptr, variance_ptr, weight_ptr, bias_ptr, rows, channels, span, spans, eps, per_row, drop_path_ptr, pixels,
     RELU: tl.constexpr, ROWS: tl.constexpr, CHANNELS: tl.constexpr, maxnreg: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
+    """Each program adds up its strip's partial sums for itself, which costs less than a launch."""
     channel, first_row, count = _strip(rows, channels, span, CHANNELS)
+    grad_bias, grad_weight = _add_up_gradient_sums(
+        partials_ptr, grad_bias_ptr, grad_weight_ptr, channel, channels, spans, first_row == 0, ROWS
+    )
     mean, scale, bias, inverse_std = load_affine(mean_ptr, variance_ptr, weight_ptr, bias_ptr, channel, channels, eps)
-    through_mean = per_channel(grad_bias_ptr, channel, channels) * per_row
-    through_variance = per_channel(grad_weight_ptr, channel, channels) * per_row * inverse_std
+    through_mean, through_variance = grad_bias[None, :] * per_row, grad_weight[None, :] * per_row * inverse_std
     for passed in tl.range(0, count, ROWS, num_stages=STAGES):
         done = _from_the_end(passed, count, ROWS)
         offsets, inside = _tile(channel, channels, first_row, count, done, ROWS)
@@ -279,10 +292,8 @@ class _Plan:
     def __init__(self, x: Tensor) -> None:
         self.device, self.rows, self.channels = x.device, rows_of(x), x.shape[1]
         self.tile: dict[str, Any] = UNALIGNED_TILE if self.channels % 16 else TILE
-        self.totals_tile: dict[str, Any] = TOTALS_TILE
         if backend_of("norm", x.device) == "triton-interpreter":  # which is faster with fewer, larger tiles
             width = min(max(triton.next_power_of_2(self.channels), 8), 2048)
-            self.totals_tile = TOTALS_TILE | {"SPANS": 8, "CHANNELS": width}
             if self.rows > INTERPRETED_AS_ON_A_GPU or self.channels > INTERPRETED_AS_ON_A_GPU:
                 self.tile = TILE | {"ROWS": min(2**17 // width, triton.next_power_of_2(self.rows)), "CHANNELS": width}
         # Loads run this far ahead, through at most 48 KB of shared memory. Only aligned ones can.
@@ -296,8 +307,12 @@ class _Plan:
         sizes = (self.rows, self.channels, self.span)
         launch(kernel, (self.strips, self.spans), self.device, *tensors, *sizes, *rest, **flags, **self.tile)
 
-    def over_partials(self, kernel: Any, *args: object) -> None:
-        launch(kernel, (-(-self.channels // self.totals_tile["CHANNELS"]),), self.device, *args, **self.totals_tile)
+
+def _over_partials(kernel: Any, partials: Tensor, *args: object) -> None:
+    tile, channels = TOTALS_TILE, partials.shape[2]
+    if backend_of("norm", partials.device) == "triton-interpreter":
+        tile = tile | {"SPANS": 8, "CHANNELS": min(max(triton.next_power_of_2(channels), 8), 2048)}
+    launch(kernel, (triton.cdiv(channels, tile["CHANNELS"]),), partials.device, partials, *args, **tile)
 
 
 @opaque("running_mean", "running_variance", "batches")
@@ -324,7 +339,7 @@ def statistics(
         moments = floats(x, plan.spans, 3, plan.channels)
         plan.over_activations(moments_kernel, (x, moments))
     mean, variance = floats(x, plan.channels), floats(x, plan.channels)
-    plan.over_partials(
+    _over_partials(
         statistics_kernel, moments, mean, variance, running_mean, running_variance, batches,
         plan.rows, plan.channels, len(moments), momentum,
     )  # fmt: skip
@@ -363,7 +378,7 @@ def normalize(
 
 
 @opaque()
-def parameter_gradients(
+def gradient_sums(
     grad: Tensor,
     other_grad: Tensor | None,
     x: Tensor,
@@ -373,8 +388,8 @@ def parameter_gradients(
     relu: bool,
     with_masked: bool,
     drop_path: Tensor | None,
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Backward's first pass, which sums over the pixels.
+) -> tuple[Tensor, Tensor]:
+    """Backward's first pass, which sums over each span of pixels.
 
     Args:
         grad: The output's gradient.
@@ -384,42 +399,59 @@ def parameter_gradients(
         with_masked: Whether to write out the gradient of the ReLU's input.
 
     Returns:
-        The gradients of the bias and of the weight, each fp32 (C,), and that of the ReLU's input, like `x`.
+        The gradients of the bias and of the weight, fp32 (spans, 2, C), and that of the ReLU's input, like `x`.
     """
     plan = _Plan(x)
     partials = floats(x, plan.spans, 2, plan.channels)
-    grad_bias, grad_weight = floats(x, plan.channels), floats(x, plan.channels)
     masked = torch.empty_like(x) if with_masked else x.new_empty(0)
     tensors = (grad, other_grad, x, relu_mask, masked if with_masked else None, partials, *affine)
     plan.over_activations(gradient_sums_kernel, tensors, eps, *drop_path_arguments(drop_path, x), RELU=relu)
-    plan.over_partials(parameter_gradients_kernel, partials, grad_bias, grad_weight, plan.channels, plan.spans)
-    return grad_bias, grad_weight, masked
+    return partials, masked
+
+
+@opaque()
+def parameter_gradients(partials: Tensor) -> NormGradients:
+    """Adds up the partial sums, where more than `input_gradient` needs them.
+
+    Args:
+        partials: From `gradient_sums`.
+
+    Returns:
+        The gradients of the norm's parameters.
+    """
+    spans, _, channels = partials.shape
+    sums = NormGradients(floats(partials, channels), floats(partials, channels))
+    _over_partials(parameter_gradients_kernel, partials, *sums, channels, spans)
+    return sums
 
 
 @opaque()
 def input_gradient(
     grad: Tensor,
     x: Tensor,
-    sums: NormGradients,
+    partials: Tensor,
     affine: Affine,
     eps: float,
     per_row: float,
     relu: bool,
     drop_path: Tensor | None,
-) -> Tensor:
+) -> tuple[Tensor, Tensor, Tensor]:
     """Backward's second pass.
 
     Args:
         grad: The gradient of the output or, with `relu=False`, of the ReLU's input.
         x, affine, eps, drop_path: As given to `normalize`.
-        sums: From `parameter_gradients`.
-        per_row: The factor that turns those into means, or 0 if the statistics are constants.
+        partials: From `gradient_sums`.
+        per_row: The factor that turns their totals into means, or 0 if the statistics are constants.
         relu: Whether `grad` has yet to pass back through the ReLU.
 
     Returns:
-        The gradient of `x`.
+        The gradients of `x`, of the weight and of the bias.
     """
     plan, grad_x = _Plan(x), torch.empty_like(x)
-    tensors = (grad, x, grad_x, *sums, *affine)
-    plan.over_activations(input_gradient_kernel, tensors, eps, per_row, *drop_path_arguments(drop_path, x), RELU=relu)
-    return grad_x
+    grad_bias, grad_weight = floats(x, plan.channels), floats(x, plan.channels)
+    tensors = (grad, x, grad_x, partials, grad_bias, grad_weight, *affine)
+    plan.over_activations(
+        input_gradient_kernel, tensors, len(partials), eps, per_row, *drop_path_arguments(drop_path, x), RELU=relu
+    )
+    return grad_x, grad_weight, grad_bias

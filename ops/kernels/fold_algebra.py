@@ -6,14 +6,24 @@ The weight W is (outputs, inputs), and is the rounded one that the products real
 
 from typing import Any, NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from halfstep.ops.kernels.batch_norm import store_statistics
-from halfstep.ops.kernels.matmul import column_sums, elements, floats, outer_products, output_tile, rounded, tile_count
+from halfstep.ops.kernels.matmul import (
+    column_sums,
+    dot,
+    elements,
+    fitted,
+    floats,
+    load_transposed,
+    output_tile,
+    rounded,
+    tile_count,
+)
 from halfstep.ops.kernels.opaque import opaque
+from halfstep.ops.kernels.outer_products import gram
 from halfstep.ops.runtime.backend import backend_of
 from halfstep.ops.runtime.launch import launch
 from halfstep.ops.runtime.memory_layout import adjacent_channels, rows_of
@@ -23,7 +33,12 @@ from halfstep.ops.tiles import Tiles
 # Kernels that add up partial sums and reduce along the rows of a matrix. Small matrices come in many spans.
 MANY_SPANS = {"SPANS": 32, "ROWS": 1, "COLUMNS": 64, "num_warps": 4, "maxnreg": 255}
 FEW_SPANS = {"SPANS": 4, "ROWS": 2, "COLUMNS": 256, "num_warps": 4, "maxnreg": 255}
-PRODUCT = {"ROWS": 64, "COLUMNS": 64, "DEPTH": 32, "num_warps": 4, "num_stages": 2, "maxnreg": 255}
+# W C. Up to this many inputs, a program takes all of them for a few outputs, and so has those outputs' statistics.
+WHOLE_INPUTS = 256
+WHOLE_PROJECTION = {"ROWS": 16, "DEPTH": 16, "num_warps": 8, "num_stages": 2, "maxnreg": 255}
+PROJECTION = {"ROWS": 64, "COLUMNS": 64, "DEPTH": 64, "num_warps": 8, "num_stages": 2, "maxnreg": 255}
+# K is small and its sums are long, so narrow tiles spread them over many programs.
+FACTORS = {"ROWS": 64, "COLUMNS": 64, "K_COLUMNS": 16, "DEPTH": 128, "num_warps": 4, "num_stages": 3, "maxnreg": 255}
 INTERPRETED_AS_ON_A_GPU = 96  # with more inputs than this, the interpreter gets larger tiles
 
 
@@ -57,7 +72,7 @@ def _total(partials_ptr, row, column, rows, columns, spans, SPANS: tl.constexpr)
 
 
 @triton.jit
-def _vector_total(partials_ptr, index, length, spans, SPANS: tl.constexpr):
+def vector_total(partials_ptr, index, length, spans, SPANS: tl.constexpr):
     total = tl.zeros([SPANS, index.shape[0]], tl.float32)
     for done in range(0, spans, SPANS):
         total += _load(partials_ptr, done + tl.arange(0, SPANS), index, spans, length)
@@ -65,10 +80,10 @@ def _vector_total(partials_ptr, index, length, spans, SPANS: tl.constexpr):
 
 
 @triton.jit
-def _exact_dot(rounded, precise, total):
+def _exact_dot(precise, rounded, total):
     """An fp32 product on tensor cores. TF32 holds a 16-bit value exactly, and any other in two pieces."""
     high = (precise.to(tl.int32, bitcast=True) & -8192).to(tl.float32, bitcast=True)
-    return tl.dot(rounded, high, tl.dot(rounded, precise - high, total))
+    return tl.dot(high, rounded, tl.dot(precise - high, rounded, total))
 
 
 @triton.jit(do_not_specialize=["count", "spans"])
@@ -79,27 +94,37 @@ def covariance_kernel(
     """C and ā, from (a − shift)ᵀ a. With one side shifted, a large mean is never squared."""
     row, column = output_tile(inputs, ROWS, COLUMNS)
     count = count.to(tl.float32)
-    shifted_mean = tl.div_rn(_vector_total(sums_ptr, row, inputs, spans, SPANS), count)
+    shifted_mean = tl.div_rn(vector_total(sums_ptr, row, inputs, spans, SPANS), count)
     shift = _vector(shifts_ptr, column, inputs)
-    centre = shift + tl.div_rn(_vector_total(sums_ptr, column, inputs, spans, SPANS), count)
+    centre = shift + tl.div_rn(vector_total(sums_ptr, column, inputs, spans, SPANS), count)
     moment = tl.div_rn(_total(products_ptr, row, column, inputs, inputs, spans, SPANS), count)
     _store(covariance_ptr, row, column, inputs, inputs, moment - shifted_mean[:, None] * centre[None, :])
     tl.store(centre_ptr + column, centre, mask=(column < inputs) & (tl.min(row, 0) == 0))
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["count"])
 def projection_kernel(
-    weight_ptr, covariance_ptr, projected_ptr, inputs, outputs,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, maxnreg: tl.constexpr,
+    weight_ptr, covariance_ptr, projected_ptr, centre_ptr, mean_ptr, variance_ptr,
+    running_mean_ptr, running_variance_ptr, batches_ptr, count, inputs, outputs, momentum,
+    WHOLE: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, maxnreg: tl.constexpr,
 ):  # fmt: skip
-    """W C."""
+    """W C, computed transposed. With WHOLE rows of it, it also does the work of `fold_statistics_kernel`."""
     row, column = output_tile(inputs, ROWS, COLUMNS)
-    total = tl.zeros([ROWS, COLUMNS], tl.float32)
+    total = tl.zeros([COLUMNS, ROWS], tl.float32)
+    tl.assume(inputs > 0)
     for done in range(0, inputs, DEPTH):
         term = done + tl.arange(0, DEPTH)
-        covariance = tl.trans(_load(covariance_ptr, column, term, inputs, inputs))
-        total = _exact_dot(_load(weight_ptr, row, term, outputs, inputs), covariance, total)
-    _store(projected_ptr, row, column, outputs, inputs, total)
+        weight = tl.trans(_load(weight_ptr, row, term, outputs, inputs))
+        total = _exact_dot(_load(covariance_ptr, column, term, inputs, inputs), weight, total)
+    projected = tl.trans(total) + 0.0  # as in matmul.product
+    _store(projected_ptr, row, column, outputs, inputs, projected)
+    if WHOLE:
+        weight = _load(weight_ptr, row, column, outputs, inputs)
+        mean, variance = tl.sum(weight * _vector(centre_ptr, column, inputs)[None, :], 1), tl.sum(weight * projected, 1)
+        store_statistics(
+            mean_ptr, variance_ptr, running_mean_ptr, running_variance_ptr, batches_ptr,
+            row, outputs, mean, variance, count.to(tl.float32), momentum,
+        )  # fmt: skip
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -123,8 +148,7 @@ def fold_statistics_kernel(
 
 @triton.jit
 def _inverse_std(variance_ptr, channel, channels, eps):
-    variance = _vector(variance_ptr, channel, channels)
-    return tl.div_rn(tl.full(variance.shape, 1.0, tl.float32), tl.sqrt_rn(variance + eps))
+    return tl.rsqrt(_vector(variance_ptr, channel, channels) + eps)
 
 
 @triton.jit(do_not_specialize=["spans"])
@@ -135,7 +159,7 @@ def fold_sums_kernel(
 ):  # fmt: skip
     """M, dβ and dγ, and the length of each row of W."""
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
-    grad_beta = _vector_total(sums_ptr, row, outputs, spans, SPANS)
+    grad_beta = vector_total(sums_ptr, row, outputs, spans, SPANS)
     along, squares = tl.zeros([ROWS, COLUMNS], tl.float32), tl.zeros([ROWS, COLUMNS], tl.float32)
     for done in range(0, inputs, COLUMNS):
         column = done + tl.arange(0, COLUMNS)
@@ -161,54 +185,68 @@ def _k_and_t(gamma_ptr, variance_ptr, grad_gamma_ptr, channel, outputs, eps, per
 
 
 @triton.jit
-def _power_of_two(exponent):
-    return ((exponent + 127) << 23).to(tl.float32, bitcast=True)
+def _scale_for(bound):
+    """The power of two that brings a bound to just under 2^15, and its inverse."""
+    exponent = tl.minimum(14 + 127 - ((bound.to(tl.int32, bitcast=True) >> 23) & 255), 60)
+    return ((127 + exponent) << 23).to(tl.float32, bitcast=True), ((127 - exponent) << 23).to(tl.float32, bitcast=True)
 
 
 @triton.jit(do_not_specialize=["count"])
 def factors_kernel(
     weight_ptr, moments_ptr, lengths_ptr, projected_ptr, centre_ptr, gamma_ptr, variance_ptr,
     grad_beta_ptr, grad_gamma_ptr, own_grad_beta_ptr, drift_ptr,
-    grad_weight_ptr, factors_ptr, offsets_ptr, unscale_ptr, count, inputs, outputs, eps, per_row,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, maxnreg: tl.constexpr,
+    grad_weight_ptr, direct_ptr, through_variance_ptr, offsets_ptr, unscale_ptr, count, inputs, outputs, eps, per_row,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, K_COLUMNS: tl.constexpr, DEPTH: tl.constexpr, maxnreg: tl.constexpr,
 ):  # fmt: skip
     """A tile of K, or of A and dW, with its share of the input gradient's constant term. K's are slow, and go first."""
-    # With a tiny γ both would underflow in fp16, so a bound on their elements is scaled to just under 2^15.
-    a_bound, k_bound = tl.zeros([512], tl.float32), tl.zeros([512], tl.float32)
-    for done in range(0, outputs, 512):
-        channel = done + tl.arange(0, 512)
+    # With a tiny γ, A, K and t W would underflow in fp16, so each is scaled by a bound on its elements.
+    a_bound, k_bound, tw_bound = (
+        tl.zeros([1024], tl.float32),
+        tl.zeros([1024], tl.float32),
+        tl.zeros([1024], tl.float32),
+    )
+    for done in range(0, outputs, 1024):
+        channel = done + tl.arange(0, 1024)
         ks, ts = _k_and_t(gamma_ptr, variance_ptr, grad_gamma_ptr, channel, outputs, eps, per_row)
         length = _vector(lengths_ptr, channel, outputs)
         a_bound = tl.maximum(a_bound, tl.abs(ks) * length)  # a NaN that this drops still reaches A and K
+        tw_bound = tl.maximum(tw_bound, tl.abs(ts) * length)
         k_bound += tl.abs(ts) * length * length
-    bound = tl.maximum(tl.max(a_bound, 0), tl.sum(k_bound, 0))
-    exponent = tl.minimum(14 + 127 - ((bound.to(tl.int32, bitcast=True) >> 23) & 255), 60)
-    scale = _power_of_two(exponent)
-    dtype: tl.constexpr = factors_ptr.dtype.element_ty
+    scale, unscale = _scale_for(tl.maximum(tl.max(a_bound, 0), tl.sum(k_bound, 0)))
+    dtype: tl.constexpr = direct_ptr.dtype.element_ty
     if tl.program_id(0) == 0:
-        tl.store(unscale_ptr, _power_of_two(-exponent))
+        tl.store(unscale_ptr, unscale)
 
-    row, column = output_tile(inputs, ROWS, COLUMNS)
-    band, k_bands = tl.program_id(0) // tl.cdiv(inputs, COLUMNS), tl.cdiv(inputs, ROWS)
+    k_bands, k_strips = tl.cdiv(inputs, ROWS), tl.cdiv(inputs, K_COLUMNS)
     # The constant comes from the factors as they are rounded. From the exact ones it would not cancel their products.
-    if band < k_bands:
-        total = tl.zeros([ROWS, COLUMNS], tl.float32)
+    if tl.program_id(0) < k_bands * k_strips:
+        band = tl.program_id(0) // k_strips
+        k_row, k_column = output_tile(inputs, ROWS, K_COLUMNS)
+        tw_scale, tw_unscale = _scale_for(tl.max(tw_bound, 0))
+        total = tl.zeros([ROWS, K_COLUMNS], tl.float32)
+        tl.assume(outputs > 0)
         for done in range(0, outputs, DEPTH):
             term = done + tl.arange(0, DEPTH)
             _, term_t = _k_and_t(gamma_ptr, variance_ptr, grad_gamma_ptr, term, outputs, eps, per_row)
-            weighted = _load(weight_ptr, term, column, outputs, inputs) * (-scale * term_t)[:, None]
-            total = _exact_dot(tl.trans(_load(weight_ptr, term, row, outputs, inputs)), weighted, total)
-        factor = rounded(total, dtype)
-        _store(factors_ptr + outputs * inputs, row, column, inputs, inputs, factor)
-        offset = column_sums(factor.to(tl.float32) * _vector(centre_ptr, row, inputs)[:, None])
+            weighted = _load(weight_ptr, term, k_column, outputs, inputs) * (-tw_scale * term_t)[:, None]
+            high = rounded(weighted, dtype)  # two pieces keep twice the bits
+            low = rounded(weighted - high.to(tl.float32), dtype)
+            transposed = load_transposed(weight_ptr, None, done, band * ROWS, outputs, inputs, DEPTH, ROWS)
+            total = dot(transposed, high, dot(transposed, low, total))
+        through_variance = rounded(total * tw_unscale * scale, dtype)
+        _store(through_variance_ptr, k_row, k_column, inputs, inputs, through_variance)
+        k_offset = column_sums(through_variance.to(tl.float32) * _vector(centre_ptr, k_row, inputs)[:, None])
+        tl.store(offsets_ptr + band * inputs + k_column, -k_offset, mask=k_column < inputs)
     else:
-        row -= k_bands * ROWS
+        program, strips = tl.program_id(0) - k_bands * k_strips, tl.cdiv(inputs, COLUMNS)
+        band = program // strips
+        row, column = band * ROWS + tl.arange(0, ROWS), program % strips * COLUMNS + tl.arange(0, COLUMNS)
         k, t = _k_and_t(gamma_ptr, variance_ptr, grad_gamma_ptr, row, outputs, eps, per_row)
         mean_grad = _vector(grad_beta_ptr, row, outputs) * per_row
         weight = _load(weight_ptr, row, column, outputs, inputs)
-        factor = rounded(weight * (scale * k)[:, None], dtype)
-        _store(factors_ptr, row, column, outputs, inputs, factor)
-        terms = factor.to(tl.float32) * mean_grad[:, None]
+        direct = rounded(weight * (scale * k)[:, None], dtype)
+        _store(direct_ptr, row, column, outputs, inputs, direct)
+        terms = direct.to(tl.float32) * mean_grad[:, None]
         grad_weight = _load(moments_ptr, row, column, outputs, inputs) * k[:, None]
         grad_weight -= _load(projected_ptr, row, column, outputs, inputs) * (t * count)[:, None]
         if drift_ptr is not None:  # over one rank's rows, the pre-norm gradient does not sum to zero
@@ -217,15 +255,15 @@ def factors_kernel(
             leftover = k * (_vector(own_grad_beta_ptr, row, outputs) - mean_grad * count) - pull * count
             grad_weight += leftover[:, None] * _vector(centre_ptr, column, inputs)[None, :]
         _store(grad_weight_ptr, row, column, outputs, inputs, grad_weight)
-        offset = column_sums(terms)
-    tl.store(offsets_ptr + band * inputs + column, -offset, mask=column < inputs)
+        tl.store(offsets_ptr + (k_bands + band) * inputs + column, -column_sums(terms), mask=column < inputs)
 
 
 def _options(tile: dict[str, Any], weight: Tensor) -> dict[str, Any]:
     inputs = weight.shape[1]
     if backend_of("conv", weight.device) != "triton-interpreter" or inputs <= INTERPRETED_AS_ON_A_GPU:
         return tile
-    larger = {"SPANS": 2, "ROWS": 512, "COLUMNS": min(512, triton.next_power_of_2(inputs)), "DEPTH": 512}
+    columns = min(512, triton.next_power_of_2(inputs))
+    larger = {"SPANS": 2, "ROWS": 512, "COLUMNS": columns, "K_COLUMNS": columns, "DEPTH": 512}
     return {name: larger.get(name, size) for name, size in tile.items()}
 
 
@@ -255,41 +293,33 @@ def statistics(
         The statistics, with the two terms of theirs that backward needs again.
     """
     rows, (outputs, inputs), device = rows_of(x), weight.shape[:2], x.device
-    partials = outer_products(x, x, tiles, with_sums=True, shifted=True)
+    partials = gram(x, tiles)
     covariance, centre, projected = floats(x, inputs, inputs), floats(x, inputs), floats(x, outputs, inputs)
-    mean, variance, spans = floats(x, outputs), floats(x, outputs), len(partials.products)
+    mean, variance, spans = floats(x, outputs), floats(x, outputs), len(partials[0])
     options = _over_spans(spans, weight)
     grid = (tile_count(options, inputs, inputs),)
     launch(covariance_kernel, grid, device, *partials, covariance, centre, rows, inputs, spans, **options)
-    options = _options(PRODUCT, weight)
+    is_whole = inputs <= WHOLE_INPUTS
+    options = _options(WHOLE_PROJECTION | {"COLUMNS": fitted(WHOLE_INPUTS, inputs)} if is_whole else PROJECTION, weight)
+    rest = (centre, mean, variance, running_mean, running_variance, batches, rows, inputs, outputs, momentum)
     grid = (tile_count(options, outputs, inputs),)
-    launch(projection_kernel, grid, device, weight, covariance, projected, inputs, outputs, **options)
-    options = _options(FEW_SPANS, weight)
-    launch(
-        fold_statistics_kernel, (triton.cdiv(outputs, options["ROWS"]),), device,
-        weight, projected, centre, mean, variance, running_mean, running_variance, batches,
-        rows, inputs, outputs, momentum, **options,
-    )  # fmt: skip
+    launch(projection_kernel, grid, device, weight, covariance, projected, *rest, WHOLE=is_whole, **options)
+    if not is_whole:
+        options = _options(FEW_SPANS, weight)
+        grid = (triton.cdiv(outputs, options["ROWS"]),)
+        launch(fold_statistics_kernel, grid, device, weight, projected, *rest, **options)
     return FoldStatistics(mean, variance, centre, projected)
 
 
-@opaque(x=adjacent_channels)
+@opaque()
 def gradient_sums(
-    grad: Tensor,
-    x: Tensor,
-    weight: Tensor,
-    centre: Tensor,
-    variance: Tensor,
-    drift: Tensor | None,
-    eps: float,
-    tiles: Tiles,
-    drop_path: Tensor | None,
+    products: Tensor, sums: Tensor, weight: Tensor, centre: Tensor, variance: Tensor, drift: Tensor | None, eps: float
 ) -> FoldSums:
-    """Backward's first pass, which sums over the pixels.
+    """Adds up backward's first pass over the pixels.
 
     Args:
-        grad: Half (N, O, H, W), the gradient of the ReLU's input.
-        x, weight, eps, tiles, drop_path: As given to `fold.convolve`.
+        products, sums: From `fold.gradient_products`.
+        weight, eps: As given to `fold.convolve`.
         centre: fp32 (I,), from `statistics`.
         variance: fp32 (O,), as forward normalised with.
         drift: In a synced norm, fp32 (O,): this rank's mean less the pooled one. Otherwise None.
@@ -298,12 +328,11 @@ def gradient_sums(
         The sums over this rank's pixels.
     """
     outputs, inputs = weight.shape[:2]
-    products, sums, _ = outer_products(grad, x, tiles, with_sums=True, drop_path=drop_path)
-    moments = floats(x, outputs, inputs)
-    grad_beta, grad_gamma, lengths = (floats(x, outputs) for _ in range(3))
+    moments = floats(weight, outputs, inputs)
+    grad_beta, grad_gamma, lengths = (floats(weight, outputs) for _ in range(3))
     options = _over_spans(len(products), weight)
     launch(
-        fold_sums_kernel, (triton.cdiv(outputs, options["ROWS"]),), x.device,
+        fold_sums_kernel, (triton.cdiv(outputs, options["ROWS"]),), weight.device,
         products, sums, weight, centre, variance, drift, moments, grad_beta, grad_gamma, lengths,
         inputs, outputs, len(products), eps, **options,
     )  # fmt: skip
@@ -314,8 +343,9 @@ class Factors(NamedTuple):
     """The input's gradient is `(grad · A + x · K + offset) × unscale`."""
 
     grad_weight: Tensor  # fp32 (O, I)
-    matrices: Tensor  # half (O + I, I): A above K
-    offset: Tensor  # fp32 (I,)
+    direct: Tensor  # half (O, I): A
+    through_variance: Tensor  # half (I, I): K
+    offsets: Tensor  # fp32 (bands, I), whose sum is the offset
     unscale: Tensor  # fp32 (1,)
 
 
@@ -330,13 +360,18 @@ def factors(
 ) -> Factors:
     """dW, and the small operands of the input's gradient over `rows` pixels. The rest is as in `fold.gradients`."""
     outputs, inputs = weight.shape[:2]
-    options = _options(PRODUCT, weight)
-    bands = triton.cdiv(inputs, options["ROWS"]) + triton.cdiv(outputs, options["ROWS"])
-    grad_weight, offsets, unscale = floats(weight, outputs, inputs), floats(weight, bands, inputs), floats(weight, 1)
-    matrices = torch.empty((outputs + inputs, inputs), dtype=weight.dtype, device=weight.device)
+    options = _options(FACTORS, weight)
+    k_bands, a_bands = triton.cdiv(inputs, options["ROWS"]), triton.cdiv(outputs, options["ROWS"])
+    programs = k_bands * triton.cdiv(inputs, options["K_COLUMNS"]) + tile_count(options, outputs, inputs)
+    results = Factors(
+        floats(weight, outputs, inputs),
+        weight.new_empty(outputs, inputs),
+        weight.new_empty(inputs, inputs),
+        floats(weight, k_bands + a_bands, inputs),
+        floats(weight, 1),
+    )
     launch(
-        factors_kernel, (bands * triton.cdiv(inputs, options["COLUMNS"]),), weight.device,
-        weight, *terms, *sums, *(synced or (None, None)), grad_weight, matrices, offsets, unscale,
-        rows, inputs, outputs, eps, per_row, **options,
+        factors_kernel, (programs,), weight.device,
+        weight, *terms, *sums, *(synced or (None, None)), *results, rows, inputs, outputs, eps, per_row, **options,
     )  # fmt: skip
-    return Factors(grad_weight, matrices, offsets.sum(0), unscale)
+    return results

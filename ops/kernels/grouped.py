@@ -8,6 +8,7 @@ its weight tile is zero wherever an input and an output are in different ones. T
 
 from typing import Any
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -59,12 +60,13 @@ def grouped_kernel(
     GROUP: tl.constexpr, STRIDE: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, maxnreg: tl.constexpr,
 ):  # fmt: skip
     """In training it also takes BatchNorm's moments. In evaluation it applies the norm and the ReLU."""
-    channel, first, count = output_span(rows, span, COLUMNS)
+    left, first, count, index = output_span(rows, channels, span, COLUMNS)
+    channel = left + tl.arange(0, COLUMNS)
     span_mean, squares = tl.zeros([COLUMNS], tl.float32), tl.zeros([COLUMNS], tl.float32)
     for done in range(0, count, ROWS):
         row = first + done + tl.arange(0, ROWS)
         image, y, x = pixel_of(row[:, None], tl.cdiv(height, STRIDE), tl.cdiv(width, STRIDE))
-        z = tl.zeros([COLUMNS, ROWS], tl.float32)  # transposed, as in matmul.convolution
+        z = tl.zeros([COLUMNS, ROWS], tl.float32)  # transposed, as in matmul.add_product
         for tap in range(taps):
             at_y, at_x = y * STRIDE + tap // 3 - 1, x * STRIDE + tap % 3 - 1
             pixels = _pixels(x_ptr, image, at_y, at_x, row[:, None] < rows, channel[None, :], height, width, channels)
@@ -79,9 +81,9 @@ def grouped_kernel(
         offsets, inside = elements(row, channel, rows, channels)
         tl.store(z_ptr + offsets, z, mask=inside)
         if partials_ptr is not None:
-            span_mean, squares = merge_moments(span_mean, squares, done, z, row < rows, tl.minimum(count - done, ROWS))
+            span_mean, squares = merge_moments(span_mean, squares, done, z, tl.minimum(count - done, ROWS))
     if partials_ptr is not None:
-        store_partials(partials_ptr, channel, channels, (span_mean, squares, count), 3)
+        store_partials(partials_ptr, index, channel, channels, (span_mean, squares, count), 3)
 
 
 @triton.jit(do_not_specialize=["rows", "height", "width"])
@@ -133,7 +135,7 @@ def grouped_weight_gradient_kernel(
 def _options(tiles: Tiles, rows: int, channels: int, group: int, stride: int) -> dict[str, Any]:
     options = constants(tiles, rows, channels, channels)
     depth = options.pop("DEPTH")
-    strip = min(max(depth, group), 256) if tiles == INTERPRETED else STRIP
+    strip = min(depth, 256) if tiles == INTERPRETED else STRIP
     return options | {"COLUMNS": strip, "GROUP": group, "STRIDE": stride}
 
 
@@ -157,10 +159,10 @@ def convolve(
     z = like_images(x, channels, stride)
     rows = rows_of(z)
     options = _options(tiles, rows, channels, group, stride)
-    span, spans = moment_spans(options, rows, channels, x.device)
+    span, spans = split_rows(rows, options["ROWS"], moment_spans(options["COLUMNS"], channels, x.device))
     moments = floats(x, 0 if affine else spans, 3, channels)
     launch(
-        grouped_kernel, (triton.cdiv(channels, options["COLUMNS"]), spans), x.device,
+        grouped_kernel, (spans * triton.cdiv(channels, options["COLUMNS"]),), x.device,
         x, weight, z, None if affine else moments, *(affine or (None,) * 4), rows, span, channels, *x.shape[2:],
         TAPS, eps, **options,
     )  # fmt: skip
@@ -168,28 +170,49 @@ def convolve(
 
 
 @opaque()
-def gradients(grad: Tensor, x: Tensor, stride: int, weight: Tensor, tiles: Tiles) -> tuple[Tensor, Tensor]:
-    """The backward pass of the convolution alone.
+def input_gradient(grad: Tensor, height: int, width: int, stride: int, weight: Tensor, tiles: Tiles) -> Tensor:
+    """Computes the gradient of the convolution's input.
 
     Args:
         grad: The output's gradient.
-        x, stride, weight, tiles: As given to `convolve`.
+        height, width: The input's.
+        stride, weight, tiles: As given to `convolve`.
 
     Returns:
-        The gradient of `x`, and that of the weight as fp32 (C, 3, 3, group width).
+        Half (N, C, height, width).
     """
     channels, group = weight.shape[:2]
-    rows, size = rows_of(x), x.shape[2:]
-    grad_x, options = like_images(x, channels), _options(tiles, rows, channels, group, stride)
-    grid = (tile_count(options, rows, channels),)
-    launch(grouped_gradient_kernel, grid, x.device, grad, weight, grad_x, rows, channels, *size, TAPS, **options)
+    shape = (len(grad), channels, height, width)
+    grad_x = torch.empty(shape, dtype=grad.dtype, device=grad.device, memory_format=torch.channels_last)
+    rows = rows_of(grad_x)
+    options = _options(tiles, rows, channels, group, stride)
+    launch(
+        grouped_gradient_kernel, (tile_count(options, rows, channels),), grad.device,
+        grad, weight, grad_x, rows, channels, height, width, TAPS, **options,
+    )  # fmt: skip
+    return grad_x
 
-    rows, depth = rows_of(grad), max(16, options.pop("ROWS") // 4)
+
+@opaque()
+def weight_gradient(grad: Tensor, x: Tensor, stride: int, group: int, tiles: Tiles) -> Tensor:
+    """Computes the gradient of the convolution's weight.
+
+    Args:
+        grad: The output's gradient.
+        x, stride, tiles: As given to `convolve`.
+        group: The channels in one.
+
+    Returns:
+        fp32 (C, 3, 3, group).
+    """
+    rows, channels = rows_of(grad), x.shape[1]
+    options = _options(tiles, rows_of(x), channels, group, stride)
+    depth = options.pop("ROWS") // 4
     programs = 3 * triton.cdiv(channels, options["COLUMNS"])
     span, spans = split_rows(rows, depth, 3 * multiprocessors(x.device) // programs)
     partials = floats(x, spans, channels, 3, 3, group)
     launch(
         grouped_weight_gradient_kernel, (programs, spans), x.device,
-        grad, x, partials, rows, span, channels, *size, DEPTH=depth, **options,
+        grad, x, partials, rows, span, channels, *x.shape[2:], DEPTH=depth, **options,
     )  # fmt: skip
-    return grad_x, partials.sum(0)
+    return partials.sum(0)

@@ -1,26 +1,31 @@
 # mypy: allow-untyped-defs
 """What the convolution kernels share: a channels-last tensor is a matrix of (pixels, channels), so a 1×1 convolution
-is a matrix product, and its weight's gradient is a sum of outer products over the pixels.
+is a matrix product.
 
 Operands are 16 bits wide and sums are fp32. Channel counts are multiples of 16, so every access moves 16 bytes.
+A program owns a strip of columns over a span of rows, and walks down it a tile at a time.
+
+On Hopper a product runs while its loop goes on. Two rules keep that fast and safe, and tests read the binaries for
+both. Such a loop has no reduction across threads. And no other code reads a tile that a running product does: Triton
+would then give that tile one buffer too few, and a copy would overwrite it.
 """
 
-from typing import Any, NamedTuple
+from typing import Any, TypeAlias
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
 
-from halfstep.ops.runtime.launch import launch
 from halfstep.ops.runtime.memory_layout import rows_of
-from halfstep.ops.tiles import INTERPRETED, Tiles, multiprocessors
+from halfstep.ops.tiles import Tiles, multiprocessors
+
+Matrix: TypeAlias = Tensor | TensorDescriptor
 
 _INTERPRETING = tl.constexpr(triton.knobs.runtime.interpret)
-# A sum over the pixels is split until its partial sums hold this many floats per multiprocessor: one large tile each.
-PARTIAL_FLOATS = 128 * 128
-MOST_SPLITS = 256
-SAMPLE_ROWS = tl.constexpr(16)
+PERSISTENT_PROGRAMS = 2  # for each multiprocessor
+MOST_KEPT = 256  # the deepest weight whose strip stays in shared memory
 
 
 @triton.jit
@@ -40,18 +45,19 @@ def rounded(value, dtype: tl.constexpr):
 
 @triton.jit
 def output_tile(columns, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
-    """This program's rows and columns. Programs that read the same rows are neighbours, and so share them in L2."""
+    """This program's rows and columns, in a flat grid of tiles. Neighbours read the same rows, and share them in L2."""
     strips = tl.cdiv(columns, COLUMNS)
     row = (tl.program_id(0) // strips) * ROWS + tl.arange(0, ROWS)
     return row, (tl.program_id(0) % strips) * COLUMNS + tl.arange(0, COLUMNS)
 
 
 @triton.jit
-def output_span(rows, span, COLUMNS: tl.constexpr):
-    """This program's columns, its first row and its number of rows, in a grid of strips by spans."""
-    column = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
-    first = tl.program_id(1) * span
-    return column, first, tl.minimum(rows - first, span)
+def output_span(rows, columns, span, COLUMNS: tl.constexpr):
+    """In a flat grid of spans by strips: this program's first column and row, its number of rows, and its span's."""
+    strips = tl.cdiv(columns, COLUMNS)
+    index = tl.program_id(0) // strips
+    first = index * span
+    return (tl.program_id(0) - index * strips) * COLUMNS, first, tl.minimum(rows - first, span), index
 
 
 @triton.jit
@@ -74,8 +80,11 @@ def row_offsets(row, channels, layout):
     if layout is None:
         offsets = row[:, None].to(tl.int64) * channels
     else:
-        image, y, x = pixel_of(row[:, None], layout[0], layout[1])
-        offsets = image.to(tl.int64) * layout[2] + (y * layout[3] + x * layout[4])
+        offsets = row[:, None].to(tl.int64) * layout[0]
+        for level in tl.static_range(1, len(layout)):
+            factor, shift, gap = layout[level]
+            gaps = tl.umulhi(row[:, None].to(tl.uint32) << 2, factor.to(tl.uint32)).to(tl.int32) >> shift
+            offsets += gaps.to(tl.int64) * gap
     return offsets
 
 
@@ -86,41 +95,98 @@ def load_drop_path(drop_path_ptr, pixels, row, rows):
 
 
 @triton.jit
-def _load_rows(x_ptr, layout, row, rows, channel, channels):
-    pointers = x_ptr + row_offsets(row, channels, layout) + channel[None, :]
-    return tl.load(pointers, mask=(row[:, None] < rows) & (channel[None, :] < channels), other=0.0)
+def load_tile(matrix, layout, top, left, rows, columns, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
+    """A tile of a matrix that `in_tiles` gave, with zeros beyond its edges."""
+    if isinstance(matrix, tl.tensor_descriptor):
+        tile = matrix.load([top, left])
+    else:
+        row, column = top + tl.arange(0, ROWS), left + tl.arange(0, COLUMNS)
+        pointers = matrix + row_offsets(row, columns, layout) + column[None, :]
+        tile = tl.load(pointers, mask=(row[:, None] < rows) & (column[None, :] < columns), other=0)
+    return tile
 
 
 @triton.jit
-def convolution(x_ptr, layout, row, rows, inputs, weight_ptr, column, outputs, DEPTH: tl.constexpr):
-    """x[row] · weight[column]ᵀ, for a weight of (outputs, inputs).
+def load_transposed(matrix, layout, top, left, rows, columns, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
+    """`load_tile`, transposed, for a product's left side. Ampere does not load ahead what is transposed later."""
+    if isinstance(matrix, tl.tensor_descriptor):
+        tile = tl.trans(matrix.load([top, left]))
+    else:
+        row, column = top + tl.arange(0, ROWS), left + tl.arange(0, COLUMNS)
+        pointers = matrix + tl.trans(row_offsets(row, columns, layout)) + column[:, None]
+        tile = tl.load(pointers, mask=(row[None, :] < rows) & (column[:, None] < columns), other=0.0)
+    return tile
 
-    It is computed transposed. Each thread then holds many pixels of a few channels, which suits BatchNorm.
+
+@triton.jit
+def rounded_for(matrix, tile):
+    """The tile as `store_tile` takes it."""
+    return rounded(tile, matrix.dtype if isinstance(matrix, tl.tensor_descriptor) else matrix.dtype.element_ty)
+
+
+@triton.jit
+def store_tile(matrix, top, left, rows, columns, tile):
+    if isinstance(matrix, tl.tensor_descriptor):
+        matrix.store([top, left], tile)
+    else:
+        row, column = top + tl.arange(0, tile.shape[0]), left + tl.arange(0, tile.shape[1])
+        offsets, inside = elements(row, column, rows, columns)
+        tl.store(matrix + offsets, tile, mask=inside)
+
+
+@triton.jit
+def load_weights(weight, done, left, depth, columns, DEPTH: tl.constexpr, COLUMNS: tl.constexpr, BACK: tl.constexpr):
+    """A (COLUMNS, DEPTH) tile of a weight of (columns, depth), or going BACK through it, of one of (depth, columns)."""
+    if BACK:
+        tile = load_transposed(weight, None, done, left, depth, columns, DEPTH, COLUMNS)
+    else:
+        tile = load_tile(weight, None, left, done, columns, depth, COLUMNS, DEPTH)
+    return tile
+
+
+@triton.jit
+def add_product(
+    total, x, layout, weight, kept, top, left, rows, depth, columns, DEPTH: tl.constexpr, BACK: tl.constexpr
+):
+    """Adds a tile of x times the weight. `kept` is None, or all of `load_weights` for these columns.
+
+    `total` is transposed: (columns, rows). Each thread then holds many pixels of a few channels, which suits BatchNorm.
     """
-    total = tl.zeros([column.shape[0], row.shape[0]], tl.float32)
-    for done in range(0, inputs, DEPTH):
-        term = done + tl.arange(0, DEPTH)
-        x = _load_rows(x_ptr, layout, row, rows, term, inputs)
-        total = dot(_load_rows(weight_ptr, None, column, outputs, term, inputs), tl.trans(x), total)
-    return tl.trans(total)
-
-
-@triton.jit
-def accumulate(total, x_ptr, layout, row, rows, depth, factor_ptr, column, columns, DEPTH: tl.constexpr):
-    """Adds x[row] · factor[:, column], for a factor of (depth, columns)."""
-    for done in range(0, depth, DEPTH):
-        term = done + tl.arange(0, DEPTH)
-        x = _load_rows(x_ptr, layout, row, rows, term, depth)
-        total = dot(x, _load_rows(factor_ptr, None, term, depth, column, columns), total)
+    COLUMNS: tl.constexpr = total.shape[0]
+    ROWS: tl.constexpr = total.shape[1]
+    if kept is not None:
+        total = dot(kept, tl.trans(load_tile(x, layout, top, 0, rows, depth, ROWS, DEPTH)), total)
+    else:
+        tl.assume(depth > 0)  # a path around the loop would make ptxas serialise its products
+        for done in range(0, depth, DEPTH):
+            pixels = load_tile(x, layout, top, done, rows, depth, ROWS, DEPTH)
+            total = dot(load_weights(weight, done, left, depth, columns, DEPTH, COLUMNS, BACK), tl.trans(pixels), total)
     return total
 
 
 @triton.jit
-def merge_moments(mean, squares, done, tile, exists, count):
+def product(
+    x, layout, weight, kept, top, left, rows, depth, columns,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, BACK: tl.constexpr,
+):  # fmt: skip
+    """A (ROWS, COLUMNS) tile of x times the weight."""
+    zeros = tl.zeros([COLUMNS, ROWS], tl.float32)
+    total = add_product(zeros, x, layout, weight, kept, top, left, rows, depth, columns, DEPTH, BACK)
+    return tl.trans(total) + 0.0  # ptxas would read the bare sums too early, and then serialise the loop
+
+
+@triton.jit
+def add_row_sums(tile, sums):
+    """Adds each row's sum to all 16 columns of `sums`, as a product with ones."""
+    return dot(tile, tl.full([tile.shape[1], 16], 1.0, tl.float32).to(tile.dtype), sums)
+
+
+@triton.jit
+def merge_moments(mean, squares, done, tile, count):
     """Each column's mean and sum of squares about it, over `done` earlier rows and the `count` rows of this tile."""
     tile = tile.to(tl.float32)
-    tile_mean = column_sums(tile) / count  # rows that do not exist are products of zeros
-    centred = tl.where(exists[:, None], tile - tile_mean[None, :], 0.0)
+    tile_mean = column_sums(tile) / count  # rows that do not exist are zeros
+    centred = tl.where(tl.arange(0, tile.shape[0])[:, None] < count, tile - tile_mean[None, :], 0.0)
     gap, share = tile_mean - mean, count / (done + count)
     return mean + gap * share, squares + column_sums(centred * centred) + gap * gap * (done * share)
 
@@ -132,62 +198,56 @@ def column_sums(tile):
     return tl.sum(tile, 0).to(tl.float32)
 
 
-@triton.jit
-def _shift(x_ptr, channel, channels, rows, layout):
-    """For a channel whose values lie close together, one of them; else 0. Subtracting either is exact.
-
-    It is selected rather than averaged, so that every program gets exactly the same value.
-    """
-    row = (tl.arange(0, SAMPLE_ROWS).to(tl.int64) * rows // SAMPLE_ROWS).to(tl.int32)
-    sample = _load_rows(x_ptr, layout, row, rows, channel, channels).to(tl.float32)
-    low, high = tl.min(sample, 0), tl.max(sample, 0)
-    return tl.where(2 * (high - low) < tl.abs(high), high, 0.0)
-
-
-@triton.jit(do_not_specialize=["rows", "span", "pixels"])
-def outer_products_kernel(
-    left_ptr, right_ptr, products_ptr, sums_ptr, shifts_ptr, rows, span, lefts, rights, left_layout, right_layout,
-    drop_path_ptr, pixels, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, maxnreg: tl.constexpr,
-):  # fmt: skip
-    left_channel, right_channel = output_tile(rights, ROWS, COLUMNS)
-    split = tl.program_id(1)
-    dtype: tl.constexpr = left_ptr.dtype.element_ty
-    if shifts_ptr is not None:
-        shift = _shift(left_ptr, left_channel, lefts, rows, left_layout)
-    products = tl.zeros([ROWS, COLUMNS], tl.float32)
-    sums = tl.zeros([ROWS], tl.float32)
-    end = tl.minimum(rows, (split + 1) * span)
-    for first in range(split * span, end, DEPTH):
-        row = first + tl.arange(0, DEPTH)
-        # Loaded as columns: on Ampere, a transposed tile would not be loaded ahead.
-        pointers = left_ptr + tl.trans(row_offsets(row, lefts, left_layout)) + left_channel[:, None]
-        left = tl.load(pointers, mask=(row[None, :] < end) & (left_channel[:, None] < lefts), other=0.0)
-        right = _load_rows(right_ptr, right_layout, row, end, right_channel, rights)
-        if shifts_ptr is not None:
-            left = rounded(tl.where(row[None, :] < end, left.to(tl.float32) - shift[:, None], 0.0), dtype)
-        if drop_path_ptr is not None:
-            left = rounded(left.to(tl.float32) * load_drop_path(drop_path_ptr, pixels, row, end)[None, :], dtype)
-        products = dot(left, right, products)
-        if sums_ptr is not None:
-            sums += tl.sum(left.to(tl.float32), 1)
-    offsets, inside = elements(left_channel, right_channel, lefts, rights)
-    tl.store(products_ptr + split.to(tl.int64) * lefts * rights + offsets, products, mask=inside)
-    writes = (left_channel < lefts) & (tl.program_id(0) % tl.cdiv(rights, COLUMNS) == 0)
-    if sums_ptr is not None:
-        tl.store(sums_ptr + split * lefts + left_channel, sums, mask=writes)
-    if shifts_ptr is not None:
-        tl.store(shifts_ptr + left_channel, shift, mask=writes & (split == 0))
+def fitted(tile: int, size: int) -> int:
+    """A tile's side shrinks to fit the matrix, but never below what tensor cores and the ReLU's mask take."""
+    return min(tile, max(64, triton.next_power_of_2(size)))
 
 
 def constants(tiles: Tiles, rows: int, columns: int, depth: int) -> dict[str, Any]:
-    """A launch's options for a product of that size. Tiles shrink to fit, but never below what tensor cores take."""
-    least = 16 if tiles == INTERPRETED else 64
-    fitted = {
-        name: min(tile, max(least, triton.next_power_of_2(size)))
-        for name, tile, size in zip(("ROWS", "COLUMNS", "DEPTH"), tiles, (rows, columns, depth), strict=False)
+    """A launch's options for a product of that size. See rows.py for `maxnreg`."""
+    sides = {
+        "ROWS": fitted(tiles.rows, rows),
+        "COLUMNS": fitted(tiles.columns, columns),
+        "DEPTH": fitted(tiles.depth, depth),
     }
-    warps = min(tiles.warps, max(4, fitted["ROWS"] * fitted["COLUMNS"] // 1024))
-    return fitted | {"num_warps": warps, "num_stages": tiles.stages, "maxnreg": 255}  # see rows.py for `maxnreg`
+    warps = min(tiles.warps, max(4, sides["ROWS"] * sides["COLUMNS"] // 1024))
+    return sides | {"num_warps": warps, "num_stages": tiles.stages, "maxnreg": tiles.registers}
+
+
+class Product:
+    """The launch of `product` over a whole (rows, columns) result."""
+
+    def __init__(
+        self, tiles: Tiles, rows: int, columns: int, depth: int, device: torch.device, spans: int | None = None
+    ) -> None:
+        """It has at most `spans`. With None it has one for each tile, or persists if `tiles` asks for that."""
+        self._tiles, self.persists = tiles, tiles.persistent and spans is None and depth <= MOST_KEPT
+        if self.persists:
+            tiles = tiles._replace(rows=64, depth=MOST_KEPT)
+        self.options = constants(tiles, rows, columns, depth)
+        strips = triton.cdiv(columns, self.options["COLUMNS"])
+        if self.persists:
+            spans = PERSISTENT_PROGRAMS * multiprocessors(device) // strips
+        self.span, self.spans = split_rows(rows, self.options["ROWS"], rows if spans is None else spans)
+        self.grid = (self.spans * strips,)
+
+    def pixels(self, images: Tensor) -> Matrix | None:
+        return in_tiles(images, self._tiles, self.options["ROWS"], self.options["DEPTH"])
+
+    def weights(self, weight: Tensor, back: bool = False) -> Matrix | None:
+        sides = self.options["COLUMNS"], self.options["DEPTH"]
+        return in_tiles(weight, self._tiles, *(reversed(sides) if back else sides))
+
+    def result(self, images: Tensor | None) -> Matrix | None:
+        return in_tiles(images, self._tiles, self.options["ROWS"], self.options["COLUMNS"])
+
+
+def in_tiles(matrix: Tensor | None, tiles: Tiles, rows: int, columns: int) -> Matrix | None:
+    """Images, filters or a matrix, for `load_tile` and `store_tile`. TMA takes only dense and aligned ones."""
+    if matrix is None or not tiles.tma or (matrix.ndim == 4 and layout_of(matrix)) or matrix.storage_offset() % 8:
+        return matrix
+    width = matrix.shape[1]
+    return TensorDescriptor(matrix, [rows_of(matrix), width], [width, 1], [rows, columns])
 
 
 def tile_count(options: dict[str, Any], rows: int, columns: int) -> int:
@@ -200,9 +260,9 @@ def split_rows(rows: int, tile: int, parts: int) -> tuple[int, int]:
     return span, -(-rows // span)
 
 
-def moment_spans(options: dict[str, Any], rows: int, columns: int, device: torch.device) -> tuple[int, int]:
+def moment_spans(tile: int, columns: int, device: torch.device) -> int:
     """Few enough to merge quickly, and whole waves whether a multiprocessor holds one, two or three programs."""
-    return split_rows(rows, options["ROWS"], 6 * multiprocessors(device) // triton.cdiv(columns, options["COLUMNS"]))
+    return 6 * multiprocessors(device) // triton.cdiv(columns, tile)
 
 
 def like_images(images: Tensor, channels: int, stride: int = 1) -> Tensor:
@@ -216,59 +276,26 @@ def floats(like: Tensor, *shape: int) -> Tensor:
     return like.new_empty(shape, dtype=torch.float32)
 
 
-def layout_of(images: Tensor) -> tuple[int, ...] | None:
-    """None for dense channels-last images. For a view of some of their pixels: its height, width and strides."""
+def layout_of(images: Tensor) -> tuple[Any, ...] | None:
+    """None for dense channels-last images.
+
+    For a view of some of their pixels: the stride between those, and then how to divide a row's number by the length of
+    a line and by that of an image, each with the gap that follows one, if there is any.
+    """
     if images.is_contiguous(memory_format=torch.channels_last):
         return None
-    return *images.shape[2:], images.stride(0), images.stride(2), images.stride(3)
+    height, width = images.shape[2:]
+    image_stride, _, line_stride, pixel_stride = images.stride()
+    gaps = (width, line_stride - width * pixel_stride), (height * width, image_stride - height * line_stride)
+    return pixel_stride, *((*_reciprocal(length), gap) for length, gap in gaps if gap)
+
+
+def _reciprocal(divisor: int) -> tuple[int, int]:
+    """`n * factor >> (30 + shift)` is `n // divisor` for any n below 2^30. Dividing would hold up a product's loop."""
+    shift = (divisor - 1).bit_length()
+    return triton.cdiv(1 << (30 + shift), divisor), shift
 
 
 def drop_path_arguments(drop_path: Tensor | None, images: Tensor) -> tuple[Tensor | None, int | None]:
     """For `load_drop_path`. Without drop path both are None, and so are compiled away."""
     return drop_path, None if drop_path is None else images.shape[2] * images.shape[3]
-
-
-class Partials(NamedTuple):
-    """One result for each span of rows, for a later kernel to add up in a fixed order."""
-
-    products: Tensor  # (spans, left channels, right channels)
-    sums: Tensor | None  # (spans, left channels)
-    shifts: Tensor | None  # (left channels,)
-
-
-def outer_products(
-    left: Tensor,
-    right: Tensor,
-    tiles: Tiles,
-    *,
-    with_sums: bool = False,
-    shifted: bool = False,
-    drop_path: Tensor | None = None,
-) -> Partials:
-    """Computes leftᵀ · right, for each span of pixels.
-
-    Args:
-        left, right: Half images with the same pixels, and any channels. They may be views of every n-th pixel.
-        tiles: The tile sizes.
-        with_sums: Whether to sum the columns of `left` too.
-        shifted: Whether to subtract from each channel of `left` a value near its mean, first.
-        drop_path: fp32 (N,), by which to multiply each image of `left` first, or None.
-
-    Returns:
-        The fp32 partial results.
-    """
-    rows, lefts, rights = rows_of(left), left.shape[1], right.shape[1]
-    options = constants(tiles, lefts, rights, rows)
-    parts = min(MOST_SPLITS, multiprocessors(left.device) * PARTIAL_FLOATS // (lefts * rights))
-    span, spans = split_rows(rows, options["DEPTH"], parts)
-    partials = Partials(
-        floats(left, spans, lefts, rights),
-        floats(left, spans, lefts) if with_sums else None,
-        floats(left, lefts) if shifted else None,
-    )
-    launch(
-        outer_products_kernel, (tile_count(options, lefts, rights), spans), left.device,
-        left, right, *partials, rows, span, lefts, rights, layout_of(left), layout_of(right),
-        *drop_path_arguments(drop_path, left), **options,
-    )  # fmt: skip
-    return partials

@@ -11,23 +11,23 @@ from torch import Tensor
 
 from halfstep.ops.kernels.batch_norm import store_partials
 from halfstep.ops.kernels.matmul import (
-    accumulate,
-    constants,
-    convolution,
+    Product,
     elements,
     floats,
     like_images,
+    load_tile,
+    load_weights,
     merge_moments,
     moment_spans,
-    outer_products,
     output_span,
-    output_tile,
     pixel_of,
-    rounded,
-    tile_count,
+    product,
+    rounded_for,
+    store_tile,
 )
 from halfstep.ops.kernels.opaque import opaque
-from halfstep.ops.kernels.relu_mask import apply_relu_mask
+from halfstep.ops.kernels.outer_products import outer_products
+from halfstep.ops.kernels.relu_mask import apply_relu_mask, load_relu_mask
 from halfstep.ops.runtime.launch import launch
 from halfstep.ops.runtime.memory_layout import rows_of
 from halfstep.ops.tiles import Tiles
@@ -35,43 +35,55 @@ from halfstep.ops.tiles import Tiles
 
 @triton.jit(do_not_specialize=["rows", "span"])
 def pointwise_kernel(
-    x_ptr, weight_ptr, z_ptr, partials_ptr, rows, span, inputs, outputs,
+    x, weight, z, partials_ptr, rows, span, inputs, outputs,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, maxnreg: tl.constexpr,
 ):  # fmt: skip
-    column, first, count = output_span(rows, span, COLUMNS)
+    left, first, count, index = output_span(rows, outputs, span, COLUMNS)
     mean, squares = tl.zeros([COLUMNS], tl.float32), tl.zeros([COLUMNS], tl.float32)
     for done in range(0, count, ROWS):
-        row = first + done + tl.arange(0, ROWS)
-        z = convolution(x_ptr, None, row, rows, inputs, weight_ptr, column, outputs, DEPTH)
-        z = rounded(z, z_ptr.dtype.element_ty)  # the moments are those of what the next kernel reads
-        offsets, inside = elements(row, column, rows, outputs)
-        tl.store(z_ptr + offsets, z, mask=inside)
-        mean, squares = merge_moments(mean, squares, done, z, row < rows, tl.minimum(count - done, ROWS))
-    store_partials(partials_ptr, column, outputs, (mean, squares, count), 3)
+        top = first + done
+        tile = product(x, None, weight, None, top, left, rows, inputs, outputs, ROWS, COLUMNS, DEPTH, False)
+        tile = rounded_for(z, tile)  # the moments are those of what the next kernel reads
+        store_tile(z, top, left, rows, outputs, tile)
+        mean, squares = merge_moments(mean, squares, done, tile, tl.minimum(count - done, ROWS))
+    store_partials(partials_ptr, index, left + tl.arange(0, COLUMNS), outputs, (mean, squares, count), 3)
 
 
-@triton.jit(do_not_specialize=["rows", "height", "width"])
+@triton.jit
+def load_shortcut_grad(
+    grad, top, left, rows, columns, height, width, STRIDE: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr
+):
+    """The gradient of every STRIDE-th pixel, with zeros for those between."""
+    if STRIDE == 1:
+        tile = load_tile(grad, None, top, left, rows, columns, ROWS, COLUMNS)
+    else:
+        row, column = top + tl.arange(0, ROWS), left + tl.arange(0, COLUMNS)
+        image, y, x = pixel_of(row, height, width)
+        shortcut_row = (image * tl.cdiv(height, STRIDE) + y // STRIDE) * tl.cdiv(width, STRIDE) + x // STRIDE
+        offsets, _ = elements(shortcut_row, column, rows, columns)
+        reached = (row < rows) & (y % STRIDE == 0) & (x % STRIDE == 0)
+        tile = tl.load(grad + offsets, mask=reached[:, None] & (column[None, :] < columns), other=0.0)
+    return tile.to(tl.float32)
+
+
+@triton.jit(do_not_specialize=["rows", "span", "height", "width"])
 def pointwise_gradient_kernel(
-    grad_ptr, weight_ptr, shortcut_grad_ptr, relu_mask_ptr, grad_x_ptr, rows, inputs, outputs, height, width,
-    STRIDE: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, maxnreg: tl.constexpr,
+    grad, weight, shortcut_grad, relu_mask_ptr, grad_x, rows, span, inputs, outputs, height, width,
+    STRIDE: tl.constexpr, PERSISTS: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, maxnreg: tl.constexpr,
 ):  # fmt: skip
-    row, column = output_tile(inputs, ROWS, COLUMNS)
-    offsets, inside = elements(row, column, rows, inputs)
-    if shortcut_grad_ptr is not None:  # loaded first, so that it arrives during the product
-        shortcut_offsets, reached = offsets, inside
-        if STRIDE != 1:
-            image, y, x = pixel_of(row, height, width)
-            shortcut_row = (image * tl.cdiv(height, STRIDE) + y // STRIDE) * tl.cdiv(width, STRIDE) + x // STRIDE
-            shortcut_offsets, _ = elements(shortcut_row, column, rows, inputs)
-            reached &= ((y % STRIDE == 0) & (x % STRIDE == 0))[:, None]
-        shortcut = tl.load(shortcut_grad_ptr + shortcut_offsets, mask=reached, other=0.0)
-    grad = tl.zeros([ROWS, COLUMNS], tl.float32)
-    grad = accumulate(grad, grad_ptr, None, row, rows, outputs, weight_ptr, column, inputs, DEPTH)
-    if shortcut_grad_ptr is not None:
-        grad += shortcut.to(tl.float32)
-    if relu_mask_ptr is not None:
-        grad = apply_relu_mask(relu_mask_ptr, grad, row, rows, inputs, ROWS, COLUMNS)
-    tl.store(grad_x_ptr + offsets, grad, mask=inside)
+    left, first, count, _ = output_span(rows, inputs, span, COLUMNS)
+    kept = load_weights(weight, 0, left, outputs, inputs, DEPTH, COLUMNS, True) if PERSISTS else None
+    for done in tl.range(0, count if PERSISTS else 1, ROWS, num_stages=3):
+        top = first + done
+        if relu_mask_ptr is not None:  # loaded first, so that it arrives during the product
+            relu_mask = load_relu_mask(relu_mask_ptr, top, left, rows, inputs, ROWS, COLUMNS)
+        tile = product(grad, None, weight, kept, top, left, rows, outputs, inputs, ROWS, COLUMNS, DEPTH, True)
+        if shortcut_grad is not None:
+            tile += load_shortcut_grad(shortcut_grad, top, left, rows, inputs, height, width, STRIDE, ROWS, COLUMNS)
+        if relu_mask_ptr is not None:
+            tile = apply_relu_mask(relu_mask, tile)
+        store_tile(grad_x, top, left, rows, inputs, rounded_for(grad_x, tile))
 
 
 @opaque()
@@ -87,10 +99,12 @@ def convolve(x: Tensor, weight: Tensor, tiles: Tiles) -> tuple[Tensor, Tensor]:
         The output, half (N, O, H, W), and its moments for `batch_norm.statistics`, fp32 (spans, 3, O).
     """
     rows, (outputs, inputs) = rows_of(x), weight.shape[:2]
-    z, options = like_images(x, outputs), constants(tiles, rows, outputs, inputs)
-    span, spans = moment_spans(options, rows, outputs, x.device)
-    moments, grid = floats(x, spans, 3, outputs), (triton.cdiv(outputs, options["COLUMNS"]), spans)
-    launch(pointwise_kernel, grid, x.device, x, weight, z, moments, rows, span, inputs, outputs, **options)
+    plan = Product(tiles, rows, outputs, inputs, x.device, moment_spans(tiles.columns, outputs, x.device))
+    z, moments = like_images(x, outputs), floats(x, plan.spans, 3, outputs)
+    launch(
+        pointwise_kernel, plan.grid, x.device,
+        plan.pixels(x), plan.weights(weight), z, moments, rows, plan.span, inputs, outputs, **plan.options,
+    )  # fmt: skip
     return z, moments
 
 
@@ -105,17 +119,19 @@ def input_gradient(
         weight, tiles: As given to `convolve`.
         shortcut_grad: The gradient of every `stride`-th pixel of the input, or None.
         stride: The shortcut's.
-        relu_mask: uint8 (P, I / 8), of the ReLU that ended the block before, or None.
+        relu_mask: Of the ReLU that ended the block before, or None.
 
     Returns:
         Half (N, I, H, W). With `relu_mask`, it has passed back through that ReLU.
     """
     rows, (outputs, inputs) = rows_of(grad), weight.shape[:2]
-    grad_x, options = like_images(grad, inputs), constants(tiles, rows, inputs, outputs)
+    grad_x, plan = like_images(grad, inputs), Product(tiles, rows, inputs, outputs, grad.device)
+    if stride == 1:
+        shortcut_grad = plan.result(shortcut_grad)
     launch(
-        pointwise_gradient_kernel, (tile_count(options, rows, inputs),), grad.device,
-        grad, weight, shortcut_grad, relu_mask, grad_x,
-        rows, inputs, outputs, *grad.shape[2:], STRIDE=stride, **options,
+        pointwise_gradient_kernel, plan.grid, grad.device,
+        plan.pixels(grad), plan.weights(weight, back=True), shortcut_grad, relu_mask, plan.result(grad_x),
+        rows, plan.span, inputs, outputs, *grad.shape[2:], STRIDE=stride, PERSISTS=plan.persists, **plan.options,
     )  # fmt: skip
     return grad_x
 
@@ -131,4 +147,4 @@ def weight_gradient(grad: Tensor, x: Tensor, tiles: Tiles) -> Tensor:
     Returns:
         fp32 (O, I).
     """
-    return outer_products(grad, x, tiles).products.sum(0)
+    return outer_products(grad, x, tiles, False, None)[0].sum(0)

@@ -11,7 +11,7 @@ from halfstep.ops.runtime.memory_layout import rows_of
 from halfstep.ops.runtime.operands import Affine, FoldStatistics, FoldSums, FoldTerms, NormGradients, RankTerms
 from halfstep.ops.tiles import Tiles
 
-__all__ = ["convolve", "gradient_sums", "gradients", "relu_backward", "statistics"]
+__all__ = ["convolve", "gradient_products", "gradient_sums", "gradients", "relu_backward", "statistics"]
 
 
 def statistics(
@@ -55,20 +55,25 @@ def convolve(
     return output, relu_mask
 
 
+def gradient_products(
+    grad: Tensor, x: Tensor, centre: Tensor, _tiles: Tiles, drop_path: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """Here there is one span, and the products are already those of the centred input."""
+    g = _matrix(grad)
+    g = g if drop_path is None else _wide(_times_drop_path(g, drop_path).to(grad.dtype))
+    return _product(g.T, _matrix(x) - centre), g.sum(0)
+
+
 def gradient_sums(
-    grad: Tensor,
-    x: Tensor,
+    moments: Tensor,
+    grad_beta: Tensor,
     weight: Tensor,
-    centre: Tensor,
+    _centre: Tensor,
     variance: Tensor,
     drift: Tensor | None,
     eps: float,
-    _tiles: Tiles,
-    drop_path: Tensor | None,
 ) -> FoldSums:
-    g, w = _matrix(grad), _matrix_of(weight)
-    g = g if drop_path is None else _wide(_times_drop_path(g, drop_path).to(grad.dtype))
-    grad_beta, moments = g.sum(0), _product(g.T, _matrix(x) - centre)
+    w = _matrix_of(weight)
     along = (w * moments).sum(1) + (0 if drift is None else drift * grad_beta)
     return FoldSums(grad_beta, along * (variance + eps).rsqrt(), moments, w.norm(dim=1))
 
@@ -80,11 +85,12 @@ def gradients(
     terms: FoldTerms,
     sums: NormGradients,
     synced: RankTerms | None,
+    _before: None,
     eps: float,
     per_row: float,
     _tiles: Tiles,
     drop_path: Tensor | None,
-) -> tuple[Tensor, Tensor]:
+) -> tuple[Tensor, Tensor, None]:
     moments, lengths, projected, centre, gamma, variance = terms
     w, rows = _matrix_of(weight), rows_of(grad)
     mean_grad = sums.bias * per_row
@@ -105,7 +111,7 @@ def gradients(
         own_grad_beta, drift = synced
         grad_x -= (w * (t * drift)[:, None]).sum(0)
         grad_weight += (k * (own_grad_beta - rows * mean_grad) - rows * t * drift).outer(centre)
-    return _images(grad_x, grad), grad_weight
+    return _images(grad_x, grad), grad_weight, None
 
 
 def _matrix(images: Tensor) -> Tensor:

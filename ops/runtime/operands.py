@@ -32,6 +32,17 @@ class Affine(NamedTuple):
     bias: Tensor
 
 
+class NormInput(NamedTuple):
+    """What a norm and its ReLU were computed from."""
+
+    x: Tensor  # half images
+    mean: Tensor  # as in Affine
+    variance: Tensor
+    weight: Tensor
+    bias: Tensor
+    eps: float
+
+
 class RunningStatistics(NamedTuple):
     """A norm's buffers, for a form to update in place. All three are None if it is not to."""
 

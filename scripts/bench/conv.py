@@ -12,8 +12,9 @@ from halfstep.scripts.options import at_least
 from halfstep.scripts.processes import SKIPPED_EXIT_CODE
 
 METHOD = (
-    "Milliseconds for one layer with its norm, forward and backward, as a graph's replay. A block's conv1, conv3 and "
-    "shortcut are chosen together, by their sum: a fused conv1 takes over the add and the ReLU of conv3's backward."
+    "Milliseconds for one layer with its norm, forward and backward, as a graph's replay. conv3 includes the norm "
+    "before it. A block's conv1 and conv3 are chosen by their sum: a fused conv1 takes over the add and the ReLU of "
+    "conv3's backward. A junction is a conv3 with the next conv1, and must beat the sum of their fused times."
 )
 
 

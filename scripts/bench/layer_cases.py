@@ -79,7 +79,7 @@ def conv_cases(images: int, dtype: torch.dtype, device: torch.device) -> Iterato
     units = units_of(model, IMAGE_SIZE)
     names = ["layer1.1.conv3", "layer1.0.downsample.0"]
     if has_kernels(torch.empty(0, dtype=dtype, device=device)):  # the others have no portable form
-        names = ["bn1", "layer1.1.conv1", "layer1.1.conv2", *names]
+        names = ["conv1", "bn1", "layer1.1.conv1", "layer1.1.conv2", *names]
     model.to(device)
     for name in names:
         yield _conv_case(units[name], images, dtype, device)
@@ -91,7 +91,7 @@ def _conv_case(unit: Unit, images: int, dtype: torch.dtype, device: torch.device
     def stock(compiled: bool) -> Step:
         twin = unit.copy(reference.BatchNormAct)
         forward = torch.compile(twin.by_layers, dynamic=False) if compiled else twin.by_layers
-        return forward_and_backward(forward, inputs(), twin.weights)
+        return forward_and_backward(forward, inputs(), twin.weights, constant_inputs=unit.shape.kind == "first")
 
     # The fused conv1 runs the add and ReLU of conv3's backward, so only the two timings together compare fairly.
     moved = {"conv1": " (ours with a ReLU's backward)", "conv3": " (ours without the ReLU's backward)"}

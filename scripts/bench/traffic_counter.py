@@ -20,7 +20,16 @@ META = torch.device("meta")
 
 # By the name of a torch op, or of a kernel's module.
 LAYERS = {
-    "convolutions": ("convolution", "convolution_backward", "pointwise", "grouped", "fold", "matmul"),
+    "convolutions": (
+        "convolution",
+        "convolution_backward",
+        "pointwise",
+        "grouped",
+        "fold",
+        "outer_products",
+        "junction",
+        "space_to_depth",
+    ),
     "small matrices": ("fold_algebra", "sum"),
     "batch norm": ("native_batch_norm", "native_batch_norm_backward", "batch_norm"),
     "ReLU": ("relu", "relu_", "threshold_backward", "relu_mask"),
@@ -131,7 +140,8 @@ class _Counter(TorchDispatchMode):
 
     def _charge_launches(self) -> None:
         for launch in self._launches:
-            moved = _bytes_of(launch.args) + _bytes_behind_tables(launch, self._train_step.updater.optimizer)
+            operands = [getattr(each, "base", each) for each in launch.args]  # a TMA descriptor stands for its tensor
+            moved = _bytes_of(operands) + _bytes_behind_tables(launch, self._train_step.updater.optimizer)
             self._charge(launch.kernel.fn.__module__.rpartition(".")[2], moved)
         self._launches.clear()
 

@@ -35,7 +35,7 @@ def step(model, images, dtype, extra=lambda: 0, drop_path=None):
     dropping = nullcontext() if drop_path is None else model.dropping_paths(drop_path)
     with autocast(images.device, torch.float32 if dtype == torch.float64 else dtype), dropping:
         logits = model(images)
-    (logits.to(images.dtype).square().sum() + extra()).backward()
+    (logits.to(torch.promote_types(images.dtype, torch.float32)).square().sum() + extra()).backward()
     return (
         {"logits": logits.detach()}
         | {name: p.grad for name, p in model.named_parameters()}
@@ -83,6 +83,8 @@ MIXES = {
     "all": lambda name: True,
     "every other block": lambda name: name.startswith(("layer1.1", "layer3")),
     "the rest": lambda name: not name.startswith(("layer1.1", "layer3")) and "conv2" not in name,
+    "no junctions": lambda name: "junction" not in name,
+    "no shortcuts": lambda name: "downsample" not in name,
     "grouped only": lambda name: "conv2" in name,
 }
 
@@ -92,7 +94,7 @@ MIXES = {
 def test_any_mix_of_forms_is_as_exact_as_the_layers(device, mix, drops, monkeypatch):
     fused, plain, exact = (with_stable_relus(small_network(device, fused=choice)) for choice in (True, False, False))
     fused.use_kernels({name: tiles for name, tiles in fused.tiles.items() if MIXES[mix](name)})
-    images, drop_path = images_for(device), drop_path_for(device) if drops else None
+    images, drop_path = images_for(device).half(), drop_path_for(device) if drops else None
     exact = step(exact.double(), images.double(), torch.float64, drop_path=drop_path)
     exact = {name: value for name, value in exact.items() if value.ndim > 1}
 
@@ -156,6 +158,22 @@ def test_only_the_last_block_and_a_hooked_one_need_a_separate_relu_backward():
     assert launched(model).count("relu_backward_kernel") == 3  # before the stage and after it
 
 
+def test_narrow_blocks_meet_in_one_kernel_unless_one_is_frozen():
+    model = small_network("meta", fused=True)
+    assert launched(model).count("junction_gradient_kernel") == 4
+    model.layer2.eval().requires_grad_(False)
+    assert launched(model).count("junction_gradient_kernel") == 2
+
+
+def test_a_frozen_block_passes_the_gradient_to_the_conv3_before_it(interpreted):
+    model = small_network(fused=True, architecture=replace(SMALL_RESNEXT, depths=(2, 0, 0, 0)))
+    model.requires_grad_(False).layer1[1].eval()
+    weight = model.layer1[0].conv3.weight.requires_grad_()
+    with autocast(CPU, torch.float16):
+        model(images_for(CPU)).sum().backward()
+    assert weight.grad.any()
+
+
 def test_evaluation_folds_every_norm_unless_it_needs_a_gradient():
     model = small_network("meta", fused=True).eval()
     assert set(launched(model, needs_grad=False)) == {"max_pool_kernel", "fold_kernel", "grouped_kernel"}
@@ -167,13 +185,13 @@ def test_evaluation_folds_every_norm_unless_it_needs_a_gradient():
 def test_shapes_that_the_kernels_do_not_suit_run_as_layers():
     odd = replace(SMALL_RESNEXT, groups=2, group_width=12)
     model = small_network("meta", fused=True, architecture=odd)
-    assert {name.partition(".")[0] for name in units_of(model, 32)} == {"bn1", "layer2", "layer3", "layer4"}
+    assert {name.partition(".")[0] for name in units_of(model, 32)} == {"conv1", "bn1", "layer2", "layer3", "layer4"}
     assert "grouped_kernel" not in launched(model)
 
 
 def test_a_block_with_too_few_pixels_runs_as_layers():
     model = small_network("meta", fused=True)
-    assert launched(model).count("fold_kernel") - launched(model, images=3).count("fold_kernel") == 2  # the last one
+    assert launched(model).count("gram_kernel") - launched(model, images=3).count("gram_kernel") == 2  # the last one's
 
 
 def test_a_fused_network_copies_and_pickles_with_torchvisions_names():

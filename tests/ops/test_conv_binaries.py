@@ -10,20 +10,30 @@ import torch
 from halfstep.engine.train_step.convs import units_of
 from halfstep.models import build_model
 from halfstep.ops import FusedBatchNormAct, batch_norm
-from halfstep.ops.conv import conv_norm
 from halfstep.ops.conv.autotune.trials import launches_of
-from halfstep.ops.runtime.launch import build_ahead
+from halfstep.ops.conv.autotune.units import Unit
+from halfstep.ops.conv.fold import normalize_for_fold
+from halfstep.ops.runtime.launch import build_ahead, launch
 from halfstep.ops.runtime.precision import autocast
 from halfstep.ops.tiles import CANDIDATES, Tiles, tiles_within
-from tests.support.binaries import QUICK_TARGETS, SHARED_BYTES, TARGETS, assert_fit, compile_launches
+from tests.support.binaries import (
+    CONSUMER_TARGETS,
+    QUICK_TARGETS,
+    SHARED_BYTES,
+    TARGETS,
+    compile_launches,
+    count_binaries,
+)
 from tests.support.bottlenecks import small_network, without_repeated_blocks
+from tests.support.product_loops import main_loops, overwritten_buffers
 
 pytest.importorskip("triton")
 
 META = torch.device("meta")
 PRODUCTS = {"pointwise", "pointwise_gradient", "fold", "fold_gradient", "outer_products", "projection", "factors"}
-PRODUCTS |= {"grouped", "grouped_gradient", "grouped_weight_gradient"}
+PRODUCTS |= {"grouped", "grouped_gradient", "grouped_weight_gradient", "gram", "junction", "junction_gradient"}
 TENSOR_CORES = {"sm_80": r"HMMA", "sm_90": r"HGMMA", "sm_100": r"UTC\w*MMA", "gfx90a": "v_mfma", "gfx942": "v_mfma"}
+TENSOR_CORES |= dict.fromkeys(CONSUMER_TARGETS, "HMMA")
 
 
 def run_both_modes(model, tiles, images, dtype):
@@ -37,48 +47,98 @@ def run_both_modes(model, tiles, images, dtype):
 def both_models(tiles, dtype):
     with META:
         for name in ("resnet50", "resnext101_32x4d"):
-            run_both_modes(without_repeated_blocks(name), tiles, torch.empty(256, 4, 224, 224), dtype)
+            run_both_modes(without_repeated_blocks(name), tiles, torch.empty(256, 4, 224, 224, dtype=dtype), dtype)
 
 
 def one_layer_of_each_kind(tiles):
     with META:
         units = units_of(build_model("resnext50_32x4d", 1, norm=FusedBatchNormAct), 224)
-        for name in ("bn1", "layer2.0.conv1", "layer2.0.conv2", "layer2.0.conv3"):
+        for name in ("conv1", "bn1", "layer1.1.junction", "layer2.0.conv1", "layer2.0.conv2", "layer2.0.conv3"):
             units[name].work(Tiles(*tiles), units[name].random_inputs(256, torch.float16))()
 
 
 def odd_sizes_and_synced(tiles):
     """Integers that equal 1 are compiled in, and the last stage is down to one pixel here."""
     with META, pytest.MonkeyPatch.context() as patch:
-        run_both_modes(small_network(META, fused=False), tiles, torch.empty(17, 3, 24, 24), torch.float16)
-        for module in (batch_norm, conv_norm):
-            patch.setattr(module, "is_synced", lambda norm: norm.training)
+        run_both_modes(small_network(META, fused=False), tiles, torch.empty(17, 3, 24, 24).half(), torch.float16)
+        patch.setattr(batch_norm, "is_synced", lambda norm: norm.training)
         patch.setattr(torch.distributed, "all_reduce", lambda _: None)
         unit = units_of(small_network(META, fused=False), 24)["layer1.0.conv3"]
         unit.work(Tiles(*tiles), unit.random_inputs(3, torch.float16))()
 
 
 def last_layers_with_drop_path(tiles, dtype, networks):
-    """conv3, folded and as layers. `networks` gives the number of stages to take from each."""
+    """conv3 in each of its forms. `networks` gives the number of stages to take from each."""
     with META:
         for network, stages in networks.items():
-            units = units_of(build_model(network, 1, norm=FusedBatchNormAct), 224).values()
-            units = {unit.shape: unit for unit in units if unit.shape.kind == "conv3"}
-            for unit in [*units.values()][:stages]:
-                inputs = [each.requires_grad_() for each in unit.random_inputs(256, dtype)] + [torch.empty(256)]
-                with autocast(META, dtype):
-                    outputs = [*unit.fused(Tiles(*tiles), inputs, None, fork=False), *unit.by_layers(inputs)]
-                sum(outputs).sum().backward()
+            units = units_of(build_model(network, 1, norm=FusedBatchNormAct), 224)
+            names = tuple(f"layer{stage + 1}." for stage in range(stages))
+            for shape in dict.fromkeys(unit.shape for name, unit in units.items() if name.startswith(names)):
+                if shape.kind in ("conv3", "junction"):
+                    unit = Unit.random(shape, training=True)
+                    x, residual = (each.requires_grad_() for each in unit.random_inputs(256, dtype))
+                    rest = residual, torch.empty(256)
+                    with autocast(META, dtype):
+                        normalized = normalize_for_fold((unit.previous or unit).norm_before, x)
+                        outputs = [*unit.fused(Tiles(*tiles), [normalized, *rest], None, fork=False)]
+                        outputs += unit.by_layers([x, *rest])
+                    sum(output.sum() for output in outputs).backward()
+
+
+def faults_of(binary):
+    """What would keep Hopper's tensor cores waiting, or give them the wrong operands."""
+    faults = re.findall(r".*instructions are serialized.*", binary.ptxas_report)
+    faults += ["a shuffle in a product's loop" for loop in main_loops(binary.assembly) if "SHFL" in loop]
+    return faults + [f"a copy overwrites {buffer}" for buffer in overwritten_buffers(binary.ttgir)]
 
 
 def check(binaries, tiles, target, products=PRODUCTS):
     assert {binary.kernel for binary in binaries} >= {f"{name}_kernel" for name in products}
-    assert_fit(binaries)
-    assert [binary for binary in binaries if binary.shared > CANDIDATES[tiles]] == []
-    for binary in binaries:
-        if binary.kernel.removesuffix("_kernel") in PRODUCTS:
-            assert re.search(TENSOR_CORES[target], binary.assembly), binary
-            assert re.search(r"LDG\S*\.128" if target.startswith("sm") else "_load_dwordx4", binary.assembly), binary
+    assert [binary for binary in binaries if binary.shared > min(CANDIDATES[tiles], SHARED_BYTES[target])] == []
+    if not tiles.tma:  # those are never a default
+        assert [(binary, binary.spilled) for binary in binaries if binary.spilled] == []
+    products = [binary for binary in binaries if binary.kernel.removesuffix("_kernel") in PRODUCTS]
+    wide_loads = r"LDG\S*\.128|UTMALDG" if target.startswith("sm") else "_load_dwordx4"
+    for pattern in (TENSOR_CORES[target], wide_loads):
+        assert [binary for binary in products if not re.search(pattern, binary.assembly)] == []
+    if target == "sm_90":
+        assert [(binary, faults) for binary in products if (faults := faults_of(binary))] == []
+
+
+def a_loop_that_breaks_every_rule():
+    import triton
+    import triton.language as tl
+
+    @triton.jit
+    def reducing_kernel(left_ptr, right_ptr, out_ptr, depth):
+        side, term = tl.arange(0, 128), tl.arange(0, 64)
+        total, sums = tl.zeros([128, 128], tl.float32), tl.zeros([128], tl.float32)
+        for done in range(0, depth, 64):
+            left = tl.load(left_ptr + (done + term[None, :]) * 128 + side[:, None])
+            total = tl.dot(left, tl.load(right_ptr + (done + term[:, None]) * 128 + side[None, :]), total)
+            sums += tl.sum(left.to(tl.float32), 1)
+        tl.store(out_ptr + side[:, None] * 128 + side[None, :], total)
+        tl.store(out_ptr + 128 * 128 + side, sums)
+
+    half = torch.empty(1024, 128, dtype=torch.half, device=META)
+    launch(reducing_kernel, (1,), META, half, half, half.float(), 1024, num_warps=8, num_stages=3)
+
+
+def test_each_kind_of_fault_in_a_products_loop_is_seen():
+    (binary,) = compile_launches(a_loop_that_breaks_every_rule, target="sm_90")
+    faults = " ".join(faults_of(binary))
+    assert [kind for kind in ("serialized", "a shuffle", "a copy overwrites %left") if kind not in faults] == []
+
+
+def cold_start(name):
+    shapes = dict.fromkeys(unit.shape for unit in units_of(build_model(name, 1), 224).values())
+    launches_of([Unit.random(shape, True) for shape in shapes], tiles_within(SHARED_BYTES["sm_90"]), 256, torch.half)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize(("name", "most"), [("resnet50", 135), ("resnext101_32x4d", 200)])
+def test_a_cold_start_builds_few_binaries(name, most):
+    assert count_binaries(cold_start, name, target="sm_90") <= most
 
 
 @pytest.mark.parametrize("target", QUICK_TARGETS)
@@ -97,7 +157,7 @@ def setups_of(target):
 
 EVERY_SETUP = [
     pytest.param(target, tiles, dtype, id=f"{target}-{tiles}-{dtype}")
-    for target in TARGETS
+    for target in TARGETS | CONSUMER_TARGETS
     for tiles, dtype in setups_of(target)
 ]
 
@@ -111,7 +171,8 @@ def test_every_layer_of_both_models_compiles_to_tensor_cores(target, tiles, dtyp
 def check_drop_path(target, tiles, dtype, networks):
     binaries = compile_launches(last_layers_with_drop_path, tuple(tiles), dtype, networks, target=target)
     binaries = [binary for binary in binaries if "drop_path_ptr" in binary.arguments]
-    kernels = {"fold", "fold_gradient", "outer_products", "normalize", "gradient_sums", "input_gradient"}
+    kernels = {"fold", "fold_gradient", "outer_products", "junction", "junction_gradient"}
+    kernels |= {"normalize", "gradient_sums", "input_gradient"}
     check(binaries, tiles, target, kernels)
 
 

@@ -1,23 +1,28 @@
 """Each fused convolution alone, against fp64."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import torch
 from torch import nn
 
-from halfstep.ops import FusedBatchNormAct, tiles
+from halfstep.ops import tiles
 from halfstep.ops.conv.autotune import trials
 from halfstep.ops.conv.autotune.check import three_ways
 from halfstep.ops.conv.autotune.choose import Tuner
 from halfstep.ops.conv.autotune.units import Shape, Unit
 from halfstep.ops.runtime.backend import uses_kernels
+from halfstep.ops.runtime.memory_layout import rows_of
 from halfstep.ops.tiles import CANDIDATES, tiles_for
 from tests.support.cases import each_value
+from tests.support.fences import Fences
 from tests.support.precision import assert_as_exact_as_stock
 
 # Neither the row counts (147 or 48) nor these widths are multiples of a tile.
 SHAPES = {
+    "first": Shape("first", 4, 16, 13, stride=2),
+    "first-unpadded": Shape("first", 3, 16, 12, stride=2),
     "stem": Shape("stem", 24, 24, 7),
     "conv1": Shape("conv1", 80, 48, 7, takes_relu_mask=True),
     "conv1-first": Shape("conv1", 16, 32, 7),
@@ -27,24 +32,34 @@ SHAPES = {
     "conv3": Shape("conv3", 48, 144, 7),
     "shortcut": Shape("shortcut", 16, 80, 7),
     "shortcut-strided": Shape("shortcut", 80, 32, 7, stride=2),
+    "junction": Shape("junction", 80, 48, 7, previous=16),
+    "junction-strided": Shape("junction", 48, 16, 7, stride=2, previous=80),
 }
 FOLDS = ["conv3", "shortcut-strided"]
-IN_LONG_SPANS = ["conv1", "conv2-strided", "shortcut"]
+IN_LONG_SPANS = ["conv1", "conv2-strided", "shortcut", "junction"]
 
 
 def make_case(name, device, dtype=torch.float16, images=3, shape=None):
     shape = shape or SHAPES[name]
-    if shape.kind in ("conv1", "conv2") and not uses_kernels("conv", device):
+    if shape.kind not in ("stem", "conv3", "shortcut") and not uses_kernels("conv", device):
         pytest.skip("its portable form is the layers themselves")
     torch.manual_seed(0)
-    side, stride = 3 if shape.kind == "conv2" else 1, 1 if shape.kind == "conv1" else shape.stride
-    conv = nn.Conv2d(shape.inputs, shape.outputs, side, stride, side // 2, groups=shape.groups, bias=False)
-    norm = FusedBatchNormAct(shape.outputs, relu=shape.kind != "shortcut")
-    for values, low in ((norm.weight, -1.0), (norm.bias, -0.5), (norm.running_mean, -0.5), (norm.running_var, 0.5)):
-        values.data.uniform_(low, 1.0)
-    unit = Unit(shape, conv.to(device, memory_format=torch.channels_last), norm.to(device))
+    unit = replace(Unit.random(shape, training=True), norm_before=None)
+    for layer in unit.layers:
+        if isinstance(layer, nn.Conv2d):
+            layer.reset_parameters()
+            continue
+        for values, low in (
+            (layer.weight, -1),
+            (layer.bias, -0.5),
+            (layer.running_mean, -0.5),
+            (layer.running_var, 0.5),
+        ):
+            values.data.uniform_(low, 1.0)
+    for layer in (unit.conv, unit.layers):
+        layer.to(device)
     inputs = unit.random_inputs(images, dtype)
-    size = -(-shape.size // (2 if shape.kind == "stem" else stride))
+    size = -(-shape.size // (2 if shape.kind == "stem" else unit.conv.stride[0]))
     grad = torch.randn(images, size, size, shape.outputs, dtype=dtype, device=device).permute(0, 3, 1, 2)
     return unit, inputs, grad
 
@@ -54,7 +69,7 @@ def check(unit, inputs, grad, chosen=None):
     for results in three_ways(unit, chosen or next(iter(CANDIDATES)), inputs, grad):
         fused, stock = results.fused, results.stock
         sums_a_fork = unit.shape.kind in ("stem", "conv3") and results.quantity.startswith("norm ")
-        if sums_a_fork or results.quantity == "weight gradient":  # stock's are 16-bit results too
+        if sums_a_fork or results.quantity.startswith("weight gradient"):  # stock's are 16-bit results too
             fused, stock = fused.to(grad.dtype), stock.to(grad.dtype)
         try:
             assert_as_exact_as_stock(fused, stock, results.exact)
@@ -69,7 +84,8 @@ def check(unit, inputs, grad, chosen=None):
     ("name", "dtype"),
     [(name, torch.float16) for name in SHAPES if name not in IN_LONG_SPANS]
     + [("conv3", torch.bfloat16)]
-    + [pytest.param(name, torch.bfloat16, marks=pytest.mark.sweep) for name in ("stem", "conv1", "conv2-strided")],
+    + [pytest.param(name, torch.bfloat16, marks=pytest.mark.sweep) for name in ("stem", "conv1", "conv2-strided")]
+    + [pytest.param(name, torch.bfloat16, marks=pytest.mark.sweep) for name in ("first", "junction")],
     ids=str,
 )
 def test_matches_fp64(device, name, dtype):
@@ -87,13 +103,41 @@ def test_drop_path_matches_fp64(device, rate, size, dtype):
     assert results["input gradient"][1].any() == (rate < 1)  # a dropped image still counts in the statistics
 
 
-@pytest.mark.sweep
-@pytest.mark.parametrize("chosen", [*CANDIDATES, tiles.INTERPRETED][1:], ids=str)
-@pytest.mark.parametrize("name", ["conv1-strided", "conv2", *FOLDS])
-def test_every_other_tile_size_matches_fp64(device, name, chosen):
+def test_drop_path_in_a_junction_matches_fp64(device):
+    unit, inputs, grad = make_case("junction", device, images=4)
+    results = check(unit, [*inputs, torch.tensor([1.25, 0, 1.25, 1.25], device=device)], grad)
+    assert torch.equal(results["output of conv3"][1], inputs[1][1])
+
+
+@pytest.mark.parametrize("chosen", [*CANDIDATES, tiles.INTERPRETED], ids=str)
+@pytest.mark.parametrize("name", ["first", "stem", "conv1", "conv1-strided", "conv2", *FOLDS, "junction-strided"])
+@pytest.mark.sample(r"interpreter-conv\d-256")
+def test_every_tile_size_matches_fp64_and_writes_all_of_its_results_and_nothing_else(device, name, chosen, monkeypatch):
     if device.type == "cuda" and chosen not in tiles_for(device):
         pytest.skip("not for this card")
-    check(*make_case(name, device, images=5), chosen)
+    if name in ("first", "stem") and chosen != next(iter(CANDIDATES)):
+        pytest.skip("its tiles are fixed")
+    if not uses_kernels("conv", device):
+        pytest.skip("the portable form has no tiles")
+    if chosen.persistent:  # so that a program takes several tiles
+        monkeypatch.setattr("halfstep.ops.kernels.matmul.multiprocessors", lambda _: 1)
+    unit, inputs, grad = make_case(name, device, images=5)
+    with Fences() as fences:
+        fenced = [torch.empty_like(each).copy_(each) for each in inputs]
+        check(unit, fenced, grad, chosen)
+    fences.check()
+
+
+@pytest.mark.parametrize(("rows", "fault"), [(1, "a write after"), (-1, "a missing write")])
+def test_the_fences_show_a_kernel_that_miscounts_its_rows(interpreted, monkeypatch, rows, fault):
+    from halfstep.ops.kernels import pointwise
+
+    monkeypatch.setattr(pointwise, "rows_of", lambda x: rows_of(x) + rows)
+    x = torch.ones(4, 16, 5, 5, dtype=torch.half).to(memory_format=torch.channels_last)
+    with Fences() as fences:
+        pointwise.input_gradient(x[:3], x.new_ones(16, 16, 1, 1), None, 1, None, next(iter(CANDIDATES)))
+    with pytest.raises(AssertionError, match=fault):
+        fences.check()
 
 
 @pytest.mark.sweep
@@ -104,9 +148,31 @@ def test_every_group_width_matches_fp64(device, group, size, stride):
 
 @pytest.mark.parametrize("name", IN_LONG_SPANS)
 def test_spans_of_several_tiles_match_fp64(device, name, monkeypatch):
-    for module in ("matmul", "grouped"):
+    for module in ("matmul", "outer_products", "grouped"):
         monkeypatch.setattr(pytest.importorskip(f"halfstep.ops.kernels.{module}"), "multiprocessors", lambda _: 0)
     check(*make_case(name, device, images=9))
+
+
+def test_the_sums_of_the_norm_before_match_fp64_over_several_tiles(device, monkeypatch):
+    monkeypatch.setattr(pytest.importorskip("halfstep.ops.kernels.fold"), "SUMMING_SPANS", 2)
+    results = check(*make_case("", device, images=9, shape=Shape("conv3", 16, 32, 7)))
+    assert ("norm weight gradient of the norm before" in results) == uses_kernels("conv", device)
+
+
+def test_a_wide_input_matches_fp64(device):
+    check(*make_case("", device, shape=Shape("shortcut", 272, 16, 5)))
+
+
+@pytest.mark.parametrize("divisor", [1, 2, 3, 7, 11, 56, 57 * 57, 2**16, 2**16 + 1, 1_000_003])
+def test_a_strided_views_rows_are_divided_exactly(divisor):
+    layout_of = pytest.importorskip("halfstep.ops.kernels.matmul").layout_of
+    _, (factor, shift, _) = layout_of(
+        torch.empty(2, 2, 2 * divisor, 16, device="meta").permute(0, 3, 1, 2)[:, :, ::2, ::2]
+    )
+    multiples = torch.cat([torch.arange(1, 1000), (2**30 - 1) // divisor - torch.arange(1000)]) * divisor
+    rows = torch.cat([multiples, multiples - 1])
+    assert factor < 2**31
+    assert torch.equal(rows * factor >> (30 + shift), rows // divisor)
 
 
 def test_many_spans_match_fp64(device):
@@ -154,7 +220,7 @@ def test_the_variance_holds_when_the_mean_is_large(device):
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
-@each_value(name=["stem", "conv1", "conv2", *FOLDS], bad=[torch.nan, torch.inf])
+@each_value(name=["stem", "conv1", "conv2", *FOLDS, "junction"], bad=[torch.nan, torch.inf])
 def test_an_overflow_is_seen_in_both_directions(device, name, bad):
     unit, inputs, grad = make_case(name, device, images=2)
 
@@ -162,6 +228,7 @@ def test_an_overflow_is_seen_in_both_directions(device, name, bad):
         pixels = x[:, :, ::2, ::2] if name == "shortcut-strided" else x
         return unit.fused(tiles_for(device)[0], [pixels, *residual], unit.relu_mask_of(inputs[0]), fork=True)[0]
 
+    unit.norm.bias.data[5] = 1  # a closed ReLU would rightly stop it
     grad[0, 5] = bad
     leaves = [each.detach().requires_grad_() for each in inputs]
     y = forward(*leaves)
@@ -183,7 +250,7 @@ def test_two_runs_agree_bit_for_bit(device):
 
 @pytest.mark.gpu
 @pytest.mark.real_gpu("programs that run at the same time")
-@pytest.mark.parametrize("name", ["conv1", "conv2", "conv3"])
+@pytest.mark.parametrize("name", ["conv1", "conv2", "conv3", "junction"])
 def test_many_programs_do_not_race(name):
     assert_repeatable(name, torch.device("cuda"), images=64)
 

@@ -290,14 +290,13 @@ def test_a_block_takes_fp32_under_autocast(interpreted):
         torch.testing.assert_close(*(model.layer1[1](x) for model in pair(dtype=torch.float32)))
 
 
-@pytest.mark.parametrize(
-    ("conv", "fold_count", "relu_backward_count"), [("auto", 8, 1), ("fused", 8, 1), ("reference", 0, 0)]
-)
-def test_relus_are_handed_on_across_stages(conv, fold_count, relu_backward_count):
+@pytest.mark.parametrize(("conv", "expected"), [("auto", [6, 2, 1]), ("fused", [6, 2, 1]), ("reference", [0, 0, 0])])
+def test_relus_are_handed_on_across_stages(conv, expected):
     with record_launches() as launches:
         step(pair(dtype=torch.float32, conv=conv)[0].to(META), torch.float16)
     names = [launch.kernel.__name__ for launch in launches]
-    assert (names.count("fold_kernel"), names.count("relu_backward_kernel")) == (fold_count, relu_backward_count)
+    counts = [names.count(f"{name}_kernel") for name in ("fold", "junction", "relu_backward")]
+    assert counts == expected
     assert "max_pool_kernel" in names
 
 
@@ -376,7 +375,7 @@ class TestAuto:
     def folds_in(model, count=4):
         with record_launches() as launches, autocast(CPU, torch.float16), torch.no_grad():
             model(torch.zeros(count, 3, 32, 32))
-        return [launch.kernel.__name__ for launch in launches].count("fold_kernel")
+        return sum(launch.kernel.__name__ in ("fold_kernel", "junction_kernel") for launch in launches)
 
     @pytest.mark.sweep
     def test_it_follows_the_timings_and_times_each_kind_of_input_once(self, timed):

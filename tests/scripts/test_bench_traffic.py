@@ -16,7 +16,7 @@ SMALL = Workload("resnet18", "fp16", 4, 32)
 @pytest.mark.parametrize(
     ("model", "known", "budget", "launches"),
     [
-        ("resnet50", [490, 351], 220, 568),
+        ("resnet50", [490, 351], 205, 450),
         pytest.param("resnext101_32x4d", [920, 659], 470, 1078, marks=pytest.mark.sweep),
     ],
 )
@@ -89,10 +89,11 @@ class TestPlantedFaults:
         def copy_the_output(_module, _inputs, output):
             output.detach().clone()
 
-        plain = count_step(SMALL).total()
-        planted = count_step(
-            SMALL, alter=lambda train_step: train_step.model.conv1.register_forward_hook(copy_the_output)
-        )
+        def plant(train_step):
+            train_step.model.conv1.register_forward_hook(copy_the_output)
+
+        plain = count_step(SMALL, "ops.conv=reference").total()  # a hook would unfuse the layer
+        planted = count_step(SMALL, "ops.conv=reference", alter=plant)
         assert planted.total().bytes - plain.bytes == 2 * (4 * 8 * 16 * 16) * 2  # read and written, in fp16
         assert planted.total().launches - plain.launches == 1
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import multiprocessing
+import os
 import re
 import subprocess
 from concurrent.futures import ProcessPoolExecutor
@@ -21,11 +22,14 @@ TARGETS = {
     "gfx90a": ("hip", "gfx90a", 64),
     "gfx942": ("hip", "gfx942", 64),
 }
+# The matrix products depend on a card's shared memory, so they are also compiled for these, which have less.
+CONSUMER_TARGETS = {"sm_86": ("cuda", 86, 32), "sm_120": ("cuda", 120, 32)}
 QUICK_TARGETS = ("sm_90", "gfx942")  # one for each vendor
 # Test parameters: every target, with those that the quick tier leaves out marked as sweeps.
 EACH_TARGET = [pytest.param(name, marks=() if name in QUICK_TARGETS else pytest.mark.sweep) for name in TARGETS]
 # Shared memory per program: from CUDA's table of compute capabilities, and the LDS of a CDNA compute unit.
 SHARED_BYTES = {"sm_80": 163 * 1024, "sm_90": 227 * 1024, "sm_100": 227 * 1024, "gfx90a": 2**16, "gfx942": 2**16}
+SHARED_BYTES |= dict.fromkeys(CONSUMER_TARGETS, 99 * 1024)
 
 
 @dataclass(frozen=True)
@@ -38,11 +42,21 @@ class Binary:
     spilled: int  # bytes of stack and local memory (NVIDIA), or of scratch (AMD)
     shared: int  # bytes of shared memory
     code: bytes | str  # a cubin, or AMDGCN
+    ttgir: str
+    ptx: str | None
 
     @cached_property
     def assembly(self):
         """On demand, since disassembling a cubin takes as long as compiling it."""
         return self.code if isinstance(self.code, str) else _cuobjdump(self.code, "--dump-sass")
+
+    @cached_property
+    def ptxas_report(self):
+        """What `ptxas -v` says of a binary for sm_90."""
+        import triton
+
+        command = [triton.knobs.nvidia.ptxas.path, "-v", "--gpu-name=sm_90a", "-o", os.devnull]
+        return _output_of(command, self.ptx.encode(), "kernel.ptx", "ptxas-report")
 
     def __repr__(self):
         return f"{self.kernel} for {self.target} with {self.options}"
@@ -66,18 +80,29 @@ def _compiler_process():
     return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
 
 
+def count_binaries(workload, *arguments, target):
+    """How many `compile_launches` would build."""
+    return _compiler_process().submit(_count, workload, arguments, target).result()
+
+
+def _count(workload, arguments, name):
+    return len(_distinct_launches(workload, arguments, name))
+
+
 def _compile_all(workload, arguments, name):
+    return [_compile(*each) for each in _distinct_launches(workload, arguments, name)]
+
+
+def _distinct_launches(workload, arguments, name):
     from triton.backends.compiler import GPUTarget
 
     with record_launches() as launches:
         workload(*arguments)
-    target, binaries = GPUTarget(*TARGETS[name]), {}
+    target, distinct = GPUTarget(*(TARGETS | CONSUMER_TARGETS)[name]), {}
     for launch in launches:
         source, options = _specialise(launch, target)
-        key = (source.hash(), options.hash())
-        if key not in binaries:
-            binaries[key] = _compile(launch, source, options, name, target)
-    return list(binaries.values())
+        distinct.setdefault((source.hash(), options.hash()), (launch, source, options, name, target))
+    return list(distinct.values())
 
 
 def _specialise(launch, target):
@@ -113,18 +138,24 @@ def _compile(launch, source, options, name, target):
     arguments = tuple(argument for argument, kind in source.signature.items() if kind != "constexpr")
     threads = options.num_warps * target.warp_size
     spilled, shared = sum(map(int, sizes)), compiled.metadata.shared
-    return Binary(launch.kernel.__name__, name, launch.options, arguments, threads, spilled, shared, code)
+    stages = compiled.asm["ttgir"], compiled.asm.get("ptx")
+    return Binary(launch.kernel.__name__, name, launch.options, arguments, threads, spilled, shared, code, *stages)
 
 
 def _cuobjdump(cubin, option):
-    """The output is stored beside the binaries in Triton's cache, which lasts from one run of the tests to the next."""
     import triton
+
+    return _output_of([triton.knobs.nvidia.cuobjdump.path, option], cubin, "kernel.cubin", option.removeprefix("--"))
+
+
+def _output_of(command, content, file_name, name):
+    """The output is stored beside the binaries in Triton's cache, which lasts from one run of the tests to the next."""
     from triton.runtime.cache import get_cache_manager
 
-    entry, name = get_cache_manager(hashlib.sha256(cubin).hexdigest()), option.removeprefix("--")
+    entry = get_cache_manager(hashlib.sha256(content).hexdigest())
     if not entry.get_file(name):
-        command = [triton.knobs.nvidia.cuobjdump.path, option, entry.put(cubin, "kernel.cubin")]
-        entry.put(subprocess.run(command, check=True, capture_output=True).stdout, name)
+        command = [*command, entry.put(content, file_name)]
+        entry.put(subprocess.run(command, check=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT).stdout, name)
     return Path(entry.get_file(name)).read_text()
 
 

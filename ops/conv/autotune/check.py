@@ -1,45 +1,98 @@
 """A unit's fused results, beside stock PyTorch's and the exact ones."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from halfstep.ops.conv.autotune.units import Unit
-from halfstep.ops.conv.conv_norm import FEWEST_ROWS, every_nth_pixel
+from halfstep.ops.conv.autotune.units import Unit, random_norm
+from halfstep.ops.conv.conv_norm import FEWEST_ROWS, every_nth_pixel, has_kernels
+from halfstep.ops.conv.fold import Normalized, normalize_for_fold
 from halfstep.ops.reference import BatchNormAct
 from halfstep.ops.runtime.compare import Results
 from halfstep.ops.runtime.memory_layout import channels_last, rows_of
 from halfstep.ops.runtime.precision import autocast
-from halfstep.ops.tiles import Tiles
+from halfstep.ops.tiles import Tiling
 
 _GRADIENTS = ("norm weight gradient", "norm bias gradient", "weight gradient")
+_OF_NORM_BEFORE = ("input gradient", *_GRADIENTS[:2])
 
 
 @torch.enable_grad()
-def three_ways(unit: Unit, tiles: Tiles, inputs: Sequence[Tensor], grad: Tensor) -> Iterator[Results]:
+def three_ways(unit: Unit, tiling: Tiling, inputs: Sequence[Tensor], grad: Tensor) -> Iterator[Results]:
     """Every output and gradient of the unit, computed three ways: fused, by stock PyTorch, and in fp64.
 
-    `inputs` are the unit's input and, for conv3, the residual and any `drop_path`.
+    `inputs` are the unit's input and, for conv3 and a junction, the residual and any `drop_path`. Where an op runs
+    several layers, each is checked on what the op itself gave it.
     """
-    if rows_of(grad) < FEWEST_ROWS and unit.shape.kind != "stem":
+    if rows_of(grad) < FEWEST_ROWS and unit.shape.kind not in ("first", "stem"):
         return  # its block runs unfused
-    dtype, own = inputs[0].dtype, unit.copy()
+    own, kind = unit.copy(), unit.shape.kind
+    if kind == "first":  # its weight's gradient is a 16-bit sum over all pixels, which must not overflow
+        grad = (F.normalize(grad.float().flatten(), dim=0).view(grad.shape) * grad.shape[1] ** 0.5).to(grad.dtype)
     leaves = [each.detach().requires_grad_() for each in inputs[:2]]
     relu_mask = own.relu_mask_of(inputs[0])
+    x = every_nth_pixel(leaves[0], unit.shape.stride) if kind == "shortcut" else leaves[0]
 
-    def run() -> Sequence[Tensor]:
-        pixels = every_nth_pixel(leaves[0], unit.shape.stride) if unit.shape.kind == "shortcut" else leaves[0]
-        return own.fused(tiles, [pixels, *leaves[1:], *inputs[2:]], relu_mask, fork=True)
+    def run(x: Tensor | Normalized) -> Sequence[Tensor]:
+        with autocast(grad.device, grad.dtype):
+            return own.fused(tiling, [x, *leaves[1:], *inputs[2:]], relu_mask, fork=True)
 
-    with torch.no_grad():
-        own.norm.eval()
-        evaluated = run()[0]
-    own.norm.train()
-    outputs = run()
+    fused = {}
+    if kind != "junction":  # which only trains
+        with torch.no_grad():
+            own.norm.eval()
+            fused["evaluation output"] = run(x)[0]
+        own.norm.train()
+    before = _norm_before(x) if kind in ("conv3", "junction") and has_kernels(x) else None
+    outputs = run(before._replace(values=x) if before else x)
     grads = _gradients_for(outputs, grad)
-    fused = _results(own, evaluated, outputs, leaves, grads)
+    torch.autograd.backward(outputs, grads)
+    leaf_grads = [leaf.grad for leaf in leaves]
+
+    if unit.previous and own.previous:
+        # The shortcut is a view of the whole tensor between the two layers, whose gradient is the residual's.
+        between, grad_between = outputs[1].detach().as_strided(inputs[1].shape, _packed(inputs[1])), leaves[1].grad
+        assert grad_between is not None
+        results = _compared(unit.previous, inputs, [grad_between], _results(own.previous, between, leaf_grads[:1]))
+        yield from (replace(each, quantity=f"{each.quantity} of conv3") for each in results)
+        unit = Unit(replace(unit.shape, kind="conv1", takes_relu_mask=True), unit.conv, unit.norm)
+        inputs, leaf_grads = [between], [grad_between]
+    yield from _compared(unit, inputs, grads, fused | _results(own, outputs[0], leaf_grads))
+    if before and leaves[0].grad is not None:
+        yield from _compared_norm(before, leaves[0].grad)
+
+
+def _packed(like: Tensor) -> tuple[int, ...]:
+    return torch.empty_like(like, device="meta", memory_format=torch.channels_last).stride()
+
+
+def _norm_before(x: Tensor) -> Normalized:
+    """A norm whose backward a folded convolution is to run. Any input serves, since only the gradient connects them."""
+    source = (torch.randn_like(x) + 0.5).requires_grad_()
+    return normalize_for_fold(random_norm(x.shape[1]).to(x.device), source)
+
+
+def _compared_norm(fused: Normalized, grad: Tensor) -> Iterator[Results]:
+    def gradients(dtype: torch.dtype) -> Sequence[Tensor]:
+        wide = torch.promote_types(dtype, torch.float32)
+        source = fused.source.detach().to(dtype).requires_grad_()
+        weight, bias = (each.detach().to(wide).requires_grad_() for each in (fused.norm.weight, fused.norm.bias))
+        y = F.batch_norm(source, None, None, weight, bias, training=True, eps=fused.norm.eps)
+        return torch.autograd.grad(y, [source, weight, bias], grad.where(fused.values > 0, 0).to(dtype))
+
+    ours = [each.grad for each in (fused.source, fused.norm.weight, fused.norm.bias)]
+    for name, *values in zip(_OF_NORM_BEFORE, ours, gradients(grad.dtype), gradients(torch.float64), strict=True):
+        yield Results(f"{name} of the norm before", *values, precision=grad.dtype)  # type: ignore[arg-type, misc]
+
+
+def _compared(
+    unit: Unit, inputs: Sequence[Tensor], grads: Sequence[Tensor], fused: dict[str, Tensor]
+) -> Iterator[Results]:
+    dtype = inputs[0].dtype
     stock, exact = (_reference(unit, inputs, grads, fused["output"], each) for each in (dtype, torch.float64))
     is_folded = unit.shape.kind in ("conv3", "shortcut")
     for quantity, value in fused.items():
@@ -65,16 +118,15 @@ def _gradients_for(outputs: Sequence[Tensor], grad: Tensor) -> list[Tensor]:
     return [each.to(grad.dtype) for each in (first, *others)]
 
 
-def _results(
-    unit: Unit, evaluated: Tensor, outputs: Sequence[Tensor], leaves: Sequence[Tensor], grads: Sequence[Tensor]
-) -> dict[str, Tensor]:
-    names = [*("input gradient", "residual gradient")[: len(leaves)], *_GRADIENTS]
+def _results(unit: Unit, output: Tensor, input_grads: Sequence[Tensor | None]) -> dict[str, Tensor]:
+    """After a training pass and its backward."""
+    names = [*("input gradient", "residual gradient")[: len(input_grads)], *_GRADIENTS]
+    grads = [*input_grads, *(weight.grad for weight in unit.weights)]
     return {
-        "evaluation output": evaluated,
-        "output": outputs[0].detach(),
+        "output": output.detach(),
         "running mean": unit.norm.get_buffer("running_mean"),
         "running variance": unit.norm.get_buffer("running_var"),
-        **dict(zip(names, torch.autograd.grad(outputs, [*leaves, *unit.weights], grads), strict=False)),
+        **{name: cast(Tensor, grad) for name, grad in zip(names, grads, strict=False)},
     }
 
 
@@ -117,7 +169,9 @@ def _reference(
         for drop_path in inputs[2:]:
             grad_y = grad_y * drop_path[:, None, None, None]
         terms = _conditioning(twin, leaves[0], z, grad_y)
-    return _results(twin, evaluated, outputs, leaves, grads) | {"output": finish(y.detach())} | terms
+    torch.autograd.backward(outputs, grads)
+    results = _results(twin, finish(y.detach()), [leaf.grad for leaf in leaves])
+    return results | {"evaluation output": evaluated} | terms
 
 
 def _conditioning(unit: Unit, x: Tensor, z: Tensor, grad_y: Tensor) -> dict[str, Tensor]:

@@ -17,7 +17,7 @@ from halfstep.ops.conv.autotune.units import Shape, Unit
 from halfstep.ops.runtime.backend import backend_of
 from halfstep.ops.runtime.capture import recorder_for
 from halfstep.ops.runtime.launch import build_ahead
-from halfstep.ops.tiles import Tiles, multiprocessors, tiles_for
+from halfstep.ops.tiles import Tiling, multiprocessors, tiles_for
 
 
 def default_cache() -> Path:
@@ -50,7 +50,7 @@ class Tuner:
             build_ahead(trials.launches_of(self.missing, tiles_for(self.device), self.images, self.dtype), threads)
 
     def time(self, unit: Unit) -> None:
-        for layer in (unit.conv, unit.norm):
+        for layer in (unit.conv, unit.layers):
             layer.to(self.device)
         self.tried[unit.shape] = trial = trials.try_unit(unit, self.images, self.dtype, self._recorder)
         if trial.is_final:
@@ -60,11 +60,11 @@ class Tuner:
         return [f"{shape}: {why}" for shape, trial in self.tried.items() for why in trial.dropped.values()]
 
 
-def worth_timing(shapes: Mapping[str, Shape], device: torch.device) -> dict[str, Shape]:
+def worth_timing(shapes: Mapping[str, Shape], device: torch.device, training: bool, always: bool) -> dict[str, Shape]:
     """Below sm_80 Triton's matrix products get no tensor cores, and cannot beat cuDNN. Only the stem has none."""
-    if device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0):
-        return {name: shape for name, shape in shapes.items() if shape.kind == "stem"}
-    return dict(shapes)
+    if not always and device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0):
+        return {name: shape for name, shape in shapes.items() if shape.kind in ("first", "stem")}
+    return {name: shape for name, shape in shapes.items() if training or shape.kind != "junction"}
 
 
 class _Choice(NamedTuple):
@@ -72,28 +72,40 @@ class _Choice(NamedTuple):
     layers: list[str]
 
 
-def pick(shapes: Mapping[str, Shape], tried: Mapping[Shape, Trial], always: bool = False) -> dict[str, Tiles]:
-    """The layers to fuse. The stem and grouped convolutions are chosen one by one, the rest of each block together.
+def pick(shapes: Mapping[str, Shape], tried: Mapping[Shape, Trial], always: bool = False) -> dict[str, Tiling]:
+    """The layers to fuse. A block's conv1 and conv3 are chosen together, and its shortcut and junction only with them.
 
-    A folded block costs an extra pass unless the next is folded too, so blocks are chosen by dynamic programming.
+    What a folded block costs depends on whether the next is folded too, so blocks are chosen by dynamic programming.
     """
 
-    def gain(name: str) -> float:
+    def gain(name: str, *instead: str) -> float:
+        """Over the plain layers, or over other fused units that do the same work."""
         trial = tried[shapes[name]]
         if trial.fused is None:
             return -torch.inf
-        return 1.0 if always else trial.by_layers - trial.fused
+        if always:
+            return 1.0
+        others = sum(tried[shapes[other]].fused or 0.0 for other in instead)
+        return (others if instead else trial.by_layers) - trial.fused
 
-    chosen = [name for name, shape in shapes.items() if shape.kind in ("stem", "conv2") and gain(name) > 0]
+    def with_optional(choice: _Choice, name: str, *instead: str) -> _Choice:
+        if name not in shapes or gain(name, *instead) <= 0:
+            return choice
+        return _Choice(choice.gain + gain(name, *instead), [*choice.layers, name])
+
+    chosen = [name for name, shape in shapes.items() if shape.kind in ("first", "stem", "conv2") and gain(name) > 0]
     # The best choices so far: with the latest block not folded, and with it folded.
     plain, folded = _Choice(0.0, []), _Choice(-torch.inf, [])
     relu_backward = 0.0  # what the latest block costs if it is folded and the next is not
+    latest = None  # its conv3
     for block in (name.removesuffix("conv3") for name, shape in shapes.items() if shape.kind == "conv3"):
-        names = [name for name, shape in shapes.items() if name.startswith(block) and shape.kind != "conv2"]
-        before = max(plain, folded)
+        conv1, conv3 = f"{block}conv1", f"{block}conv3"
+        before = max(plain, with_optional(folded, f"{block}junction", latest, conv1) if latest else folded)
         plain = max(plain, _Choice(folded.gain - relu_backward, folded.layers))
+        names = [name for name in (conv1, conv3) if name in shapes]
         folded = _Choice(before.gain + sum(map(gain, names)), before.layers + names)
-        relu_backward = 0.0 if always else tried[shapes[f"{block}conv3"]].relu_backward
+        folded = with_optional(folded, f"{block}downsample.0")
+        relu_backward, latest = 0.0 if always else tried[shapes[conv3]].relu_backward, conv3
     chosen += folded.layers if folded.gain - relu_backward > plain.gain else plain.layers
     return {name: tiles for name in shapes if name in chosen and (tiles := tried[shapes[name]].tiles)}
 

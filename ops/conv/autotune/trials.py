@@ -1,4 +1,4 @@
-"""Autotunes one unit: each tile size is checked against fp64, then timed against the unfused layers."""
+"""Autotunes one unit: each tile size is checked against fp64, then timed for each kernel, against the plain layers."""
 
 import gc
 import itertools
@@ -15,7 +15,7 @@ from halfstep.ops.runtime.capture import Recorder, seconds_for
 from halfstep.ops.runtime.compare import compare
 from halfstep.ops.runtime.launch import KernelBuildError, Launch, record_launches
 from halfstep.ops.runtime.precision import autocast
-from halfstep.ops.tiles import Tiles, tiles_for
+from halfstep.ops.tiles import Tiles, TilesByKernel, Tiling, by_kernel, tiles_for
 
 WARMUP_CALLS, REPLAYS, ROUNDS = 2, 5, 3
 CHECKED_IMAGES = 32
@@ -27,13 +27,15 @@ class Trial:
 
     by_layers: float
     fused: float | None = None  # with the fastest tiles, if any gave correct results
-    tiles: Tiles | None = None
+    tiles: Tiling | None = None
     relu_backward: float = 0.0  # conv3's extra time when no folded block follows to run this
     dropped: dict[str, str] = field(default_factory=dict)  # rejected tile sizes, with the reasons
     is_final: bool = True  # False, and so not cached, if a kernel failed to build: that may be fixed by the next run
 
     def __post_init__(self) -> None:
-        self.tiles = Tiles(*self.tiles) if self.tiles else None  # a cache gives a list
+        if isinstance(self.tiles, list):  # from a cache
+            is_nested = isinstance(self.tiles[0], list)
+            self.tiles = TilesByKernel(*(Tiles(*each) for each in self.tiles)) if is_nested else Tiles(*self.tiles)
 
 
 def can_be_timed(device: torch.device) -> bool:
@@ -44,36 +46,52 @@ def can_be_timed(device: torch.device) -> bool:
 def launches_of(units: list[Unit], candidates: list[Tiles], images: int, dtype: torch.dtype) -> list[Launch]:
     with record_launches() as launches:
         for unit in (each.copy() for each in units):
-            for layer in (unit.conv, unit.norm):
-                layer.to("meta")
+            unit.layers.to("meta")
             inputs = unit.random_inputs(images, dtype)
-            for training, tiles in itertools.product((True, False), (None, *candidates)):
-                unit.norm.train(training)
+            modes = (True,) if unit.shape.kind == "junction" else (True, False)
+            for training, tiles in itertools.product(modes, (None, *candidates)):
+                unit.layers.train(training)
                 unit.work(tiles, inputs, fork=True)()
     return launches
 
 
 def try_unit(unit: Unit, images: int, dtype: torch.dtype, recorder: Recorder) -> Trial:
     """Times forward and backward if the unit's norm is in training mode, and forward alone otherwise."""
-    device, inputs = unit.conv.weight.device, unit.random_inputs(images, dtype)
+    device, inputs = unit.norm.weight.device, unit.random_inputs(images, dtype)
     trial = Trial(clock(unit, None, inputs, recorder))
-    candidates = tiles_for(device)
-    if unit.shape.kind == "stem":  # its kernels have fixed tiles
-        candidates = candidates[:1]
-    for tiles in candidates:
+    kernels, times = _tiled_kernels(unit), {}
+    for tiles in tiles_for(device) if kernels else tiles_for(device)[:1]:
         try:
             if fault := _fault_of(unit, tiles, [each[:CHECKED_IMAGES] for each in inputs]):
                 trial.dropped[str(tiles)] = fault
                 continue
-            seconds = clock(unit, tiles, inputs, recorder)
+            times[tiles] = clock(unit, tiles, inputs, recorder)
         except KernelBuildError as error:
             trial.dropped[str(tiles)], trial.is_final = str(error), False
-            continue
-        if trial.fused is None or seconds < trial.fused:
-            trial.fused, trial.tiles = seconds, tiles
-    if trial.fused and unit.shape.kind == "conv3" and unit.norm.training:
+    if not times:
+        return trial
+    # From the size that is fastest for all kernels together, each in turn tries the others.
+    best = min(times, key=times.__getitem__)
+    trial.fused, trial.tiles = times[best], best
+    for kernel, tiles in itertools.product(kernels if len(kernels) > 1 else (), times):
+        if tiles != best:
+            mixed = by_kernel(trial.tiles)._replace(**{kernel: tiles})
+            seconds = clock(unit, mixed, inputs, recorder)
+            if seconds < trial.fused:
+                trial.fused, trial.tiles = seconds, mixed
+    if unit.shape.kind == "conv3" and unit.norm.training:
         trial.relu_backward = max(0.0, clock(unit, trial.tiles, inputs, recorder, fork=True) - trial.fused)
     return trial
+
+
+def _tiled_kernels(unit: Unit) -> tuple[str, ...]:
+    """The fields of TilesByKernel that the unit reads."""
+    if unit.shape.kind in ("first", "stem"):
+        return ()
+    if not unit.norm.training:
+        return ("forward",)
+    is_folded = unit.shape.kind not in ("conv1", "conv2")
+    return tuple(kernel for kernel in TilesByKernel._fields if is_folded or kernel != "statistics")
 
 
 def _fault_of(unit: Unit, tiles: Tiles, inputs: list[torch.Tensor]) -> str | None:
@@ -86,7 +104,9 @@ def _fault_of(unit: Unit, tiles: Tiles, inputs: list[torch.Tensor]) -> str | Non
     return str(worst) if worst and worst.load > 1 else None
 
 
-def clock(unit: Unit, tiles: Tiles | None, inputs: list[torch.Tensor], recorder: Recorder, fork: bool = False) -> float:
+def clock(
+    unit: Unit, tiles: Tiling | None, inputs: list[torch.Tensor], recorder: Recorder, fork: bool = False
+) -> float:
     """Times a graph replay, as the unit will really run. Eager launches would measure host overhead instead."""
     device, replay = inputs[0].device, recorder.warm_up_and_record(unit.work(tiles, inputs, fork), WARMUP_CALLS)
     return min(seconds_for(replay, REPLAYS, device) for _ in range(ROUNDS)) / REPLAYS

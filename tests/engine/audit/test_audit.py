@@ -11,7 +11,7 @@ from halfstep.engine.config.cli import load_config
 from halfstep.engine.train_step.registry import LOSSES, OPS
 from halfstep.models.resnet import ARCHITECTURES, Architecture
 from halfstep.ops.conv import conv_norm
-from halfstep.ops.runtime import backend
+from halfstep.ops.runtime import backend, launch
 from halfstep.ops.runtime.compare import Results, compare
 from tests.support.runs import checkpoint_of, events_of, random_crops, train
 
@@ -239,7 +239,7 @@ def test_unbroken_bottlenecks_pass(device, small_resnext, precision):
     assert report.unproven == []
     layers = {finding.where.rpartition(".")[2] for finding in report.findings}
     in_kernels = precision != "fp32" and backend.uses_kernels("conv", device)
-    assert layers == {"bn1", "conv3", "0"} | ({"conv1", "conv2"} if in_kernels else set())
+    assert layers == {"bn1", "conv3", "0"} | ({"conv1", "conv2", "junction"} if in_kernels else set())
 
 
 @pytest.mark.parametrize("precision", ["fp16", "bf16", "fp32"])
@@ -255,11 +255,11 @@ def test_bottlenecks_pass_where_a_norm_has_two_or_three_values(small_resnext, pr
 def test_a_dropped_variance_term_is_caught(device, monkeypatch, precision):
     """The term `a K` is the input gradient's path through the variance. Without it training works, a little worse."""
     monkeypatch.setitem(ARCHITECTURES, "resnet18", Architecture((1, 0, 0, 0), group_width=16, stem_width=16))
-    form = conv_norm._form_for(torch.empty(0, dtype=torch.float16, device=device))
+    form = conv_norm.fold_form_for(torch.empty(0, dtype=torch.float16, device=device))
 
     def gradients(grad, x, weight, terms, sums, *rest):
         without_k = real(grad, x, weight, terms, sums._replace(weight=torch.zeros_like(sums.weight)), *rest)
-        return without_k[0], real(grad, x, weight, terms, sums, *rest)[1]
+        return without_k[0], real(grad, x, weight, terms, sums, *rest)[1], without_k[2]
 
     real, settings = form.gradients, ["ops=reference", f"precision={precision}"]
     monkeypatch.setattr(form, "gradients", gradients)
@@ -278,21 +278,62 @@ def test_unbroken_drop_path_passes(device, small_resnext, seed):
     assert report.unproven == []
 
 
+def kernels_for(module, device):
+    if module == "fold":
+        return conv_norm.fold_form_for(torch.empty(0, dtype=torch.float16, device=device))
+    if not backend.uses_kernels("conv", device):
+        pytest.skip("its portable form is the stock one")
+    return pytest.importorskip(f"halfstep.ops.kernels.{module}")
+
+
 @pytest.mark.parametrize(
-    "launcher", ["convolve", "gradient_sums", "gradients", "normalize", "parameter_gradients", "input_gradient"]
+    "launcher",
+    [
+        *("fold.convolve", "fold.gradient_products", "fold.gradients", "junction.convolve", "junction.gradients"),
+        *("batch_norm.normalize", "batch_norm.gradient_sums", "batch_norm.input_gradient"),
+    ],
 )
-@pytest.mark.sample("portable-gradient")
+@pytest.mark.sample("portable-fold.gradient")
 def test_a_pass_that_ignores_drop_path_is_caught(device, monkeypatch, launcher):
-    monkeypatch.setitem(ARCHITECTURES, "resnet18", Architecture((2, 0, 0, 0), group_width=16, stem_width=16))
-    op, form = "conv", conv_norm._form_for(torch.empty(0, dtype=torch.float16, device=device))
-    if not hasattr(form, launcher):
-        if not backend.uses_kernels("norm", device):
-            pytest.skip("the portable norm is the stock one")
-        op, form = "norm", pytest.importorskip("halfstep.ops.kernels.batch_norm")
+    module, launcher = launcher.split(".")
+    depth, op = 3 if module == "junction" else 2, "norm" if module == "batch_norm" else "conv"
+    monkeypatch.setitem(ARCHITECTURES, "resnet18", Architecture((depth, 0, 0, 0), group_width=16, stem_width=16))
+    form = kernels_for(module, device)
     real = getattr(form, launcher)
     monkeypatch.setattr(form, launcher, lambda *args: real(*args[:-1], None))
-    with pytest.raises(AuditFailure, match=f"{op} failed its audit: .* at layer1.1"):
+    with pytest.raises(AuditFailure, match=f"{op} failed its audit: .* at layer1.{depth - 1}"):
         run_audit("ops=reference", f"ops.{op}=fused", "model.drop_path=1e-6", device=device)  # the step drops nothing
+
+
+# A kernel, one of the arguments that it writes, and where the audit should see a fault in that.
+RESULTS_OF_KERNELS = [
+    ("space_to_depth", "out_ptr", "conv1"),
+    ("gram", "products_ptr", "layer1"),
+    ("projection", "variance_ptr", "layer1"),
+    ("factors", "through_variance_ptr", "layer1"),
+    ("fold_gradient", "partials_ptr", "layer1"),
+    ("input_gradient", "grad_weight_ptr", ""),
+    *[("junction", name, "layer1.1.junction") for name in ("y", "z", "partials_ptr")],
+    *[
+        ("junction_gradient", name, "layer1.1.junction")
+        for name in ("grad_y", "next_products_ptr", "products_ptr", "sums_ptr")
+    ],
+]
+
+
+@pytest.mark.parametrize(("name", "result", "where"), RESULTS_OF_KERNELS)
+@pytest.mark.sample("junction_gradient-sums")
+def test_a_kernels_result_that_is_2_percent_off_is_caught(interpreted, monkeypatch, name, result, where):
+    def run_on(device, kernel, grid, *args, **options):
+        real(device, kernel, grid, *args, **options)
+        if kernel.__name__ == f"{name}_kernel" and (written := args[kernel.arg_names.index(result)]) is not None:
+            written.data.mul_(1.02)
+
+    real = launch.run_on
+    monkeypatch.setitem(ARCHITECTURES, "resnet18", Architecture((2, 0, 0, 0), group_width=16, stem_width=16))
+    monkeypatch.setattr(launch, "run_on", run_on)
+    with pytest.raises(AuditFailure, match=f"conv failed its audit: .* at {where}"):
+        run_audit("ops=reference", "ops.conv=fused", images=8)
 
 
 def test_swapped_colours_are_caught(monkeypatch, interpreted):

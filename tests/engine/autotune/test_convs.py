@@ -1,6 +1,7 @@
 """ops.conv: what it resolves to, and how `auto` chooses when the kernels can be timed."""
 
 import json
+import operator
 import os
 from unittest.mock import Mock
 
@@ -23,7 +24,7 @@ from halfstep.ops.conv.autotune import choose, trials
 from halfstep.ops.conv.autotune.choose import pick
 from halfstep.ops.conv.autotune.trials import Trial
 from halfstep.ops.conv.autotune.units import Shape
-from halfstep.ops.tiles import CANDIDATES, Tiles
+from halfstep.ops.tiles import CANDIDATES, Tiles, TilesByKernel, by_kernel
 from halfstep.scripts import bench
 from tests.support import interpreter
 from tests.support.runs import result_of, train
@@ -33,7 +34,7 @@ CPU = DistributedContext(torch.device("cpu"))
 LARGE, SMALL = tiles.INTERPRETED, Tiles(256, 64, 64, 4, 1)
 # A stem and one block, with each kind of layer.
 ONE_BLOCK = Architecture((1, 0, 0, 0), groups=4, group_width=4, stem_width=16)
-LAYERS = ["bn1", *(f"layer1.0.{name}" for name in ("conv2", "conv1", "conv3", "downsample.0"))]
+LAYERS = ["conv1", "bn1", *(f"layer1.0.{name}" for name in ("conv2", "conv1", "conv3", "downsample.0"))]
 
 
 def stand_in(patch, seconds, checked=False):
@@ -65,7 +66,7 @@ def chosen(*overrides, world=CPU, images=2, sizes=(24,)):
 
 
 def fused_wins(_kind, tiles):
-    return {None: 3.0, LARGE: 2.0, SMALL: 1.0}[tiles]
+    return 1 + by_kernel(tiles).count(LARGE) / 4 if tiles else 3.0
 
 
 def layers_win(_kind, tiles):
@@ -102,15 +103,42 @@ def test_an_unknown_form_is_refused():
 
 def test_the_fastest_tiles_are_kept(with_clock):
     with_clock(fused_wins)
-    assert chosen().tiles == {24: dict.fromkeys(LAYERS, SMALL) | {"bn1": LARGE}}
+    assert chosen().tiles == {24: dict.fromkeys(LAYERS, SMALL) | {"conv1": LARGE, "bn1": LARGE}}
+
+
+def test_each_kernel_gets_its_own_tiles_and_the_cache_keeps_them(with_clock):
+    best = TilesByKernel(forward=SMALL, statistics=LARGE, weight_gradient=LARGE, input_gradient=SMALL)
+    with_clock(lambda _, tiles: 1 + sum(map(operator.ne, by_kernel(tiles), best)) if tiles else 9)
+    timed, cached = chosen(), chosen()
+    assert timed.tiles[24]["layer1.0.conv3"] == best
+    assert (cached.tiles, cached.table) == (timed.tiles, timed.table)
+    assert "statistics 1024×512×512, weight gradient 1024×512×512, input" in timed.table[-1]["tiles"]
+
+
+def test_a_shortcut_stays_with_torch_where_that_is_faster_although_its_block_folds(with_clock):
+    with_clock(lambda kind, tiles: (layers_win if kind == "shortcut" else fused_wins)(kind, tiles))
+    assert list(chosen().tiles[24]) == LAYERS[:-1]
+
+
+@pytest.mark.parametrize(
+    ("junction", "first", "expected"),
+    [(3.9, 2, "0.conv3 1.conv1 1.junction 1.conv3"), (4.1, 2, "0.conv3 1.conv1 1.conv3"), (8, 9, "1.conv1 1.conv3")],
+)
+def test_a_junction_must_beat_its_two_fused_layers_and_needs_both(junction, first, expected):
+    seconds = {"0.conv3": first, "1.conv1": 2, "1.junction": junction, "1.conv3": 2}
+    shapes = {name: Shape(name[2:], 16, 16, size) for size, name in enumerate(seconds)}
+    tried = {
+        shape: Trial(99 if shape.kind == "junction" else 3, seconds[name], SMALL) for name, shape in shapes.items()
+    }
+    assert list(pick(shapes, tried)) == expected.split()
 
 
 def test_unfused_layers_are_kept_where_they_are_faster(with_clock):
     with_clock(lambda kind, tiles: (fused_wins if kind == "conv2" else layers_win)(kind, tiles))
     result = chosen()
     assert result.tiles == {24: {"layer1.0.conv2": SMALL}}
-    assert result.summary == "fused: 0 of 1 stem, 0 of 1 blocks, 1 of 1 grouped convolutions (timed 5 shapes)"
-    assert [(row["reference_ms"], row["fused_ms"]) for row in result.table[:2]] == [(1000, 2000), (3000, 1000)]
+    assert result.summary == "fused: 0 of 2 stem layers, 0 of 1 blocks, 1 of 1 grouped convolutions (timed 6 shapes)"
+    assert [(row["reference_ms"], row["fused_ms"]) for row in result.table[1:3]] == [(1000, 2000), (3000, 1000)]
     assert list(chosen("ops.conv=fused").tiles[24]) == LAYERS
 
 
@@ -131,16 +159,16 @@ def test_a_wrong_kernel_is_dropped_with_the_reason(with_clock, monkeypatch, caps
     from halfstep.ops.kernels import fold
 
     def wrong_with_small_tiles(*arguments):
-        grad_x, grad_weight = real(*arguments)
-        return grad_x * (1.02 if Tiles(*arguments[-2]) == SMALL else 1), grad_weight
+        grad_x, *rest = real(*arguments)
+        return grad_x * (1.02 if Tiles(*arguments[-2]) == SMALL else 1), *rest
 
     real = fold.gradients
     monkeypatch.setattr(fold, "gradients", wrong_with_small_tiles)
     timed = with_clock(fused_wins, checked=True)
     result = chosen()
-    assert list(result.tiles[24].values()) == [LARGE, SMALL, SMALL, LARGE, LARGE]
+    assert list(result.tiles[24].values()) == [LARGE, LARGE, SMALL, SMALL, LARGE, LARGE]
     assert ("conv3", SMALL) not in timed
-    assert "its input gradient" in result.table[3]["dropped"][str(SMALL)]
+    assert "its input gradient" in result.table[4]["dropped"][str(SMALL)]
     assert "warning: dropped a kernel for conv3 16→64 at 6 px: its input gradient" in capsys.readouterr().err
 
 
@@ -155,10 +183,10 @@ def test_a_kernel_that_cannot_be_built_is_dropped_and_tried_again_next_time(with
     real = InterpretedFunction.run
     monkeypatch.setattr(InterpretedFunction, "run", run)
     with_clock(fused_wins, checked=True)
-    assert list(chosen().tiles[24]) == ["bn1", "layer1.0.conv2"]
+    assert list(chosen().tiles[24]) == ["conv1", "bn1", "layer1.0.conv2"]
     assert "cannot build pointwise_gradient_kernel: out of resource" in capsys.readouterr().err
     monkeypatch.setattr(InterpretedFunction, "run", real)
-    assert chosen().summary == "fused: 1 of 1 stem, 1 of 1 blocks, 1 of 1 grouped convolutions (timed 1 shapes)"
+    assert chosen().summary == "fused: 2 of 2 stem layers, 1 of 1 blocks, 1 of 1 grouped convolutions (timed 1 shapes)"
 
 
 def test_a_run_continues_where_no_kernel_can_be_built(with_clock, monkeypatch, tiny, capsys):
@@ -240,7 +268,7 @@ def test_a_run_prints_records_and_follows_the_choice(with_clock, tiny, tmp_path,
         train(*tiny, "train.max_steps=1", "ops.loss=reference", "ops.optimizer=reference", "audit.at_start=true")
     result, fused = result_of(tmp_path / "run"), int(backend != "reference")
     assert result["backends"]["conv"] == backend
-    assert f"\nconv   fused: {fused} of 1 stem, {fused} of 1 blocks" in capsys.readouterr().out
+    assert f"\nconv   fused: {2 * fused} of 2 stem layers, {fused} of 1 blocks" in capsys.readouterr().out
     assert [name for row in result["conv_choices"] for name in row["fused_layers"]] == LAYERS * fused
     folds = [launch for launch in launches if launch.kernel.__name__ == "fold_kernel"]
     assert {launch.options["COLUMNS"] for launch in folds} == ({64} if fused else set())
@@ -266,12 +294,16 @@ def test_bench_conv_shows_both_timings(with_clock, tmp_path, capsys):
     assert bench.main(["conv", *arguments, f"--json={tmp_path / 'conv.json'}"]) == 0
     (row,) = [line.split() for line in capsys.readouterr().out.splitlines() if line.startswith("conv3")]
     assert row[-6:] == ["3000.000", "1000.000", "256×64×64", "1", "of", "1"]
-    assert len(json.loads((tmp_path / "conv.json").read_text())["results"][0]["shapes"]) == 5
+    assert len(json.loads((tmp_path / "conv.json").read_text())["results"][0]["shapes"]) == 6
 
 
-@pytest.mark.parametrize(("kilobytes", "count"), [(227, 3), (163, 3), (99, 2), (64, 1), (48, 1)])
-def test_a_smaller_card_gets_smaller_tiles(kilobytes, count):
-    assert tiles.tiles_within(kilobytes * 1024) == [*CANDIDATES][-count:]
+@pytest.mark.parametrize(
+    ("kilobytes", "places"), [(227, [0, 1, 2]), (163, [0, 3, 4]), (99, [3, 4]), (64, [4]), (48, [4])]
+)
+def test_a_smaller_card_gets_smaller_tiles_and_no_default_needs_timing(kilobytes, places):
+    offered = tiles.tiles_within(kilobytes * 1024)
+    assert offered == [[*CANDIDATES][place] for place in places]
+    assert offered[0] == Tiles(*offered[0][:5])
 
 
 @pytest.mark.parametrize(

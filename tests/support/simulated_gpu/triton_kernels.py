@@ -1,5 +1,6 @@
 """Runs Triton's kernels in its interpreter, with the tiles and grids that they have on a GPU."""
 
+import dataclasses
 import functools
 import os
 
@@ -8,6 +9,7 @@ import torch
 import triton.language as tl
 from triton.runtime import interpreter
 from triton.runtime.jit import JITFunction
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from tests.support.interpreter import skip_repeated_work
 from tests.support.simulated_gpu.aten import map_tensors, tensors_in
@@ -28,15 +30,21 @@ def _run(kernel, *args, grid, warmup, **options):
     binary = _native_run(kernel, *args, grid=grid, warmup=warmup, **options) if IS_COMPILED else None
     if warmup:
         return binary
-    tensors = tensors_in((args, options))
+    tensors = tensors_in(([getattr(each, "base", each) for each in args], options))
     for tensor in tensors:
         if tensor.numel() and not (tensor.is_cuda or tensor.is_pinned()):
             raise ValueError("Pointer argument cannot be accessed from Triton (cpu tensor?)")
         if tensor.is_cuda and tensor.device.index != torch.cuda.current_device():
             raise ValueError(f"a kernel for {tensor.device} was launched on cuda:{torch.cuda.current_device()}")
-    arguments = None if IS_DRY else map_tensors(on_host, (args, options))
+    arguments = None if IS_DRY else ([_on_host(each) for each in args], map_tensors(on_host, options))
     submit(functools.partial(_interpret, kernel, grid, arguments), tensors, MILLISECONDS)
     return binary
+
+
+def _on_host(argument):
+    if isinstance(argument, TensorDescriptor):
+        return dataclasses.replace(argument, base=on_host(argument.base))
+    return map_tensors(on_host, argument)
 
 
 def _interpret(kernel, grid, arguments):
