@@ -17,7 +17,7 @@ SMALL = Workload("resnet18", "fp16", 4, 32)
     ("model", "known", "budget", "launches"),
     [
         ("resnet50", [490, 351], 205, 450),
-        pytest.param("resnext101_32x4d", [920, 659], 470, 1078, marks=pytest.mark.sweep),
+        pytest.param("resnext101_32x4d", [920, 659], 455, 860, marks=pytest.mark.sweep),
     ],
 )
 def test_the_fused_step_meets_its_budget_and_the_others_give_their_known_counts(
