@@ -1,6 +1,8 @@
 """The tile sizes of the convolution kernels, and which of them a device has room for."""
 
 import functools
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import torch
@@ -54,6 +56,8 @@ CANDIDATES = {
 INTERPRETED = Tiles(1024, 512, 512, 4, 1)  # the interpreter's time depends mostly on the number of tiles
 WIDEST_JUNCTION = 128  # the narrow channels that a tile of kernels/junction.py holds
 
+least_span = 1  # in tiles. It is no context variable, since backward runs in another thread
+
 _H100_MULTIPROCESSORS, _H100_SHARED_BYTES = 132, 232_448  # assumed for CPU and meta devices
 
 
@@ -72,6 +76,17 @@ def tiles_for(device: torch.device) -> list[Tiles]:
     properties = torch.cuda.get_device_properties(device)
     # Only NVIDIA's cards have a larger limit that a kernel can opt in to.
     return tiles_within(getattr(properties, "shared_memory_per_block_optin", properties.shared_memory_per_block))
+
+
+@contextmanager
+def spans_of_at_least(count: int) -> Iterator[None]:
+    """Inside, a program that can take several tiles takes that many, even if the tensor is too small to need it."""
+    global least_span
+    before, least_span = least_span, count
+    try:
+        yield
+    finally:
+        least_span = before
 
 
 @functools.cache

@@ -1,5 +1,6 @@
 """The checks of the fused convolutions and the fused stem."""
 
+from collections.abc import Container
 from dataclasses import replace
 from functools import partial
 
@@ -23,6 +24,7 @@ def tap_conv(train_step: TrainStep, batch: Batch, record: Record) -> None:
     model, size = train_step.model, batch.pixels.shape[1]
     tiles, in_kernels = train_step.ops.conv_tiles(model, size), train_step.ops.backends()["conv"] != "portable"
     units = {name: unit for name, unit in units_of(model, size).items() if name in tiles}
+    twins = {name: _as_it_runs(name, unit.copy(), tiles) for name, unit in units.items()}  # before any has a hook
     seen: dict[str, Tensor] = {}
 
     def check(name: str, unit: Unit, inputs: list[Tensor], grads: list[Tensor]) -> None:
@@ -38,5 +40,12 @@ def tap_conv(train_step: TrainStep, batch: Batch, record: Record) -> None:
         if in_kernels or unit.shape.kind in _PORTABLE:
             tapped = unit.previous or unit
             first, last = (unit.norm, model.maxpool) if unit.shape.kind == "stem" else (tapped.conv, tapped.norm)
-            tap_layer(last, partial(check, name, unit.copy()))
+            tap_layer(last, partial(check, name, twins[name]))
             first.register_forward_pre_hook(lambda _, inputs, name=name: seen.update({name: inputs[0].detach()}))
+
+
+def _as_it_runs(name: str, unit: Unit, fused: Container[str]) -> Unit:
+    """Beside a shortcut that stays with torch, conv1 gets the gradient of every pixel."""
+    if unit.shape.kind in ("conv1", "junction") and f"{name.rpartition('.')[0]}.downsample.0" not in fused:
+        return replace(unit, shape=replace(unit.shape, stride=1))
+    return unit

@@ -22,12 +22,14 @@ def accumulating(parameters: Iterable[nn.Parameter]) -> Iterator[None]:
     totals = {parameter: parameter.grad for parameter in parameters if parameter.grad is not None}
     for parameter in totals:
         parameter.grad = None
-    yield
-    new = {parameter: parameter.grad for parameter in totals if parameter.grad is not None}
-    if new:
-        torch._foreach_add_([totals[parameter] for parameter in new], list(new.values()))
-    for parameter, total in totals.items():
-        parameter.grad = total
+    try:
+        yield
+        new = {parameter: parameter.grad for parameter in totals if parameter.grad is not None}
+        if new:
+            torch._foreach_add_([totals[parameter] for parameter in new], list(new.values()))
+    finally:
+        for parameter, total in totals.items():
+            parameter.grad = total
 
 
 class FlatGradients:

@@ -199,7 +199,8 @@ def gradients(
     """
     rows, (outputs, inputs) = rows_of(x), weight.shape[:2]
     small = factors(weight, terms, sums, synced, rows, eps, per_row)
-    plan = Product(tiles, rows, inputs, outputs, x.device, SUMMING_SPANS if before else rows)
+    spans = SUMMING_SPANS if before else None
+    plan = Product(tiles._replace(persistent=False), rows, inputs, outputs, x.device, spans)
     grad_x, partials = like_images(grad, inputs), floats(x, plan.spans if before else 0, 2, inputs)
     of_norm = (partials, plan.result(before.x), *before[1:]) if before else (None,) * 7
     launch(

@@ -36,7 +36,7 @@ FEW_SPANS = {"SPANS": 4, "ROWS": 2, "COLUMNS": 256, "num_warps": 4, "maxnreg": 2
 # W C. Up to this many inputs, a program takes all of them for a few outputs, and so has those outputs' statistics.
 WHOLE_INPUTS = 256
 WHOLE_PROJECTION = {"ROWS": 16, "num_warps": 8, "num_stages": 2, "maxnreg": 255}
-PROJECTION = {"ROWS": 64, "COLUMNS": 64, "DEPTH": 64, "num_warps": 8, "num_stages": 2, "maxnreg": 255}
+PROJECTION = {"ROWS": 64, "COLUMNS": 128, "DEPTH": 32, "num_warps": 8, "num_stages": 2, "maxnreg": 255}
 # K is small and its sums are long, so narrow tiles spread them over many programs.
 FACTORS = {"ROWS": 64, "COLUMNS": 64, "K_COLUMNS": 16, "DEPTH": 128, "num_warps": 4, "num_stages": 3, "maxnreg": 255}
 INTERPRETED_AS_ON_A_GPU = 96  # with more inputs than this, the interpreter gets larger tiles

@@ -18,6 +18,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from halfstep.ops import tiles as tiling
 from halfstep.ops.runtime.memory_layout import rows_of
 from halfstep.ops.tiles import Tiles, multiprocessors
 
@@ -225,10 +226,12 @@ class Product:
         if self.persists:
             tiles = tiles._replace(rows=64, depth=MOST_KEPT)
         self.options = constants(tiles, rows, columns, depth)
-        strips = triton.cdiv(columns, self.options["COLUMNS"])
+        height, strips = self.options["ROWS"], triton.cdiv(columns, self.options["COLUMNS"])
         if self.persists:
             spans = PERSISTENT_PROGRAMS * multiprocessors(device) // strips
-        self.span, self.spans = split_rows(rows, self.options["ROWS"], rows if spans is None else spans)
+        self.span, self.spans = (
+            (height, triton.cdiv(rows, height)) if spans is None else split_rows(rows, height, spans)
+        )
         self.grid = (self.spans * strips,)
 
     def pixels(self, images: Tensor) -> Matrix | None:
@@ -256,7 +259,7 @@ def tile_count(options: dict[str, Any], rows: int, columns: int) -> int:
 
 def split_rows(rows: int, tile: int, parts: int) -> tuple[int, int]:
     """The length and the number of at most `parts` spans of whole tiles."""
-    span = max(1, -(-rows // (tile * max(1, parts)))) * tile
+    span = max(tiling.least_span, -(-rows // (tile * max(1, parts)))) * tile
     return span, -(-rows // span)
 
 

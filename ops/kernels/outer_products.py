@@ -35,11 +35,13 @@ SAMPLE_ROWS = tl.constexpr(16)
 
 @triton.jit
 def _shift(x_ptr, channel, channels, rows, layout):
-    """For a channel whose values lie close together, one of them; else 0. Subtracting either is exact.
+    """For a channel whose values lie close together, one of them, which is exact to subtract from those; else 0.
 
     It is selected rather than averaged, so that every program gets exactly the same value.
     """
-    row = (tl.arange(0, SAMPLE_ROWS).to(tl.int64) * rows // SAMPLE_ROWS).to(tl.int32)
+    # Steps of the golden ratio. Even steps would land on the same corner of each image, where padding makes all alike.
+    fraction = (tl.arange(0, SAMPLE_ROWS) * 40503 + 12345) % 65536
+    row = (fraction.to(tl.int64) * rows // 65536).to(tl.int32)
     pointers = x_ptr + row_offsets(row, channels, layout) + channel[None, :]
     sample = tl.load(pointers, mask=channel[None, :] < channels, other=0.0).to(tl.float32)
     low, high = tl.min(sample, 0), tl.max(sample, 0)

@@ -13,6 +13,7 @@ from halfstep.ops.conv.autotune.check import three_ways
 from halfstep.ops.conv.autotune.choose import Tuner
 from halfstep.ops.conv.autotune.units import Shape, Unit
 from halfstep.ops.runtime.backend import uses_kernels
+from halfstep.ops.runtime.launch import record_launches
 from halfstep.ops.runtime.memory_layout import rows_of
 from halfstep.ops.tiles import CANDIDATES, tiles_for
 from tests.support.cases import each_value
@@ -119,8 +120,6 @@ def test_every_tile_size_matches_fp64_and_writes_all_of_its_results_and_nothing_
         pytest.skip("its tiles are fixed")
     if not uses_kernels("conv", device):
         pytest.skip("the portable form has no tiles")
-    if chosen.persistent:  # so that a program takes several tiles
-        monkeypatch.setattr("halfstep.ops.kernels.matmul.multiprocessors", lambda _: 1)
     unit, inputs, grad = make_case(name, device, images=5)
     with Fences() as fences:
         fenced = [torch.empty_like(each).copy_(each) for each in inputs]
@@ -146,17 +145,25 @@ def test_every_group_width_matches_fp64(device, group, size, stride):
     check(*make_case("", device, images=16, shape=Shape("conv2", 128, 128, size, stride, 128 // group)))
 
 
-@pytest.mark.parametrize("name", IN_LONG_SPANS)
-def test_spans_of_several_tiles_match_fp64(device, name, monkeypatch):
-    for module in ("matmul", "outer_products", "grouped"):
-        monkeypatch.setattr(pytest.importorskip(f"halfstep.ops.kernels.{module}"), "multiprocessors", lambda _: 0)
-    check(*make_case(name, device, images=9))
+@pytest.mark.parametrize("name", [*IN_LONG_SPANS, "conv3"])
+def test_spans_of_several_tiles_match_fp64(device, name):
+    with record_launches() as launches:
+        results = check(*make_case(name, device, images=12))
+    if uses_kernels("conv", device):
+        spans = {each.kernel.__name__: dict(zip(each.kernel.arg_names, each.args, strict=False)) for each in launches}
+        looping = {"conv1": "pointwise", "conv2-strided": "grouped", "conv3": "fold_gradient", "shortcut": "gram"}
+        assert spans[f"{looping.get(name, name)}_kernel"]["span"] >= 4 * 64
+        assert ("norm weight gradient of the norm before" in results) == (name in ("conv3", "junction"))
 
 
-def test_the_sums_of_the_norm_before_match_fp64_over_several_tiles(device, monkeypatch):
-    monkeypatch.setattr(pytest.importorskip("halfstep.ops.kernels.fold"), "SUMMING_SPANS", 2)
-    results = check(*make_case("", device, images=9, shape=Shape("conv3", 16, 32, 7)))
-    assert ("norm weight gradient of the norm before" in results) == uses_kernels("conv", device)
+def test_a_channel_that_is_large_only_in_each_images_corner_keeps_its_variance(device):
+    unit, (x,), grad = make_case("", device, torch.bfloat16, 16, Shape("shortcut", 16, 16, 8))
+    x *= 0.03
+    x[:, :, 0, 0] = 4
+    results = {each.quantity: each for each in three_ways(unit, next(iter(CANDIDATES)), [x], grad)}
+    torch.testing.assert_close(
+        results["running variance"].fused.double(), results["running variance"].exact, rtol=1e-5, atol=0
+    )
 
 
 def test_a_wide_input_matches_fp64(device):
@@ -175,7 +182,8 @@ def test_a_strided_views_rows_are_divided_exactly(divisor):
     assert torch.equal(rows * factor >> (30 + shift), rows // divisor)
 
 
-def test_many_spans_match_fp64(device):
+def test_many_spans_match_fp64(device, monkeypatch):
+    monkeypatch.setattr("halfstep.ops.conv.autotune.check.TILES_PER_PROGRAM", 1)
     check(*make_case("", device, images=9, shape=Shape("conv3", 16, 16, 17)))
 
 

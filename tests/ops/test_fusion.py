@@ -290,7 +290,7 @@ def test_a_block_takes_fp32_under_autocast(interpreted):
         torch.testing.assert_close(*(model.layer1[1](x) for model in pair(dtype=torch.float32)))
 
 
-@pytest.mark.parametrize(("conv", "expected"), [("auto", [6, 2, 1]), ("fused", [6, 2, 1]), ("reference", [0, 0, 0])])
+@pytest.mark.parametrize(("conv", "expected"), [("auto", [4, 4, 1]), ("fused", [4, 4, 1]), ("reference", [0, 0, 0])])
 def test_relus_are_handed_on_across_stages(conv, expected):
     with record_launches() as launches:
         step(pair(dtype=torch.float32, conv=conv)[0].to(META), torch.float16)

@@ -81,10 +81,10 @@ def test_the_resize_compiles(workload, target):
 def test_layers_compile_with_16_byte_accesses(workload, target):
     binaries = compile_launches(workload, target=target)
     assert_fit(binaries)
-    assert len({binary.kernel for binary in binaries}) == 9
+    assert len({binary.kernel for binary in binaries}) == 8
     for binary in binaries:
-        if binary.kernel in ("statistics_kernel", "parameter_gradients_kernel"):
-            continue  # they touch no activations
+        if binary.kernel == "statistics_kernel":
+            continue  # it touches no activations
         nvidia = binary.target.startswith("sm")
         loads, stores = (r"LDG\S*\.128", r"STG\S*\.128") if nvidia else (r"_load_dwordx4", r"_store_dwordx4")
         assert re.search(loads, binary.assembly), binary

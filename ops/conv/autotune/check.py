@@ -15,8 +15,9 @@ from halfstep.ops.reference import BatchNormAct
 from halfstep.ops.runtime.compare import Results
 from halfstep.ops.runtime.memory_layout import channels_last, rows_of
 from halfstep.ops.runtime.precision import autocast
-from halfstep.ops.tiles import Tiling
+from halfstep.ops.tiles import Tiling, spans_of_at_least
 
+TILES_PER_PROGRAM = 4  # a check has few images, but must reach the later turns of the loops that a full batch takes
 _GRADIENTS = ("norm weight gradient", "norm bias gradient", "weight gradient")
 _OF_NORM_BEFORE = ("input gradient", *_GRADIENTS[:2])
 
@@ -38,7 +39,7 @@ def three_ways(unit: Unit, tiling: Tiling, inputs: Sequence[Tensor], grad: Tenso
     x = every_nth_pixel(leaves[0], unit.shape.stride) if kind == "shortcut" else leaves[0]
 
     def run(x: Tensor | Normalized) -> Sequence[Tensor]:
-        with autocast(grad.device, grad.dtype):
+        with autocast(grad.device, grad.dtype), spans_of_at_least(TILES_PER_PROGRAM):
             return own.fused(tiling, [x, *leaves[1:], *inputs[2:]], relu_mask, fork=True)
 
     fused = {}
@@ -50,7 +51,8 @@ def three_ways(unit: Unit, tiling: Tiling, inputs: Sequence[Tensor], grad: Tenso
     before = _norm_before(x) if kind in ("conv3", "junction") and has_kernels(x) else None
     outputs = run(before._replace(values=x) if before else x)
     grads = _gradients_for(outputs, grad)
-    torch.autograd.backward(outputs, grads)
+    with spans_of_at_least(TILES_PER_PROGRAM):
+        torch.autograd.backward(outputs, grads)
     leaf_grads = [leaf.grad for leaf in leaves]
 
     if unit.previous and own.previous:

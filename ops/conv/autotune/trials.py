@@ -95,6 +95,8 @@ def _tiled_kernels(unit: Unit) -> tuple[str, ...]:
 
 
 def _fault_of(unit: Unit, tiles: Tiles, inputs: list[torch.Tensor]) -> str | None:
+    inputs = [inputs[0].clone(), *inputs[1:]]
+    inputs[0][:, 0] += 8  # a channel with a large mean takes a loop of its own in a folded convolution
     with without_autotuning():
         with torch.no_grad(), autocast(inputs[0].device, inputs[0].dtype):
             grad = torch.randn_like(unit.by_layers(inputs)[0])
