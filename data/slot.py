@@ -1,8 +1,10 @@
 """The shared memory through which a worker hands over one batch at a time."""
 
 import mmap
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -11,7 +13,6 @@ from torch import Tensor
 
 from halfstep.data.batches import Batch
 from halfstep.data.crop_buffer import CropBuffer
-from halfstep.data.errors import DataError
 
 _PINNED_MARGIN = 1.25  # pinning is slow, and batches of crops differ a little in length
 
@@ -59,14 +60,15 @@ class Slot:
     @contextmanager
     def lending(self, batch: Batch) -> Iterator[None]:
         """Inside, the caller queues its copy of the batch that it has taken."""
-        if self._copy_stream is None or not isinstance(batch.pixels, CropBuffer):
+        stream = self._copy_stream
+        if stream is None or not isinstance(batch.pixels, CropBuffer):
             yield
             return
         self._pin(batch.pixels.pixels.nbytes)
         try:
             yield
         finally:
-            self._copied = self._copy_stream.record_event()
+            self._copied = stream.record_event()
 
     def wait_until_free(self) -> None:
         if self._copied is not None:
@@ -84,12 +86,18 @@ class Slot:
         self.unpin()  # one copy cannot span two pinned ranges
         length, runtime = min(int(_PINNED_MARGIN * needed), self.memory.nbytes), torch.cuda.cudart()
         status = runtime.cudaHostRegister(self.memory.ctypes.data, length, 0)
-        if status != runtime.cudaError.success:
-            raise DataError(
-                f"cannot pin {length / 2**20:,.0f} MiB for a loader worker: {runtime.cudaGetErrorString(status)}.\n"
-                "Lower data.workers, or set data.resize_on=host."
-            )
-        self._pinned_bytes = length
+        if status == runtime.cudaError.success:
+            self._pinned_bytes = length
+            return
+        with suppress(RuntimeError):  # CUDA keeps the error, for the next kernel to raise and clear
+            torch.ones(1, device="cuda")
+        self._copy_stream = None  # so later batches are copied out. The driver stages the one that is lent
+        _warn_once(runtime.cudaGetErrorString(status))
+
+
+@cache
+def _warn_once(reason: str) -> None:
+    print(f"warning: cannot pin a loader worker's memory ({reason}), so its crops take one more copy.", file=sys.stderr)
 
 
 def _copied(array: np.ndarray, pinned: bool) -> Tensor:

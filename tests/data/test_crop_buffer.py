@@ -114,3 +114,28 @@ def test_a_gpu_copies_crops_straight_from_a_ring_that_is_pinned_while_it_runs(sp
     assert not any(flat.is_pinned() for flat in lent)
     for copy, request in zip(copies, requests, strict=True):
         assert torch.equal(copy.cpu(), source.load(request).batch.pixels.pixels)
+
+
+@pytest.mark.gpu
+def test_a_ring_that_cannot_be_pinned_is_copied_out_with_one_warning(split, monkeypatch, capsys):
+    runtime = torch.cuda.cudart()
+    register = runtime.cudaHostRegister
+
+    def refuse(address, length, flags):
+        """Pinning twice is an error of CUDA's own, which it keeps for the next kernel."""
+        register(address, length, flags)
+        status = register(address, length, flags)
+        runtime.cudaHostUnregister(address)
+        return status
+
+    monkeypatch.setattr(runtime, "cudaHostRegister", refuse)
+    source, stream = TrainImages(split, 32, resize_on="device"), torch.cuda.Stream()
+    requests, pinned = list(TrainSampler(48, 16, 0).requests(range(4))), []
+    loaded = load_batches(source, requests, 16, workers=1, pinned=True, copy_stream=stream)
+    for (batch, _), request in zip(loaded, requests, strict=True):
+        pinned.append(batch.pixels.pixels.is_pinned())
+        with torch.cuda.stream(stream):
+            copy = batch.pixels.pixels.to("cuda", non_blocking=True) + 0
+            assert torch.equal(copy.cpu(), source.load(request).batch.pixels.pixels)
+    assert pinned == [False, False, True, True]
+    assert capsys.readouterr().err.count("warning: cannot pin") == 1
