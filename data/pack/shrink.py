@@ -1,6 +1,7 @@
 """Images that are quicker to load: smaller, of 8 bits, or uncompressed."""
 
 import io
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -25,9 +26,11 @@ def shrink(encoded: bytes, max_short_side: int, *, tiled: bool = True) -> bytes:
     image = _resized(picture, max_short_side)
     if max(image.size) > LONGEST_SIDE:
         return encoded
-    shrunk = _saved(image, encoded, "JPEG", quality=QUALITY, subsampling="4:2:0", restart_marker_blocks=int(tiled))
+    save = partial(_saved, image, encoded, "JPEG", quality=QUALITY, subsampling="4:2:0")
     resized = min(picture.width, picture.height) > max_short_side
-    return shrunk if resized or len(shrunk) <= WORTHWHILE * len(encoded) else encoded
+    if not resized and len(save()) > WORTHWHILE * len(encoded):  # without the markers, so that they decide no pixel
+        return encoded
+    return save(restart_marker_blocks=int(tiled))
 
 
 def to_8_bits(encoded: bytes, value_range: ValueRange) -> bytes:

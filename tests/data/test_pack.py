@@ -12,7 +12,7 @@ from PIL import ExifTags, Image
 from halfstep.data.errors import DataError
 from halfstep.data.images.decode import decode
 from halfstep.data.pack.pack import pack
-from halfstep.data.pack.shrink import shrink
+from halfstep.data.pack.shrink import WORTHWHILE, shrink
 from halfstep.data.readers import open_index
 from halfstep.scripts.pack import main
 from tests.support import layouts
@@ -131,6 +131,16 @@ def test_a_small_image_is_re_encoded_only_if_that_saves_bytes():
     heavy, light = (encode(pixels, "JPEG", quality=quality) for quality in (100, 80))
     assert (decode(shrink(heavy, 384)).shape, shrink(light, 384)) == (pixels.shape, light)
     assert len(shrink(heavy, 384)) < 0.6 * len(heavy)
+
+
+def test_restart_markers_do_not_decide_whether_a_small_image_is_re_encoded():
+    pixels = np.random.default_rng(0).integers(256, size=(64, 64, 3), dtype=np.uint8)
+    source = encode(pixels, "JPEG", quality=90)  # bytes after its end change only its length
+    shrunk = shrink(source.ljust(2 * len(source)), 384, tiled=False)
+    barely_worthwhile = source.ljust(int(len(shrunk) / WORTHWHILE) + 1)
+    plain, tiled = (shrink(barely_worthwhile, 384, tiled=tiled) for tiled in (False, True))
+    assert barely_worthwhile not in (plain, tiled)
+    assert np.array_equal(decode(tiled), decode(plain))
 
 
 def test_shrinking_is_antialiased():
