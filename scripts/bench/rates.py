@@ -12,6 +12,7 @@ from typing import NamedTuple
 import torch
 
 from halfstep.data.batches import Batch, BatchSource, Loaded
+from halfstep.data.loader import PREFETCH
 from halfstep.data.sampler import Request
 from halfstep.engine.loading.loaders import Loader
 from halfstep.engine.loading.validation_cache import ValidationCache
@@ -49,8 +50,8 @@ class Fed(NamedTuple):
 class Timer:
     """For one kind of batch. Rates are in images a second, over all ranks, which must all take part.
 
-    Workers deliver in waves, and work ahead while nobody asks. So each timing starts its own workers, lets their first
-    wave pass, and covers whole waves.
+    Workers deliver in waves, and work ahead while nobody asks. So each timing starts its own workers, lets waves
+    pass until each of their slots has been touched and pinned, and then covers whole waves.
     """
 
     def __init__(self, loader: Loader, requests: Iterator[Request], per_step: int, least_steps: int) -> None:
@@ -58,6 +59,7 @@ class Timer:
         self._world = loader.world
         (workers,) = self._world.highest(loader.workers)
         self._wave = math.lcm(workers or 1, per_step) // per_step  # in steps
+        self._untimed_steps = self._in_whole_waves(max(1, PREFETCH * workers / per_step))
         self._steps = self._in_whole_waves(max(least_steps, TIMED_WAVES * workers / per_step))
         # These are loaded again and again, so that they come from the page cache.
         self._repeated = list(itertools.islice(requests, self._in_whole_waves(least_steps) * per_step))
@@ -72,15 +74,16 @@ class Timer:
 
     def loader_alone(self) -> float:
         """From the page cache. Call it before `together`, since it reads the images into that."""
-        loaded = self._loader.load(itertools.cycle(self._repeated))
-        return self._fed(discard, loaded, untimed_steps=len(self._repeated) // self._per_step).ips
+        untimed_steps = max(self._untimed_steps, len(self._repeated) // self._per_step)
+        return self._fed(discard, self._loader, self._loader.load(itertools.cycle(self._repeated)), untimed_steps).ips
 
     def together(self, work: Work) -> Fed:
-        return self._fed(work, self._loader.load(itertools.cycle(self._repeated)), self._wave)
+        return self._fed(work, self._loader, self._loader.load(itertools.cycle(self._repeated)), self._untimed_steps)
 
     def loader_on(self, source: BatchSource) -> float:
         """The loader alone, on samples of another source that it has not read yet."""
-        return self._fed(discard, replace(self._loader, source=source).load(self._requests), self._wave).ips
+        loader = replace(self._loader, source=source)
+        return self._fed(discard, loader, loader.load(self._requests), self._untimed_steps).ips
 
     def from_cache(self, work: Work, device: torch.device) -> tuple[float, float]:
         """The rates of validation crops that are kept on `device`: alone, and with `work`."""
@@ -91,11 +94,12 @@ class Timer:
             while True:
                 yield from cache.one_pass(self._loader.load)
 
-        return self._fed(discard, passes(), 1).ips, self._fed(work, passes(), 1).ips
+        return self._fed(discard, self._loader, passes(), 1).ips, self._fed(work, self._loader, passes(), 1).ips
 
-    def _fed(self, work: Work, loaded: Generator[Loaded], untimed_steps: int) -> Fed:
+    def _fed(self, work: Work, loader: Loader, loaded: Generator[Loaded], untimed_steps: int) -> Fed:
+        """`loaded` must come from `loader`, whose stream its slots wait for."""
         with closing(loaded):
-            batches = self._loader.on_device(loaded)
+            batches = loader.on_device(loaded)
             stream = ([next(batches) for _ in range(self._per_step)] for _ in itertools.count())
             wait = seconds_of(lambda: next(stream), self._world)
             work(itertools.islice(stream, untimed_steps - 1))

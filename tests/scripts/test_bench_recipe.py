@@ -1,5 +1,6 @@
 import errno
 import fcntl
+import itertools
 import json
 import os
 import time
@@ -10,10 +11,13 @@ import torch
 
 from halfstep.data.batches import EvalImages, TrainImages
 from halfstep.data.index import Split
+from halfstep.data.loader import PREFETCH
 from halfstep.data.pack.pack import pack
 from halfstep.data.readers import open_index
 from halfstep.data.sampler import Request
+from halfstep.engine.loading.loaders import Loader
 from halfstep.engine.runtime import host_memory
+from halfstep.engine.runtime.distributed import DistributedContext
 from halfstep.engine.train_step.inference import Inference
 from halfstep.engine.train_step.step import TrainStep
 from halfstep.scripts.bench import disk, projection, rates, recipe
@@ -165,3 +169,28 @@ def test_the_command_runs_under_torchrun():
     out = halfstep("bench", "recipe", *SMALL, "data=synthetic", "data.workers=1", ranks=2).stdout
     assert out.count("Projection, not a measured run") == 1
     assert "generated photos" not in out
+
+
+@pytest.mark.parametrize("per_step", [1, 2, 4])
+def test_a_timing_begins_once_every_slot_was_used_and_copies_by_its_own_loader(monkeypatch, per_step):
+    made, used_by_then = [], []
+
+    def load(loader, _requests):
+        while True:
+            made.append(loader)
+            yield loader
+
+    def on_device(loader, loaded):
+        for maker in loaded:
+            assert maker is loader
+            yield None
+
+    monkeypatch.setattr(Loader, "load", load)
+    monkeypatch.setattr(Loader, "on_device", on_device)
+    monkeypatch.setattr(rates.Timer, "_rate", lambda *_: used_by_then.append(len(made)) or made.clear())
+    loader = Loader(None, 1, workers=4, world=DistributedContext(torch.device("cpu")))
+    timer = rates.Timer(loader, itertools.repeat(None), per_step, least_steps=1)
+    timer.loader_alone()
+    timer.together(rates.discard)
+    timer.loader_on(None)
+    assert used_by_then == [4 * PREFETCH] * 3
