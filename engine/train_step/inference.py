@@ -62,8 +62,9 @@ class Inference:
     def _logits_of(self, pixels: Tensor) -> Tensor:
         is_due = self._wants_graph and self._replay is None and len(pixels) == self._batch_size
         if is_due and (failure := failure_of(lambda: self._capture(pixels))):
+            self._pixels = self._logits = torch.empty(0)
+            failure.raise_if_out_of_memory()  # the caller may find more, and try again
             self.drop_graph()
-            failure.raise_if_out_of_memory()
             self._warn(f"evaluating without a CUDA graph: {failure.cause}")
         if self._replay is None or pixels.shape != self._pixels.shape:
             return self._forward(pixels)

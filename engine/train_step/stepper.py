@@ -75,9 +75,10 @@ class Stepper:
         failures = {rank: failure for rank, failure in enumerate(outcomes) if failure}
         if not failures:
             return
-        self._drop_step_graph()
+        graph.release()  # on every rank, so that all capture again if the caller finds more memory
         for failure in failures.values():
             failure.raise_if_out_of_memory()
+        self._drop_step_graph()
         causes = "; ".join(f"rank {rank}: {failure.cause}" for rank, failure in failures.items())
         self.train_step.warn(f"continuing without a CUDA graph, which failed on {causes}")
 

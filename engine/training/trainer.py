@@ -1,5 +1,6 @@
 """The training loop, and the parts that it runs."""
 
+import gc
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
@@ -309,12 +310,16 @@ class Trainer:
     def _with_room(self, action: Callable[[], T]) -> T:
         """If `action` runs out of memory, as when another process has taken some, it is tried again with more.
 
-        The run gives up its graphs for that, and any validation crops that it keeps on the card.
+        For that the run gives up any validation crops that it keeps on the card, and then its graphs.
         """
         with suppress(torch.OutOfMemoryError):  # leaving the handler frees the tensors that its traceback holds
             return action()
         if self.loaders.val.cache and self.loaders.val.cache.device.type == "cuda":
             self._drop_cache()
+            gc.collect()  # an error that the ranks have shared may still hold the crops
+            torch.cuda.empty_cache()
+            with suppress(torch.OutOfMemoryError):
+                return action()
         self.reporters.say(f"warning: out of memory at step {self.state.step}. Going on without CUDA graphs.")
         self.stepper.drop_graphs()
         with suppress(torch.OutOfMemoryError):

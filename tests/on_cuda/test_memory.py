@@ -127,3 +127,31 @@ def test_running_out_even_without_the_graphs_saves_and_stops(card, folder):
     assert "The run is saved at step 2" in stopped.stderr
     assert "resuming from step 2" in card.run(*SMALL_RUN, *FULL_SIZE, card=T4, dry=True).stdout
     assert result_of(folder)["steps"] == 2
+
+
+@pytest.mark.parametrize("captured", ["graph.GraphedStep.capture", "inference.Inference._capture"])
+def test_the_graphs_stay_if_giving_up_the_validation_crops_is_enough(card, folder, captured):
+    run_out_once_after_the_rehearsal = f"""
+        from halfstep.engine.train_step import graph, inference
+        from halfstep.engine.training.trainer import Trainer
+        capture, train, captures = {captured}, Trainer.train, []
+
+        def run_out_once(*arguments):
+            captures.append(None)
+            if len(captures) == 1:
+                raise torch.OutOfMemoryError()
+            capture(*arguments)
+            print("captured again")
+
+        def train_short_of_memory(self):
+            {captured} = run_out_once
+            return train(self)
+
+        Trainer.train = train_short_of_memory
+    """
+    settings = ["model=resnet18", "train.batch_size=8", "ops.conv=reference", *FULL_SIZE]
+    settings += ["data.synthetic.train_images=8", "data.synthetic.val_images=8"]
+    output = card.run(*settings, network="basic", code=run_out_once_after_the_rehearsal, dry=True)
+    assert "Validation is streamed from now on" in output.stdout
+    assert "captured again" in output.stdout
+    assert result_of(folder)["cuda_graph"]

@@ -145,7 +145,7 @@ def test_two_ranks_replay_graphs_and_go_on_with_ddp_if_one_runs_out_of_memory(ca
     settings += ["ema.decay=0.9", "ema.every_steps=1", "train.batch_size=24", "train.max_steps=3"]
     rank_1_runs_out_in_the_averages_evaluation = """
         from halfstep.engine.train_step.step import TrainStep
-        evaluate, faults = TrainStep.evaluate_with_average, [torch.OutOfMemoryError()]
+        evaluate, faults = TrainStep.evaluate_with_average, [torch.OutOfMemoryError(), torch.OutOfMemoryError()]
 
         def run_out(logits, labels):
             raise faults.pop()
