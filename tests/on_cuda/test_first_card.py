@@ -59,3 +59,23 @@ def test_with_a_compiler_the_real_binaries_build_and_launch(card, on_cuda, folde
 def test_a_card_that_torch_is_not_built_for_is_named(card, on_cuda):
     refused = card.run(*on_cuda, card=T4._replace(architecture=70), exit_code=1)
     assert f"is an sm_70 card, and torch {torch.__version__} is built for sm_75 and later" in refused.stderr
+
+
+def test_kernels_that_are_built_ahead_launch_with_tma_inside_a_graph(card):
+    code = """
+        from halfstep.ops.conv.autotune import trials
+        from halfstep.ops.conv.autotune.units import Shape, Unit
+        from halfstep.ops.runtime.capture import recorder_for
+        from halfstep.ops.runtime.launch import build_ahead
+        from halfstep.ops.tiles import tiles_for
+        import triton
+
+        device, unit = torch.device("cuda", 0), Unit.random(Shape("shortcut", 256, 128, 8), training=True)
+        tiles = tiles_for(device)[-1]
+        assert tiles.tma and tiles.persistent
+        build_ahead(trials.launches_of([unit], [tiles], 8, torch.half), threads=2)
+        triton.knobs.runtime.jit_cache_hook = lambda **facts: print("not built ahead:", facts["repr"])
+        unit.layers.to(device)
+        trials.clock(unit, tiles, unit.random_inputs(8, torch.half), recorder_for(device))
+    """
+    assert card.run(code=code, dry=True, compiled=True).stdout == ""
