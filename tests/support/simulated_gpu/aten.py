@@ -111,7 +111,9 @@ class StandIn:
             for place, value in zip(places, tensors_in(values), strict=True):
                 place.copy_(value)
 
-        submit(work, tensors + tensors_in(outputs))
+        # A convolution's made-up time goes by its filter, so that `ops.conv=auto` chooses the stem's 4×4 form too.
+        milliseconds = args[1].shape[-1] if self.name == "convolution" else 1.0
+        submit(work, tensors + tensors_in(outputs), milliseconds)
         return outputs
 
     def _compute(self, arguments, device):
