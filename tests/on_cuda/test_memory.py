@@ -46,7 +46,7 @@ def test_a_run_that_starts_ends_with_its_graphs_and_a_checkpoint(card, folder, m
     (peak,) = (line["perf/peak_memory"] for line in metrics_of(folder) if "perf/peak_memory" in line)
     assert 0.75 < peak / float(output.stdout.splitlines()[-1]) <= 1
     if model is T4 and result_of(folder)["conv_choices"]:  # its products would get no tensor cores
-        assert [row["fused_layers"] for row in result_of(folder)["conv_choices"]] == [["bn1"]]
+        assert [row["fused_layers"] for row in result_of(folder)["conv_choices"]] == [["conv1"], ["bn1"]]
 
 
 def test_a_run_that_would_not_fit_at_its_last_size_stops_at_once_and_names_what_fits(card, folder):
