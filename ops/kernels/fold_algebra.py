@@ -35,7 +35,7 @@ MANY_SPANS = {"SPANS": 32, "ROWS": 1, "COLUMNS": 64, "num_warps": 4, "maxnreg": 
 FEW_SPANS = {"SPANS": 4, "ROWS": 2, "COLUMNS": 256, "num_warps": 4, "maxnreg": 255}
 # W C. Up to this many inputs, a program takes all of them for a few outputs, and so has those outputs' statistics.
 WHOLE_INPUTS = 256
-WHOLE_PROJECTION = {"ROWS": 16, "num_warps": 8, "num_stages": 2, "maxnreg": 255}
+WHOLE_PROJECTION = {"ROWS": 16, "num_stages": 2, "maxnreg": 255}
 PROJECTION = {"ROWS": 64, "COLUMNS": 128, "DEPTH": 32, "num_warps": 8, "num_stages": 2, "maxnreg": 255}
 # K is small and its sums are long, so narrow tiles spread them over many programs.
 FACTORS = {"ROWS": 64, "COLUMNS": 64, "K_COLUMNS": 16, "DEPTH": 128, "num_warps": 4, "num_stages": 3, "maxnreg": 255}
@@ -300,8 +300,8 @@ def statistics(
     grid = (tile_count(options, inputs, inputs),)
     launch(covariance_kernel, grid, device, *partials, covariance, centre, rows, inputs, spans, **options)
     is_whole = inputs <= WHOLE_INPUTS
-    # Half the terms of `tiles`, since these are twice as wide.
-    whole = WHOLE_PROJECTION | {"COLUMNS": fitted(WHOLE_INPUTS, inputs), "DEPTH": fitted(tiles.depth, 64) // 2}
+    columns, depth = fitted(WHOLE_INPUTS, inputs), fitted(tiles.depth, 64) // 2  # fp32 terms take twice the room
+    whole = WHOLE_PROJECTION | {"COLUMNS": columns, "DEPTH": depth, "num_warps": min(8, columns // 16)}
     options = _options(whole if is_whole else PROJECTION, weight)
     rest = (centre, mean, variance, running_mean, running_variance, batches, rows, inputs, outputs, momentum)
     grid = (tile_count(options, outputs, inputs),)
