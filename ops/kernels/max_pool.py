@@ -27,8 +27,7 @@ from halfstep.ops.runtime.memory_layout import rows_of
 from halfstep.ops.runtime.operands import Affine, NormGradients
 
 TILE = {"PIXELS": 32, "CHANNELS": 64, "num_warps": 4, "maxnreg": 255}
-# Half the elements for each thread, whose registers also hold the norm, and room for two programs at once.
-NORM_TILE = TILE | {"num_warps": 8, "maxnreg": 128}
+NORM_TILE = TILE | {"PIXELS": 16}  # half the elements for each thread, whose registers also hold the norm
 UNALIGNED_TILE = TILE | {"PIXELS": 4}  # for channel counts that force an address for every element
 INTERPRETED_AS_ON_A_GPU = 256  # with more pixels than this, the interpreter gets larger tiles
 NO_TAP = tl.constexpr(9)  # where the ReLU gives 0, no tap gets the window's gradient
