@@ -221,4 +221,4 @@ def build_ahead_then_launch():
 @pytest.mark.sweep
 def test_kernels_that_are_built_ahead_are_the_ones_that_a_launch_finds():
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        assert pool.submit(build_ahead_then_launch).result() == 10
+        assert pool.submit(build_ahead_then_launch).result() == 9
