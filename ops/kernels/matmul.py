@@ -229,9 +229,10 @@ class Product:
         height, strips = self.options["ROWS"], triton.cdiv(columns, self.options["COLUMNS"])
         if self.persists:
             spans = PERSISTENT_PROGRAMS * multiprocessors(device) // strips
-        self.span, self.spans = (
-            (height, triton.cdiv(rows, height)) if spans is None else split_rows(rows, height, spans)
-        )
+        if spans is None:
+            self.span, self.spans = height, -(-rows // height)
+        else:
+            self.span, self.spans = split_rows(rows, height, spans)
         self.grid = (self.spans * strips,)
 
     def pixels(self, images: Tensor) -> Matrix | None:
