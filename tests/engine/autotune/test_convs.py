@@ -40,6 +40,7 @@ LAYERS = ["conv1", "bn1", *(f"layer1.0.{name}" for name in ("conv2", "conv1", "c
 def stand_in(patch, seconds, checked=False):
     """Fakes each timing as `seconds(kind, tiles)`, with two tile sizes. Returns the list of what gets timed."""
     timed = []
+    torch.manual_seed(0)  # the check draws its layers and inputs
 
     def clock(unit, chosen, _inputs, _recorder, fork=False):
         timed.append((unit.shape.kind, chosen))
@@ -159,8 +160,9 @@ def test_a_wrong_kernel_is_dropped_with_the_reason(with_clock, monkeypatch, caps
     from halfstep.ops.kernels import fold
 
     def wrong_with_small_tiles(*arguments):
-        grad_x, *rest = real(*arguments)
-        return grad_x * (1.02 if Tiles(*arguments[-2]) == SMALL else 1), *rest
+        grad_x, grad_weight, its_sums = real(*arguments)
+        error = 1.02 if Tiles(*arguments[-2]) == SMALL else 1
+        return grad_x * error, grad_weight, its_sums * error
 
     real = fold.gradients
     monkeypatch.setattr(fold, "gradients", wrong_with_small_tiles)
