@@ -1,9 +1,12 @@
 """Turns a sampler's requests into batches."""
 
 import errno
+import math
 import random
+import statistics
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
@@ -20,6 +23,7 @@ from halfstep.data.augment.crops import (
     centre_crop,
     pick_interpolation,
     random_crop,
+    random_shift,
     resize,
 )
 from halfstep.data.augment.image_ops import Colour
@@ -34,6 +38,7 @@ from halfstep.data.sampler import Request
 from halfstep.data.waiting import watched
 
 MAX_REPLACEMENTS = 50  # for one sample
+_MEASURED_IMAGES = 9
 
 _View = tuple[int, Crop, random.Random]  # its place in the batch, its crop, and the generator for its other draws
 
@@ -99,6 +104,16 @@ class _Images:
                 return sample
         return None
 
+    @watched
+    def typical_side(self) -> int | None:
+        """The median long side of a few images from all over the split. None if none of them can be opened."""
+        sides = []
+        for sample in range(0, len(self), math.ceil(len(self) / _MEASURED_IMAGES)):
+            with suppress(BadImage, OSError):  # counted when it is loaded
+                picture = self._open(self.split, sample)
+                sides.append(max(picture.width, picture.height))
+        return statistics.median_high(sides) if sides else None
+
     def _open(self, split: Split, sample: int, *, shared: bool = False) -> Picture:
         return open_picture(split, sample, orient=self.orient, shared=shared, value_range=self.value_range)
 
@@ -110,6 +125,7 @@ class TrainImages(_Images):
     policy: Policy = field(default_factory=Policy)
     interpolation: str = field(default="bilinear", kw_only=True)  # of the crop, and of the policy's geometric ops
     aspect: Sequence[float] = field(default=ASPECT, kw_only=True)
+    padding: int = field(default=0, kw_only=True)
     hflip: float = field(default=0.5, kw_only=True)
     vflip: float = field(default=0.0, kw_only=True)
     resize_on: str = field(default="host", kw_only=True)  # or "device", which gets each batch as a CropBuffer
@@ -118,7 +134,8 @@ class TrainImages(_Images):
         super().__post_init__()
         if self.interpolation not in INTERPOLATIONS:
             raise ValueError(f"interpolation must be one of {', '.join(INTERPOLATIONS)}, not {self.interpolation!r}")
-        if self.resize_on == "device" and (self.policy or self.interpolation != "bilinear" or self.fit == "pad"):
+        is_padded = self.padding or self.fit == "pad"
+        if self.resize_on == "device" and (self.policy or self.interpolation != "bilinear" or is_padded):
             raise ValueError("the device resizes only bilinearly, and with no policy or padding")
 
     def load(self, request: Request, memory: Tensor | None = None) -> Loaded:
@@ -139,6 +156,8 @@ class TrainImages(_Images):
         with torch.inference_mode():  # autograd's bookkeeping shows beside so little work
             for slot, crop, rng in views:
                 image = crop.resized(size, pick_interpolation(self.interpolation, rng), self.fill)
+                if self.padding:
+                    image = random_shift(image, self.padding, rng)
                 if self.policy:
                     image = self.policy(image, rng.getrandbits(63), self.interpolation)
                 slots[slot].copy_(image)

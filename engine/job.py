@@ -105,7 +105,8 @@ def choose_convs(config: Config, world: DistributedContext, images: int, sizes: 
     if mode == "reference" or config.deterministic or precision == "fp32" or not can_be_timed(device):
         return None
     training = config.mode == "train" and not config.model.freeze_backbone
-    return world.on_main(lambda: choose(config.model.name, precision, device, images, sizes, training, mode == "fused"))
+    architecture, always = config.model.architecture, mode == "fused"
+    return world.on_main(lambda: choose(architecture, precision, device, images, sizes, training, always))
 
 
 def set_up_ops(

@@ -1,4 +1,4 @@
-"""Exports a model to safetensors or ONNX, and runs the export in torchvision or onnxruntime."""
+"""Exports a model to safetensors or ONNX, and runs the export in the program that it is for."""
 
 import copy
 import logging
@@ -37,14 +37,20 @@ def torchvision_model(architecture: Architecture, num_classes: int) -> torch.nn.
 
     block = resnet.Bottleneck if architecture.bottleneck else resnet.BasicBlock
     widths = {"groups": architecture.groups, "width_per_group": architecture.group_width}
-    return resnet.ResNet(block, architecture.depths, num_classes, **widths)
+    model = resnet.ResNet(block, architecture.depths, num_classes, **widths)
+    if architecture.small_stem:
+        model.conv1 = torch.nn.Conv2d(3, architecture.stem_width, 3, padding=1, bias=False)
+        model.maxpool = torch.nn.Identity()
+    return model
 
 
-def in_torchvision(exported: bytes, architecture: Architecture) -> Forward:
+def reloaded(exported: bytes, architecture: Architecture) -> tuple[str, Forward]:
+    """The name of a library that has this architecture, and its model with the exported weights."""
     state = safetensors.torch.load(exported)
-    model = torchvision_model(architecture, len(state["fc.bias"]))
+    library, build = ("halfstep", ResNet) if architecture.padded_shortcuts else ("torchvision", torchvision_model)
+    model = build(architecture, len(state["fc.bias"]))
     model.load_state_dict(state, strict=True)
-    return model.eval()
+    return library, model.eval()
 
 
 def to_onnx(model: ResNet, size: int, metadata: dict[str, str]) -> bytes:

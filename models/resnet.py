@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Any
 
@@ -26,10 +26,13 @@ class Architecture:
     groups: int = 1
     group_width: int = 64  # channels per group in the first stage
     stem_width: int = 64
+    small_stem: bool = False  # 3×3 with a stride of 1 and no pool, for images of about 32 px
+    padded_shortcuts: bool = False  # they have no weights
 
 
 ARCHITECTURES = {
     "resnet18": Architecture((2, 2, 2, 2), bottleneck=False),
+    "resnet20": Architecture((3, 3, 3, 0), bottleneck=False, stem_width=16, small_stem=True, padded_shortcuts=True),
     "resnet34": Architecture((3, 4, 6, 3), bottleneck=False),
     "resnet50": Architecture((3, 4, 6, 3)),
     "resnet101": Architecture((3, 4, 23, 3)),
@@ -41,6 +44,16 @@ ARCHITECTURES = {
     "wide_resnet50_2": Architecture((3, 4, 6, 3), group_width=128),
     "wide_resnet101_2": Architecture((3, 4, 23, 3), group_width=128),
 }
+SMALL_STEM = "_small_stem"  # may follow any of those names
+
+
+def is_ours(name: str) -> bool:
+    return name.removesuffix(SMALL_STEM) in ARCHITECTURES
+
+
+def architecture_named(name: str) -> Architecture:
+    architecture = ARCHITECTURES[name.removesuffix(SMALL_STEM)]
+    return replace(architecture, small_stem=True) if name.endswith(SMALL_STEM) else architecture
 
 
 def _conv(inputs: int, outputs: int, size: int, stride: int = 1, groups: int = 1) -> nn.Conv2d:
@@ -53,11 +66,19 @@ def _shortcut(inputs: int, outputs: int, stride: int, norm: NormLayer) -> nn.Mod
     return nn.Sequential(_conv(inputs, outputs, 1, stride), norm(outputs, relu=False))
 
 
+class PaddedShortcut(nn.Module):
+    """Takes every other pixel, and doubles the channels with zeros: option A of He et al. (2016)."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        zeros = x.shape[1] // 2
+        return F.pad(x[:, :, ::2, ::2], (0, 0, 0, 0, zeros, zeros))
+
+
 class Stem(nn.Conv2d):
     """The first convolution. Its weight has three input channels, and is padded to match a padded input."""
 
-    def __init__(self, outputs: int) -> None:
-        super().__init__(3, outputs, 7, stride=2, padding=3, bias=False)
+    def __init__(self, outputs: int, size: int = 7, stride: int = 2) -> None:
+        super().__init__(3, outputs, size, stride, padding=size // 2, bias=False)
 
     def forward(self, images: Tensor) -> Tensor:
         weight = self.weight if images.shape[1] == 3 else F.pad(self.weight, (0, 0, 0, 0, 0, 1))
@@ -69,11 +90,12 @@ class Block(nn.Module):
 
 
 class BasicBlock(Block):
-    def __init__(self, inputs: int, outputs: int, stride: int, norm: NormLayer) -> None:
+    def __init__(self, inputs: int, outputs: int, stride: int, norm: NormLayer, padded_shortcut: bool = False) -> None:
         super().__init__()
         self.conv1, self.bn1 = _conv(inputs, outputs, 3, stride), norm(outputs)
         self.conv2, self.bn2 = _conv(outputs, outputs, 3), norm(outputs)
-        self.downsample = _shortcut(inputs, outputs, stride, norm)
+        is_padded = padded_shortcut and stride > 1
+        self.downsample = PaddedShortcut() if is_padded else _shortcut(inputs, outputs, stride, norm)
 
     def forward(self, x: Fork) -> Fork:
         branch = self.bn1(self.conv1(x[0]))
@@ -125,9 +147,11 @@ class ResNet(nn.Module):
         super().__init__()
         if init not in INITIALISATIONS:
             raise ValueError(f"unknown initialisation {init!r}: choose from {', '.join(INITIALISATIONS)}")
-        self.conv1, self.bn1 = Stem(architecture.stem_width), norm(architecture.stem_width)
-        self.maxpool = pool()
-        self.layer1, channels = _stage(architecture, 0, architecture.stem_width, norm)
+        channels = architecture.stem_width
+        self.conv1 = Stem(channels, size=3, stride=1) if architecture.small_stem else Stem(channels)
+        self.bn1 = norm(channels)
+        self.maxpool = None if architecture.small_stem else pool()
+        self.layer1, channels = _stage(architecture, 0, channels, norm)
         self.layer2, channels = _stage(architecture, 1, channels, norm)
         self.layer3, channels = _stage(architecture, 2, channels, norm)
         self.layer4, channels = _stage(architecture, 3, channels, norm)
@@ -139,7 +163,9 @@ class ResNet(nn.Module):
     def forward(self, images: Tensor) -> Tensor:
         """From images (N, 3, H, W), or (N, 4, H, W) if padded for the tensor cores, to logits (N, classes)."""
         x: Any = first_convolution(self.conv1, images) if "conv1" in self.tiles else self.conv1(images)
-        if self.tiles:
+        if self.maxpool is None:
+            x = self.bn1(x, fork=True)
+        elif self.tiles:
             x = norm_relu_pool(self.bn1, self.maxpool, x, fused="bn1" in self.tiles)
         else:
             x = self.maxpool(self.bn1(x), fork=True)
@@ -219,7 +245,7 @@ def _stage(architecture: Architecture, level: int, inputs: int, norm: NormLayer)
         if architecture.bottleneck:
             blocks.append(Bottleneck(inputs, width, outputs, stride, architecture.groups, norm))
         else:
-            blocks.append(BasicBlock(inputs, outputs, stride, norm))
+            blocks.append(BasicBlock(inputs, outputs, stride, norm, architecture.padded_shortcuts))
         inputs = outputs
     return blocks, inputs
 
@@ -236,14 +262,14 @@ def build_model(
     """A channels-last ResNet with random weights.
 
     Args:
-        name: A key of ARCHITECTURES.
+        name: A key of ARCHITECTURES. With `_small_stem` after it, the stem is 3×3 and has no pool.
         num_classes: The classifier's outputs.
         norm: Builds each norm layer from its channels and `relu=`, as `ops.FusedBatchNormAct` does.
         pool: The stem's pool, such as `ops.FusedMaxPool`.
         zero_init_residual: Whether each block starts as the identity.
         init: A key of INITIALISATIONS.
     """
-    model = ResNet(ARCHITECTURES[name], num_classes, norm, pool, init)
+    model = ResNet(architecture_named(name), num_classes, norm, pool, init)
     if zero_init_residual:
         model.zero_residuals()
     return model.to(memory_format=torch.channels_last)

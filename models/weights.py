@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from halfstep.models.resnet import ARCHITECTURES, Architecture, ResNet
+from halfstep.models.resnet import ARCHITECTURES, Architecture, ResNet, architecture_named
 
 StateDict = dict[str, Tensor]
 
@@ -46,7 +46,7 @@ def count_classes(state: StateDict) -> int:
 
 def mismatches(state: StateDict, architecture: str) -> dict[str, list[str]]:
     """The keys that keep `state` from fitting, by kind of mismatch. The classifier may have any size, or be absent."""
-    shapes = _shapes(ARCHITECTURES[architecture], count_classes(state))
+    shapes = _shapes(architecture_named(architecture), count_classes(state))
     faults = {
         "missing": [key for key in shapes if key not in state],
         "unexpected": [key for key in state if key not in shapes],

@@ -107,6 +107,12 @@ def _padded(start: int, end: int, side: int, length: int, size: int) -> tuple[in
     return 0, length, scaled, int((size - scaled) * first / spare)
 
 
+def random_shift(image: Tensor, padding: int, rng: random.Random) -> Tensor:
+    """Distributed as in torchvision's RandomCrop of the image's own size, with that much black padding."""
+    left, top = rng.randint(0, 2 * padding), rng.randint(0, 2 * padding)
+    return F.pad(image, (padding,) * 4)[:, :, top : top + image.shape[2], left : left + image.shape[3]]
+
+
 def pick_interpolation(interpolation: str, rng: random.Random) -> str:
     return rng.choice(("bilinear", "bicubic")) if interpolation == "random" else interpolation
 

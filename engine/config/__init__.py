@@ -40,6 +40,9 @@ def _is_free_folder_name(name: str) -> bool:
 @dataclass(frozen=True)
 class ModelConfig:
     name: str = setting(MISSING, "What `model=` chose", one_of(*options_of("model")))
+    stem: str = setting(
+        "standard", "Or `small`: 3×3 with no stride or pool, for images of about 32 px", one_of("standard", "small")
+    )
     zero_init_residual: bool = setting(False, "Start each block as the identity")
     init: str = setting(
         "torchvision",
@@ -61,6 +64,18 @@ class ModelConfig:
     )
     classes: str | None = setting(None, "A text file that [names their outputs](weights.md#classes), one a line")
     freeze_backbone: bool = setting(False, "Train only the classifier. BatchNorm's statistics are frozen too")
+
+    @property
+    def architecture(self) -> str:
+        """The network's one name, as `models.build_model` takes it and as weights state it."""
+        has_other_stem = self.stem == "small" and self.name != "resnet20"  # whose own stem is small
+        return f"{self.name}_small_stem" if has_other_stem else self.name
+
+    @staticmethod
+    def settings_for(architecture: str) -> dict[str, Any]:
+        """The inverse of `architecture`."""
+        name = architecture.removesuffix("_small_stem")
+        return {"model.name": name, "model.stem": "standard" if name == architecture else "small"}
 
 
 @dataclass(frozen=True)
@@ -316,6 +331,9 @@ class AugmentConfig:
         II("data.interpolation"),
         "For training alone. `random` picks one of the two for each view. Unset, `data.interpolation`",
         one_of("bilinear", "bicubic", "random"),
+    )
+    padding: int = setting(
+        0, "Put a black border this wide around each crop, and cut the view from a random place", between(0, MAX_PIXELS)
     )
     hflip: float = setting(0.5, "The chance of a left-right flip", FRACTION)
     vflip: float = setting(0.0, "The chance of an up-down flip", FRACTION)

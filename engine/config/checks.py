@@ -57,6 +57,11 @@ def _check_sizes(config: Config, chosen_size: int) -> None:
         )
     if (data.start_size or 0) > data.image_size:
         raise UserError(f"data.start_size={data.start_size} is the first crop size. Make it {data.image_size} or less.")
+    if config.augment.padding >= (data.start_size or data.image_size):
+        raise UserError(
+            f"augment.padding={config.augment.padding} could move all of a {data.start_size} px crop out of view. "
+            "Lower it: an eighth of the crop is usual."
+        )
     if data.eval_resize < data.eval_size and config.mode == "train":  # an evaluation's crop comes with its weights
         raise UserError(
             f"data.eval_resize={data.eval_resize} is smaller than the crop taken from it. "

@@ -92,7 +92,9 @@ def _open_weights(config: Config, given: Collection[str]) -> Weights:
             f"mode=eval needs weights. Add model.weights={config.run.dir or 'runs/NAME'}/checkpoints/best.pt, "
             "or public ones such as model.weights=hf:timm/resnet50.a1_in1k."
         )
-    weights = weights_of(config.model, given, config.model.name if "model" in given else None)
+    weights = weights_of(
+        config.model, given, config.model.architecture if {"model", "model.stem"} & set(given) else None
+    )
     weights.require_classifier()
     if not {"data.eval_size", "data.image_size"} & set(given):
         weights.require_centre_crop("data.eval_size=")

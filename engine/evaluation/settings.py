@@ -22,7 +22,7 @@ def given_keys(overrides: Iterable[str]) -> set[str]:
 
 def follow_weights(config: Config, weights: Weights, given: Collection[str], ranks: int) -> Config:
     """Completes `config`, so that the saved copy says what the evaluation really used."""
-    config = updated(config, {"model.name": weights.architecture, "model.use_ema": weights.is_ema})
+    config = updated(config, config.model.settings_for(weights.architecture) | {"model.use_ema": weights.is_ema})
     trained, batch = typed(weights.run["config"]) if weights.run else None, DEFAULT_BATCH
     if config.data.name == "demo" and config.data.root:
         config = _reading_root(config, trained, given)

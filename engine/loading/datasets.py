@@ -221,6 +221,7 @@ def images_of(train: Any, val: Any, data: DataConfig, augment: AugmentConfig) ->
         Policy(augment.policy, augment.erasing, color_jitter=augment.color_jitter, hue=augment.hue, fill=fill),
         interpolation=augment.interpolation,
         aspect=tuple(augment.aspect),
+        padding=augment.padding,
         hflip=augment.hflip,
         vflip=augment.vflip,
         **shared,

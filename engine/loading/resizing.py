@@ -39,7 +39,7 @@ def _obstacle(source: BatchSource, config: Config) -> str | None:
     """The setting that needs the resized pixels on the host, or a resize that the kernel does not have."""
     if not isinstance(source, TrainImages):
         return "data=synthetic" if config.data.name == "synthetic" else "a Dataset of your own"
-    allowed = {"policy": "none", "erasing": 0, "color_jitter": 0, "hue": 0, "interpolation": "bilinear"}
+    allowed = {"policy": "none", "padding": 0, "erasing": 0, "color_jitter": 0, "hue": 0, "interpolation": "bilinear"}
     for key, value in allowed.items():
         if (chosen := getattr(config.augment, key)) != value:
             return f"augment.{key}={chosen}"

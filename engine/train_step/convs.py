@@ -16,12 +16,12 @@ from halfstep.ops.tiles import Tiling
 
 def units_of(model: ResNet, image_size: int) -> dict[str, Unit]:
     """The units that the kernels support, in network order, under the names that `ResNet.use_kernels` takes."""
-    size, width = shrunk(image_size, 2), model.bn1.num_features
-    units = {
-        "conv1": Unit(Shape("first", 4, width, image_size, 2), model.conv1, model.bn1),
-        "bn1": Unit(Shape("stem", width, width, size), model.conv1, model.bn1),
-    }
-    size, previous = shrunk(size, 2), None
+    units, size, previous = {}, image_size, None
+    if model.maxpool is not None:  # the stem's kernels are for the 7×7 convolution and the pool
+        width, halved = model.bn1.num_features, shrunk(image_size, 2)
+        units["conv1"] = Unit(Shape("first", 4, width, image_size, 2), model.conv1, model.bn1)
+        units["bn1"] = Unit(Shape("stem", width, width, halved), model.conv1, model.bn1)
+        size = shrunk(halved, 2)
     for prefix, block in model.named_modules():
         if isinstance(block, Bottleneck):
             pairs = pairs_of(block)

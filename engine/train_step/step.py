@@ -99,7 +99,7 @@ class TrainStep:
     def _built_model(self, num_classes: int) -> Any:
         chosen, norm, pool = self.config.model, self.ops.norm_layer(), self.ops.pool_layer()
         return build_model(
-            chosen.name,
+            chosen.architecture,
             num_classes,
             norm=norm,
             pool=pool,

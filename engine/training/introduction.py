@@ -1,5 +1,6 @@
 """A run's opening lines."""
 
+from halfstep.data.batches import BatchSource, TrainImages
 from halfstep.data.images.value_range import describe_range
 from halfstep.engine.config import Config
 from halfstep.engine.config.recipe import describe_rate
@@ -12,6 +13,8 @@ from halfstep.engine.reporting.summary import batch_advice, header
 from halfstep.engine.runtime.text import counted
 from halfstep.engine.train_step.opset import OpSet
 from halfstep.ops.tiles import multiprocessors
+
+FAR_SMALLER = 3  # times, along a side
 
 
 def introduction(config: Config, loaders: DataLoaders, ops: OpSet, step: int, origin: str | None, val: str) -> str:
@@ -28,6 +31,7 @@ def introduction(config: Config, loaders: DataLoaders, ops: OpSet, step: int, or
     lines = {
         "data": f"{data.description}: {len(data.train):,} training and {len(data.val):,} validation images, "
         f"{len(data.classes):,} classes, {sizes}",
+        "size": _enlargement_advice(data.train, config),
         "resize": describe_resizing(data.train, config, world.device),
         "val": val,
         "batch": f"{train.batch_size} = {counted(world.size, 'rank')} × {train.accumulate} accumulated × "
@@ -39,4 +43,14 @@ def introduction(config: Config, loaders: DataLoaders, ops: OpSet, step: int, or
         "lr": describe_rate(config),
         "folder": f"{folder}, resuming from step {step}" if step else folder,
     }
-    return header(config.model.name, config.precision.name, ops, {"start": origin}, lines)
+    return header(config.model.architecture, config.precision.name, ops, {"start": origin}, lines)
+
+
+def _enlargement_advice(images: BatchSource, config: Config) -> str | None:
+    side = images.typical_side() if isinstance(images, TrainImages) else None
+    if side is None or FAR_SMALLER * side > config.data.image_size:
+        return None
+    return (
+        f"the images are about {side} px, far smaller than the {config.data.image_size} px crop. "
+        "To train from scratch on small images, use recipe=cifar model=resnet20"
+    )

@@ -11,6 +11,7 @@ from safetensors import SafetensorError, safe_open
 from halfstep.data.augment.crops import FITS, MEAN, STD
 from halfstep.data.images.deep import as_range
 from halfstep.engine.checkpoints import checkpoint
+from halfstep.engine.config import ModelConfig
 from halfstep.engine.runtime.errors import UserError
 from halfstep.engine.runtime.text import printable
 from halfstep.engine.weights.checksums import check_hub_blob, check_torchvision_name
@@ -99,7 +100,8 @@ def _read_checkpoint(saved: checkpoint.Checkpoint, path: Path) -> tuple[Any, Des
     if "config" not in saved:  # cut down to the keys that other programs need
         return saved, Description(classes=saved["classes"])
     try:
-        architecture, data = saved["config"]["model"]["name"], saved["config"]["data"]
+        model, data = saved["config"]["model"], saved["config"]["data"]
+        architecture = ModelConfig(name=model["name"], stem=model.get("stem", ModelConfig.stem)).architecture
         if architecture.startswith("custom "):
             raise UserError(f"{path} holds your own {architecture[7:]}. Load its `model` entry into that, in Python.")
         size, resize, fit = data["eval_size"], data["eval_resize"], data.get("fit", "crop")

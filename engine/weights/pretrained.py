@@ -35,7 +35,7 @@ def follow_initial_weights(
                 "model=resnet50 model.weights=hf:timm/resnet50.a1_in1k. To train from scratch, choose another recipe."
             )
         return config, None
-    weights = world.on_main(lambda: weights_of(config.model, given, config.model.name))
+    weights = world.on_main(lambda: weights_of(config.model, given, config.model.architecture))
     return settle(_with_settings_of(weights, config, keys)), weights
 
 

@@ -179,8 +179,8 @@ def _classifier(beside: dict[Key, Tensor], root: Key, trunk: StateDict) -> Key |
 
     Keys do not show how layers are joined, so where a neck, an MLP or a second head may be in play, there is none.
     """
-    last = [trunk[key] for key in ("layer4.0.bn3.weight", "layer4.0.bn2.weight") if key in trunk]
-    width = last[0].numel() if last else 0
+    last_norms = [key for key in trunk if re.fullmatch(r"layer\d\.0\.bn\d\.weight", key)]
+    width = trunk[max(last_norms)].numel() if last_norms else 0
     names = {key: _dotted(key[_shared(key, root) :]) for key in beside}
     weights = {key: beside[key] for key in beside if key[-1] == "weight" and beside[key].ndim}
     rivals = list(beside)

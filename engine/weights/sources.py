@@ -20,7 +20,7 @@ from halfstep.engine.weights.other_configs import classes_beside, from_transform
 from halfstep.engine.weights.search import find_network
 from halfstep.models import ARCHITECTURES, ResNet, build_model
 from halfstep.models.imagenet import SYNSETS
-from halfstep.models.resnet import NormLayer
+from halfstep.models.resnet import NormLayer, is_ours
 from halfstep.models.weights import StateDict, architecture_of, count_classes, load_into, mismatches
 from halfstep.ops.reference import BatchNormAct, MaxPool
 
@@ -169,7 +169,7 @@ def _locate(source: str, architecture: str) -> tuple[Path, Description | None]:
 
 def _fitting_architecture(name: str, state: StateDict, stated: Description, wanted: str | None, option: str) -> str:
     # Shapes alone do not tell: timm's resnetaa50, for one, has exactly ResNet-50's.
-    if stated.architecture and stated.architecture not in ARCHITECTURES:
+    if stated.architecture and not is_ours(stated.architecture):
         raise UserError(
             f"{name} is a {printable(stated.architecture)}, which halfstep does not build. "
             f"It has {', '.join(ARCHITECTURES)}."

@@ -62,10 +62,10 @@ class Evaluator:
         return self._scores[key]
 
     def _overrides(self, run: Run) -> tuple[str, ...]:
-        data_keys = [key for key in settings_of(Config()) if key.startswith("data.") and key in run.settings]
+        keys = ["model.name", "model.stem", *(key for key in settings_of(Config()) if key.startswith("data."))]
         return (
             *EVALUATOR,
-            *(as_override(key, run.settings[key]) for key in ("model.name", *data_keys)),
+            *(as_override(key, run.settings[key]) for key in keys if key in run.settings),
             f"train.batch_size={min(_BATCH_SIZE, run.result['train_images'])}",
             *self._placement,
         )

@@ -9,6 +9,7 @@ from torchvision.models.resnet import BasicBlock, Bottleneck
 from halfstep.engine.config.fields import options_of
 from halfstep.models import ARCHITECTURES, build_model
 from halfstep.models.resnet import Architecture
+from tests.stock_resnet20 import ResNet20
 
 
 def torchvision_model(name):
@@ -21,7 +22,7 @@ def test_every_architecture_has_a_config():
     assert options_of("model") == sorted(ARCHITECTURES)
 
 
-@pytest.mark.parametrize("name", ARCHITECTURES)
+@pytest.mark.parametrize("name", [name for name in ARCHITECTURES if name != "resnet20"])
 def test_names_shapes_and_order_are_torchvisions(name):
     with torch.device("meta"):
         ours, theirs = build_model(name, 1000), torchvision_model(name)
@@ -50,6 +51,28 @@ def test_outputs_and_gradients_are_torchvisions(name, monkeypatch):
     for model in (ours, theirs):
         model(images).square().sum().backward()
     torch.testing.assert_close(ours.conv1.weight.grad, theirs.conv1.weight.grad)
+    torch.testing.assert_close(ours.eval()(images), theirs.eval()(images))
+
+
+def test_resnet20_is_the_papers():
+    torch.manual_seed(0)
+    ours, theirs = build_model("resnet20", 10).double(), ResNet20(10).double()
+    assert sum(weight.numel() for weight in ours.parameters()) == 269_722  # its "0.27M"
+    ours.load_state_dict(theirs.state_dict())
+    images = torch.randn(4, 3, 27, 27).double()  # an odd side, which a strided shortcut must round up too
+    for model in (ours, theirs):
+        model(images).square().sum().backward()
+    torch.testing.assert_close(ours.conv1.weight.grad, theirs.conv1.weight.grad)
+    torch.testing.assert_close(ours.eval()(images), theirs.eval()(images))
+
+
+@pytest.mark.parametrize("name", ["resnet18", "resnet50"])
+def test_a_small_stem_is_a_3x3_convolution_with_no_pool(name, monkeypatch):
+    theirs = shorten(name, monkeypatch, num_classes=7)
+    theirs.conv1, theirs.maxpool = torch.nn.Conv2d(3, 64, 3, padding=1, bias=False), torch.nn.Identity()
+    ours = build_model(f"{name}_small_stem", 7)
+    ours.load_state_dict(theirs.state_dict())
+    images = torch.randn(2, 3, 16, 16)
     torch.testing.assert_close(ours.eval()(images), theirs.eval()(images))
 
 

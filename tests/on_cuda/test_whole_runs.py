@@ -45,6 +45,16 @@ def test_a_run_trains_evaluates_and_saves_as_stock_pytorch_does(card, on_cuda, f
 
 
 @pytest.mark.sweep
+def test_small_images_replay_as_a_graph_with_padded_shortcuts(card, on_cuda, folder):
+    network = "Architecture((1, 1, 0, 0), False, stem_width=8, small_stem=True, padded_shortcuts=True)"
+    settings = ["recipe=cifar", "model=resnet20"]
+    output = card.run(*on_cuda, *settings, code=f"ARCHITECTURES['resnet20'] = {network}")
+    result = result_of(folder)
+    assert (result["cuda_graph"], result["audit"], result["backends"]["norm"]) == (True, "passed", "triton")
+    assert "on the host, because of augment.padding=4" in output.stdout
+
+
+@pytest.mark.sweep
 @pytest.mark.parametrize("network", ["resnet", "resnext"])
 def test_flowers_train_evaluate_and_resume(card, test_data, tmp_path, network):
     flowers = tmp_path / "flowers"  # a few of each class, since the interpreter takes seconds over a batch

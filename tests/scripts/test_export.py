@@ -88,7 +88,7 @@ def test_onnxruntime_gives_the_models_logits_at_any_batch_size(resnet_onnx):
 def test_a_wrong_export_is_not_written(small_resnet, tmp_path, monkeypatch, fault):
     checkpoint = checkpoint_in(tmp_path)
     model = open_weights(checkpoint).build_model()
-    monkeypatch.setattr(formats, "in_torchvision", lambda *_: lambda images: model(images) * (1 + fault))
+    monkeypatch.setattr(formats, "reloaded", lambda *_: ("torchvision", lambda images: model(images) * (1 + fault)))
     with pytest.raises(UserError, match="Nothing was written"):
         export.main([checkpoint, "-o", str(tmp_path / "out")])
     assert not (tmp_path / "out").exists()
@@ -120,7 +120,7 @@ def test_it_overwrites_an_export_only_with_force_and_never_its_input(checkpoint,
 def test_a_model_file_that_is_no_export_is_replaced_only_if_it_is_named(small_resnet, tmp_path, monkeypatch, suffix):
     checkpoint, theirs = checkpoint_in(tmp_path), tmp_path / f"model.{suffix}"
     model = open_weights(checkpoint).build_model()
-    monkeypatch.setattr(formats, "in_torchvision", lambda *_: model)
+    monkeypatch.setattr(formats, "reloaded", lambda *_: ("torchvision", model))
     theirs.write_bytes(content := formats.to_safetensors(model, {}))
     into_folder = [checkpoint, "-o", str(tmp_path), "--format", suffix, "--force"]
     with pytest.raises(UserError, match=f"{theirs} exists, and is not an export's"):

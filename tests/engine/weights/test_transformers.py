@@ -119,7 +119,7 @@ def test_every_reader_places_the_crop_as_transformers_does(transformers, save, t
     (folder := tmp_path / "data/val/red").mkdir(parents=True)
     Image.fromarray(torch.randint(256, (32, 35, 3), dtype=torch.uint8).numpy()).save(photo := folder / "a.png")
     expected = model(**processor(Image.open(photo), return_tensors="pt")).logits.softmax(1).max().item()
-    monkeypatch.setattr("halfstep.models.export.in_torchvision", lambda *_: open_weights(str(tmp_path)).build_model())
+    monkeypatch.setattr("halfstep.models.export.reloaded", lambda *_: ("", open_weights(str(tmp_path)).build_model()))
     export.main([str(tmp_path), "-o", str(tmp_path / "export")])
     for source in (tmp_path, tmp_path / "export"):
         assert answers(capsys, source, photo)[0]["predictions"][0]["probability"] == pytest.approx(expected, abs=1e-5)
