@@ -25,7 +25,6 @@ from halfstep.engine.runtime.errors import UserError
 from halfstep.engine.runtime.files import atomic_write
 from halfstep.engine.train_step.step import TrainStep
 
-_LENGTH = ("train.epochs", "optim.milestones", "optim.warmup_epochs")
 _OF_EVERY_RELEASE = (
     *("config", "classes", "step", "model", "optimizer", "scaler", "meter", "rank_statistics", "ema"),
     *("first_epochs", "val", "val_ema", "best", "ips", "data_fingerprint", "damaged", "curves"),
@@ -103,7 +102,8 @@ def resumed_config(config: Config, given: Collection[str], data: Dataset, saved:
     config, new = updated(config, kept), new | kept
 
     lengthened = config.train.epochs > before.train.epochs
-    fixed = [key for key in new if SETTINGS[key].affects == Affects.TRAINING and not (lengthened and key in _LENGTH)]
+    binding = {Affects.TRAINING} if lengthened else {Affects.TRAINING, Affects.SCHEDULE}
+    fixed = [key for key in new if SETTINGS[key].affects in binding]
     changes = [f"{key} was {old[key]} and is now {new[key]}" for key in fixed if old[key] != new[key]]
     if saved["classes"] != data.classes:
         changes.append("the data has other classes")

@@ -26,7 +26,7 @@ MIN_IMAGE_SIZE = 24  # up to 16 px the last stage starts from one pixel, where o
 MAX_EPOCHS, MAX_PIXELS = 10**6, 2**13
 MAX_NAME_BYTES = 200  # of run.name, which is a folder's
 
-_COMPUTING, _NOTHING = Affects.COMPUTING, Affects.NOTHING
+_SCHEDULE, _COMPUTING, _NOTHING = Affects.SCHEDULE, Affects.COMPUTING, Affects.NOTHING
 _FORM = one_of(*options_of("ops"))
 _CROP_SIZE = between(MIN_IMAGE_SIZE, MAX_PIXELS)
 _TWO_EPOCHS = pair(0, MAX_EPOCHS, f"two epochs up to {MAX_EPOCHS:,}, such as [23,27]")
@@ -222,7 +222,7 @@ class RecipeConfig:
 
 @dataclass(frozen=True)
 class TrainConfig:
-    epochs: int = setting(II("recipe.epochs"), "The length of the run", between(1, MAX_EPOCHS))
+    epochs: int = setting(II("recipe.epochs"), "The length of the run", between(1, MAX_EPOCHS), _SCHEDULE)
     batch_size: int = setting(
         II("recipe.batch_size"),
         "Global, over ranks and accumulation. It must split into equal batches of 2 or more",
@@ -294,9 +294,11 @@ class OptimConfig:
     )
     decay_to: float = setting(0.0, "The share of the rate at which those three would end", FRACTION)
     power: float = setting(2.0, "The polynomial's power", POSITIVE)
-    milestones: list[float] | None = setting(None, "The epochs at which `step` lowers the rate", EPOCHS)
+    milestones: list[float] | None = setting(None, "The epochs at which `step` lowers the rate", EPOCHS, _SCHEDULE)
     gamma: float = setting(0.1, "What it multiplies the rate by", FRACTION)
-    warmup_epochs: float | None = setting(None, "The length of a linear rise, which may be fractional", at_least(0))
+    warmup_epochs: float | None = setting(
+        None, "The length of a linear rise, which may be fractional", at_least(0), _SCHEDULE
+    )
     warmup_from: float = setting(0.01, "The share of the rate that it rises from", FRACTION)
     momentum: float = setting(MISSING, "As in `torch.optim.SGD`. For AdamW and LAMB it is β₁", BELOW_ONE)
     nesterov: bool = setting(False, "As in `torch.optim.SGD`")

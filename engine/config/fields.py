@@ -17,6 +17,7 @@ class Rule(NamedTuple):
 
 class Affects(enum.Enum):
     TRAINING = enum.auto()  # what is trained, so a resume may not change it
+    SCHEDULE = enum.auto()  # the same, except that a resume which adds epochs may change it
     COMPUTING = enum.auto()  # how it is computed, or when it stops
     NOTHING = enum.auto()  # where a run reads or writes, and what it logs
 
