@@ -21,6 +21,7 @@ from halfstep.engine.config.fields import (
     pair,
     setting,
 )
+from halfstep.engine.runtime.text import printable
 
 MIN_IMAGE_SIZE = 24  # up to 16 px the last stage starts from one pixel, where oneDNN's bf16 gradient is uninitialised
 MAX_EPOCHS, MAX_PIXELS = 10**6, 2**13
@@ -34,7 +35,7 @@ _TWO_EPOCHS = pair(0, MAX_EPOCHS, f"two epochs up to {MAX_EPOCHS:,}, such as [23
 
 def _is_free_folder_name(name: str) -> bool:
     is_taken = re.search(r"/|^\.|^(checkpoints|eval|config.yaml|metrics.jsonl|result.json)$", name)
-    return name.isprintable() and len(name.encode()) <= MAX_NAME_BYTES and not is_taken
+    return printable(name) == name and len(name.encode()) <= MAX_NAME_BYTES and not is_taken
 
 
 @dataclass(frozen=True)
@@ -420,7 +421,7 @@ class RunConfig:
     name: str | None = setting(
         None,
         "Added to the folder's name in TensorBoard. In a sweep, what varies",
-        Rule(_is_free_folder_name, f"a name for a new folder, without / and of at most {MAX_NAME_BYTES} bytes"),
+        Rule(_is_free_folder_name, f"a name for a new folder: at most {MAX_NAME_BYTES} bytes, no / or control codes"),
         _NOTHING,
         by_node=True,
     )

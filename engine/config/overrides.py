@@ -5,6 +5,7 @@ import functools
 import json
 import os
 import re
+import string
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -93,7 +94,7 @@ def _as_typed(argument: str) -> str:
         return _checked_group(argument)
     if not equals or key_of(key) not in _TEXT_KEYS or re.search(r"""['"(\[{\\]""", value):
         return argument
-    return f"{key}={','.join(_as_text(each.strip()) for each in value.split(','))}"
+    return f"{key}={','.join(_as_text(each.strip(string.whitespace)) for each in value.split(','))}"
 
 
 def _as_text(word: str) -> str:
