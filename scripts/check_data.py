@@ -4,7 +4,6 @@ import argparse
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
-from pathlib import Path
 
 import numpy as np
 from joblib import cpu_count
@@ -28,7 +27,7 @@ from halfstep.data.waiting import Timeout, watched
 from halfstep.engine.loading.datasets import cache_folder
 from halfstep.engine.runtime.text import printable
 from halfstep.scripts.data_options import add_range_option, add_reading_options, add_timeout_option, naming_options
-from halfstep.scripts.options import at_least
+from halfstep.scripts.options import at_least, dataset_folder
 
 _CHUNK = 128
 _EXAMPLES = 3  # of each split, from different classes
@@ -45,7 +44,7 @@ def main(argv: list[str]) -> int:
         description="Decodes every image. Names the damaged ones, those of almost one value, and validation images "
         "that are copies of training images. Exits with 3 if any is damaged.",
     )
-    parser.add_argument("root", type=Path, help="the dataset, in any layout that data.root takes")
+    parser.add_argument("root", type=dataset_folder, help="the dataset, in any layout that data.root takes")
     parser.add_argument(
         "--workers", type=at_least(1), default=cpu_count(), help="processes (default: one for each core)"
     )
@@ -58,15 +57,14 @@ def main(argv: list[str]) -> int:
 
 
 def _check(options: argparse.Namespace) -> int:
-    root = options.root.expanduser()
-    index = open_index(root, Reading.of(vars(options)), cache=cache_folder(), need=())
+    index = open_index(options.root, Reading.of(vars(options)), cache=cache_folder(), need=())
     splits = {name: split for name, split in (("train", index.train), ("val", index.val)) if split}
     console = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
     console.print(printable(f"layout: {index.layout}"))
     console.print(_examples(index, splits))
     console.print()
     console.print(_class_table(index, splits))
-    check_trainable(index, root)
+    check_trainable(index, options.root)
     if not index.val:
         console.print("It has no validation split, so a run needs data.holdout=0.1 or data.val_split.")
     counts = Counter[str]()

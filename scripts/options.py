@@ -1,10 +1,12 @@
 """The arguments that the commands share, and a helper that walks folder arguments."""
 
 import argparse
+import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from halfstep.data.indexing import scanner
+from halfstep.data.location import refuse_url
 from halfstep.engine.runtime.errors import file_errors
 
 
@@ -28,6 +30,12 @@ def several(one: Callable[[str], float]) -> Callable[[str], list[float]]:
         return [one(each) for each in text.split(",")]
 
     return numbers
+
+
+def dataset_folder(text: str) -> Path:
+    """An argparse type for the folder of a dataset, to read or to write."""
+    refuse_url(text)
+    return Path(os.path.expanduser(text))
 
 
 def output_file(text: str) -> Path:

@@ -1,7 +1,6 @@
 """`halfstep pack SRC DST`: writes a dataset as WebDataset shards."""
 
 import argparse
-from pathlib import Path
 
 from joblib import cpu_count
 from rich.filesize import decimal
@@ -14,7 +13,7 @@ from halfstep.data.readers.settings import Reading
 from halfstep.engine.loading.datasets import cache_folder
 from halfstep.engine.runtime.text import counted, printable
 from halfstep.scripts.data_options import add_range_option, add_reading_options, add_timeout_option, naming_options
-from halfstep.scripts.options import at_least, several
+from halfstep.scripts.options import at_least, dataset_folder, several
 
 
 def main(argv: list[str]) -> int:
@@ -24,7 +23,7 @@ def main(argv: list[str]) -> int:
 
 
 def _pack(options: argparse.Namespace) -> int:
-    source, destination = options.source.expanduser(), options.destination.expanduser()
+    source, destination = options.source, options.destination
     index = open_index(source, Reading.of(vars(options)), cache=cache_folder(), need=(), allow_parquet=True)
     counts = f"{len(index.train or ()):,} training and {len(index.val or ()):,} validation images"
     print(f"{index.layout}: {counts} in {len(index.classes):,} classes", flush=True)
@@ -67,8 +66,8 @@ def _parse(argv: list[str]) -> argparse.Namespace:
         description="Writes a dataset as WebDataset shards with their index. If stopped, the same command resumes.",
     )
     add = parser.add_argument
-    add("source", type=Path, metavar="SRC", help="any layout that data.root takes, or parquet files")
-    add("destination", type=Path, metavar="DST", help="a new folder")
+    add("source", type=dataset_folder, metavar="SRC", help="any layout that data.root takes, or parquet files")
+    add("destination", type=dataset_folder, metavar="DST", help="a new folder")
     add(
         "--max-short-side",
         type=several(at_least(1)),

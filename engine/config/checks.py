@@ -3,6 +3,7 @@
 from typing import Any
 
 from halfstep.data.augment.policy_names import parse_policy
+from halfstep.data.location import refuse_url
 from halfstep.engine.config import MAX_PIXELS, Config, DataConfig
 from halfstep.engine.config.keys import SETTINGS, flatten, updated
 from halfstep.engine.config.recipe import follow_recipe
@@ -70,6 +71,7 @@ def _check_sizes(config: Config, chosen_size: int) -> None:
 
 
 def _check_data(data: DataConfig, mode: str) -> None:
+    refuse_url(data.root or "")
     reads_files = data.name in ("folder", "imagenet")
     if reads_files and not data.root:
         raise UserError(f"data={data.name} needs to know where the images are. Add data.root=PATH.")
