@@ -1,1 +1,2 @@
+# ImageNet under data.root, as class folders, its original archives, or shards.
 name: imagenet

@@ -1,3 +1,4 @@
+# NVIDIA apex's loss and optimizer, and stock PyTorch for the rest.
 loss: apex
 accuracy: reference
 optimizer: apex

@@ -1,3 +1,4 @@
+# halfstep's ops: Triton kernels on a GPU, and their portable form elsewhere.
 loss: fused
 accuracy: fused
 optimizer: fused

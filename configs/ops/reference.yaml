@@ -1,3 +1,4 @@
+# Stock PyTorch, which the fused ops are checked against.
 loss: reference
 accuracy: reference
 optimizer: reference

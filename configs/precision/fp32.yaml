@@ -1,2 +1,3 @@
+# Full precision, with TF32 off.
 name: fp32
 loss_scaling: false
