@@ -43,26 +43,37 @@ def by_image(data: ValidationSet, predictions: Predictions) -> Table:
     rows = []
     for sample, (name, top1, top5) in enumerate(zip(data.names, predictions.top1, predictions.top5, strict=True)):
         label, of_label = predictions.labels[sample], math.exp(predictions.label_log_probability[sample])
-        row: list[Cell] = [name, data.classes[label], int(top1), int(top5), _rounded(of_label)]
+        row: list[Cell] = [name, data.classes[label], int(top1), int(top5), rounded_probability(of_label)]
         for guess, probability in zip(predictions.best[sample], predictions.probabilities[sample], strict=True):
-            row += [None if guess == NO_CLASS else data.classes[guess], _rounded(probability)]
+            row += [None if guess == NO_CLASS else data.classes[guess], rounded_probability(probability)]
         rows.append([*row, predictions.damaged.get(sample)])
     return Table([*header, "damage"], rows)
 
 
 def by_class(data: ValidationSet, predictions: Predictions) -> Table:
-    """The classes that have images, from the lowest top-1 up."""
-    images, correct1, correct5 = (
-        np.bincount(predictions.labels[counted], minlength=len(data.classes)).tolist()
-        for counted in (slice(None), predictions.top1, predictions.top5)
-    )
-    present = sorted((index for index, count in enumerate(images) if count), key=lambda i: correct1[i] / images[i])
+    """The classes that have images, from the lowest top-1 up. A class's top-1 is its recall."""
+
+    def per_class(classes: np.ndarray) -> list[int]:
+        return np.bincount(classes, minlength=len(data.classes)).tolist()
+
+    labels, guesses = predictions.labels, predictions.best[:, 0]
+    images = per_class(labels)
+    correct1 = per_class(labels[predictions.top1])
+    correct5 = per_class(labels[predictions.top5])
+    predicted = per_class(guesses[guesses != NO_CLASS])
+    present = [index for index, count in enumerate(images) if count]
     rows: list[list[Cell]] = []
-    for index in present:
-        counts = [images[index], correct1[index], correct5[index]]
+    for index in sorted(present, key=lambda index: correct1[index] / images[index]):
         output = data.outputs[index] if data.outputs else index
-        rows.append([data.classes[index], output, *counts, *(round(100 * hits / counts[0], 2) for hits in counts[1:])])
-    return Table(["class", "index", "images", "correct1", "correct5", "top1", "top5"], rows)
+        counts = [images[index], correct1[index], correct5[index]]
+        top1 = _percent(correct1[index], images[index])
+        top5 = _percent(correct5[index], images[index])
+        precision = _percent(correct1[index], predicted[index])
+        # The harmonic mean of precision and recall, in a form that is 0 for a class that is never predicted.
+        f1 = _percent(2 * correct1[index], images[index] + predicted[index])
+        rows.append([data.classes[index], output, *counts, top1, top5, predicted[index], precision, f1])
+    header = ["class", "index", "images", "correct1", "correct5", "top1", "top5", "predicted", "precision", "f1"]
+    return Table(header, rows)
 
 
 def confused_pairs(data: ValidationSet, predictions: Predictions) -> Table:
@@ -70,13 +81,17 @@ def confused_pairs(data: ValidationSet, predictions: Predictions) -> Table:
     wrong, images = predictions.mistakes, np.bincount(predictions.labels).tolist()
     pairs = Counter(sorted(zip(predictions.labels[wrong].tolist(), predictions.best[wrong, 0].tolist(), strict=True)))
     rows: list[list[Cell]] = [
-        [data.classes[label], data.classes[guess], count, round(100 * count / images[label], 2)]
+        [data.classes[label], data.classes[guess], count, _percent(count, images[label])]
         for (label, guess), count in pairs.most_common()
     ]
     return Table(["label", "prediction", "images", "percent_of_label"], rows)
 
 
-def _rounded(probability: float) -> float | None:
+def _percent(part: int, whole: int) -> float | None:
+    return round(100 * part / whole, 2) if whole else None
+
+
+def rounded_probability(probability: float) -> float | None:
     return float(f"{probability:.6g}") if math.isfinite(probability) else None
 
 

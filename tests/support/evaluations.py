@@ -2,6 +2,7 @@
 
 import csv
 
+import pytest
 import torch
 from PIL import Image
 
@@ -22,6 +23,20 @@ def on(root):
 def rows_of(path):
     with path.open(newline="", encoding="utf-8") as file:
         return list(csv.DictReader(file))
+
+
+def assert_precision_and_f1(folder):
+    """per_class.csv has what the textbook's formulas give for predictions.csv."""
+    pairs = [(row["label"], row["prediction_1"]) for row in rows_of(folder / "predictions.csv")]
+    for row in rows_of(folder / "per_class.csv"):
+        name = row["class"]
+        hits, predicted = pairs.count((name, name)), sum(guess == name for _, guess in pairs)
+        recall = hits / sum(label == name for label, _ in pairs)
+        precision = hits / predicted if predicted else None
+        f1 = 2 * precision * recall / (precision + recall) if hits else 0
+        assert int(row["predicted"]) == predicted
+        assert row["precision"] == ("" if precision is None else str(round(100 * precision, 2)))
+        assert float(row["f1"]) == pytest.approx(100 * f1, abs=0.0051)
 
 
 def files_in(folder):

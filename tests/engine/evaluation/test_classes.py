@@ -15,7 +15,7 @@ from halfstep.engine.weights import open_weights
 from halfstep.engine.weights.pretrained import load_for_training
 from halfstep.models import build_model
 from halfstep.models.imagenet import SYNSETS, english_name, indices_of
-from tests.support.evaluations import evaluate, on, rows_of, val_folders, with_fixed_logits
+from tests.support.evaluations import assert_precision_and_f1, evaluate, on, rows_of, val_folders, with_fixed_logits
 from tests.support.weights import classes_file, random_state, saved, timm_folder
 
 pytestmark = pytest.mark.usefixtures("small_resnet")
@@ -208,6 +208,7 @@ def test_a_subset_is_scored_among_all_classes_or_its_own(tmp_path, capsys, ops):
         assert all(row["prediction_1"] in best for row in images)
         assert {int(row["index"]): row["class"] for row in classes} == {index: SYNSETS[index] for index in present}
         assert tuple(sum(int(row[f"correct{k}"]) for row in classes) for k in "15") == hits
+        assert_precision_and_f1(tmp_path)
         assert f"(eval.classes={way})" in capsys.readouterr().out.splitlines()[-1]
 
 
