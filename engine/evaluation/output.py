@@ -14,7 +14,7 @@ from halfstep.data.sampler import Request
 from halfstep.engine.evaluation.predictions import Predictions
 from halfstep.engine.evaluation.tables import Table, by_class, by_image, confused_pairs
 from halfstep.engine.evaluation.validation_set import ValidationSet
-from halfstep.engine.reporting.pictures import LINE, caption
+from halfstep.engine.reporting.pictures import LINE, caption, file_caption
 from halfstep.engine.runtime.errors import UserError, file_errors
 from halfstep.engine.runtime.files import atomic_write, to_json, write_text
 from halfstep.engine.runtime.text import markdown_block, printable
@@ -100,7 +100,7 @@ def worst_mistakes(data: ValidationSet, predictions: Predictions) -> tuple[Image
     samples = predictions.mistakes[:MAX_MISTAKES].tolist()
     if not samples:
         return None
-    columns, width, height = min(_COLUMNS, len(samples)), _SIDE + _GAP, _SIDE + 2 * LINE + 2 * _GAP
+    columns, width, height = min(_COLUMNS, len(samples)), _SIDE + _GAP, _SIDE + 4 * LINE + _GAP
     picture = Image.new("RGB", (columns * width + _GAP, math.ceil(len(samples) / columns) * height + _GAP), "white")
     table = Table(["number", "file", "label", "prediction", "probability"], [])
     for place, sample in enumerate(samples):
@@ -113,5 +113,6 @@ def worst_mistakes(data: ValidationSet, predictions: Predictions) -> tuple[Image
         caption(
             picture, (left, top + _SIDE + 3 + LINE), f"{probability} {english_name(guess) or guess}", "firebrick", _SIDE
         )
+        file_caption(picture, (left, top + _SIDE + 3 + 2 * LINE), data.names[sample], _SIDE)
         table.rows.append([place + 1, data.names[sample], label, guess, probability])
     return picture, table

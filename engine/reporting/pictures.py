@@ -19,6 +19,7 @@ from halfstep.ops.reference import normalize_images
 
 LINE = 18  # a caption's height
 _SHOWN, _SIDE, _CELL = 32, 128, 40
+_FONT_SIZE, _SMALL_FONT_SIZE = 14, 11
 _FONT = Path(matplotlib.get_data_path()) / "fonts/ttf/DejaVuSans.ttf"  # Pillow's own has few letters beyond ASCII
 
 
@@ -29,9 +30,25 @@ def caption(picture: Image.Image, corner: tuple[int, int], text: str, colour: st
     ImageDraw.Draw(picture).text(corner, text, colour, _font())
 
 
+def file_caption(picture: Image.Image, corner: tuple[int, int], path: str, width: int) -> None:
+    """The folder above the file's name, in small type. A long one loses its middle: names often differ at the end."""
+    font = _font(_SMALL_FONT_SIZE)
+    folder, slash, name = printable(path).rpartition("/")
+    lines = [_without_middle(text, font, width) for text in (folder + slash, name) if text]
+    ImageDraw.Draw(picture).multiline_text(corner, "\n".join(lines), "dimgrey", font)
+
+
+def _without_middle(text: str, font: ImageFont.FreeTypeFont, width: int) -> str:
+    shown, kept = text, min(len(text), width) // 2
+    while font.getlength(shown) > width:
+        kept -= 1
+        shown = f"{text[:kept]}…{text[len(text) - kept :]}"
+    return shown
+
+
 @functools.cache
-def _font() -> ImageFont.FreeTypeFont:
-    return ImageFont.truetype(_FONT, 14)
+def _font(size: int = _FONT_SIZE) -> ImageFont.FreeTypeFont:
+    return ImageFont.truetype(_FONT, size)
 
 
 def as_seen(batch: Batch, mix: Tensor | None, classes: Sequence[str]) -> Tensor:

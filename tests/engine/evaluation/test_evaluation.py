@@ -12,7 +12,15 @@ from halfstep.engine.config.cli import load_config
 from halfstep.engine.runtime.errors import UserError
 from halfstep.engine.runtime.text import printable
 from halfstep.models.imagenet import SYNSETS
-from tests.support.evaluations import evaluate, files_in, on, rows_of, val_folders, with_fixed_logits
+from tests.support.evaluations import (
+    assert_precision_and_f1,
+    evaluate,
+    files_in,
+    on,
+    rows_of,
+    val_folders,
+    with_fixed_logits,
+)
 from tests.support.runs import COLOURS, checkpoint_of, events_of, halfstep, result_of, train
 from tests.support.weights import named, random_state, saved, timm_folder
 
@@ -93,6 +101,27 @@ def test_the_tables_add_up_to_the_result_even_with_ties_and_damage(small_resnet,
         assert sum(int(row[f"correct{k}"]) for row in classes) == result[f"correct{k}"]
     assert sum(int(row["images"]) for row in rows_of(tmp_path / "confused_pairs.csv")) == 16 - result["correct1"]
     assert [(row["file"], row["prediction_1"]) for row in images if row["damage"]] == [("val/a/broken.png", "")]
+    assert_precision_and_f1(tmp_path)
+    assert sum(row["precision"] == "" for row in classes) == 6  # those that are never predicted
+
+
+def test_precision_counts_the_mistakes_that_other_classes_make(small_resnet, tiny, root, tmp_path):
+    train(*tiny, "train.epochs=4")
+    for source, target in (("red/red0.jpg", "blue"), ("red/red1.jpg", "green"), ("blue/blue0.jpg", "red")):
+        shutil.move(root / "val" / source, root / "val" / target)
+    evaluate(tmp_path / "run", tmp_path / "eval", *on(root))
+    assert_precision_and_f1(tmp_path / "eval")
+    assert any(row["top1"] != row["precision"] != "" for row in rows_of(tmp_path / "eval" / "per_class.csv"))
+
+
+def test_the_picture_of_mistakes_tells_files_apart_by_the_end_of_a_long_name(small_resnet, tmp_path):
+    weights, pictures = named(with_fixed_logits([0, 1]), tmp_path / "weights.pt", ["a", "b"]), []
+    root = val_folders(tmp_path / "data", {"a": 1})
+    for end in "12":
+        next((root / "val" / "a").iterdir()).rename(root / "val" / "a" / f"{'long' * 30}{end}.png")
+        evaluate(weights, tmp_path / "eval", *on(root), "data.image_size=24")
+        pictures.append((tmp_path / "eval" / "mistakes.png").read_bytes())
+    assert pictures[0] != pictures[1]
 
 
 def test_some_synsets_map_to_imagenets_indices(small_resnet, tmp_path):
@@ -243,3 +272,4 @@ def test_two_ranks_count_each_image_once(photos, tmp_path):
     assert printed.count("done:") == 1
     assert [result_of(tmp_path / "two")[key] for key in COUNTS] == pytest.approx([alone[key] for key in COUNTS])
     assert rows_of(tmp_path / "two" / "predictions.csv") == rows_of(tmp_path / "one" / "predictions.csv")
+    assert rows_of(tmp_path / "two" / "per_class.csv") == rows_of(tmp_path / "one" / "per_class.csv")
