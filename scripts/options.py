@@ -40,7 +40,7 @@ def dataset_folder(text: str) -> Path:
 
 def output_file(text: str) -> Path:
     """An argparse type for an output path. It is checked up front, so that a typo does not lose the results."""
-    path = Path(text)
+    path = Path(os.path.expanduser(text))  # a shell leaves the ~ of --csv=~/a.csv alone
     if path.is_dir() or not path.parent.is_dir():
         raise argparse.ArgumentTypeError(f"needs a file in a folder that exists, not {path}")
     return path

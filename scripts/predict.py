@@ -16,14 +16,15 @@ from halfstep.data.images.decode import BadImage, Picture
 from halfstep.data.images.value_range import OPTION, check_files
 from halfstep.data.indexing.names import is_image, is_junk
 from halfstep.data.waiting import watched
+from halfstep.engine.evaluation.tables import Cell, Table, rounded_probability
 from halfstep.engine.runtime.distributed import join_world
 from halfstep.engine.runtime.errors import UserError
 from halfstep.engine.runtime.files import to_json
-from halfstep.engine.runtime.text import printable
+from halfstep.engine.runtime.text import counted, printable
 from halfstep.engine.weights import Preprocessing
 from halfstep.models.imagenet import english_name
 from halfstep.scripts.data_options import add_range_option, add_timeout_option
-from halfstep.scripts.options import at_least, walk
+from halfstep.scripts.options import at_least, output_file, walk
 from halfstep.scripts.weights_options import add_weights_options, open_chosen_weights
 
 BATCH_SIZE = 16
@@ -33,6 +34,8 @@ Answer = dict[str, Any]  # "file", and either "predictions" or "error"
 
 def main(argv: list[str]) -> int:
     options = _parse(argv)
+    if options.csv:
+        _check_csv(options.csv, force=options.force)
     with options.timeout.applied():
         return _predict(options)
 
@@ -50,11 +53,26 @@ def _predict(options: argparse.Namespace) -> int:
         answers.append(answer)
         if "error" in answer:
             print(f"error: {answer['file']}: {answer['error']}", file=sys.stderr)
-        elif not options.json:
+        elif not (options.json or options.csv):
             print(_as_text(answer), flush=True)
+    if options.csv:  # before anything is printed, which a closed pipe would cut short
+        _as_table(answers, min(options.top, weights.num_classes)).write_csv(options.csv)
+        print(printable(f"Wrote {counted(len(answers), 'row')} to {options.csv}"), file=sys.stderr)
     if options.json:
         print(to_json(answers, indent=2), end="")
     return int(any("error" in answer for answer in answers))
+
+
+def _check_csv(path: Path, *, force: bool) -> None:
+    """Before the work, so that it is not lost for want of a place to go."""
+    if os.path.lexists(path):
+        # Even with --force: if its FILE is left out, --csv takes the image or the weights that follow it.
+        if not path.is_file() or path.suffix.lower() != ".csv":
+            raise UserError(f"{path} exists, and is not a CSV file. Give --csv the file to write.")
+        if not force:
+            raise UserError(f"{path} exists. Choose another --csv, or replace it with --force.")
+    if not os.access(path.parent, os.W_OK):
+        raise UserError(f"cannot write {path}: its folder is read-only. Choose another --csv.")
 
 
 @watched
@@ -125,6 +143,21 @@ def _as_text(answer: Answer) -> str:
     return "\n".join(lines)
 
 
+def _as_table(answers: list[Answer], top: int) -> Table:
+    """A row for each image, even one that failed. The columns are named as in an evaluation's predictions.csv."""
+    header = ["file"]
+    for place in range(1, top + 1):
+        header += [f"prediction_{place}", f"name_{place}", f"probability_{place}"]
+    rows = []
+    for answer in answers:
+        row: list[Cell] = [answer["file"]]
+        for guess in answer.get("predictions", ()):
+            row += [guess["class"], guess["name"], rounded_probability(guess["probability"])]
+        blanks = [None] * (len(header) - len(row))
+        rows.append([*row, *blanks, answer.get("error")])
+    return Table([*header, "error"], rows)
+
+
 def _parse(argv: list[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         prog="halfstep predict",
@@ -134,6 +167,8 @@ def _parse(argv: list[str]) -> argparse.Namespace:
     parser.add_argument("images", type=Path, nargs="+", metavar="IMAGE", help="an image, or a folder of them")
     parser.add_argument("--top", type=at_least(1), default=5, metavar="K", help="classes an image (default: 5)")
     parser.add_argument("--json", action="store_true", help="print a JSON list, with an object for each image")
+    parser.add_argument("--csv", type=output_file, metavar="FILE", help="write a row for each image, and print none")
+    parser.add_argument("--force", action="store_true", help="let --csv replace a .csv file")
     add_range_option(parser, "Default: the weights' own, or else what each file states")
     add_timeout_option(parser)
     parser.add_argument("--device", choices=("auto", "cuda", "cpu"), default="auto")

@@ -1,6 +1,7 @@
 import csv
 import io
 import json
+import shutil
 import signal
 
 import pytest
@@ -10,6 +11,7 @@ from halfstep.engine.config.cli import load_config, plain_errors
 from halfstep.engine.evaluation import evaluate
 from halfstep.engine.runtime.errors import UserError
 from halfstep.scripts import predict
+from tests.support.evaluations import rows_of, with_fixed_logits
 from tests.support.runs import ROOT, start, train
 from tests.support.weights import hub_weights, random_state, timm_folder
 
@@ -52,6 +54,25 @@ def test_a_bad_file_does_not_affect_the_other_predictions(small_resnet, photos, 
 
     assert predict.main([weights, str(files[1]), "--device=cpu"]) == 0
     assert r"%  \x1b[2Ja" in capsys.readouterr().out
+
+
+def test_a_csv_has_a_row_for_every_file_and_replaces_nothing_unasked(small_resnet, photos, tmp_path, capsys):
+    weights = timm_folder(tmp_path / "weights", with_fixed_logits([0, 2, 1]), label_names=["a", "=1+1", "c,d"])
+    photo, table = shutil.copy(photos / "val/red/red0.jpg", tmp_path / "photo.jpg"), tmp_path / "out.csv"
+    arguments = [weights, photo, "@gone.jpg", "--size=24", "--csv", table]
+    found, _ = answers(capsys, *arguments, code=1)
+    good, bad = rows_of(table)
+    assert [good[f"prediction_{place}"] for place in "123"] == ["'=1+1", "c,d", "a"]
+    assert float(good["probability_1"]) == pytest.approx(found["predictions"][0]["probability"], 1e-5)
+    assert (good["file"], good["error"], "prediction_4" in good) == (str(photo), "", False)
+    assert (bad["file"], bad["prediction_1"], bad["error"]) == ("'@gone.jpg", "", "No such file or directory")
+
+    with pytest.raises(UserError, match="replace it with --force"):
+        answers(capsys, *arguments)
+    answers(capsys, *arguments, "--top=1", "--force", code=1)
+    assert list(rows_of(table)[0]) == ["file", "prediction_1", "name_1", "probability_1", "error"]
+    with pytest.raises(UserError, match="is not a CSV file"):
+        answers(capsys, weights, "--force", "--csv", photo, photo)
 
 
 def test_every_file_left_out_is_counted_by_suffix(small_resnet, tmp_path, capsys):
