@@ -24,7 +24,7 @@ METADATA_KEY = "config"  # under which an export carries its own config.json
 
 def weights_in(folder: Path) -> Path:
     """The weights file in a run's folder, an export or a copy of a hub repository."""
-    names = ("checkpoints/best.pt", "best.pt", *HUB_NAMES)
+    names = ("checkpoints/best.pt", "best.pt", *HUB_NAMES, "checkpoints/last.pt")  # a study's runs keep only the last
     if found := next((folder / name for name in names if (folder / name).is_file()), None):
         return found
     raise UserError(f"{folder} is a folder that has none of {', '.join(names)}. Name the file of weights.")
