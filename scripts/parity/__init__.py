@@ -37,6 +37,7 @@ def _parse(argv: list[str]) -> argparse.Namespace:
     add("--ranks", type=int, metavar="N", help="processes for each run, on this node (default: 1)")
     add("--dir", metavar="DIR", help="the study's folder (default: one under runs/, named after the study)")
     add("--skip-audit", action="store_true", help="train without auditing the fused ops first")
+    add("--keep-checkpoints", action="store_true", help="keep all of a finished run's, not just its last weights")
     add("--runs", nargs="+", action="extend", metavar="DIR", help="train nothing: judge the runs in or below these")
     options = parser.parse_intermixed_args(argv)
 

@@ -43,7 +43,16 @@ def _train_and_judge(question: Question, options: Namespace) -> Verdict:
     identity = (baseline, candidate, config.data.root, config.seed, options.ranks)
     folder = _choose_folder(options, config.run.dir, config.model.name, identity)
     seeds = range(config.seed, config.seed + options.seeds)
-    study = Study(folder, configs, options.overrides, seeds, question.margin, options.ranks, not options.skip_audit)
+    study = Study(
+        folder,
+        configs,
+        options.overrides,
+        seeds,
+        question.margin,
+        options.ranks,
+        audit=not options.skip_audit,
+        keep_checkpoints=options.keep_checkpoints,
+    )
     if not (options.dir or config.run.dir or folder.exists()):
         study = _begun_earlier(study, config.model.name)
         folder = study.folder

@@ -3,6 +3,7 @@
 import dataclasses
 import fcntl
 import hashlib
+import io
 import itertools
 import json
 import re
@@ -14,13 +15,14 @@ from pathlib import Path
 
 import torch
 
+from halfstep.engine.checkpoints import checkpoint
 from halfstep.engine.config import Config
 from halfstep.engine.config.keys import settings_of
 from halfstep.engine.config.overrides import as_override
 from halfstep.engine.job import open_loaders
 from halfstep.engine.runtime.distributed import DistributedContext
 from halfstep.engine.runtime.errors import UserError, file_errors
-from halfstep.engine.runtime.files import to_json, write_text
+from halfstep.engine.runtime.files import atomic_write, to_json, write_text
 from halfstep.scripts.parity.arms import Arm, has_fused_ops, known_beforehand
 from halfstep.scripts.parity.eligibility import DataIdentity, require_eligible
 from halfstep.scripts.parity.matching import Pair, listed, mismatches, pair_by_seed
@@ -62,6 +64,7 @@ class Study:
     margin: float
     ranks: int
     audit: bool
+    keep_checkpoints: bool
 
     def open_data(self) -> DataIdentity:
         """Finds mistakes in either arm's data and batch size now, and not after the other arm's run."""
@@ -81,6 +84,8 @@ class Study:
             print(f"\n{heading}", flush=True)
             overrides = [*self.shared, *arm.overrides, f"seed={seed}", f"audit.at_start={self.audit}"]
             train(folder, overrides, self.ranks, lock)
+            if not self.keep_checkpoints:  # a run that had finished before is left as it is: its files may be in use
+                keep_last_weights(Run(folder))
         runs = {arm: [Run(arm.run_folder(self.folder, seed)) for seed in self.seeds] for arm in self.configs}
         for run in itertools.chain(*runs.values()):
             require_eligible(run)
@@ -194,6 +199,22 @@ def train(folder: Path, overrides: Sequence[str], ranks: int, lock: int) -> None
         cause = _why_stopped(code, stderr_text)
         raise UserError(f"{cause}\nThe study stops here, and the same command resumes it. See {log}")
     sys.stderr.write(stderr_text)  # warnings, such as a kernel that fell back
+
+
+def keep_last_weights(run: Run) -> None:
+    """A study scores last.pt, and never resumes a run that has finished."""
+    last = run.checkpoint_path
+    saved = checkpoint.read(last)  # first, so that nothing is deleted if it is damaged
+    with file_errors("delete", last.parent):
+        for name in checkpoint.NAMES:
+            if name != last.name:
+                last.with_name(name).unlink(missing_ok=True)
+    del saved["optimizer"]
+    serialised = io.BytesIO()  # torch.save would not say that the disk is full
+    torch.save(saved, serialised)
+    with atomic_write(last) as file:
+        file.write(serialised.getbuffer())
+    print(f"Kept only {last.name}, without its optimizer state. --keep-checkpoints keeps everything.", flush=True)
 
 
 def _why_stopped(code: int, stderr_text: str) -> str:

@@ -10,6 +10,7 @@ from pathlib import Path
 from unittest.mock import Mock
 
 import pytest
+import torch
 from omegaconf import OmegaConf
 from PIL import Image
 
@@ -26,7 +27,8 @@ from halfstep.scripts.parity.scoring import Evaluator, Score
 from halfstep.scripts.parity.study import LOCK_FILE, PLAN_FILE, Plan
 from halfstep.scripts.runs import Run, find_runs
 from tests.scripts.studies import BASELINE, CANDIDATE, train_in_this_process
-from tests.support.runs import ROOT, events_of, result_of, small_resnet_site, start, train
+from tests.support.evaluations import files_in
+from tests.support.runs import ROOT, checkpoint_of, events_of, result_of, small_resnet_site, start, train
 
 ARMS = [Arm("baseline", "ops=reference"), Arm("candidate", "ops=fused")]
 SEEDS = [7, 8]
@@ -149,6 +151,23 @@ def test_a_killed_study_keeps_its_finished_run_and_resumes_the_other(tiny, folde
     assert len(list(second_run.glob("*tfevents*"))) == 2  # one from before, one from after
 
 
+def test_a_study_keeps_only_the_last_weights_of_the_runs_that_it_trains(study, tiny, folder, tmp_path, monkeypatch):
+    assert [path.name for path in study.folder.rglob("*.pt")] == ["last.pt"] * 4
+    assert "optimizer" not in checkpoint_of(study.folder / BASELINE / "seed_7")
+
+    train_in_this_process(monkeypatch)
+    monkeypatch.setattr("halfstep.scripts.parity.command.save_plot", lambda *_: None)  # for speed
+    arguments = ["--skip-audit", *tiny, "precision=fp32", "train.max_steps=1"]
+    assert main([*arguments, "--seeds=1", "--keep-checkpoints"]) == 4
+    whole = folder / BASELINE / "seed_0"
+    before = files_in(whole)
+    assert "optimizer" in checkpoint_of(whole, "best")
+    assert main([*arguments, "--seeds=2"]) == 4
+    assert main([f"--dir={tmp_path / 'verdict'}", "--runs", str(folder)]) == 4
+    assert files_in(whole) == before
+    assert os.listdir(folder / BASELINE / "seed_1" / "checkpoints") == ["last.pt"]
+
+
 def test_a_study_is_found_again_in_a_default_folder_of_another_digest(study, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     folder = Path(shutil.copytree(study.folder, "runs/parity_resnet18_0123abcd"))
@@ -259,14 +278,13 @@ def test_a_run_may_resume_but_not_with_another_accumulation(tiny, folder):
 
 
 @pytest.mark.parametrize(
-    ("checkpoint", "expected"),
-    [("0/checkpoints/last.pt", "=reference, not fused"), ("2/checkpoints/previous.pt", "step=28, not 32")],
+    ("job", "change", "expected"), [("0", {}, "=reference, not fused"), ("2", {"step": 28}, "step=28, not 32")]
 )
-def test_another_checkpoint_is_not_scored_as_a_runs_last(elsewhere, checkpoint, expected):
-    wrong, folder = (elsewhere / checkpoint).resolve(), elsewhere / "2" / "checkpoints"
+def test_another_checkpoint_is_not_scored_as_a_runs_last(elsewhere, job, change, expected):
+    wrong, folder = checkpoint_of(elsewhere / job) | change, elsewhere / "2" / "checkpoints"
     folder.unlink()
     folder.mkdir()
-    (folder / "last.pt").symlink_to(wrong)
+    torch.save(wrong, folder / "last.pt")
     with pytest.raises(UserError, match=expected):
         judge(elsewhere)
 
