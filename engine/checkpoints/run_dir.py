@@ -43,7 +43,7 @@ def claim_for_training(
 def claim_for_evaluation(run_dir: str | None, label: str, held: ExitStack) -> Path:
     """Uses a subfolder if the folder has files that an evaluation would overwrite but did not write."""
     with file_errors("create", run_dir, "Choose another run.dir."):
-        folder = _free_for_evaluation(Path(os.path.expanduser(run_dir))) if run_dir else new_folder(label)
+        folder = free_for_evaluation(Path(os.path.expanduser(run_dir))) if run_dir else new_folder(label)
         folder.mkdir(parents=True, exist_ok=True)
         _lock(folder, held)
         (folder / _EVAL_MARK).touch()
@@ -97,8 +97,9 @@ def _lock(folder: Path, held: ExitStack) -> None:
             ) from error
 
 
-def _free_for_evaluation(folder: Path) -> Path:
+def free_for_evaluation(folder: Path) -> Path:
+    """Where an evaluation that is given `folder` writes, or has written."""
     is_an_evaluation = (folder / _EVAL_MARK).exists() and not (folder / "metrics.jsonl").exists()
     if is_an_evaluation or not any((folder / name).exists() for name in (*_FILES_OF_A_RUN, *_FILES_OF_AN_EVALUATION)):
         return folder
-    return _free_for_evaluation(folder / "eval")
+    return free_for_evaluation(folder / "eval")
