@@ -13,13 +13,14 @@ import yaml
 
 from halfstep.engine.config.keys import settings_of
 from halfstep.engine.runtime.errors import UserError, file_errors
+from halfstep.scripts.checkpoint_metadata import read_metadata
 from halfstep.scripts.options import walk
 
 _METADATA = ("config", "step", "best", "ips", "hardware", "setups", "classes", "data_fingerprint", "val_fingerprint")
 
 
 class Run:
-    """A run's folder. Each file is read once, when it is first needed, and only the checkpoint needs torch."""
+    """The folder of a run or an evaluation. Each file is read once, when first needed, and only tensors need torch."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -56,8 +57,10 @@ class Run:
     @cached_property
     def metadata(self) -> dict[str, Any]:
         """What the last checkpoint says about the run."""
-        checkpoint = self.load_checkpoint(verify=False)
-        return {key: checkpoint[key] for key in _METADATA if key in checkpoint}
+        try:
+            return read_metadata(self.checkpoint_path, _METADATA)
+        except ValueError as error:
+            raise self._lost_checkpoint() from error
 
     @cached_property
     def settings(self) -> dict[str, Any]:
@@ -78,24 +81,22 @@ class Run:
     def top1_by_epoch(self) -> dict[float, float]:
         return {line["epoch"]: line["val/top1"] for line in self.metrics if "val/top1" in line}
 
-    def load_checkpoint(self, *, verify: bool = True) -> dict[str, Any]:
-        """Its tensors are read only if they are used, or to `verify` their checksums."""
-        path = self.checkpoint_path
-        problem = f"{path} is missing or damaged. Copy it again, or train that run again."
-        if not os.path.exists(path):
-            raise UserError(problem)
-
+    def load_checkpoint(self) -> dict[str, Any]:
+        """With its checksums verified."""
         import torch
 
         from halfstep.engine.checkpoints.checkpoint import DamagedCheckpoint, check_archive
 
+        path = self.checkpoint_path
         try:
-            if verify:
-                with path.open("rb") as file:
-                    check_archive(file, path)
+            with path.open("rb") as file:
+                check_archive(file, path)
             return torch.load(path, map_location="cpu", weights_only=True, mmap=True)
         except (OSError, RuntimeError, DamagedCheckpoint, pickle.UnpicklingError) as error:
-            raise UserError(problem) from error
+            raise self._lost_checkpoint() from error
+
+    def _lost_checkpoint(self) -> UserError:
+        return UserError(f"{self.checkpoint_path} is missing or damaged. Copy it again, or train that run again.")
 
     @contextmanager
     def damage_explained(self) -> Iterator[None]:
@@ -108,11 +109,13 @@ class Run:
             raise UserError(f"the files in {self.folder} are damaged, or not halfstep's: {cause}.") from error
 
 
-def find_runs(paths: Iterable[Path], advice: str) -> list[Run]:
+def find_runs(paths: Iterable[Path], advice: str, *, with_evaluations: bool = False) -> list[Run]:
     """The runs in or below `paths`, each once. A path without any is an error, which ends with `advice`."""
+    modes = ("train", "eval") if with_evaluations else ("train",)
     folders: dict[Path, Path] = {}
     for path in paths:
-        found = [folder for folder, files in walk(path) if _is_run(folder, files)] if os.path.isdir(path) else []
+        listings = walk(path) if os.path.isdir(path) else ()
+        found = [folder for folder, files in listings if _mode_of(folder, files) in modes]
         if not found:
             raise UserError(f"there is no run in {path}. {advice}")
         for folder in sorted(found, key=_natural_order):
@@ -120,11 +123,15 @@ def find_runs(paths: Iterable[Path], advice: str) -> list[Run]:
     return [Run(folder) for folder in folders.values()]
 
 
-def _is_run(folder: Path, files: list[str]) -> bool:
+def _mode_of(folder: Path, files: list[str]) -> str | None:
+    """Of the job that wrote to `folder`, if one did."""
     if "config.yaml" not in files:
-        return False
-    is_evaluation = "per_class.csv" in files  # an evaluation has a config.yaml and a result.json too
-    return (folder / "checkpoints").is_dir() or ("result.json" in files and not is_evaluation)
+        return None
+    if (folder / "checkpoints").is_dir():
+        return "train"
+    if "per_class.csv" in files:
+        return "eval"
+    return "train" if "result.json" in files else None
 
 
 def _natural_order(folder: Path) -> list[str]:
