@@ -39,7 +39,7 @@ class Outcome:
 
     job: int
     name: str
-    folder: str | None  # of a training run
+    folder: str | None  # of a training run, or of an evaluation that has finished
     failure: str | None = "its process was killed, perhaps for memory"
     can_resume: bool = True
 
@@ -128,6 +128,8 @@ class Sweep(Callback):
                 outcome.failure = f"it was stopped by signal {ending.signal}, and saved"
             else:
                 outcome.failure, outcome.can_resume = None, ending.result is None and not config.run.dry
+            if folder and config.mode == "eval" and ending.result:
+                outcome.folder = _folder_of_evaluation(folder)
         except (Exception, SystemExit) as error:
             if int(os.environ.get("WORLD_SIZE", 1)) > 1 and not isinstance(error, Diverged):
                 traceback.print_exc()
@@ -165,6 +167,13 @@ class Sweep(Callback):
                 say_how_to_resume(self._to_resume)
             if failed:
                 sys.exit(1)
+
+
+def _folder_of_evaluation(run_dir: str) -> str:
+    """It may be a subfolder, if the job's own holds a run."""
+    from halfstep.engine.checkpoints.run_dir import free_for_evaluation  # it imports torch
+
+    return str(free_for_evaluation(Path(run_dir).expanduser()))
 
 
 def _folder_for_table(outcome: Outcome) -> Path | None:

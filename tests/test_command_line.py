@@ -89,7 +89,7 @@ def test_a_sweep_names_its_jobs_outlives_one_that_diverges_and_ends_with_the_tab
     assert [path.name for path in tmp_path.iterdir()] == ["run"]
     assert not list(run.glob(".sweep*"))
     assert f"job 1 ({names[1]}) failed: training has diverged" in ended.stderr
-    header, *rows = (line.split() for line in ended.stdout.splitlines()[-5:])
+    header, *rows = (line.split() for line in ended.stdout.rpartition("\n\n")[2].splitlines())
     assert header[:3] == ["run", "ops", "optim.lr"]
     assert rows[3][:5] == [str(run / "3"), "reference", "0.01", "0.75", f"{result_of(run / '3')['top1']:.2f}"]
     assert "\x1b" not in ended.stdout
@@ -100,8 +100,21 @@ def test_a_sweep_with_no_folder_under_torchrun_outlives_a_divergence_too(tiny, t
     sweep = ["--multirun", *tiny[:-1], "precision=fp32", "train.max_steps=3", "optim.lr=1e30,0.01"]
     log = halfstep(*sweep, ranks=2, cwd=tmp_path, code=1).stdout
     (result,) = tmp_path.glob("runs/*_sweep/1/result.json")
-    assert log.count("speed-up") == 1
-    assert log.splitlines()[-1].split()[:2] == [str(result.parent.relative_to(tmp_path)), "0.01"]
+    assert log.count("skipped\n") == 1
+    *_, row = (line.split() for line in log.splitlines() if line.startswith("runs/"))
+    assert row[:2] == [str(result.parent.relative_to(tmp_path)), "0.01"]
+
+
+@pytest.mark.sweep
+def test_a_sweep_of_evaluations_ends_in_their_table(tiny, tmp_path, small_resnet, small_resnet_everywhere):
+    trained = tmp_path / "sweep" / "0"  # so that the first job has to take a subfolder
+    train(*tiny, f"run.dir='{trained}'", "train.max_steps=1")
+    sweep = ["--multirun", "mode=eval", "device=cpu", "data.workers=0", "model.weights=sweep/0", "data.eval_size=24,40"]
+    log = finish(start(ROOT / "train.py", *sweep, "run.dir=sweep", cwd=tmp_path)).stdout
+    header, *lines = (line.split() for line in log.splitlines()[-3:])
+    rows = [dict(zip(header, line, strict=True)) for line in lines]
+    assert [(row["evaluation"], row["data.eval_size"]) for row in rows] == [("sweep/0/eval", "24"), ("sweep/1", "40")]
+    assert rows[1]["loss"] == f"{result_of(tmp_path / 'sweep' / '1')['loss']:.3f}"
 
 
 @pytest.mark.sweep
