@@ -28,34 +28,4 @@ hydra:
     dir: ${sweep_dir:${run.dir}}
     subdir: .
   help:
-    app_name: halfstep
-    template: |
-      halfstep trains ResNet50 and ResNeXt101 in fp16 on fused ops.
-
-        halfstep KEY=VALUE...               train (python train.py KEY=VALUE... in a checkout)
-        halfstep FILE.yaml KEY=VALUE...     the same from your own file, or from a run's config.yaml
-        halfstep --dry-run KEY=VALUE...     print what a run would do, and write nothing
-        halfstep --multirun KEY=A,B...      one run for each combination, each in its own folder
-        torchrun --nproc-per-node=8 -m halfstep KEY=VALUE...
-        halfstep mode=eval KEY=VALUE...     score model.weights on a validation split
-        halfstep predict CHECKPOINT IMAGE   classify images
-        halfstep export CHECKPOINT          write safetensors or ONNX
-        halfstep compare RUN_OR_FOLDER...   one table of runs: what differs, top-1 and speed
-        halfstep parity KEY=VALUE...        test whether the fused and reference paths reach the same top-1
-        halfstep check-data ROOT            decode a dataset, and report its classes and bad files
-        halfstep pack SRC DST               write a dataset as WebDataset shards: as it is, shrunk or raw
-        halfstep bench --help               benchmarks
-        halfstep doctor                     check and time everything on this machine's GPU
-
-      For example:
-
-        halfstep                            the demo
-        halfstep experiment=resnet50_fp16 data.root=/data/imagenet
-        halfstep data=folder data.root=photos ops=reference
-
-      == Groups (GROUP=OPTION) ==
-
-      $APP_CONFIG_GROUPS
-      == Keys (KEY=VALUE); docs/configuration.md explains each ==
-
-      $CONFIG
+    app_name: halfstep  # by which a sweep knows its own multirun.yaml

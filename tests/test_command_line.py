@@ -13,6 +13,7 @@ import zipfile
 import pytest
 import torch
 
+from halfstep.__main__ import __version__
 from halfstep.engine.config.cli import load_config
 from halfstep.engine.job import start_job
 from halfstep.engine.runtime.errors import UserError
@@ -29,13 +30,6 @@ from tests.support.runs import (
     start,
     train,
 )
-
-
-def test_help_lists_groups_and_keys_and_writes_nothing(tmp_path):
-    page = finish(start(ROOT / "train.py", "--help", cwd=tmp_path)).stdout
-    assert "ops: apex, fused, reference" in page
-    assert "batch_size" in page
-    assert not any(tmp_path.iterdir())
 
 
 AS_ON_PYTHON_3_14 = """
@@ -55,7 +49,6 @@ def test_hydras_parser_is_built_where_argparse_checks_help_texts(tmp_path):
     ("arguments", "expected"),
     [
         ("train.epoch=3", "Did you mean train.epochs"),
-        ("trian", "neither KEY=VALUE nor a command"),
         ("seed=1,2", "--multirun"),
         ("--multirun seed=1,x", "seed"),
         ("data=folder data.root=nowhere", "nowhere is not a folder"),
@@ -265,6 +258,7 @@ def test_every_wheel_module_imports_once_and_the_demo_trains_beside_same_named_u
     packed = set(zipfile.ZipFile(wheel).namelist())
     wanted = [path.relative_to(source) for pattern in ("*.py", "*.yaml") for path in source.rglob(pattern)]
     assert {f"halfstep/{path}" for path in wanted if path.parts[0] not in ("tests", "build")} <= packed
+    assert wheel.name.startswith(f"halfstep-{__version__}-")
     assert {name.split("/")[0] for name in packed if ".dist-info" not in name} == {"halfstep"}
 
     (home := tmp_path / "home" / "models").mkdir(parents=True)
@@ -283,6 +277,5 @@ def test_every_wheel_module_imports_once_and_the_demo_trains_beside_same_named_u
 def test_a_checkout_runs_without_being_installed(command):
     # -S leaves out the hook of an editable install.
     libraries = {"PYTHONPATH": os.pathsep.join(site.getsitepackages())}
-    assert (
-        "ops: apex, fused, reference" in finish(start("-S", *command.split(), "--help", cwd=ROOT, env=libraries)).stdout
-    )
+    answer = finish(start("-S", *command.split(), "--version", cwd=ROOT, env=libraries)).stdout
+    assert answer == f"halfstep {__version__}\n"

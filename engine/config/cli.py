@@ -32,6 +32,7 @@ from halfstep.engine.runtime.errors import UserError
 from halfstep.engine.runtime.text import Unfailing, discard, print_any_name, printable_lines
 
 GROUPS = ("model", "ops", "precision", "data", "recipe", "experiment")
+_NAMES = (*SETTINGS, *GROUPS)
 
 
 def register_with_hydra() -> None:
@@ -150,22 +151,30 @@ def explain(error: BaseException, file: str = "a config file") -> str:
     if isinstance(error, MissingConfigException) and error.missing_cfg_file:
         group, _, option = error.missing_cfg_file.partition("/")
         if group in GROUPS:
-            return f"there is no {group}={option}. Choose from {', '.join(options_of(group))}."
+            return no_such_option(group, option)
     message = str(error).strip().splitlines()[0]
     overridden = re.search(r"(?:override|overriding) (?!a value)'?\+*([\w.@/]+)", message)
     cause = error.__cause__ or error
     key = overridden[1] if overridden else getattr(cause, "full_key", None)
-    keys = [*SETTINGS, *GROUPS]
-    if key and key not in keys and (overridden or isinstance(cause, ConfigAttributeError | ConfigKeyError)):
-        return _unknown_key(key, keys)
+    if key and key not in _NAMES and (overridden or isinstance(cause, ConfigAttributeError | ConfigKeyError)):
+        return _unknown_key(key)
     if key and isinstance(cause, OmegaConfBaseException):
         return f"bad value for {key}. {str(cause).splitlines()[0]}."
     return " ".join(str(error).split())
 
 
-def _unknown_key(key: str, keys: list[str]) -> str:
-    same_name = [known for known in keys if key.split(".")[-1] == known.split(".")[-1] and "recipe." not in known]
-    inside = [known for known in keys if known.startswith(f"{key}.")]
-    guesses = inside or same_name or difflib.get_close_matches(key, keys, n=2)
-    hint = f"Did you mean {' or '.join(guesses)}?" if guesses else "--help lists them all."
+def no_such_option(group: str, option: str) -> str:
+    return f"there is no {group}={option}. Choose from {', '.join(options_of(group))}."
+
+
+def guesses_for(key: str) -> list[str]:
+    """The keys and groups that an unknown `key` may have been meant for."""
+    same_name = [known for known in _NAMES if key.split(".")[-1] == known.split(".")[-1] and "recipe." not in known]
+    inside = [known for known in _NAMES if known.startswith(f"{key}.")]
+    return inside or same_name or difflib.get_close_matches(key, _NAMES, n=2)
+
+
+def _unknown_key(key: str) -> str:
+    guesses = guesses_for(key)
+    hint = f"Did you mean {' or '.join(guesses)}?" if guesses else "`halfstep help all` lists them."
     return f"there is no setting '{key}'. {hint}"

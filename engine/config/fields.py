@@ -24,6 +24,7 @@ class Affects(enum.Enum):
 
 @dataclass(frozen=True)
 class Setting:
+    default: Any  # as declared, before a group or the recipe has had its say
     help: str  # in Markdown, with links from docs/
     rule: Rule | None
     affects: Affects
@@ -33,7 +34,7 @@ class Setting:
 def setting(
     default: Any, help: str, rule: Rule | None = None, affects: Affects = Affects.TRAINING, *, by_node: bool = False
 ) -> Any:
-    metadata = {"setting": Setting(help, rule, affects, by_node)}
+    metadata = {"setting": Setting(default, help, rule, affects, by_node)}
     if isinstance(default, list):
         return field(default_factory=default.copy, metadata=metadata)
     return field(default=default, metadata=metadata)

@@ -17,13 +17,15 @@ from omegaconf._utils import get_yaml_loader  # which reads 1e-4 as a number, an
 from omegaconf.errors import OmegaConfBaseException
 
 from halfstep.engine.config import MAX_NAME_BYTES, Config
-from halfstep.engine.config.cli import GROUPS, explain, load_config
+from halfstep.engine.config.cli import GROUPS, explain, load_config, no_such_option
 from halfstep.engine.config.fields import CONFIGS, options_of
 from halfstep.engine.config.keys import flatten, is_saved_config, typed, types_of_keys
 from halfstep.engine.config.recipe import left_to_weights
 from halfstep.engine.runtime.errors import UserError, file_errors
 
 Settings = dict[str, Any]  # by dotted key, or by group
+
+DRY_RUN = "--dry-run"
 
 # The settings that others are derived from, in turn. They are matched first, so that the derived ones stay unset.
 _SOURCES = (
@@ -32,6 +34,7 @@ _SOURCES = (
     ("optim.lr", "optim.weight_decay", "data.eval_size"),
     ("",),
 )
+_NAMING_A_CONFIG = ("--config-name", "-cn")
 _FOLDER = ("run.dir", "run.name")
 _TEXT_KEYS = {key for key, kind in types_of_keys().items() if kind is str}
 _NOT_READ_AS_TEXT = re.compile(r"[-+]?([\d.][\d._e+-]*|inf|nan)|true|false", re.IGNORECASE)
@@ -48,13 +51,33 @@ def composed(arguments: Sequence[str], defaults: Sequence[str] = ()) -> tuple[Co
     """The config and its overrides, as on the command line. The caller's own Hydra and OmegaConf stay as they were."""
     state = copy.deepcopy(Singleton.get_state())
     try:
-        overrides = with_files_read(arguments)
+        overrides = for_hydra(arguments)
         overrides[:0] = [each for each in defaults if key_of(each) not in map(key_of, overrides)]
         return load_config(overrides), overrides
     except (HydraException, OmegaConfBaseException) as error:
         raise UserError(explain(error)) from error
     finally:
         Singleton.set_state(state)
+
+
+def for_hydra(arguments: Sequence[str]) -> list[str]:
+    """A command line with overrides in place of what Hydra does not know: YAML files and --dry-run."""
+    if DRY_RUN in arguments:
+        arguments = with_override([word for word in arguments if word != DRY_RUN], "run.dry=true")
+    return with_files_read(arguments)
+
+
+def is_override(word: str) -> bool:
+    """Whether it is a KEY=VALUE, a ~KEY or a file of settings, and not a flag or a plain word."""
+    return not word.startswith("-") and ("=" in word or word.startswith("~") or _is_file(word))
+
+
+def with_override(arguments: Sequence[str], override: str) -> list[str]:
+    """Puts it before the others. Hydra takes overrides only in one stretch, with no flag among them."""
+    for place, (before, word) in enumerate(zip(["", *arguments], arguments, strict=False)):
+        if is_override(word) and before not in _NAMING_A_CONFIG:
+            return [*arguments[:place], override, *arguments[place:]]
+    return [override, *arguments]
 
 
 def key_of(override: str) -> str:
@@ -107,12 +130,12 @@ def _checked_group(override: str) -> str:
     for option in map(str.strip, value.split(",")):
         is_odd = option.lower() in ("", "null") or option.startswith("{") or len(option) > MAX_NAME_BYTES
         if is_odd or _NOT_READ_AS_TEXT.fullmatch(option.strip("[]")):
-            raise UserError(f"there is no {group}={option}. Choose from {', '.join(options_of(group))}.")
+            raise UserError(no_such_option(group, option))
     return override
 
 
-def _is_file(word: str, before: str) -> bool:
-    is_hydras = word.startswith("-") or before in ("--config-name", "-cn")
+def _is_file(word: str, before: str = "") -> bool:
+    is_hydras = word.startswith("-") or before in _NAMING_A_CONFIG
     return word.lower().endswith((".yaml", ".yml")) and not is_hydras and ("=" not in word or os.path.isfile(word))
 
 

@@ -72,7 +72,7 @@ def test_the_recipe_is_rescaled_and_explicit_values_are_not():
         ("+train.epoch=3", "no setting 'train.epoch'. Did you mean train.epochs"),
         ("lr=0.1", "Did you mean optim.lr?"),
         ("modle=resnet18", "Did you mean mode or model?"),
-        ("zzz=1", "--help lists them all"),
+        ("zzz=1", "`halfstep help all` lists them"),
         ("model=resnet5", "there is no model=resnet5. Choose from resnet101, "),
         ("experiment=nope", "resnet50_fp16"),
         ("train.epochs=many", "bad value for train.epochs. Value 'many'"),
