@@ -31,7 +31,6 @@ from tests.support.runs import (
     train,
 )
 
-
 AS_ON_PYTHON_3_14 = """
 import argparse
 Parser, add = argparse.ArgumentParser, argparse.ArgumentParser.add_argument

@@ -1,4 +1,4 @@
-"""The command line of `halfstep doctor`."""
+"""Runs the doctor's tasks, and reports each as it ends."""
 
 import argparse
 import shutil
@@ -16,17 +16,15 @@ from halfstep.engine.runtime.distributed import DistributedContext, join_world
 from halfstep.engine.runtime.errors import UserError, file_errors
 from halfstep.scripts.bench.harness import describe_environment, print_environment
 from halfstep.scripts.bench.step_worker import OUT_OF_TIME
-from halfstep.scripts.doctor.plan import CHECKS, MINUTES, NAMES, plan
+from halfstep.scripts.doctor.plan import CHECKS, MINUTES, plan
 from halfstep.scripts.doctor.report import Report, headline
 from halfstep.scripts.doctor.runner import Verdict, run_tasks
-from halfstep.scripts.options import at_least
 
 GIB_PER_CHECK = 10
 
 
-def main(argv: list[str]) -> int:
+def run_doctor(args: argparse.Namespace) -> int:
     """Exits with 1 if a check failed, or if the machine has a GPU that torch cannot use."""
-    args = _parser().parse_args(argv)
     deadline = time.monotonic() + 60 * (args.minutes or MINUTES)
     folder, console = _make_folder(args.out), Console(highlight=False, soft_wrap=True)
     try:
@@ -95,17 +93,3 @@ def _note_unfinished_rows(verdict: Verdict) -> Verdict:
         summary = f"rows that ran out of time, or rivals that failed: {rows}"
         return replace(verdict, status="incomplete", summary=summary)
     return replace(verdict, summary="")
-
-
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        prog="halfstep doctor",
-        description="Reports the environment. On a GPU it also runs every check and benchmark, into one report.",
-    )
-    add = parser.add_argument
-    add("--device", choices=("auto", "cuda", "cpu"), default="auto", help="cpu runs the same tasks at small sizes")
-    add("--only", nargs="+", choices=NAMES, default=NAMES, metavar="TASK", help=f"any of {', '.join(NAMES)}")
-    overrun = "which the checks and the main benchmarks may overrun"
-    add("--minutes", type=at_least(0.1), metavar="M", help=f"a strict time limit (default: {MINUTES}, {overrun})")
-    add("--out", type=Path, metavar="FOLDER", help="where the report goes (default: runs/doctor-DATE-TIME)")
-    return parser

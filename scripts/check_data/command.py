@@ -1,4 +1,4 @@
-"""`halfstep check-data ROOT`: shows what was understood of a dataset, decodes every image, and names each odd file."""
+"""Prints a dataset's layout and classes, and decodes its images in worker processes."""
 
 import argparse
 from collections import Counter
@@ -6,7 +6,6 @@ from collections.abc import Iterable, Iterator
 from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
 
 import numpy as np
-from joblib import cpu_count
 from PIL import Image
 from rich.console import Console
 from rich.table import Column, Table
@@ -26,8 +25,6 @@ from halfstep.data.readers.settings import Reading
 from halfstep.data.waiting import Timeout, watched
 from halfstep.engine.loading.datasets import cache_folder
 from halfstep.engine.runtime.text import printable
-from halfstep.scripts.data_options import add_range_option, add_reading_options, add_timeout_option, naming_options
-from halfstep.scripts.options import at_least, dataset_folder
 
 _CHUNK = 128
 _EXAMPLES = 3  # of each split, from different classes
@@ -38,25 +35,7 @@ _value_range: ValueRange | None
 _timeout: Timeout
 
 
-def main(argv: list[str]) -> int:
-    parser = argparse.ArgumentParser(
-        prog="halfstep check-data",
-        description="Decodes every image. Names the damaged ones, those of almost one value, and validation images "
-        "that are copies of training images. Exits with 3 if any is damaged.",
-    )
-    parser.add_argument("root", type=dataset_folder, help="the dataset, in any layout that data.root takes")
-    parser.add_argument(
-        "--workers", type=at_least(1), default=cpu_count(), help="processes (default: one for each core)"
-    )
-    add_range_option(parser, "Default: the dataset's own, as a run finds it")
-    add_timeout_option(parser)
-    add_reading_options(parser)
-    options = parser.parse_args(argv)
-    with options.timeout.applied(), naming_options():
-        return _check(options)
-
-
-def _check(options: argparse.Namespace) -> int:
+def run_check(options: argparse.Namespace) -> int:
     index = open_index(options.root, Reading.of(vars(options)), cache=cache_folder(), need=())
     splits = {name: split for name, split in (("train", index.train), ("val", index.val)) if split}
     console = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
