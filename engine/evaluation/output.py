@@ -15,6 +15,7 @@ from halfstep.engine.evaluation.predictions import Predictions
 from halfstep.engine.evaluation.tables import Table, by_class, by_image, confused_pairs
 from halfstep.engine.evaluation.validation_set import ValidationSet
 from halfstep.engine.reporting.pictures import LINE, caption, file_caption
+from halfstep.engine.reporting.summary import shows_top5
 from halfstep.engine.runtime.errors import UserError, file_errors
 from halfstep.engine.runtime.files import atomic_write, to_json, write_text
 from halfstep.engine.runtime.text import markdown_block, printable
@@ -73,13 +74,18 @@ def report(folder: Path, data: ValidationSet, predictions: Predictions, result: 
         print(f"warning: damaged and counted as wrong: {printable(fault)}")
     if predictions.non_finite:
         print(f"warning: the outputs for {predictions.non_finite:,} images hold an inf or a NaN. Try precision=fp32.")
+    scores = f"top-1 {score.top1:.2f}%"
+    if shows_top5(len(data.classes)):
+        scores += f", top-5 {score.top5:.2f}%"
+    else:
+        classes = classes.without("correct5", "top5")
     for title, table in (("Weakest classes", classes), ("Most confused", pairs)):
         if table.rows:
             print(f"\n{title}:", *table.lines(_ROWS_PRINTED), sep="\n  ")
     print()
     subset = subset_remark(data, result["num_classes"])
     print(
-        f"done: top-1 {score.top1:.2f}%, top-5 {score.top5:.2f}%, loss {score.loss:.3f} "
+        f"done: {scores}, loss {score.loss:.3f} "
         f"on {score.images:,} images{f', {subset}' if subset else ''}. Results are in {folder}"
     )
 

@@ -29,6 +29,10 @@ class Table:
         csv.writer(text).writerows([self.header, *cells])
         write_text(path, text.getvalue())
 
+    def without(self, *columns: str) -> "Table":
+        kept = [place for place, name in enumerate(self.header) if name not in columns]
+        return Table([self.header[place] for place in kept], [[row[place] for place in kept] for row in self.rows])
+
     def lines(self, limit: int) -> list[str]:
         """The first rows as aligned text columns. An ImageNet synset gets its English name."""
         rows = [self.header, *([_shown(cell) for cell in row] for row in self.rows[:limit])]

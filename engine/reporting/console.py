@@ -12,15 +12,21 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from halfstep.engine.audit import Report
 from halfstep.engine.reporting.callbacks import Run
 from halfstep.engine.reporting.reporters import Reporter
+from halfstep.engine.reporting.summary import shows_top5
 from halfstep.engine.runtime.text import Unfailing, printable_lines
+
+_SCORES = {"val/top1": "top-1", "val/top5": "top-5", "val_ema/top1": "EMA top-1", "val/balanced_top1": "balanced"}
 
 
 class ConsoleReporter(Reporter):
     """A bar on a terminal, and plain lines in a log."""
 
-    def __init__(self, steps: range, epoch_of: Callable[[int], str], on_closed: Callable[[], object] = bool) -> None:
+    def __init__(
+        self, steps: range, epoch_of: Callable[[int], str], num_classes: int, on_closed: Callable[[], object] = bool
+    ) -> None:
         """`epoch_of` names the epoch of a step, counted from 1."""
         self._steps, self._epoch_of, self._done = steps, epoch_of, steps.start
+        self._scores = {tag: name for tag, name in _SCORES.items() if tag != "val/top5" or shows_top5(num_classes)}
         self._started = time.monotonic()
         output: Any = Unfailing(sys.stdout, on_closed)
         self._console = Console(file=output, markup=False, emoji=False, highlight=False, soft_wrap=True)
@@ -60,8 +66,8 @@ class ConsoleReporter(Reporter):
 
     def on_evaluation(self, run: Run, scalars: dict[str, float]) -> None:
         line = f"{self._epoch_of(run.step)}  validation: loss {scalars['val/loss']:.3f}"
-        names = {"val/top1": "top-1", "val/top5": "top-5", "val_ema/top1": "EMA top-1", "val/balanced_top1": "balanced"}
-        self._say("  ".join([line, *(f"{name} {scalars[tag]:.2f}%" for tag, name in names.items() if tag in scalars)]))
+        scores = [f"{name} {scalars[tag]:.2f}%" for tag, name in self._scores.items() if tag in scalars]
+        self._say("  ".join([line, *scores]))
 
     def on_audit(self, run: Run, report: Report, is_first: bool) -> None:
         if report.unproven:

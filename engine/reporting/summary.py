@@ -11,6 +11,13 @@ from halfstep.ops.runtime.precision import is_emulated
 
 # Input pixels needed per multiprocessor: about one image. With far fewer, the late stages leave some of them idle.
 FILLING_PIXELS = 0.9 * 224 * 224
+_FORMS = {
+    "triton": "fused (Triton kernels)",
+    "triton-interpreter": "fused (Triton's interpreter)",
+    "portable": "fused (portable form)",
+    "reference": "reference (stock PyTorch)",
+    "apex": "apex",
+}
 
 
 def header(model: str, precision: str, ops: OpSet, origin: dict[str, str | None], rest: dict[str, str | None]) -> str:
@@ -19,11 +26,26 @@ def header(model: str, precision: str, ops: OpSet, origin: dict[str, str | None]
     lines = {
         "model": f"{model} in {precision}{emulated} on {device_name(ops.device)}",
         **origin,
-        "ops": ", ".join(f"{op}: {backend}" for op, backend in ops.backends().items()),
+        "ops": describe_ops(ops.backends()),
         "conv": ops.convs.summary if ops.convs else None,
         **rest,
     }
     return "\n".join(f"{label:<7}{text}" for label, text in lines.items() if text)
+
+
+def describe_ops(backends: dict[str, str]) -> str:
+    """The way that most ops run, and then the ops that run in another."""
+    ops_of: dict[str, list[str]] = {}
+    for op, backend in backends.items():
+        ops_of.setdefault(backend, []).append(op)
+    usual, *others = sorted(ops_of, key=lambda backend: len(ops_of[backend]), reverse=True)
+    exceptions = "; ".join(f"{', '.join(ops_of[backend])}: {_FORMS[backend]}" for backend in others)
+    return f"all {_FORMS[usual]}, except {exceptions}" if exceptions else f"all {_FORMS[usual]}"
+
+
+def shows_top5(num_classes: int) -> bool:
+    """With five classes or fewer every label is in the top five, so the console leaves it out."""
+    return num_classes > 5
 
 
 def what_ran(ops: OpSet, ranks: int, passed_audit: bool) -> dict[str, Any]:

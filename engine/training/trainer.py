@@ -109,7 +109,8 @@ class Trainer:
         if self.world.is_main:
             self._records = Records(self.folder, flatten(self.config), self._curves, self.state)
             steps = range(self.state.step, self.last_step)
-            console = ConsoleReporter(steps, self._epoch_of, self.interrupts.output_closed)
+            num_classes = len(self.loaders.data.classes)
+            console = ConsoleReporter(steps, self._epoch_of, num_classes, self.interrupts.output_closed)
             reporters = [self._records, console, *self._callbacks]
         run = Run(self.folder, flatten(self.config), self.train_step.model)
         self.reporters = Reporters(run, self.state, self.steps_per_epoch, reporters)

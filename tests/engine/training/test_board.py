@@ -107,7 +107,7 @@ def test_the_grid_shows_the_mixed_images_above_their_labels():
 
 
 def test_the_bar_names_the_epoch_that_is_under_way(monkeypatch):
-    progress, shown = ConsoleReporter(range(4, 12), lambda step: (step - 1) // 4 + 1), []
+    progress, shown = ConsoleReporter(range(4, 12), lambda step: (step - 1) // 4 + 1, num_classes=10), []
     monkeypatch.setattr(progress, "_on_terminal", True)
     for _ in range(8):
         shown.append(progress._bar.tasks[0].fields["epoch"])
