@@ -22,7 +22,7 @@ from halfstep.engine.weights.seen import trace_of, trained_on, training_images
 
 
 def holdout_of_run(weights: Weights, files: Files) -> float | None:
-    """The run's holdout, if these are its dataset or a copy that keeps the names. Other data has its own split."""
+    """The run's holdout, if these are its dataset or a copy that keeps the names."""
     if not (share := _share_of(weights)):
         return None
     if is_root_of_run(weights, files.root):
@@ -33,6 +33,23 @@ def holdout_of_run(weights: Weights, files: Files) -> float | None:
         if is_copy or _trained_on_exactly(weights, hold_out(images, share)[0]):
             return share
     return None
+
+
+def has_own_split(weights: Weights, files: Files, share: float) -> bool:
+    """Whether the dataset from which the run held out `share` has a validation split to score in place of that."""
+    advice = f"To score the images that the run held out, add data.holdout={share:g}."
+    try:
+        index = files.open(need=())
+    except DataError as error:
+        raise DataError(f"{error}\n{advice}") from error
+    if not (index.train and index.val):
+        return False
+    if _may_have_lost_images(index.train, share, weights, files):
+        raise UserError(
+            f"the training images in {files.root} have changed since {weights.source} was trained, and it records "
+            f"too little to tell whether some are now in the validation split.\n{advice}"
+        )
+    return True
 
 
 def held_out(images: Split, share: float, weights: Weights, files: Files) -> tuple[Split, str]:
@@ -71,6 +88,13 @@ def unseen(val: Split, weights: Weights, data: DataConfig, files: Files) -> Spli
 def is_root_of_run(weights: Weights, root: Path) -> bool:
     trained_at = weights.run and weights.run["config"]["data"]["root"]
     return bool(trained_at) and watched(Path(os.path.expanduser(str(trained_at))).resolve)() == watched(root.resolve)()
+
+
+def _may_have_lost_images(train: Split, share: float, weights: Weights, files: Files) -> bool:
+    """Without a whole record, a trained image is recognised only while it is still in the training split."""
+    if trace := trace_of(weights.run):
+        return not trace.is_whole and len(train) < trace.counts.sum()
+    return not _trained_on_exactly(weights, hold_out(train, share)[0]) and _has_changed(files, weights)
 
 
 def _has_changed(files: Files, weights: Weights) -> bool:

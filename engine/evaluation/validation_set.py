@@ -13,7 +13,7 @@ from halfstep.data.images.value_range import check_range, sample_extents
 from halfstep.data.readers.settings import KEYS, Reading
 from halfstep.engine.config import Config, DataConfig
 from halfstep.engine.evaluation.labels import open_labelled, relabel
-from halfstep.engine.evaluation.unseen import held_out, holdout_of_run, is_root_of_run, unseen
+from halfstep.engine.evaluation.unseen import has_own_split, held_out, holdout_of_run, is_root_of_run, unseen
 from halfstep.engine.loading.datasets import Files, cache_folder, files_of
 from halfstep.engine.runtime.errors import UserError
 from halfstep.engine.weights import Preprocessing, Weights
@@ -55,7 +55,7 @@ def open_validation_set(
     if data.dataset:
         data = replace(data, name="torchvision")
     if "data.holdout" not in given and not data.val_split:
-        data = replace(data, holdout=holdout_of_run(weights, files))
+        data = replace(data, holdout=_default_holdout(weights, files, given))
     labelled = open_labelled(files, "train" if data.holdout else "val", weights)
     whole, part = held_out(labelled.split, data.holdout, weights, files) if data.holdout else (labelled.split, "")
     val = unseen(whole, weights, data, files)
@@ -77,6 +77,15 @@ def open_validation_set(
     left_out = len(whole) - len(val)
     opened = ValidationSet(description, labelled.classes, images, list(val.names), val.labels, left_out)
     return replace(config, data=data), opened
+
+
+def _default_holdout(weights: Weights, files: Files, given: Collection[str]) -> float | None:
+    """With no data named, the run's own validation is repeated. Data that is named is scored on its own split first."""
+    share = holdout_of_run(weights, files)
+    is_named = any(key in given for key in ("data", "data.root", "data.dataset"))
+    if share and is_named and has_own_split(weights, files, share):
+        return None
+    return share
 
 
 def _files_to_read(data: DataConfig, weights: Weights, given: Collection[str]) -> Files:

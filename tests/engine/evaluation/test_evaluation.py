@@ -80,7 +80,8 @@ def test_the_command_line_overrides_the_weights_fit_and_statistics(small_resnet,
 def test_a_holdout_applies_only_to_the_dataset_it_was_taken_from(small_resnet, tiny, photos, tmp_path):
     trained = train(*tiny, "data.holdout=0.25", "train.epochs=1")
     moved = shutil.copytree(photos, tmp_path / "moved")
-    assert evaluate(tmp_path / "run", tmp_path / "eval", *on(moved))["loss"] == trained["loss"]
+    assert evaluate(tmp_path / "run", tmp_path / "eval", *on(moved / "train"))["loss"] == trained["loss"]
+    assert evaluate(tmp_path / "run", tmp_path / "eval", *on(photos))["val_images"] == 13
     slim = {key: checkpoint_of(tmp_path / "run")[key] for key in ("format", "classes", "model", "config")}
     assert evaluate(saved(slim, tmp_path / "slim.pt"), tmp_path / "eval")["val_images"] == trained["val_images"]
     shutil.rmtree(moved / "train")

@@ -8,6 +8,7 @@ from PIL import Image
 
 from halfstep.data.errors import DataError
 from halfstep.data.indexing import trace
+from halfstep.data.readers import open_index
 from halfstep.engine import UserError
 from halfstep.models.resnet import ARCHITECTURES
 from halfstep.scripts import pack
@@ -130,6 +131,40 @@ def test_a_copy_that_is_split_anew_keeps_only_unseen_images(run, photos, tmp_pat
     result = evaluate(run, tmp_path, *on(root))
     assert {*scored_bytes(tmp_path, root)} <= {*held_out_bytes(run, photos)}
     assert result["val_images"] + result["copied_val_images"] == 12
+
+
+def test_a_folders_own_split_is_scored_without_the_images_that_were_trained_on(run, photos, tmp_path):
+    root = shutil.copytree(photos, tmp_path / "copy")
+    trained = next(path for path in root.glob("train/red/*") if path.stem not in stems_in(run.with_name("eval")))
+    trained.rename(root / "val" / "red" / "moved.jpg")
+    result = evaluate(run, tmp_path, *on(root))
+    assert (result["val_images"], result["copied_val_images"]) == (13, 1)
+    assert scored_bytes(tmp_path, root) == sorted(path.read_bytes() for path in photos.glob("val/*/*"))
+    evaluate(run, tmp_path, *on(root), "data.holdout=0.25")
+    assert stems_in(tmp_path) == stems_in(run.with_name("eval"))
+
+
+@pytest.mark.parametrize("record", ["sample", "none"])
+def test_an_own_split_is_refused_if_unrecorded_training_images_may_have_moved_there(run, photos, tmp_path, record):
+    root, checkpoint = shutil.copytree(photos, tmp_path / "copy"), checkpoint_of(run)
+    checkpoint["config"]["data"]["root"] = str(root)
+    checkpoint["data_fingerprint"] = open_index(root, cache=tmp_path / "cache", holdout=0.25).train.fingerprint
+    if record == "sample":
+        checkpoint["data_trace"]["known"] = checkpoint["data_trace"]["known"][:0]
+    else:
+        del checkpoint["data_trace"]
+    weights = saved(checkpoint, tmp_path / "weights.pt")
+    assert evaluate(weights, tmp_path, *on(root))["val_images"] == 13
+    (root / "train" / "red" / "red0.jpg").rename(root / "val" / "red" / "moved.jpg")
+    with pytest.raises(UserError, match="whether some are now in the validation split"):
+        evaluate(weights, tmp_path, *on(root))
+
+
+def test_an_own_split_that_cannot_be_read_stops_and_names_the_holdout(run, photos, tmp_path):
+    root = shutil.copytree(photos, tmp_path / "copy")
+    (root / "val" / "red").rename(root / "val" / "pink")
+    with pytest.raises(DataError, match=r"(?s)pink.*add data\.holdout=0\.25"):
+        evaluate(run, tmp_path, *on(root))
 
 
 def test_a_smaller_holdout_and_other_data_are_scored_whole(run, photos, tmp_path):
