@@ -44,12 +44,12 @@ class Job:
 
     def claim_run_folder(self) -> Path:
         config = self.config
-        label = f"{config.model.name}_{config.precision.name}_{path_of(flatten(config))}"
+        label = f"{config.model.arch or config.model.name}_{config.precision.name}_{path_of(flatten(config))}"
         launch = launch_of(str(config))
         return self._claim(lambda: claim_for_training(config.run.dir, label, launch, self._held, config.run.name))
 
     def claim_eval_folder(self) -> Path:
-        label = f"{self.config.model.name}_{self.config.precision.name}_eval"
+        label = f"{self.config.model.arch or self.config.model.name}_{self.config.precision.name}_eval"
         return self._claim(lambda: claim_for_evaluation(self.config.run.dir, label, self._held))
 
     def _claim(self, claim: Callable[[], Path]) -> Path:
@@ -103,6 +103,8 @@ def choose_convs(config: Config, world: DistributedContext, images: int, sizes: 
     device, precision = world.device, config.precision.name
     mode = conv_mode(config.ops, precision, device)
     if mode == "reference" or config.deterministic or precision == "fp32" or not can_be_timed(device):
+        return None
+    if config.model.name == "timm":  # ops.fuse times them at their first call
         return None
     training = config.mode == "train" and not config.model.freeze_backbone
     architecture, always = config.model.architecture, mode == "fused"

@@ -8,9 +8,10 @@ from pathlib import Path
 
 import safetensors.torch
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from halfstep.models.resnet import Architecture, ResNet
+from halfstep.models import timm_models
+from halfstep.models.resnet import Architecture, ResNet, architecture_named
 
 ONNX_PACKAGES = ("onnx", "onnxscript", "onnxruntime")
 ONNX_OPSET = 18
@@ -18,7 +19,7 @@ ONNX_OPSET = 18
 Forward = Callable[[Tensor], Tensor]
 
 
-def to_safetensors(model: ResNet, metadata: dict[str, str]) -> bytes:
+def to_safetensors(model: nn.Module, metadata: dict[str, str]) -> bytes:
     state = {key: tensor.contiguous() for key, tensor in model.state_dict().items()}
     return safetensors.torch.save(state, {"format": "pt", **metadata})
 
@@ -32,28 +33,32 @@ def metadata_of(path: Path) -> dict[str, str]:
         return file.metadata() or {}
 
 
-def torchvision_model(architecture: Architecture, num_classes: int) -> torch.nn.Module:
+def torchvision_model(architecture: Architecture, num_classes: int) -> nn.Module:
     from torchvision.models import resnet  # its ResNet class also builds variants that have no factory function
 
     block = resnet.Bottleneck if architecture.bottleneck else resnet.BasicBlock
     widths = {"groups": architecture.groups, "width_per_group": architecture.group_width}
     model = resnet.ResNet(block, architecture.depths, num_classes, **widths)
     if architecture.small_stem:
-        model.conv1 = torch.nn.Conv2d(3, architecture.stem_width, 3, padding=1, bias=False)
-        model.maxpool = torch.nn.Identity()
+        model.conv1 = nn.Conv2d(3, architecture.stem_width, 3, padding=1, bias=False)
+        model.maxpool = nn.Identity()
     return model
 
 
-def reloaded(exported: bytes, architecture: Architecture) -> tuple[str, Forward]:
+def reloaded(exported: bytes, architecture: str, num_classes: int, size: int) -> tuple[str, Forward]:
     """The name of a library that has this architecture, and its model with the exported weights."""
+    if timm_models.is_timm(architecture):
+        library, model = "timm", timm_models.build(architecture, num_classes, size)
+    elif (ours := architecture_named(architecture)).padded_shortcuts:
+        library, model = "halfstep", ResNet(ours, num_classes)
+    else:
+        library, model = "torchvision", torchvision_model(ours, num_classes)
     state = safetensors.torch.load(exported)
-    library, build = ("halfstep", ResNet) if architecture.padded_shortcuts else ("torchvision", torchvision_model)
-    model = build(architecture, len(state["fc.bias"]))
     model.load_state_dict(state, strict=True)
     return library, model.eval()
 
 
-def to_onnx(model: ResNet, size: int, metadata: dict[str, str]) -> bytes:
+def to_onnx(model: nn.Module, size: int, metadata: dict[str, str]) -> bytes:
     """From `images`, normalised fp32 of shape (batch, 3, size, size), to `logits`."""
     # OpenCV's importer lacks the ops that channels-last weights and the pooling for gradients are traced to.
     model = copy.deepcopy(model).to(memory_format=torch.contiguous_format).requires_grad_(False)

@@ -220,19 +220,21 @@ class ResNet(nn.Module):
             for block in blocks:
                 block.drop_path = None
 
-    def last_norms(self) -> dict[str, BatchNormAct]:
-        """The norm layers that end a residual branch, by name."""
-        return {
-            f"{name}.{last}": getattr(block, last)
-            for name, block in self.named_modules()
-            for kind, last in ((BasicBlock, "bn2"), (Bottleneck, "bn3"))
-            if isinstance(block, kind)
-        }
 
-    def zero_residuals(self) -> None:
-        """Starts each block as the identity, which lets early training take larger steps."""
-        for norm in self.last_norms().values():
-            nn.init.zeros_(norm.weight)
+def last_norms(model: nn.Module) -> dict[str, Any]:
+    """The norm layers that end a residual branch, by name, in our ResNets and in timm's."""
+    found = {}
+    for name, block in model.named_modules():
+        last = "bn3" if hasattr(block, "bn3") else "bn2"
+        if hasattr(block, "downsample") and isinstance(getattr(block, last, None), nn.BatchNorm2d):
+            found[f"{name}.{last}"] = getattr(block, last)
+    return found
+
+
+def zero_residuals(model: nn.Module) -> None:
+    """Starts each block as the identity, which lets early training take larger steps."""
+    for norm in last_norms(model).values():
+        nn.init.zeros_(norm.weight)
 
 
 def _stage(architecture: Architecture, level: int, inputs: int, norm: NormLayer) -> tuple[nn.Sequential, int]:
@@ -271,5 +273,5 @@ def build_model(
     """
     model = ResNet(architecture_named(name), num_classes, norm, pool, init)
     if zero_init_residual:
-        model.zero_residuals()
+        zero_residuals(model)
     return model.to(memory_format=torch.channels_last)

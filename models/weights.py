@@ -5,13 +5,12 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from halfstep.models.resnet import ARCHITECTURES, Architecture, ResNet, architecture_named
+from halfstep.models import timm_models
+from halfstep.models.resnet import ARCHITECTURES, SMALL_STEM, Architecture, ResNet, architecture_named
 
 StateDict = dict[str, Tensor]
-
-CLASSIFIER = ("fc.weight", "fc.bias")
 
 # Where halfstep and the training scripts of torchvision, timm and Lightning keep the weights.
 PLAIN_KEYS = ("model", "state_dict", "model_state_dict", "model_state", "net")
@@ -38,15 +37,28 @@ def find_state_dict(content: Any, *, ema: bool = False) -> StateDict | None:
     return {".".join(path): tensor for path, tensor in tensors.items()} or None
 
 
-def count_classes(state: StateDict) -> int:
+def classifier_keys(architecture: str) -> list[str]:
+    """The keys that have a row for each class."""
+    of_one, of_two = (_shapes(_resolved(architecture), classes, None) for classes in (1, 2))
+    return [key for key in of_one if of_one[key] != of_two[key]]
+
+
+def count_classes(state: StateDict, architecture: str) -> int:
     """0 for a backbone that was saved without its classifier."""
-    weight = state.get("fc.weight")
-    return len(weight) if weight is not None and weight.ndim == 2 else 0
+    weight = state.get(classifier_keys(architecture)[0])
+    return len(weight) if weight is not None and weight.ndim >= 2 else 0
 
 
-def mismatches(state: StateDict, architecture: str) -> dict[str, list[str]]:
-    """The keys that keep `state` from fitting, by kind of mismatch. The classifier may have any size, or be absent."""
-    shapes = _shapes(architecture_named(architecture), count_classes(state))
+def mismatches(state: StateDict, architecture: str, size: int | None = None) -> dict[str, list[str]]:
+    """The keys that keep `state` from fitting, by kind of mismatch. The classifier may have any size, or be absent.
+
+    `size` is the side of the images, which the shapes of some of timm's models depend on.
+    """
+    classes = count_classes(state, architecture)
+    shapes = _shapes(_resolved(architecture), max(classes, 1), size if timm_models.is_timm(architecture) else None)
+    if not classes:
+        absent = classifier_keys(architecture)
+        shapes = {key: shape for key, shape in shapes.items() if key not in absent}
     faults = {
         "missing": [key for key in shapes if key not in state],
         "unexpected": [key for key in state if key not in shapes],
@@ -59,21 +71,28 @@ def mismatches(state: StateDict, architecture: str) -> dict[str, list[str]]:
     return {kind: keys for kind, keys in faults.items() if keys}
 
 
+def _resolved(architecture: str) -> Architecture | str:
+    return architecture if timm_models.is_timm(architecture) else architecture_named(architecture)
+
+
 @functools.cache
-def _shapes(architecture: Architecture, classes: int) -> dict[str, list[int]]:
-    with torch.device("meta"):
-        model = ResNet(architecture, max(classes, 1))
-    return {
-        key: list(tensor.shape)
-        for key, tensor in model.state_dict().items()
-        if not key.endswith(COUNTERS) and (classes or key not in CLASSIFIER)
-    }
+def _shapes(architecture: Architecture | str, classes: int, size: int | None) -> dict[str, list[int]]:
+    if isinstance(architecture, str):
+        model = timm_models.skeleton(architecture, classes, size)
+    else:
+        with torch.device("meta"):
+            model = ResNet(architecture, classes)
+    return {key: list(tensor.shape) for key, tensor in model.state_dict().items() if not key.endswith(COUNTERS)}
 
 
-def architecture_of(state: StateDict) -> str | None:
-    return next((name for name in ARCHITECTURES if not mismatches(state, name)), None)
+def architecture_of(state: StateDict, *, small_stems: bool = False) -> str | None:
+    """The one of ours that fits. A 3×3 stem is tried only on request, since no key shows whether a pool follows it."""
+    names = [*ARCHITECTURES, *(name + SMALL_STEM for name in ARCHITECTURES if small_stems)]
+    return next((name for name in names if not mismatches(state, name)), None)
 
 
-def load_into(model: ResNet, state: StateDict) -> None:
+def load_into(model: nn.Module, state: StateDict) -> None:
     """Copies a state dict that has no mismatches. What it leaves out, counters or classifier, stays as it is."""
-    model.load_state_dict(model.state_dict() | state)
+    whole = model.state_dict()  # updated in place, to keep the layers' versions
+    whole.update(state)
+    model.load_state_dict(whole)

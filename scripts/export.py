@@ -17,7 +17,6 @@ from halfstep.engine.weights import Preprocessing
 from halfstep.engine.weights.description import to_timm_config
 from halfstep.engine.weights.files import METADATA_KEY, config_beside
 from halfstep.models import export
-from halfstep.models.resnet import architecture_named
 from halfstep.scripts.weights_options import add_weights_options, open_chosen_weights
 
 FORMATS = ("safetensors", "onnx")
@@ -53,7 +52,7 @@ def main(argv: list[str]) -> int:
         consumer, forward = "onnxruntime", export.in_onnxruntime(exported)
     else:
         exported = export.to_safetensors(model, metadata)
-        consumer, forward = export.reloaded(exported, architecture_named(weights.architecture))
+        consumer, forward = export.reloaded(exported, weights.architecture, weights.num_classes, preprocessing.size)
     error = _largest_error(model, forward, preprocessing)
     if not error <= TOLERANCE:
         raise UserError(

@@ -4,8 +4,8 @@ import argparse
 import dataclasses
 import sys
 
-from halfstep.engine.config.fields import options_of
 from halfstep.engine.weights import Preprocessing, Weights, open_weights
+from halfstep.engine.weights.architectures import buildable
 from halfstep.scripts.options import at_least
 
 
@@ -23,14 +23,14 @@ def add_weights_options(parser: argparse.ArgumentParser) -> None:
     )
     add("--classes", metavar="FILE", help="a text file with the class of each output, one a line and in their order")
     add("--weights-prefix", metavar="PREFIX", help="which network to take from a file that holds several")
-    add("--model", choices=options_of("model"), metavar="NAME", help="for torchvision: weights (default: resnet50)")
+    add("--model", metavar="NAME", help="halfstep's or timm's, for weights that do not say which they are")
     add("--size", type=at_least(8, 4096), metavar="PIXELS", help="the input's side (default: the weights' own)")
 
 
 def open_chosen_weights(options: argparse.Namespace) -> tuple[Weights, Preprocessing]:
     weights = open_weights(
         options.weights,
-        architecture=options.model,
+        architecture=buildable(options.model, f"--model {options.model}") if options.model else None,
         ema=options.ema,
         prefix=options.weights_prefix,
         classes_file=options.classes,
@@ -47,6 +47,7 @@ def open_chosen_weights(options: argparse.Namespace) -> tuple[Weights, Preproces
         preprocessing = dataclasses.replace(preprocessing, size=options.size, resize=resize)
     elif not weights.preprocessing:
         notes.append(f"the weights do not state their preprocessing, so it is {preprocessing} (see --size)")
+    weights.require_sizes([preprocessing.size])
     for note in filter(None, notes):
         print(f"note: {note}.", file=sys.stderr)
     return weights, preprocessing

@@ -16,6 +16,7 @@ from halfstep.engine.config.keys import updated
 from halfstep.engine.runtime.distributed import DistributedContext
 from halfstep.engine.runtime.errors import UserError
 from halfstep.engine.train_step.convs import ConvPlan
+from halfstep.engine.train_step.opset import OpSet
 from halfstep.engine.train_step.step import TrainStep
 from halfstep.models.resnet import ARCHITECTURES
 from halfstep.ops.conv.autotune.trials import restoring_rng_and_memory, without_autotuning
@@ -106,15 +107,25 @@ def _scratch_step(
     # Keep the run's ops, but use one rank and one batch, and freeze no layer.
     values = {"train.sync_batch_norm": False, "train.accumulate": 1, "model.freeze_backbone": False, "compile": False}
     config = updated(config, values)
-    if config.model.name not in ARCHITECTURES:  # the user's own, for whose loss and optimizer one of ours stands in
-        config, weights = updated(config, {"model.name": "resnet18"}), None
+    own_ops = OpSet(config, DistributedContext(device), plan)
+    if config.model.name not in ARCHITECTURES:
+        config, weights = _with_stand_in(config, own_ops), None
     train_step = TrainStep(config, num_classes, DistributedContext(device), plan)
+    train_step.ops.input_channels = own_ops.input_channels
     train_step.model.use_kernels({})  # run unfused; the fused convolutions are checked on the same tensors
     if weights is None:
         randomise_norms(train_step.model)
     else:
         train_step.model.load_state_dict(weights)
     return train_step
+
+
+def _with_stand_in(config: Config, ops: OpSet) -> Config:
+    """For timm's model or the user's, one of ours runs the same ops. ops.fuse checks the convolutions that it times."""
+    values = config.model.settings_for("resnet50" if ops.choices["conv"] == "fused" else "resnet18")
+    if ops.choices["norm"] != "fused":
+        values |= {"ops.norm": "reference", "ops.conv": "reference"}
+    return updated(config, values)
 
 
 @torch.no_grad()

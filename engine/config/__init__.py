@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -41,6 +42,7 @@ def _is_free_folder_name(name: str) -> bool:
 @dataclass(frozen=True)
 class ModelConfig:
     name: str = setting(MISSING, "What `model=` chose", one_of(*options_of("model")))
+    arch: str | None = setting(None, "With `model=timm`, [its name there](weights.md#timm), such as `resnet50d`")
     stem: str = setting(
         "standard", "Or `small`: 3×3 with no stride or pool, for images of about 32 px", one_of("standard", "small")
     )
@@ -48,7 +50,8 @@ class ModelConfig:
     init: str = setting(
         "torchvision",
         "Convolutions by fan-out. Or `fan_in`; `mlperf`, which also gives the classifier a deviation of 0.01; "
-        "`mosaic`, which has fan-in everywhere, BatchNorm's γ uniform in 0 to 1, and a classifier bias of −ln(classes)",
+        "`mosaic`, which has fan-in everywhere, BatchNorm's γ uniform in 0 to 1, and a classifier bias of −ln(classes). "
+        "Of timm's models, only the ResNets follow this key and the one before",
         one_of("torchvision", "fan_in", "mlperf", "mosaic"),
     )
     drop_path: float = setting(
@@ -68,15 +71,24 @@ class ModelConfig:
 
     @property
     def architecture(self) -> str:
-        """The network's one name, as `models.build_model` takes it and as weights state it."""
+        """The network's one name, as weights state it: such as `resnet18`, `resnet18_small_stem` or `timm/vgg11`."""
+        if self.name == "timm":
+            return f"timm/{self.arch}"
         has_other_stem = self.stem == "small" and self.name != "resnet20"  # whose own stem is small
         return f"{self.name}_small_stem" if has_other_stem else self.name
 
     @staticmethod
     def settings_for(architecture: str) -> dict[str, Any]:
         """The inverse of `architecture`."""
+        if architecture.startswith("timm/"):
+            return {"model.name": "timm", "model.arch": architecture.removeprefix("timm/"), "model.stem": "standard"}
         name = architecture.removesuffix("_small_stem")
-        return {"model.name": name, "model.stem": "standard" if name == architecture else "small"}
+        return {"model.name": name, "model.arch": None, "model.stem": "standard" if name == architecture else "small"}
+
+    @staticmethod
+    def is_chosen(given: Collection[str]) -> bool:
+        """Whether these keys choose an architecture. If not, `model.weights` does."""
+        return any(key in given for key in ("model", "model.name", "model.arch", "model.stem", "experiment"))
 
 
 @dataclass(frozen=True)

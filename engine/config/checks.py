@@ -31,6 +31,7 @@ def settle(config: Config) -> Config:
     config = follow_recipe(config)
     _check_sizes(config, chosen_size)
     _check_data(config.data, config.mode)
+    _check_model(config)
     _check_combinations(config)
     return config
 
@@ -85,6 +86,20 @@ def _check_data(data: DataConfig, mode: str) -> None:
     for key in (*_FOR_PUBLIC_SETS, *_FOR_TABLES):
         if getattr(data, key) and not reads_files and key not in taken:
             raise UserError(f"data={data.name} does not read data.{key}. To train on your own files, add data=folder.")
+
+
+def _check_model(config: Config) -> None:
+    model = config.model
+    if model.name != "timm":
+        if model.arch:
+            raise UserError(f"model.arch={model.arch} names one of timm's models. Add model=timm.")
+        return
+    if not model.arch:
+        raise UserError("model=timm needs a name, such as model.arch=resnet50d. Without model=, model.weights gives it.")
+    if model.stem == "small":
+        raise UserError("model.stem=small, which recipe=cifar sets, is not for timm's models. Add model.stem=standard.")
+    if config.train.sync_batch_norm:
+        raise UserError("train.sync_batch_norm works only with halfstep's own models. Leave it unset with timm's.")
 
 
 def _check_combinations(config: Config) -> None:

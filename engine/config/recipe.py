@@ -60,6 +60,8 @@ def left_to_weights(config: Config, given: Collection[str]) -> list[str]:
         }
     chosen = {key.replace("recipe.", "data.") for key in given}  # recipe.image_size sets data.image_size
     keys = [key for key, default in defaults.items() if key not in chosen and attrgetter(key)(config) == default]
+    if not config.model.is_chosen(given):
+        keys += ["model.name", "model.arch", "model.stem"]
     return keys + [key for key in ("data.mean", "data.std", "data.value_range") if attrgetter(key)(config) is None]
 
 

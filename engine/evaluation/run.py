@@ -36,6 +36,7 @@ def evaluate(config: Config, overrides: Sequence[str]) -> dict[str, Any]:
         weights = world.on_main(partial(_open_weights, config, given))  # so only one rank downloads, or needs the file
         config = follow_weights(config, weights, given, world.size)
         preprocessing = preprocessing_of(config.data, weights)
+        world.on_main(lambda: weights.require_sizes([preprocessing.size]))
         job.config, data = world.on_all(partial(open_validation_set, config, weights, preprocessing, given))
         world.check_same("datasets", data.facts(), SAME_COPY)
         num_classes = weights.num_classes
@@ -62,7 +63,7 @@ def evaluate(config: Config, overrides: Sequence[str]) -> dict[str, Any]:
                 print(header(weights.architecture, config.precision.name, ops, {"from": origin}, lines), flush=True)
 
         model = weights.build_model(ops.norm_layer(), ops.pool_layer()).to(world.device)
-        model.use_kernels(ops.conv_tiles(model, preprocessing.size))
+        ops.use_kernels(model, preprocessing.size)
         predictions = predict_all(model, ops, data, config, world, images)
         predictions.check(config.data.max_damaged)
         result = {
@@ -92,9 +93,7 @@ def _open_weights(config: Config, given: Collection[str]) -> Weights:
             f"mode=eval needs weights. Add model.weights={config.run.dir or 'runs/NAME'}/checkpoints/best.pt, "
             "or public ones such as model.weights=hf:timm/resnet50.a1_in1k."
         )
-    weights = weights_of(
-        config.model, given, config.model.architecture if {"model", "model.stem"} & set(given) else None
-    )
+    weights = weights_of(config.model, given)
     weights.require_classifier()
     if not {"data.eval_size", "data.image_size"} & set(given):
         weights.require_centre_crop("data.eval_size=")

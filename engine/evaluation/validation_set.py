@@ -17,7 +17,6 @@ from halfstep.engine.evaluation.unseen import has_own_split, held_out, holdout_o
 from halfstep.engine.loading.datasets import Files, cache_folder, files_of
 from halfstep.engine.runtime.errors import UserError
 from halfstep.engine.weights import Preprocessing, Weights
-from halfstep.models.weights import CLASSIFIER
 
 
 @dataclass(frozen=True)
@@ -124,8 +123,7 @@ def only_present(data: ValidationSet, weights: Weights) -> tuple[ValidationSet, 
         return data, weights
     split = relabel(data.images.split, np.searchsorted(present, range(len(data.classes))))
     classes, images = [data.classes[output] for output in present], replace(data.images, split=split)
-    state = weights.state | {key: weights.state[key][present] for key in CLASSIFIER}
     return (
         replace(data, classes=classes, images=images, labels=split.labels, outputs=present),
-        replace(weights, state=state, classes=classes),
+        replace(weights.with_outputs(present), classes=classes),
     )

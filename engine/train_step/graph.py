@@ -5,18 +5,18 @@ gradients are all-reduced as soon as its graph is queued. Capturing NCCL would n
 teardown.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from halfstep.data.batches import Batch
 from halfstep.data.crop_buffer import CropBuffer
 from halfstep.engine.train_step.gradients import FlatGradients, SplitBackward
 from halfstep.engine.train_step.step import TrainStep
-from halfstep.models import ResNet
+from halfstep.models.resnet import last_norms
 from halfstep.ops.runtime import capture
 from halfstep.ops.runtime.capture import Work
 
@@ -41,8 +41,9 @@ class GraphedStep:
         self.train_step = train_step
         world, compress = train_step.world, train_step.config.train.compress_gradients
         self._recorder = capture.recorder_for(world.device)
-        # A compiled graph cannot be split, and a frozen backbone has no second half of backward.
-        splits = world.size > 1 and not train_step.config.compile and not train_step.config.model.freeze_backbone
+        # Only our ResNets can be split, and not once compiled. A frozen backbone has no second half of backward.
+        can_split = train_step.is_ours and not train_step.config.compile
+        splits = world.size > 1 and can_split and not train_step.config.model.freeze_backbone
         self._split = SplitBackward(train_step.model) if splits else None
         parts = self._split.halves() if self._split else [list(train_step.model.parameters())]
         self._flats = [FlatGradients(part, world, compress) for part in parts if world.size > 1]
@@ -72,7 +73,7 @@ class GraphedStep:
         # Between the two trials, everything that varies from step to step is changed.
         other_batches = [_changed(batch) for batch in batches]
         train = self.train_step.config.train  # a mean over classes too would leave fp16 gradients at zero
-        scale = self.train_step.model.fc.out_features if train.loss == "bce" and not train.bce_sum_classes else 1
+        scale = self.train_step.num_classes if train.loss == "bce" and not train.bce_sum_classes else 1
         trials = [_Trial(batches, 0.03, 1, 0.2, 2.0 * scale, 0.3), _Trial(other_batches, 0.1, 2, 0.7, 8.0 * scale, 0.6)]
         with self._recorder.session():
             expected = [self._try(phases, start, trial) for trial in trials]  # this is also the warm-up
@@ -145,22 +146,26 @@ def _linear_in_the_gradient(optimizer: torch.optim.Optimizer) -> Iterator[None]:
             group.update(settings)
 
 
-def damped(model: ResNet, weights: dict[str, Tensor]) -> dict[str, Tensor]:
+def damped(model: nn.Module, weights: dict[str, Tensor]) -> dict[str, Tensor]:
     """`weights` with the last γ of each block at DAMPED_GAMMA."""
-    names = [f"{name}.weight" for name in model.last_norms()]
+    names = [f"{name}.weight" for name in last_norms(model)]
     return weights | {name: torch.full_like(weights[name], DAMPED_GAMMA) for name in names}
 
 
 def _parts(state: dict[str, Any]) -> dict[str, Tensor]:
-    model, average = state["model"], state["ema"] or {"": torch.zeros(0)}
+    model, average = state["model"], state["ema"] or {}
     return {
-        "weights": torch.cat([model[name].flatten() for name in model if name.endswith(("weight", "bias"))]),
-        "running statistics": torch.cat([model[name] for name in model if ".running_" in name]),
-        "moving average": torch.cat([value.flatten() for value in average.values() if value.is_floating_point()]),
+        "weights": _joined(value for name, value in model.items() if ".running_" not in name),
+        "running statistics": _joined(value for name, value in model.items() if ".running_" in name),
+        "moving average": _joined(average.values()),
         "loss": state["meter"]["loss_sum"],
         "image count": state["meter"]["hits"][2].float(),
         "loss scaler": torch.tensor([float(value) for value in state["scaler"].values()]),
     }
+
+
+def _joined(tensors: Iterable[Tensor]) -> Tensor:
+    return torch.cat([torch.zeros(0), *(tensor.flatten() for tensor in tensors if tensor.is_floating_point())])
 
 
 def _check_replay(replayed: dict[str, Tensor], eager: dict[str, Tensor]) -> None:

@@ -25,8 +25,8 @@ class Normalizer:
         elif pixels.is_floating_point():  # from a dataset that has normalised them, which leaves only the mixing
             images = reference.normalize_images(pixels.clone(), pixels.new_zeros(()), pixels.new_ones(()), mix)
         elif ops.choices["input"] == "fused" and uses_kernels("input", ops.device):
-            # It pads the channels, which pays only where tensor cores read them.
-            return ops.forms["input"](pixels, self.mean, self.std, dtype=ops.dtype, mix=mix)
+            # Only with the kernel: padding the channels pays only where tensor cores read them.
+            return ops.forms["input"](pixels, self.mean, self.std, dtype=ops.dtype, mix=mix, channels=ops.input_channels)
         else:
             images = reference.normalize_images(pixels, self.mean, self.std, mix)
         return images if self._channels_last else images.contiguous()
@@ -35,7 +35,7 @@ class Normalizer:
         ops = self._ops
         if ops.choices["input"] != "fused":
             return reference.normalize_images(resized_by_stock(crops), self.mean, self.std, mix)
-        dtype, channels = (ops.dtype, 4) if uses_kernels("input", ops.device) else (torch.float32, 3)
+        dtype, channels = (ops.dtype, ops.input_channels) if uses_kernels("input", ops.device) else (torch.float32, 3)
         return resize_and_normalize(
             crops.pixels,
             crops.table,

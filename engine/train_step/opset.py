@@ -3,6 +3,7 @@
 from functools import partial
 
 import torch
+from torch import nn
 
 from halfstep import ops
 from halfstep.engine.config import Config
@@ -11,6 +12,7 @@ from halfstep.engine.runtime.errors import UserError
 from halfstep.engine.runtime.precision import DTYPES
 from halfstep.engine.train_step.convs import ConvPlan, conv_mode, units_of
 from halfstep.engine.train_step.registry import LOSSES, OPS, OPTIMIZERS
+from halfstep.models import timm_models
 from halfstep.models.resnet import NormLayer, ResNet
 from halfstep.ops import apex, reference
 from halfstep.ops.runtime.backend import backend_of
@@ -22,9 +24,17 @@ class OpSet:
         """Without `convs`, nothing has been timed, and ops.conv=auto takes the choice that needs no timing."""
         self.device, self.dtype, self.convs = world.device, DTYPES[config.precision.name], convs
         self._sync_norm = config.train.sync_batch_norm and world.size > 1
-        mode = conv_mode(config.ops, config.precision.name, world.device)
-        fuses_any = any(convs.tiles.values()) if convs and mode != "reference" else mode == "fused"
-        asked = vars(config.ops) | {"conv": "fused" if fuses_any else "reference"}
+        mode, asked = conv_mode(config.ops, config.precision.name, world.device), vars(config.ops)
+        is_timm = config.model.name == "timm"
+        if is_timm and not (config.ops.norm == "fused" and timm_models.is_resnet(config.model.architecture)):
+            mode, asked = "reference", asked | {"norm": "reference"}
+        if convs and mode != "reference":
+            fuses_any = any(convs.tiles.values())
+        else:
+            fuses_any = mode == "fused" or (is_timm and mode == "auto")  # ops.fuse does its own timing
+        asked = asked | {"conv": "fused" if fuses_any else "reference"}
+        self._conv_mode = mode
+        self.input_channels = 3 if is_timm else 4  # our stem takes a fourth, of zeros, which suits the tensor cores
         rows = OPS | {"loss": LOSSES[config.train.loss], "optimizer": OPTIMIZERS[config.optim.name]}
         self.choices = {op: choice if choice in rows[op].forms else "reference" for op, choice in asked.items()}
         self.forms = {op: rows[op].forms[choice] for op, choice in self.choices.items()}
@@ -41,6 +51,13 @@ class OpSet:
         if self.choices["conv"] == "fused" and self.dtype == torch.float32:
             ran["conv"] = "portable"  # the kernels take 16-bit operands
         return ran
+
+    def use_kernels(self, model: nn.Module, image_size: int) -> None:
+        """Has the model run the fused norms and convolutions that were chosen, on images of this size."""
+        if isinstance(model, ResNet):
+            model.use_kernels(self.conv_tiles(model, image_size))
+        elif self.choices["norm"] == "fused":  # one of timm's ResNets
+            ops.fuse(model, conv=self._conv_mode)
 
     def conv_tiles(self, model: ResNet, image_size: int) -> dict[str, Tiling]:
         """What to give `model.use_kernels`."""

@@ -26,12 +26,14 @@ from halfstep.engine.train_step.inference import Inference, Watch
 from halfstep.engine.train_step.mixing import Mixer
 from halfstep.engine.train_step.modes import keeping_modes, start_training
 from halfstep.engine.train_step.moving_average import MovingAverage
+from halfstep.engine.train_step.network import build_network
 from halfstep.engine.train_step.normalizer import Normalizer
 from halfstep.engine.train_step.opset import OpSet
 from halfstep.engine.train_step.outputs import AUXILIARY_WEIGHT, auxiliary_logits_of, logits_of
 from halfstep.engine.train_step.running_statistics import RunningStatistics
 from halfstep.engine.train_step.updater import make_updater
-from halfstep.models import build_model
+from halfstep.models import ResNet, timm_models
+from halfstep.models.weights import classifier_keys
 from halfstep.ops.runtime.precision import autocast
 
 
@@ -66,16 +68,15 @@ class TrainStep:
         warn: Warn = print_warning,
     ) -> None:
         """`model` is the user's, in place of the one that the config names. `warn` hears why a graph is given up."""
-        self.config, self.world, self.warn = config, world, warn
+        self.config, self.num_classes, self.world, self.warn = config, num_classes, world, warn
         self.ops = OpSet(config, world, convs)
         self.dtype = self.ops.dtype
         torch.manual_seed(config.seed)
-        self.is_ours = model is None
+        self.is_adopted = model is not None
         channels_last = model is None or any(each.ndim == 4 and not each.is_contiguous() for each in model.parameters())
-        self.model: Any = self._built_model(num_classes) if model is None else self._adopted(model)
+        self.model: Any = self._built_model() if model is None else self._adopted(model)
+        self.is_ours = model is None and isinstance(self.model, ResNet)  # so we know all that its forward pass does
         self.fit_kernels(config.data.image_size)
-        if config.model.freeze_backbone:
-            self.model.eval().requires_grad_(False).fc.requires_grad_(True)  # its statistics are frozen too
 
         self.normalize = Normalizer(self.ops, config.data, channels_last=channels_last)
         self.criterion = Criterion(self.ops, config.train, class_weights)
@@ -86,26 +87,27 @@ class TrainStep:
         self.statistics = RunningStatistics(self.model)
         self.meter = Meter(world.device)
 
-        accumulate, drop_rate = config.train.accumulate, config.model.drop_path
+        accumulate = config.train.accumulate
+        drop_rate = config.model.drop_path if self.is_ours else 0  # timm's models draw their own
         images = config.train.batch_size // (world.size * accumulate)
         is_mixing = config.augment.mixup or config.augment.cutmix
         self.average = MovingAverage(self.model, self.statistics, self.updater.optimizer) if config.ema.is_on else None
         self.mixer = Mixer(config.augment, config.seed, accumulate, world) if is_mixing else None
         self.drop_path = DropPath(self.model, drop_rate, config.seed, accumulate, images, world) if drop_rate else None
-        self.inference = Inference(
-            self.model, self.ops, self.normalize, self.criterion, images, config.cuda_graph, warn
-        )
+        # Some of timm's models cache what they derive from their weights in evaluation, which a replay would keep.
+        may_replay = config.model.name != "timm" or timm_models.is_resnet(config.model.architecture)
+        graph = config.cuda_graph if may_replay else False
+        self.inference = Inference(self.model, self.ops, self.normalize, self.criterion, images, graph, warn)
 
-    def _built_model(self, num_classes: int) -> Any:
-        chosen, norm, pool = self.config.model, self.ops.norm_layer(), self.ops.pool_layer()
-        return build_model(
-            chosen.architecture,
-            num_classes,
-            norm=norm,
-            pool=pool,
-            zero_init_residual=chosen.zero_init_residual,
-            init=chosen.init,
-        ).to(self.world.device)
+    def _built_model(self) -> nn.Module:
+        chosen = self.config.model
+        model = build_network(chosen, self.num_classes, self.config.data.image_size, self.ops)
+        if chosen.freeze_backbone:
+            model.eval()  # its statistics are frozen too
+            classifier = classifier_keys(chosen.architecture)
+            for name, parameter in model.named_parameters():
+                parameter.requires_grad_(name in classifier)
+        return model.to(self.world.device)
 
     def _adopted(self, model: nn.Module) -> Any:
         start_training(model)
@@ -128,8 +130,8 @@ class TrainStep:
 
     def fit_kernels(self, image_size: int) -> None:
         self.image_size = image_size
-        if self.is_ours:
-            self.model.use_kernels(self.ops.conv_tiles(self.model, image_size))
+        if not self.is_adopted:
+            self.ops.use_kernels(self.model, image_size)
 
     def step(self, batches: Sequence[Batch], lr: float, number: int = 0, ema_rate: float = 0.0) -> None:
         """One update. A graph replays the last two calls, and puts the ranks' all-reduce between them."""

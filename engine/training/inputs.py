@@ -4,7 +4,6 @@ A checkpoint records them, so that its folder never answers for another experime
 """
 
 import dataclasses
-import hashlib
 from pathlib import Path
 from typing import Any
 
@@ -110,16 +109,14 @@ def _checked_weights(chosen: ModelConfig, saved: Checkpoint | None, folder: Path
     before = saved["inputs"].get("weights") if saved else None
     if not chosen.weights or not Path(chosen.weights).expanduser().exists() or (saved and not before):
         return before
-    weights = open_weights(chosen.weights, architecture=chosen.name, ema=chosen.use_ema, prefix=chosen.weights_prefix)
-    digest = hashlib.sha256()
-    for _, tensor in sorted(weights.state.items()):
-        digest.update(tensor.detach().contiguous().numpy().data)
-    if before and before != digest.hexdigest():
+    options: dict[str, Any] = {"ema": chosen.use_ema, "prefix": chosen.weights_prefix}
+    digest = open_weights(chosen.weights, architecture=chosen.architecture, **options).digest()
+    if before and before != digest:
         raise UserError(
             f"{folder} holds a run that began with other weights than model.weights={chosen.weights} has now.\n"
             f"Choose another run.dir. To resume that run all the same, move {chosen.weights} away."
         )
-    return digest.hexdigest()
+    return digest
 
 
 def _checked_model(model: nn.Module, loaders: DataLoaders, saved: Checkpoint | None, folder: Path) -> dict[str, Any]:

@@ -128,7 +128,7 @@ def rehearse(
         classes, one_rank = len(loaders.data.classes), DistributedContext(world.device)
         # If a capture fails, the run itself will say why.
         scratch = TrainStep(alone, classes, one_rank, convs, model, loaders.class_weights, warn=lambda _: None)
-        if scratch.is_ours:
+        if not scratch.is_adopted:
             return _run_everything(scratch, loaders, largest, cache_bytes)
         check_outputs(scratch, loaders.data)
         weights = scratch.state_dict()["model"]

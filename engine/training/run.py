@@ -30,6 +30,7 @@ from halfstep.engine.training.setup import open_data, settle_start
 from halfstep.engine.training.stopping import describe_stop, stop_reason
 from halfstep.engine.training.trainer import Trainer
 from halfstep.engine.training.validation import plan_cache, wanted_cache_bytes
+from halfstep.engine.weights.pretrained import with_architecture_of_weights
 
 
 def run(config: Config, given: Collection[str], parts: OwnParts, callbacks: Sequence[Callback]) -> Ending:
@@ -70,6 +71,8 @@ def _prepare(
     """The trainer, or the ending of a run that has nothing left to do. The checkpoint is freed when this returns."""
     world, is_auto = job.world, job.config.train.accumulate == "auto"
     job.config, data = open_data(_with_first_accumulate(job.config), parts, world)
+    if not job.config.run.dir:  # a new folder is named after the model
+        job.config = with_architecture_of_weights(job.config, given, world)
     folder = job.claim_run_folder()
     saved, result = world.on_main(lambda: earlier_work(folder))  # so the other nodes need not see rank 0's disk
     start = settle_start(job.config, given, data, saved, world)

@@ -8,11 +8,14 @@ from halfstep.engine.checkpoints.resume import resumed_config
 from halfstep.engine.config import Config
 from halfstep.engine.config.keys import updated
 from halfstep.engine.job import SAME_COPY
+from halfstep.engine.config.schedule import rising_sizes
 from halfstep.engine.loading.datasets import Dataset, open_dataset, value_range_of, with_transforms
 from halfstep.engine.loading.loaders import train_sampler
 from halfstep.engine.runtime.distributed import DistributedContext
+from halfstep.engine.train_step.network import timm_network
 from halfstep.engine.training.own_parts import SPLIT_ADVICE, OwnParts, dataset_of, follow_datasets
 from halfstep.engine.weights import Weights
+from halfstep.engine.weights.architectures import architecture_in, check_sizes
 from halfstep.engine.weights.pretrained import follow_initial_weights
 from halfstep.engine.weights.seen import without_seen
 
@@ -48,6 +51,7 @@ def settle_start(
     """`given` has the keys that the user has set. All ranks call this together."""
     is_range_given = bool(config.data.value_range)  # the user's or a pack's, before any weights bring theirs
     config, weights = follow_initial_weights(config, given, saved, world)
+    world.on_main(lambda: _check_timm_model(config, weights))
     if saved:
         config = resumed_config(config, given, data, saved)
     else:
@@ -55,3 +59,14 @@ def settle_start(
         config = updated(config, {"data.value_range": found})
     transformed = with_transforms(data, config.data, config.augment)
     return Start(config, without_seen(transformed, config.data, weights, saved, world), saved, weights)
+
+
+def _check_timm_model(config: Config, weights: Weights | None) -> None:
+    """That timm has the model, and that it takes every size of the run."""
+    if config.model.name != "timm":
+        return
+    data = config.data
+    architecture, sizes = architecture_in(config.model), [*rising_sizes(data), data.image_size, data.eval_size or 0]
+    check_sizes(timm_network(config.model, 1, data.image_size), architecture, sizes)
+    if weights:
+        weights.require_sizes([data.image_size])

@@ -97,7 +97,7 @@ def passes_of(train_step: TrainStep) -> list[tuple[str, ...]]:
     """The weights that each pass of an evaluation scores, under a checkpoint's names."""
     if not train_step.average:
         return [("model",)]
-    # A user's model may derive state from its weights in eval(), so they cannot change within a pass.
+    # Any other model may derive state from its weights in eval(), so they cannot change within a pass.
     return [("model", "ema")] if train_step.is_ours else [("model",), ("ema",)]
 
 

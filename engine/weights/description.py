@@ -13,6 +13,7 @@ from halfstep.data.images.decode import Picture
 from halfstep.data.images.deep import ValueRange, as_range
 from halfstep.engine.runtime.errors import UserError
 from halfstep.engine.runtime.text import printable
+from halfstep.models import timm_models
 from halfstep.models.imagenet import english_name
 
 INTERPOLATIONS = ("bilinear", "bicubic")
@@ -62,6 +63,7 @@ class Description:
     classes: list[str] | None = None
     preprocessing: Preprocessing | None = None
     caveats: tuple[str, ...] = ()  # what the source asks for and halfstep cannot do
+    global_pool: str | None = None
 
 
 def from_timm_config(text: str | bytes, where: str) -> Description:
@@ -72,13 +74,11 @@ def from_timm_config(text: str | bytes, where: str) -> Description:
         settings = config.get("pretrained_cfg") or config  # early files are flat
         settings = settings | {"value_range": config.get("value_range")}  # kept outside, where timm allows other keys
         arguments = set(config.get("model_args") or ()) - {"num_classes", "drop_rate", "drop_path_rate"}
-        if config.get("global_pool") not in (None, "avg"):
-            arguments.add("global_pool")
         if arguments:
             raise UserError(f"{where} changes the network's {', '.join(sorted(arguments))}, which halfstep cannot.")
         preprocessing, caveats = preprocessing_of(settings, round_down=config.get("round_down") is True)
         classes = classes_of(config.get("id2label") or config.get("label_names"))  # transformers' key, and timm's
-        return Description(str(config["architecture"]), classes, preprocessing, caveats)
+        return Description(str(config["architecture"]), classes, preprocessing, caveats, config.get("global_pool"))
     except (ValueError, TypeError, LookupError, AttributeError, ArithmeticError) as error:
         raise UserError(f"cannot read {where} as a timm config: {error}.") from error
 
@@ -90,9 +90,11 @@ def to_timm_config(
     crop_pct = size / resize
     if math.floor(size / crop_pct) < resize:  # timm rounds this quotient down
         crop_pct = math.nextafter(crop_pct, 0)
+    is_timm = timm_models.is_timm(architecture)
+    layers = timm_models.config_entries(architecture) if is_timm else {"first_conv": "conv1", "classifier": "fc"}
     english = {name: english_name(name) for name in classes or ()}
     return {
-        "architecture": architecture,
+        "architecture": timm_models.plain_name(architecture),
         "num_classes": num_classes,
         **({"label_names": classes} if classes else {}),
         **({"label_descriptions": english} if english and all(english.values()) else {}),
@@ -107,8 +109,7 @@ def to_timm_config(
             "mean": list(preprocessing.mean),
             "std": list(preprocessing.std),
             "num_classes": num_classes,
-            "first_conv": "conv1",
-            "classifier": "fc",
+            **layers,
         },
     }
 

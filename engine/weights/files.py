@@ -101,9 +101,9 @@ def _read_checkpoint(saved: checkpoint.Checkpoint, path: Path) -> tuple[Any, Des
         return saved, Description(classes=saved["classes"])
     try:
         model, data = saved["config"]["model"], saved["config"]["data"]
-        architecture = ModelConfig(name=model["name"], stem=model.get("stem", ModelConfig.stem)).architecture
-        if architecture.startswith("custom "):
-            raise UserError(f"{path} holds your own {architecture[7:]}. Load its `model` entry into that, in Python.")
+        architecture = ModelConfig(model["name"], model.get("arch"), model.get("stem", ModelConfig.stem)).architecture
+        if architecture.startswith("custom ") and data["name"] == "custom":  # whose transforms were the user's too
+            return saved, Description(architecture, saved["classes"])
         size, resize, fit = data["eval_size"], data["eval_resize"], data.get("fit", "crop")
         if fit not in FITS:
             raise UserError(f"{path} was trained with data.fit={fit}, which this halfstep lacks. Upgrade halfstep.")

@@ -14,7 +14,7 @@ from halfstep.engine.runtime.errors import UserError, file_errors
 from halfstep.engine.runtime.text import printable
 from halfstep.engine.weights.description import OTHER_CROP, Description, Preprocessing, classes_of, preprocessing_of
 from halfstep.models.imagenet import SYNSETS, english_name
-from halfstep.models.weights import StateDict, count_classes
+from halfstep.models.weights import StateDict
 
 PREPROCESSOR = "preprocessor_config.json"
 
@@ -43,7 +43,7 @@ def from_transformers(config_path: Path | None) -> Description:
     return dataclasses.replace(description, preprocessing=preprocessing, caveats=caveats)
 
 
-def classes_beside(content: Mapping[str, Any], name: str, state: StateDict) -> list[str] | None:
+def classes_beside(content: Mapping[str, Any], name: str, state: StateDict, outputs: int) -> list[str] | None:
     """The class names beside the tensors. OpenMMLab's config is Python source, which is searched but not run."""
     meta = content["meta"] if isinstance(content.get("meta"), Mapping) else {}
     source, is_bottleneck = meta.get("cfg") or meta.get("config"), "layer1.0.conv3.weight" in state
@@ -55,7 +55,7 @@ def classes_beside(content: Mapping[str, Any], name: str, state: StateDict) -> l
             by_index = {**names, **{index: each for each, index in names.items() if isinstance(index, int)}}
             names = [by_index.get(index) for index in range(len(names))]
         # They may be the dataset type's, which stay ImageNet's if a user changed only the head.
-        if isinstance(names, list | tuple) and list(map(type, names)) == [str] * count_classes(state):
+        if isinstance(names, list | tuple) and list(map(type, names)) == [str] * outputs:
             return _as_classes(classes_of(list(names)))
     return None
 

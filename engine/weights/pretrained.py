@@ -3,6 +3,8 @@
 from collections.abc import Collection
 from typing import Any
 
+from torch import nn
+
 from halfstep.data.augment.crops import MEAN, STD
 from halfstep.engine.checkpoints.checkpoint import Checkpoint
 from halfstep.engine.config import MIN_IMAGE_SIZE, Config
@@ -13,8 +15,7 @@ from halfstep.engine.runtime.distributed import DistributedContext
 from halfstep.engine.runtime.errors import UserError
 from halfstep.engine.weights.classes import UnclearClasses, match_classes
 from halfstep.engine.weights.sources import Weights, weights_of
-from halfstep.models import ResNet
-from halfstep.models.weights import CLASSIFIER, load_into
+from halfstep.models.weights import load_into
 
 
 def follow_initial_weights(
@@ -32,18 +33,26 @@ def follow_initial_weights(
         if config.recipe.name == "finetune" and not config.model.name.startswith("custom "):
             raise UserError(
                 "recipe=finetune needs weights to start from. Add model.weights=PATH, or public ones such as "
-                "model=resnet50 model.weights=hf:timm/resnet50.a1_in1k. To train from scratch, choose another recipe."
+                "model.weights=hf:timm/resnet50.a1_in1k. To train from scratch, choose another recipe."
             )
         return config, None
-    weights = world.on_main(lambda: weights_of(config.model, given, config.model.architecture))
+    weights = world.on_main(lambda: weights_of(config.model, given))
     return settle(_with_settings_of(weights, config, keys)), weights
+
+
+def with_architecture_of_weights(config: Config, given: Collection[str], world: DistributedContext) -> Config:
+    if not config.model.weights or config.model.is_chosen(given):
+        return config
+    architecture = world.on_main(lambda: weights_of(config.model, given).architecture)
+    return updated(config, config.model.settings_for(architecture))
 
 
 def _with_settings_of(weights: Weights, config: Config, keys: Collection[str]) -> Config:
     def taking(config: Config, values: dict[str, Any]) -> Config:
         return updated(config, {key: value for key, value in values.items() if key in keys})
 
-    config, theirs = taking(config, {"model.use_ema": weights.is_ema}), weights.preprocessing
+    config = taking(config, {"model.use_ema": weights.is_ema, **config.model.settings_for(weights.architecture)})
+    theirs = weights.preprocessing
     if theirs is None:
         return config
     config = taking(
@@ -74,11 +83,10 @@ def _with_settings_of(weights: Weights, config: Config, keys: Collection[str]) -
     return taking(config, values)
 
 
-def load_for_training(model: ResNet, weights: Weights, classes: list[str]) -> str:
+def load_for_training(model: nn.Module, weights: Weights, classes: list[str]) -> str:
     """Loads the weights into a freshly built model, and returns a line for the run's header."""
     rows, remark = _classifier_rows(weights, classes)
-    backbone = {key: value for key, value in weights.state.items() if key not in CLASSIFIER}
-    load_into(model, backbone | ({key: weights.state[key][rows] for key in CLASSIFIER} if rows else {}))
+    load_into(model, weights.with_outputs(rows or []).state)
     if weights.preprocessing:
         remark += f"; its input is {weights.preprocessing}"
     return f"{weights.origin}, {remark}"

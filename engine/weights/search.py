@@ -98,6 +98,17 @@ def find_network(content: Any, name: str, *, ema: bool, prefix: str | None, opti
     return Network(state, remark, is_transformers)
 
 
+def find_timm_network(content: Any, name: str, *, ema: bool, prefix: str | None, option: str) -> Network:
+    """As `find_network`. No key marks one of timm's models, so it must be in one of the usual entries."""
+    if prefix:
+        raise UserError(f"{option.rstrip('= ')} finds only halfstep's own ResNets. Save that network by itself.")
+    state = find_state_dict(content, ema=ema)
+    if not state:
+        entries = ", ".join(EMA_KEYS if ema else PLAIN_KEYS)
+        raise UserError(f"{name} has no {'moving average' if ema else 'state dict'} under any of {entries}.")
+    return Network(state)
+
+
 def _parts(name: str) -> Key:
     return tuple(part for part in name.split(".") if part and part not in WRAPPERS)
 

@@ -1,9 +1,12 @@
-"""Resolves the user's weights argument to weights that are checked to fit one of our architectures."""
+"""Resolves the user's weights argument to weights that are checked to fit an architecture."""
 
+import hashlib
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+
+from torch import nn
 
 from halfstep.data.errors import DataError
 from halfstep.data.indexing.names import canonical, some_of
@@ -13,18 +16,25 @@ from halfstep.engine.checkpoints.checkpoint import Checkpoint
 from halfstep.engine.config import ModelConfig
 from halfstep.engine.runtime.errors import UserError, file_errors
 from halfstep.engine.runtime.text import printable
+from halfstep.engine.weights.architectures import (
+    DEFAULT_ARCHITECTURE,
+    check_sizes,
+    chosen_architecture,
+    fitting_architecture,
+    stated_architecture,
+)
 from halfstep.engine.weights.description import OTHER_CROP, Description, Preprocessing
 from halfstep.engine.weights.downloads import from_hub, from_torchvision
 from halfstep.engine.weights.files import config_beside, is_checkpoint, read_file, weights_in
 from halfstep.engine.weights.other_configs import classes_beside, from_transformers
-from halfstep.engine.weights.search import find_network
-from halfstep.models import ARCHITECTURES, ResNet, build_model
+from halfstep.engine.weights.search import find_network, find_timm_network
+from halfstep.models import build_model, timm_models
 from halfstep.models.imagenet import SYNSETS
-from halfstep.models.resnet import NormLayer, is_ours
-from halfstep.models.weights import StateDict, architecture_of, count_classes, load_into, mismatches
+from halfstep.models.resnet import NormLayer
+from halfstep.models.timm_models import is_timm, plain_name
+from halfstep.models.weights import StateDict, classifier_keys, count_classes, load_into
 from halfstep.ops.reference import BatchNormAct, MaxPool
 
-DEFAULT_ARCHITECTURE = "resnet50"
 _TRAINING_STATE = ("model", "ema", "optimizer")
 
 
@@ -32,7 +42,7 @@ _TRAINING_STATE = ("model", "ema", "optimizer")
 class Weights:
     source: str  # for display
     path: Path
-    state: StateDict  # in fp32, without counters, and perhaps without a classifier
+    state: StateDict  # floats in fp32, without counters, and perhaps without a classifier
     architecture: str
     classes: list[str] | None
     preprocessing: Preprocessing | None
@@ -48,7 +58,7 @@ class Weights:
 
     @property
     def num_classes(self) -> int:
-        return count_classes(self.state)
+        return count_classes(self.state, self.architecture)
 
     @property
     def presumed_classes(self) -> list[str] | None:
@@ -62,7 +72,7 @@ class Weights:
     def require_classifier(self) -> None:
         if not self.num_classes:
             raise UserError(
-                f"{self.origin} has no classifier: no linear layer with a bias that alone takes the ResNet's features "
+                f"{self.origin} has no classifier: no linear layer with a bias that alone takes the network's features "
                 "to classes.\nFine-tune it first, with recipe=finetune."
             )
 
@@ -73,11 +83,36 @@ class Weights:
                 f"give it.\nTo use it on such squares all the same, state their side with {size_option}PIXELS."
             )
 
-    def build_model(self, norm: NormLayer = BatchNormAct, pool: type[MaxPool] = MaxPool) -> ResNet:
-        """On the CPU, ready to evaluate."""
-        model = build_model(self.architecture, self.num_classes, norm=norm, pool=pool)
+    def require_sizes(self, sizes: Iterable[int]) -> None:
+        if is_timm(self.architecture):
+            check_sizes(self._timm_model(max(self.num_classes, 1)), f"{self.architecture} from {self.source}", sizes)
+
+    def with_outputs(self, outputs: Sequence[int]) -> "Weights":
+        """With only these rows of the classifier, in this order. None of them leaves a backbone."""
+        classifier, names = classifier_keys(self.architecture), self.class_names()
+        state = {key: value for key, value in self.state.items() if key not in classifier}
+        if len(outputs):
+            state |= {key: self.state[key][list(outputs)] for key in classifier}
+        return replace(self, state=state, classes=[names[output] for output in outputs] or None)
+
+    def build_model(self, norm: NormLayer = BatchNormAct, pool: type[MaxPool] = MaxPool) -> nn.Module:
+        """On the CPU, ready to evaluate. `norm` and `pool` are for our own ResNets."""
+        if is_timm(self.architecture):
+            model = self._timm_model(self.num_classes)
+        else:
+            model = build_model(self.architecture, self.num_classes, norm=norm, pool=pool)
         load_into(model, self.state)
         return model.eval()
+
+    def digest(self) -> str:
+        digest = hashlib.sha256()
+        for _, tensor in sorted(self.state.items()):
+            digest.update(tensor.detach().contiguous().numpy().data)
+        return digest.hexdigest()
+
+    def _timm_model(self, num_classes: int) -> nn.Module:
+        size = self.preprocessing.size if self.preprocessing else None
+        return timm_models.build(self.architecture, num_classes, size)
 
 
 def open_weights(
@@ -96,29 +131,29 @@ def open_weights(
     messages suggest.
     """
     with file_errors("read", source):
-        path, published = _locate(source, architecture or DEFAULT_ARCHITECTURE)
+        path, published = _locate(source, plain_name(architecture or DEFAULT_ARCHITECTURE))
         content, description = read_file(path)
     name = printable(source if source.startswith(("hf:", "torchvision:")) else str(path))
     prefix_option = "--weights-prefix " if option.startswith("--") else "model.weights_prefix="
     if ema is None:
         ema = not prefix and is_checkpoint(content) and better_entry(content) == "ema"
-    network = find_network(content, name, ema=ema, prefix=prefix, option=prefix_option)
-    state, description = network.state, published or description
+    description = published or description
+    known = stated_architecture(name, description, architecture, option)
+    find = find_timm_network if known and is_timm(known) else find_network
+    network = find(content, name, ema=ema, prefix=prefix, option=prefix_option)
     if network.is_transformers:
         description = from_transformers(config_beside(path))
-    elif not description.classes and isinstance(content, dict):
-        description = replace(description, classes=classes_beside(content, name, state))
-    architecture = _fitting_architecture(name, state, description, architecture, option)
-    if unusable := [key for key, value in state.items() if not value.is_floating_point()]:
-        raise UserError(f"{name} has values that are not floating-point, in {printable(some_of(unusable, 3))}.")
-    state = {key: value.float() for key, value in state.items()}
+    architecture = fitting_architecture(name, network.state, known, description, option)
+    state, outputs = _in_fp32(name, network.state, architecture), count_classes(network.state, architecture)
+    if not (network.is_transformers or description.classes) and isinstance(content, dict):
+        description = replace(description, classes=classes_beside(content, name, state, outputs))
     if unusable := [key for key, value in state.items() if not value.isfinite().all()]:
         raise UserError(f"{name} has an inf or a NaN in {printable(some_of(unusable, 3))}.")
-    classes = description.classes if count_classes(state) else None
+    classes = description.classes if outputs else None
     if classes_file:
-        classes = _classes_in(classes_file, count_classes(state))
-    elif classes and len(classes) != count_classes(state):
-        raise UserError(f"{name} names {len(classes):,} classes, and its classifier has {count_classes(state):,}.")
+        classes = _classes_in(classes_file, outputs)
+    elif classes and len(classes) != outputs:
+        raise UserError(f"{name} names {len(classes):,} classes, and its classifier has {outputs:,}.")
     run, remark = None, network.remark
     if is_checkpoint(content) and "config" in content:
         run = {key: value for key, value in content.items() if key not in _TRAINING_STATE}
@@ -129,13 +164,23 @@ def open_weights(
     return Weights(name, path, state, architecture, classes, preprocessing, caveats, run, remark, ema)
 
 
-def weights_of(model: ModelConfig, given: Collection[str], architecture: str | None) -> Weights:
+def weights_of(model: ModelConfig, given: Collection[str]) -> Weights:
     """Opens `model.weights`. `given` has the keys that the user has set."""
     assert model.weights
+    architecture = chosen_architecture(model, given)
     ema = model.use_ema if model.use_ema or "model.use_ema" in given else None
     return open_weights(
         model.weights, architecture=architecture, ema=ema, prefix=model.weights_prefix, classes_file=model.classes
     )
+
+
+def _in_fp32(name: str, state: StateDict, architecture: str) -> StateDict:
+    """A few of timm's models store tables of indices too, which stay as they are."""
+    own = timm_models.skeleton(architecture).state_dict() if is_timm(architecture) else {}
+    tables = {key for key, value in own.items() if not value.is_floating_point()}
+    if unusable := [key for key, value in state.items() if not value.is_floating_point() and key not in tables]:
+        raise UserError(f"{name} has values that are not floating-point, in {printable(some_of(unusable, 3))}.")
+    return {key: value if key in tables else value.float() for key, value in state.items()}
 
 
 def _classes_in(file: str, outputs: int) -> list[str]:
@@ -165,19 +210,3 @@ def _locate(source: str, architecture: str) -> tuple[Path, Description | None]:
             f"there is no file {printable(source)}. Weights are a file, hf:OWNER/NAME or torchvision:IMAGENET1K_V2."
         )
     return weights_in(path) if path.is_dir() else path, None
-
-
-def _fitting_architecture(name: str, state: StateDict, stated: Description, wanted: str | None, option: str) -> str:
-    # Shapes alone do not tell: timm's resnetaa50, for one, has exactly ResNet-50's.
-    if stated.architecture and not is_ours(stated.architecture):
-        raise UserError(
-            f"{name} is a {printable(stated.architecture)}, which halfstep does not build. "
-            f"It has {', '.join(ARCHITECTURES)}."
-        )
-    chosen = wanted or stated.architecture or architecture_of(state) or DEFAULT_ARCHITECTURE
-    if faults := mismatches(state, chosen):
-        listed = "; ".join(f"{kind}: {printable(some_of(keys, 3))}" for kind, keys in faults.items())
-        fits = architecture_of(state)
-        advice = f"They are {fits}'s: use {option}{fits}." if fits else "They fit none of halfstep's models."
-        raise UserError(f"the weights in {name} do not fit {chosen}. Keys {listed}.\n{advice}")
-    return chosen

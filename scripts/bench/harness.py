@@ -22,9 +22,10 @@ from halfstep.scripts.options import at_least, output_file
 Result = dict[str, Any]  # an entry of the JSON file's "results". Its values may be dataclasses
 
 MODELS = ["resnet50", "resnext101_32x4d"]
+_IN_TORCHVISION = [name for name in options_of("model") if name not in ("resnet20", "timm")]  # the stock rival's
 _PACKAGES = ("halfstep", "torchvision", "triton", "apex", "liger-kernel")
 _SHARED_OPTIONS: dict[str, dict[str, Any]] = {
-    "models": {"nargs": "+", "choices": options_of("model"), "metavar": "M", "help": "the networks"},
+    "models": {"nargs": "+", "choices": _IN_TORCHVISION, "metavar": "M", "help": "the networks"},
     "precision": {"choices": DTYPES, "help": "the type of the logits and activations"},
     "image_size": {"type": at_least(24), "metavar": "PX", "help": "an image's side"},
     "device": {"choices": ("auto", "cuda", "cpu"), "help": "where to run"},
