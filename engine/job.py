@@ -65,7 +65,8 @@ def start_job(config: Config) -> Iterator[Job]:
     timeout = Timeout(config.data.timeout_seconds)
     with job.world.left_cleanly(), explained_failures(job), timeout.applied(), job._held:
         shared = {key: value for key, value in flatten(config).items() if not SETTINGS[key].may_differ_by_node}
-        shared["model.weights"] = "set" if config.model.weights else "unset"  # rank 0 alone reads them
+        for key in ("model.weights", "distill.teacher"):  # rank 0 alone reads them
+            shared[key] = "set" if shared[key] else "unset"
         job.world.check_same("settings", shared, "Start every node with the same command.")
         yield job
 

@@ -10,6 +10,7 @@ from halfstep.data.batches import Batch
 from halfstep.engine.train_step.mixing import soft_labels
 from halfstep.engine.train_step.registry import LOSSES
 from halfstep.engine.train_step.step import TrainStep
+from halfstep.ops import reference
 from halfstep.ops.runtime.compare import Record, Results
 
 
@@ -25,19 +26,25 @@ def tap_loss(train_step: TrainStep, batch: Batch, record: Record) -> None:
         return loss, torch.autograd.grad(loss * incoming, logits)[0]
 
     def check(logits: Tensor, labels: Tensor) -> None:
-        compare(lambda x: train_step.criterion.plain(x, labels, smoothing)[0], logits, labels)
+        criterion = train_step.criterion
+        compare(lambda x: criterion.plain(x, labels, smoothing)[0], twin, logits, labels)
         if train_step.mixer or train.balance == "weights":
             share = logits.new_full((), 0.375, dtype=torch.float32)
             soft = soft_labels(labels, share, logits.shape[1])
-            compare(lambda x: train_step.criterion.mixed(x, labels, share, smoothing)[0], logits, soft)
+            compare(lambda x: criterion.mixed(x, labels, share, smoothing)[0], twin, logits, soft)
+        if train_step.config.distill.teacher:  # for which another image's logits stand in
+            taught = logits.roll(1, 0).float().softmax(1)
+            compare(lambda x: criterion.soft_cross_entropy(x, taught), reference.cross_entropy, logits, taught)
 
-    def compare(fused_loss: Callable[[Tensor], Tensor], logits: Tensor, target: Tensor) -> None:
+    def compare(
+        fused_loss: Callable[[Tensor], Tensor], stock_loss: Callable[..., Tensor], logits: Tensor, target: Tensor
+    ) -> None:
         exact_target = target.double() if target.is_floating_point() else target
         fused = run(fused_loss, logits)
-        stock = run(lambda x: twin(x.float(), target), logits)
-        exact = run(lambda x: twin(x, exact_target), logits.double())
+        stock = run(lambda x: stock_loss(x.float(), target), logits)
+        exact = run(lambda x: stock_loss(x, exact_target), logits.double())
         # The gradient is probability - target. Scaling errors by their sum gives unlikely classes equal weight.
-        if train.loss == "bce":
+        if train.loss == "bce" and stock_loss is twin:
             terms = (
                 2 * logits.double().sigmoid() * incoming / (len(logits) if train.bce_sum_classes else logits.numel())
             )

@@ -50,8 +50,8 @@ class ModelConfig:
     init: str = setting(
         "torchvision",
         "Convolutions by fan-out. Or `fan_in`; `mlperf`, which also gives the classifier a deviation of 0.01; "
-        "`mosaic`, which has fan-in everywhere, BatchNorm's γ uniform in 0 to 1, and a classifier bias of −ln(classes). "
-        "Of timm's models, only the ResNets follow this key and the one before",
+        "`mosaic`, which has fan-in everywhere, BatchNorm's γ uniform in 0 to 1, and a classifier bias of "
+        "−ln(classes). Of timm's models, only the ResNets follow this key and the one before",
         one_of("torchvision", "fan_in", "mlperf", "mosaic"),
     )
     drop_path: float = setting(
@@ -384,6 +384,18 @@ class EmaConfig:
 
 
 @dataclass(frozen=True)
+class DistillConfig:
+    # A teacher is known by its digest, so a resume may find it in another place.
+    teacher: str | None = setting(
+        None, "[Weights](weights.md#sources) of a network whose outputs to learn from", None, _COMPUTING
+    )
+    weight: float = setting(0.5, "The teacher's share of the loss. The labels have the rest", FRACTION)
+    temperature: float = setting(
+        1.0, "Both networks' logits are divided by it", Rule(lambda value: 0.01 <= value <= 100, "from 0.01 to 100")
+    )
+
+
+@dataclass(frozen=True)
 class AuditConfig:
     at_start: bool | None = setting(
         None,
@@ -455,6 +467,7 @@ class Config:
     optim: OptimConfig = field(default_factory=OptimConfig)
     augment: AugmentConfig = field(default_factory=AugmentConfig)
     ema: EmaConfig = field(default_factory=EmaConfig)
+    distill: DistillConfig = field(default_factory=DistillConfig)
     audit: AuditConfig = field(default_factory=AuditConfig)
     log: LogConfig = field(default_factory=LogConfig)
     checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)

@@ -4,7 +4,7 @@ from typing import Any
 
 from halfstep.data.augment.policy_names import parse_policy
 from halfstep.data.location import refuse_url
-from halfstep.engine.config import MAX_PIXELS, Config, DataConfig
+from halfstep.engine.config import MAX_PIXELS, Config, DataConfig, DistillConfig
 from halfstep.engine.config.keys import SETTINGS, flatten, updated
 from halfstep.engine.config.recipe import follow_recipe
 from halfstep.engine.runtime.errors import UserError
@@ -95,7 +95,9 @@ def _check_model(config: Config) -> None:
             raise UserError(f"model.arch={model.arch} names one of timm's models. Add model=timm.")
         return
     if not model.arch:
-        raise UserError("model=timm needs a name, such as model.arch=resnet50d. Without model=, model.weights gives it.")
+        raise UserError(
+            "model=timm needs a name, such as model.arch=resnet50d. Without model=, model.weights gives it."
+        )
     if model.stem == "small":
         raise UserError("model.stem=small, which recipe=cifar sets, is not for timm's models. Add model.stem=standard.")
     if config.train.sync_batch_norm:
@@ -119,6 +121,10 @@ def _check_combinations(config: Config) -> None:
         )
     if config.mode == "train" and not config.model.weights and (config.model.freeze_backbone or config.model.use_ema):
         raise UserError("model.freeze_backbone and model.use_ema need weights to start from. Add model.weights=PATH.")
+    if config.distill != DistillConfig() and not config.distill.teacher:
+        raise UserError(
+            "distill.weight and distill.temperature need a network to learn from. Add distill.teacher=PATH."
+        )
     if config.model.weights_prefix is not None and not config.model.weights:
         raise UserError("model.weights_prefix chooses a network inside a file. Add model.weights=PATH.")
     if config.model.classes is not None and not config.model.weights:

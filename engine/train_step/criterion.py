@@ -58,5 +58,17 @@ class Criterion:
             loss = loss_of(own * share + own.roll(1, 0) * (1 - share), label_smoothing=0.0)
         return loss, self._hits(logits, torch.where(share >= 0.5, labels, others))
 
+    def distilled(self, logits: Tensor, teacher_logits: Tensor, temperature: float) -> Tensor:
+        """T² × KL(teacher ‖ student), which is the cross-entropy with the teacher's softmax less its entropy."""
+        wide = torch.promote_types(logits.dtype, torch.float32)
+        target = (teacher_logits.to(wide) / temperature).softmax(1)
+        entropy = torch.special.entr(target).sum() / len(target)
+        softened = logits if temperature == 1 else logits.to(wide) / temperature
+        return temperature**2 * (self.soft_cross_entropy(softened, target) - entropy)
+
+    def soft_cross_entropy(self, logits: Tensor, target: Tensor) -> Tensor:
+        form = "fused" if self._ops.choices["loss"] == "fused" else "reference"  # apex's takes no soft labels
+        return LOSSES["cross_entropy"].forms[form](logits, target)
+
     def _hits(self, logits: Tensor, labels: Tensor) -> Tensor:
         return self._ops.forms["accuracy"](logits, labels, topk=(1, 5))

@@ -26,7 +26,9 @@ class Normalizer:
             images = reference.normalize_images(pixels.clone(), pixels.new_zeros(()), pixels.new_ones(()), mix)
         elif ops.choices["input"] == "fused" and uses_kernels("input", ops.device):
             # Only with the kernel: padding the channels pays only where tensor cores read them.
-            return ops.forms["input"](pixels, self.mean, self.std, dtype=ops.dtype, mix=mix, channels=ops.input_channels)
+            return ops.forms["input"](
+                pixels, self.mean, self.std, dtype=ops.dtype, mix=mix, channels=ops.input_channels
+            )
         else:
             images = reference.normalize_images(pixels, self.mean, self.std, mix)
         return images if self._channels_last else images.contiguous()

@@ -31,6 +31,7 @@ from halfstep.engine.train_step.normalizer import Normalizer
 from halfstep.engine.train_step.opset import OpSet
 from halfstep.engine.train_step.outputs import AUXILIARY_WEIGHT, auxiliary_logits_of, logits_of
 from halfstep.engine.train_step.running_statistics import RunningStatistics
+from halfstep.engine.train_step.teacher import Teacher
 from halfstep.engine.train_step.updater import make_updater
 from halfstep.models import ResNet, timm_models
 from halfstep.models.weights import classifier_keys
@@ -40,17 +41,30 @@ from halfstep.ops.runtime.precision import autocast
 class Objective(nn.Module):
     """From a batch to its loss and hits. It is one module so that DDP and torch.compile each wrap all of it."""
 
-    def __init__(self, model: nn.Module, normalize: Normalizer, criterion: Criterion, label_smoothing: float) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        normalize: Normalizer,
+        criterion: Criterion,
+        label_smoothing: float,
+        teacher: Teacher | None = None,
+    ) -> None:
         super().__init__()
         self.model, self.normalize, self.criterion, self.label_smoothing = model, normalize, criterion, label_smoothing
+        self.teacher = teacher
 
     def forward(self, pixels: Tensor | CropBuffer, labels: Tensor, mix: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """`mix` is a row of Mixer's table."""
         share, image_mix = (None, None) if mix is None else (mix[0], mix[1:])
+        # The teacher goes first, so that the student's activations reuse its memory.
+        taught = self.teacher(pixels, image_mix) if self.teacher else None
         output = self.model(self.normalize(pixels, image_mix))
         loss, hits = self.criterion.for_training(logits_of(output), labels, share, self.label_smoothing)
         for logits in auxiliary_logits_of(output):
             loss = loss + AUXILIARY_WEIGHT * self.criterion.for_training(logits, labels, share, self.label_smoothing)[0]
+        if self.teacher and taught is not None:
+            distilled = self.criterion.distilled(logits_of(output), taught, self.teacher.temperature)
+            loss = (1 - self.teacher.weight) * loss + self.teacher.weight * distilled
         return loss, hits
 
 
@@ -66,10 +80,11 @@ class TrainStep:
         model: nn.Module | None = None,
         class_weights: Tensor | None = None,
         warn: Warn = print_warning,
+        teacher: Teacher | None = None,
     ) -> None:
         """`model` is the user's, in place of the one that the config names. `warn` hears why a graph is given up."""
         self.config, self.num_classes, self.world, self.warn = config, num_classes, world, warn
-        self.ops = OpSet(config, world, convs)
+        self.ops, self.teacher = OpSet(config, world, convs), teacher
         self.dtype = self.ops.dtype
         torch.manual_seed(config.seed)
         self.is_adopted = model is not None
@@ -80,7 +95,8 @@ class TrainStep:
 
         self.normalize = Normalizer(self.ops, config.data, channels_last=channels_last)
         self.criterion = Criterion(self.ops, config.train, class_weights)
-        self.objective: nn.Module = Objective(self.model, self.normalize, self.criterion, config.train.label_smoothing)
+        smoothing = config.train.label_smoothing
+        self.objective: nn.Module = Objective(self.model, self.normalize, self.criterion, smoothing, teacher)
         if config.compile:
             self.objective.compile(dynamic=False)
         self.updater = make_updater(self.model, self.ops, config)
@@ -132,6 +148,8 @@ class TrainStep:
         self.image_size = image_size
         if not self.is_adopted:
             self.ops.use_kernels(self.model, image_size)
+        if self.teacher:
+            self.teacher.fit_kernels(image_size)
 
     def step(self, batches: Sequence[Batch], lr: float, number: int = 0, ema_rate: float = 0.0) -> None:
         """One update. A graph replays the last two calls, and puts the ranks' all-reduce between them."""

@@ -48,6 +48,8 @@ def _non_finite_here(train_step: TrainStep, batch: Batch | None, backward: bool)
                 undo.enter_context(layer.register_forward_hook(partial(watch, name)))
         with autocast(train_step.world.device, train_step.dtype):
             loss, _ = Objective(model, train_step.normalize, train_step.criterion, label_smoothing=0.0)(*batch)
+            if backward and train_step.teacher and not _finite(train_step.teacher(batch.pixels)):
+                found.append("the output of the teacher")
         if backward:
             trained = {name: weight for name, weight in train_step.model.named_parameters() if weight.requires_grad}
             scaled = train_step.updater.scale(loss)

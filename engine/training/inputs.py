@@ -1,4 +1,4 @@
-"""What a run is given that its settings only name: the pixels, the weights to start from, and the user's model.
+"""What a run is given that its settings only name: the pixels, the initial weights, the teacher and the user's model.
 
 A checkpoint records them, so that its folder never answers for another experiment.
 """
@@ -22,17 +22,19 @@ from halfstep.engine.config import ModelConfig
 from halfstep.engine.loading.loaders import DataLoaders
 from halfstep.engine.runtime.errors import UserError
 from halfstep.engine.train_step.modes import start_training
-from halfstep.engine.weights import open_weights
+from halfstep.engine.training.setup import Start
+from halfstep.engine.weights import Weights, open_weights
+from halfstep.engine.weights.teacher import teacher_digest
 
 Inputs = dict[str, Any]
 
 
-def checked_inputs(
-    loaders: DataLoaders, chosen: ModelConfig, model: nn.Module | None, saved: Checkpoint | None, folder: Path
-) -> Inputs:
-    """Refuses others than `saved` was trained from, and gives the user's `model` its weights. For all ranks at once."""
+def checked_inputs(loaders: DataLoaders, start: Start, model: nn.Module | None, folder: Path) -> Inputs:
+    """Refuses others than a resumed run was trained from, and gives the user's `model` its weights. For all ranks."""
+    saved = start.saved
     inputs = loaders.world.on_main(lambda: _checked_images(loaders, saved, folder))
-    inputs["weights"] = loaders.world.on_main(lambda: _checked_weights(chosen, saved, folder))
+    inputs["weights"] = loaders.world.on_main(lambda: _checked_weights(start.config.model, saved, folder))
+    inputs["teacher"] = loaders.world.on_main(lambda: _checked_teacher(start.teacher, saved, folder))
     if model is not None:
         inputs["model"] = loaders.world.on_all(lambda: _checked_model(model, loaders, saved, folder))
     return inputs
@@ -115,6 +117,19 @@ def _checked_weights(chosen: ModelConfig, saved: Checkpoint | None, folder: Path
         raise UserError(
             f"{folder} holds a run that began with other weights than model.weights={chosen.weights} has now.\n"
             f"Choose another run.dir. To resume that run all the same, move {chosen.weights} away."
+        )
+    return digest
+
+
+def _checked_teacher(teacher: Weights | None, saved: Checkpoint | None, folder: Path) -> str | None:
+    digest = teacher_digest(teacher) if teacher else None
+    if saved and saved["inputs"].get("teacher") != digest:
+        before = saved["config"].get("distill", {}).get("teacher")
+        had = f"the teacher that {before} held then" if before else "no teacher"
+        now = f"{teacher.source} is another" if teacher else "this command names none"
+        raise UserError(
+            f"{folder} holds a run with {had}, and {now}.\n"
+            "Put distill.teacher back as it was to resume it, or choose another run.dir."
         )
     return digest
 

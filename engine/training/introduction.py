@@ -17,8 +17,10 @@ from halfstep.ops.tiles import multiprocessors
 FAR_SMALLER = 3  # times, along a side
 
 
-def introduction(config: Config, loaders: DataLoaders, ops: OpSet, step: int, origin: str | None, val: str) -> str:
-    """`origin` says where a new run's initial weights come from, and `val` where its validation crops are kept."""
+def introduction(
+    config: Config, loaders: DataLoaders, ops: OpSet, step: int, sources: dict[str, str | None], val: str
+) -> str:
+    """`sources` has the lines on the initial weights and the teacher, and `val` that on the validation crops."""
     train, world, data = config.train, loaders.world, loaders.data
     images, advice = loaders.sampler.micro_batch_size, None
     if world.device.type == "cuda":
@@ -43,7 +45,7 @@ def introduction(config: Config, loaders: DataLoaders, ops: OpSet, step: int, or
         "lr": describe_rate(config),
         "folder": f"{folder}, resuming from step {step}" if step else folder,
     }
-    return header(config.model.architecture, config.precision.name, ops, {"start": origin}, lines)
+    return header(config.model.architecture, config.precision.name, ops, sources, lines)
 
 
 def _enlargement_advice(images: BatchSource, config: Config) -> str | None:

@@ -65,6 +65,8 @@ def follow_datasets(config: Config, parts: OwnParts) -> Config:
         height, width = image.shape[-2:]
         if height != width and config.augment.cutmix:
             raise UserError(f"augment.cutmix needs square images, and the dataset's are {width}×{height}.")
+        if config.distill.teacher:
+            raise UserError("distill.teacher normalises the images in its own way, so train_set must not give floats.")
         side = max(height, width)
         values |= {"data.image_size": side, "data.start_size": side, "ops.input": "reference"}
     if is_ready(val_image):

@@ -20,12 +20,16 @@ from halfstep.engine.loading.loaders import DataLoaders
 from halfstep.engine.runtime.distributed import DistributedContext
 from halfstep.engine.runtime.errors import UserError
 from halfstep.engine.train_step.convs import ConvPlan
+from halfstep.engine.train_step.opset import OpSet
 from halfstep.engine.train_step.step import TrainStep, load_weights
 from halfstep.engine.train_step.stepper import Stepper
+from halfstep.engine.train_step.teacher import Teacher
 from halfstep.engine.training.divergence import fault_before_saving
 from halfstep.engine.training.own_parts import check_outputs
 from halfstep.engine.training.setup import Start
 from halfstep.engine.training.validation import wanted_cache_bytes
+from halfstep.engine.weights import Weights
+from halfstep.engine.weights.teacher import describe_teacher, input_of
 
 # Left free for what comes later: cuDNN's workspaces at other sizes, kernels that load on first use, NCCL's buffers.
 HEADROOM_BYTES = 2**30
@@ -39,6 +43,7 @@ class Kernels(NamedTuple):
     convs: ConvPlan | None
     auditor: Auditor
     first_audit: Report | None
+    teacher: Teacher | None
     has_room_for_cache: bool  # on the card, for the validation crops
 
 
@@ -93,16 +98,32 @@ def _attempt(start: Start, world: DistributedContext, model: nn.Module | None) -
     convs, auditor = set_up_ops(config, world, len(start.data.classes), loaders.sampler.micro_batch_size, sizes)
     first_step = start.saved["step"] if start.saved else 0
     first_audit = auditor.at_start(partial(loaders.batch_at, first_step), for_training=True)
+    teacher = _set_up_teacher(start.teacher, config, loaders, sizes, first_step) if start.teacher else None
+    kernels = Kernels(convs, auditor, first_audit, teacher, has_room_for_cache=False)
     if world.device.type != "cuda":
-        return Kernels(convs, auditor, first_audit, has_room_for_cache=False)
+        return kernels
     if cache_bytes := wanted_cache_bytes(config, loaders):
         with suppress(torch.OutOfMemoryError):  # the crops are no reason to accumulate
             # An eager step allocates as it goes, and could not be tried again if the crops had left it too little.
-            is_graphed = rehearse(config, loaders, convs, model, cache_bytes)
-            return Kernels(convs, auditor, first_audit, has_room_for_cache=is_graphed)
+            is_graphed = rehearse(config, loaders, kernels, model, cache_bytes)
+            return kernels._replace(has_room_for_cache=is_graphed)
         _free_card()
-    rehearse(config, loaders, convs, model)
-    return Kernels(convs, auditor, first_audit, has_room_for_cache=False)
+    rehearse(config, loaders, kernels, model)
+    return kernels
+
+
+def _set_up_teacher(weights: Weights, student: Config, loaders: DataLoaders, sizes: list[int], step: int) -> Teacher:
+    """Its kernels are chosen and audited as for an evaluation of it."""
+    world, its_input = loaders.world, input_of(weights)
+    own = {"mode": "eval", "data.mean": list(its_input.mean), "data.std": list(its_input.std), "model.drop_path": 0.0}
+    config = updated(student, own | student.model.settings_for(weights.architecture) | {"train.sync_batch_norm": False})
+    convs, auditor = set_up_ops(config, world, weights.num_classes, loaders.sampler.micro_batch_size, sizes)
+    auditor.at_start(partial(loaders.batch_at, step), for_training=False)
+    ops = OpSet(config, world, convs)
+    description = describe_teacher(weights, student)
+    return world.on_all(
+        lambda: Teacher(weights.build_model(ops.norm_layer(), ops.pool_layer()), ops, config, description)
+    )
 
 
 def _free_card() -> None:
@@ -111,7 +132,7 @@ def _free_card() -> None:
 
 
 def rehearse(
-    config: Config, loaders: DataLoaders, convs: ConvPlan | None, model: nn.Module | None, cache_bytes: int = 0
+    config: Config, loaders: DataLoaders, kernels: Kernels, model: nn.Module | None, cache_bytes: int = 0
 ) -> bool:
     """Does all that will take the run's memory, and returns whether every rank replayed its step from a graph.
 
@@ -127,7 +148,9 @@ def rehearse(
     def on_this_rank() -> bool:
         classes, one_rank = len(loaders.data.classes), DistributedContext(world.device)
         # If a capture fails, the run itself will say why.
-        scratch = TrainStep(alone, classes, one_rank, convs, model, loaders.class_weights, warn=lambda _: None)
+        scratch = TrainStep(
+            alone, classes, one_rank, kernels.convs, model, loaders.class_weights, lambda _: None, kernels.teacher
+        )
         if not scratch.is_adopted:
             return _run_everything(scratch, loaders, largest, cache_bytes)
         check_outputs(scratch, loaders.data)

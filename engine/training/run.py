@@ -31,6 +31,7 @@ from halfstep.engine.training.stopping import describe_stop, stop_reason
 from halfstep.engine.training.trainer import Trainer
 from halfstep.engine.training.validation import plan_cache, wanted_cache_bytes
 from halfstep.engine.weights.pretrained import with_architecture_of_weights
+from halfstep.engine.weights.teacher import describe_teacher
 
 
 def run(config: Config, given: Collection[str], parts: OwnParts, callbacks: Sequence[Callback]) -> Ending:
@@ -51,10 +52,12 @@ def dry_run(config: Config, given: Collection[str] = ()) -> None:
         start = settle_start(opened, given, data, saved, world)
         loaders = open_loaders(start.config, world, start.data)
         if saved:
-            checked_inputs(loaders, start.config.model, None, saved, folder)
+            checked_inputs(loaders, start, None, folder)
         step = saved["step"] if saved else 0
         origin, cache = None if step else config.model.weights, plan_cache(start.config, loaders, fits_card=False)
-        lines = introduction(start.config, loaders, OpSet(start.config, world), step, origin, cache.summary)
+        teacher = describe_teacher(start.teacher, start.config) if start.teacher else None
+        sources = {"start": origin, "learns": teacher}
+        lines = introduction(start.config, loaders, OpSet(start.config, world), step, sources, cache.summary)
         may_use_card = world.device.type == "cuda" and wanted_cache_bytes(start.config, loaders)
         if world.is_main:
             print(printable_lines(lines))
@@ -77,9 +80,7 @@ def _prepare(
     saved, result = world.on_main(lambda: earlier_work(folder))  # so the other nodes need not see rank 0's disk
     start = settle_start(job.config, given, data, saved, world)
     job.config = start.config
-    inputs = checked_inputs(
-        open_loaders(start.config, world, start.data), start.config.model, parts.model, saved, folder
-    )
+    inputs = checked_inputs(open_loaders(start.config, world, start.data), start, parts.model, folder)
     is_rescored = saved is not None and has_other_validation_set(saved, start.data, inputs)
 
     if saved and result and not is_rescored and (how := _how_it_ended(start.config, len(data.train), saved, result)):

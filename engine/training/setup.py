@@ -7,8 +7,8 @@ from halfstep.engine.checkpoints.checkpoint import Checkpoint
 from halfstep.engine.checkpoints.resume import resumed_config
 from halfstep.engine.config import Config
 from halfstep.engine.config.keys import updated
-from halfstep.engine.job import SAME_COPY
 from halfstep.engine.config.schedule import rising_sizes
+from halfstep.engine.job import SAME_COPY
 from halfstep.engine.loading.datasets import Dataset, open_dataset, value_range_of, with_transforms
 from halfstep.engine.loading.loaders import train_sampler
 from halfstep.engine.runtime.distributed import DistributedContext
@@ -18,13 +18,15 @@ from halfstep.engine.weights import Weights
 from halfstep.engine.weights.architectures import architecture_in, check_sizes
 from halfstep.engine.weights.pretrained import follow_initial_weights
 from halfstep.engine.weights.seen import without_seen
+from halfstep.engine.weights.teacher import open_teacher
 
 
 class Start(NamedTuple):
     config: Config
-    data: Dataset  # without the validation images that the weights were trained on
+    data: Dataset  # without the validation images that the weights or the teacher were trained on
     saved: Checkpoint | None  # to resume from
     weights: Weights | None  # to begin with
+    teacher: Weights | None
 
 
 def open_data(config: Config, parts: OwnParts, world: DistributedContext) -> tuple[Config, Dataset]:
@@ -58,7 +60,11 @@ def settle_start(
         found = world.on_all(lambda: value_range_of(data, config.data.value_range, is_given=is_range_given))
         config = updated(config, {"data.value_range": found})
     transformed = with_transforms(data, config.data, config.augment)
-    return Start(config, without_seen(transformed, config.data, weights, saved, world), saved, weights)
+    teacher = world.on_main(lambda: open_teacher(config, data.classes)) if config.distill.teacher else None
+    unseen = without_seen(
+        transformed, config.data, [each for each in (weights, teacher) if each and not saved], saved, world
+    )
+    return Start(config, unseen, saved, weights, teacher)
 
 
 def _check_timm_model(config: Config, weights: Weights | None) -> None:

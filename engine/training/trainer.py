@@ -70,7 +70,9 @@ class Trainer:
         self.steps_per_epoch = self.loaders.sampler.steps_per_epoch
         self.last_step = last_step_of(config.train, self.steps_per_epoch)
         self.schedule = Schedule.of(config.train, config.optim, config.ema, self.steps_per_epoch)
-        self.train_step = TrainStep(config, len(data.classes), world, kernels.convs, model, self.loaders.class_weights)
+        self.train_step = TrainStep(
+            config, len(data.classes), world, kernels.convs, model, self.loaders.class_weights, teacher=kernels.teacher
+        )
         if model is not None:
             check_outputs(self.train_step, data)
         self.stepper = Stepper(self.train_step)
@@ -117,7 +119,9 @@ class Trainer:
         with closing(self.reporters):
             self._latest_batch = self.loaders.batch_at(self.state.step)  # for audits, and for finding what diverged
             ops, step = self.train_step.ops, self.state.step
-            self.reporters.say(introduction(self.config, self.loaders, ops, step, self._origin, self._open_cache()))
+            teacher = self.kernels.teacher
+            sources = {"start": self._origin, "learns": teacher.description if teacher else None}
+            self.reporters.say(introduction(self.config, self.loaders, ops, step, sources, self._open_cache()))
             for note in self._notes:
                 self.reporters.say(f"note   {note}")
             if self.kernels.first_audit:

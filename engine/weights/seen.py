@@ -1,7 +1,9 @@
 """Finds the validation images that weights were trained on."""
 
 import os
+from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -69,19 +71,21 @@ def training_images(weights: Weights, other: Files) -> Split | None:
 
 
 def without_seen(
-    data: Dataset, config: DataConfig, weights: Weights | None, saved: Checkpoint | None, world: DistributedContext
+    data: Dataset, config: DataConfig, sources: Sequence[Weights], saved: Checkpoint | None, world: DistributedContext
 ) -> Dataset:
-    """Leaves out the validation images that a run's initial weights were trained on. All ranks call this together.
+    """Leaves out the validation images that a run's initial weights or its teacher were trained on.
 
-    They join the run's trace, so a resume needs neither those weights nor their data.
+    They join the run's trace, so a resume needs neither those `sources` nor their data. All ranks call this together.
     """
     if not (data.trace and isinstance(data.val, EvalImages)):
         return data
     trace = trace_from(data.trace)
-    if earlier := trace_of(weights.run if weights else saved):
-        trace = trace.after(earlier)
-    if weights and weights.run and not has_protocol(config):
-        val = Contents(data.val.split, cache_folder())
-        seen = world.on_main(lambda: val.records(np.flatnonzero(trained_on(weights, val, files_of(config)))))
-        trace = trace.knowing(seen)
+    for run in [saved, *(weights.run for weights in sources)]:
+        if earlier := trace_of(run):
+            trace = trace.after(earlier)
+    for weights in sources:
+        if weights.run and not has_protocol(config):
+            val = Contents(data.val.split, cache_folder())
+            seen = world.on_main(partial(trained_on, weights, val, files_of(config)))
+            trace = trace.knowing(world.on_main(partial(val.records, np.flatnonzero(seen))))
     return world.on_all(lambda: without_known(data, trace, config))

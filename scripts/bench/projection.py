@@ -86,7 +86,7 @@ def _set_up(
     if scale:
         start = start._replace(data=_scaled(start.data, scale))
     began = time.perf_counter()
-    checked_inputs(open_loaders(start.config, world, start.data), start.config.model, None, None, Path())
+    checked_inputs(open_loaders(start.config, world, start.data), start, None, Path())
     config, kernels = rehearsed(start, world, None, is_auto=is_auto)
     trainer = Trainer(config, start.data, world, kernels, None, (), Interrupts(deadline=None))
     if start.weights:

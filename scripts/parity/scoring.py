@@ -62,7 +62,12 @@ class Evaluator:
         return self._scores[key]
 
     def _overrides(self, run: Run) -> tuple[str, ...]:
-        keys = ["model.name", "model.arch", "model.stem", *(key for key in settings_of(Config()) if key.startswith("data."))]
+        keys = [
+            "model.name",
+            "model.arch",
+            "model.stem",
+            *(key for key in settings_of(Config()) if key.startswith("data.")),
+        ]
         return (
             *EVALUATOR,
             *(as_override(key, run.settings[key]) for key in keys if key in run.settings),

@@ -8,6 +8,7 @@ import torch
 from halfstep.models.resnet import ARCHITECTURES
 from tests.on_cuda.conftest import NETWORKS
 from tests.support.runs import checkpoint_of, metrics_of, result_of, train
+from tests.support.weights import named, random_state
 
 OPS = ("loss", "accuracy", "optimizer", "norm", "input", "conv")
 WITHOUT_REHEARSAL = """
@@ -42,6 +43,22 @@ def test_a_run_trains_evaluates_and_saves_as_stock_pytorch_does(card, on_cuda, f
     torch.testing.assert_close(
         *(checkpoint_of(run)["model"] for run in (folder, tmp_path / "stock")), rtol=0.01, atol=2e-3
     )
+
+
+@pytest.mark.sweep
+def test_a_timm_resnet_and_its_teacher_replay_as_one_graph(card, on_cuda, folder, tmp_path, monkeypatch):
+    monkeypatch.setitem(ARCHITECTURES, "resnet18", NETWORKS["basic"])
+    monkeypatch.setitem(ARCHITECTURES, "resnet50", NETWORKS["basic"])
+    teacher = named(random_state(), tmp_path / "teacher.pt")
+    settings = [*on_cuda, "model=timm", "model.arch=test_resnet", f"distill.teacher='{teacher}'", "augment.mixup=0.2"]
+    stand_in = f"ARCHITECTURES['resnet50'] = {NETWORKS['basic']}"  # for the audit
+    output = card.run(*settings, code=stand_in, network="basic")
+    result = result_of(folder)
+    assert (result["cuda_graph"], result["audit"], result["backends"]) == (True, "passed", dict.fromkeys(OPS, "triton"))
+    assert "warning" not in output.stderr.lower()
+
+    stock = train(*settings, "device=cpu", "ops=reference", f"run.dir='{tmp_path}/stock'")
+    assert result["loss"] == pytest.approx(stock["loss"], rel=0.01)
 
 
 @pytest.mark.sweep

@@ -146,7 +146,7 @@ def test_refuses_files_that_are_not_weights(state, tmp_path):
 @pytest.mark.parametrize(
     ("config", "complaint"),
     [
-        ({"architecture": "resnetaa18"}, "does not build"),
+        ({"architecture": "resnetaa18"}, "is no model of halfstep's, or of timm"),
         ({"model_args": {"output_stride": 8}}, "output_stride"),
         ({"global_pool": "max"}, "global_pool"),
         ({"label_names": ["one"]}, "names 1 classes"),
