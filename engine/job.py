@@ -107,7 +107,8 @@ def choose_convs(config: Config, world: DistributedContext, images: int, sizes: 
         return None
     if config.model.name == "timm":  # ops.fuse times them at their first call
         return None
-    training = config.mode == "train" and not config.model.freeze_backbone
+    # With frozen statistics only a forward pass is folded.
+    training = config.mode == "train" and not config.model.has_frozen_statistics
     architecture, always = config.model.architecture, mode == "fused"
     return world.on_main(lambda: choose(architecture, precision, device, images, sizes, training, always))
 

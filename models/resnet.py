@@ -88,6 +88,12 @@ class Stem(nn.Conv2d):
 class Block(nn.Module):
     drop_path: Tensor | None = None  # inside `ResNet.dropping_paths`, the branch's factor for each image
 
+    def join(self, norm: BatchNormAct, branch: Tensor, shortcut: Tensor) -> Fork:
+        """The last norm, which adds the shortcut."""
+        if self.drop_path is not None and not norm.training:  # frozen statistics. A call would ignore the factors
+            return norm.compute(branch, shortcut, self.drop_path)
+        return norm(branch, shortcut, self.drop_path, fork=True)
+
 
 class BasicBlock(Block):
     def __init__(self, inputs: int, outputs: int, stride: int, norm: NormLayer, padded_shortcut: bool = False) -> None:
@@ -99,7 +105,7 @@ class BasicBlock(Block):
 
     def forward(self, x: Fork) -> Fork:
         branch = self.bn1(self.conv1(x[0]))
-        return self.bn2(self.conv2(branch), self.downsample(x[1]), self.drop_path, fork=True)
+        return self.join(self.bn2, self.conv2(branch), self.downsample(x[1]))
 
 
 class Bottleneck(Block):
@@ -118,7 +124,7 @@ class Bottleneck(Block):
     def by_layers(self, x: Fork) -> Fork:
         branch = self.bn1(self.conv1(x[0]))
         branch = self.bn2(self.conv2(branch))
-        return self.bn3(self.conv3(branch), self.downsample(x[1]), self.drop_path, fork=True)
+        return self.join(self.bn3, self.conv3(branch), self.downsample(x[1]))
 
 
 def _is_plain_bottleneck(block: nn.Module) -> bool:

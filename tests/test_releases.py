@@ -28,6 +28,7 @@ from tests.support import describe_index, layouts
 from tests.support.layouts import DATA, write
 from tests.support.runs import ROOT, checkpoint_of, finish, metrics_of, result_of, start, tiny_run, train
 from tests.support.tables import IMAGES, OTHERS, records, rows, under
+from tests.support.weights import random_state, saved
 
 FIRST = "9e5a3db"
 RELEASES = [FIRST, "1c7894b"]
@@ -99,14 +100,19 @@ def test_a_released_adamw_run_resumes_on_the_fused_optimizer(release, photos, tm
 
 @pytest.mark.sweep
 def test_a_released_run_resumes_by_the_command_that_began_it(release, photos, tmp_path):
-    """A time limit ends each start after one step. The fine-tuning is from random weights, which the releases took."""
+    """A time limit ends each start after one step. The first release fine-tuned from random weights too."""
     command = [*tiny_run(photos, tmp_path / "run"), "recipe=finetune", "run.time_limit_minutes=1e-9"]
+    if release.name != FIRST:  # as its README has it: the recipe has changed since, in its length and its rate
+        command.remove("train.epochs=2")
+        command.append(f"model.weights='{saved(random_state(), tmp_path / 'weights.pt')}'")
     command += ["data.holdout=0.25", "ema.decay=0.9"]
     finish(start(release / "train.py", *command, cwd=release))
     began = flatten(checkpoint_of(tmp_path / "run")["config"])
-    assert engine.train(command) is None
+    for _ in range(2):  # the second starts from a checkpoint of today's
+        assert engine.train(command) is None
     resumed = checkpoint_of(tmp_path / "run")
-    assert resumed["step"] == 2
+    assert resumed["step"] == 3
+    assert resumed["model"]["bn1.num_batches_tracked"] == 3 - resumed["scaler"].get("skipped_steps", 0)
     assert began.items() <= flatten(resumed["config"]).items()
 
 

@@ -105,7 +105,8 @@ def _scratch_step(
     config: Config, num_classes: int, device: torch.device, weights: dict[str, Tensor] | None, plan: ConvPlan | None
 ) -> TrainStep:
     # Keep the run's ops, but use one rank and one batch, and freeze no layer.
-    values = {"train.sync_batch_norm": False, "train.accumulate": 1, "model.freeze_backbone": False, "compile": False}
+    values = {"train.sync_batch_norm": False, "train.accumulate": 1, "compile": False}
+    values |= {"model.freeze_backbone": False, "model.freeze_statistics": False}
     config = updated(config, values)
     own_ops = OpSet(config, DistributedContext(device), plan)
     if config.model.name not in ARCHITECTURES:

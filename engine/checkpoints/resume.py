@@ -83,6 +83,12 @@ def set_best_aside(folder: Path, step: int) -> str:
     return f"{changed}. The best so far is kept as {kept}" if kept.exists() else changed
 
 
+def without_newer_settings(config: Config, given: Collection[str], saved: Checkpoint) -> Config:
+    """A recipe may have taken up settings since the run began. They stay off for that run."""
+    before = flatten(typed(saved["config"]))
+    return updated(config, {key: before[key] for key in saved["newer_settings"] if key not in given})
+
+
 def resumed_config(config: Config, given: Collection[str], data: Dataset, saved: Checkpoint) -> Config:
     """`config` with the run's own schedule, value range and resizing. Refuses any change to what is trained."""
     before = typed(saved["config"])

@@ -21,6 +21,7 @@ class RunState:
     hardware: str | None = None  # that `ips` was measured on
     timed: list[float] = field(default_factory=lambda: [0.0, 0.0])  # the steps and seconds behind `ips`
     inputs: dict[str, Any] = field(default_factory=dict)  # see training/inputs.py
+    newer_settings: list[str] = field(default_factory=list)  # the keys that did not exist when the run began
 
     @classmethod
     def of(cls, saved: dict[str, Any]) -> Self:

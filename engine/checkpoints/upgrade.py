@@ -6,12 +6,17 @@ from pathlib import Path
 from halfstep.engine.checkpoints.best import served_by_best
 from halfstep.engine.checkpoints.checkpoint import Checkpoint
 from halfstep.engine.config import OpsConfig
+from halfstep.engine.config.fields import Affects
+from halfstep.engine.config.keys import SETTINGS, flatten
 from halfstep.engine.runtime.meter import Score
 
 
 def upgrade(saved: Checkpoint, folder: Path) -> Checkpoint:
     """What cannot be worked out is None or empty. `notes` has what the user should know of the rest."""
     saved = {"val_fingerprint": None, "inputs": {}, "setups": [], **saved, "notes": []}
+    stored = flatten(saved["config"])
+    lacking = [key for key, each in SETTINGS.items() if each.affects == Affects.TRAINING and key not in stored]
+    saved["newer_settings"] = saved.get("newer_settings", []) + lacking
     if "seconds" not in saved:
         saved["seconds"] = saved["ips"] and saved["step"] * saved["config"]["train"]["batch_size"] / saved["ips"]
         saved["notes"].append(

@@ -68,6 +68,17 @@ class ModelConfig:
     )
     classes: str | None = setting(None, "A text file that [names their outputs](weights.md#classes), one a line")
     freeze_backbone: bool = setting(False, "Train only the classifier. BatchNorm's statistics are frozen too")
+    freeze_statistics: bool = setting(False, "With `model.weights`, BatchNorm keeps their statistics, and uses them")
+    fit_classifier: bool = setting(
+        False, "With `model.weights`, [fit a new classifier](weights.md#fine-tuning) to their features before step 1"
+    )
+    weight_rms: float | None = setting(
+        None, "The typical size of a weight, for `recipe.weight_rms`. Unset, that of `model.weights`", POSITIVE
+    )
+
+    @property
+    def has_frozen_statistics(self) -> bool:
+        return self.freeze_backbone or (self.freeze_statistics and bool(self.weights))
 
     @property
     def architecture(self) -> str:
@@ -223,6 +234,12 @@ class RecipeConfig:
     )
     batch_size: int = setting(MISSING, "The published batch", at_least(1))
     lr: float = setting(MISSING, "The rate at that batch", POSITIVE)
+    weight_rms: float | None = setting(
+        None, "If set, that rate is for weights of this size, and follows `model.weight_rms` in proportion", POSITIVE
+    )
+    min_steps: int = setting(
+        0, "On a small set, `train.epochs` is raised until there are this many steps", between(0, MAX_EPOCHS)
+    )
     warmup_epochs: float = setting(0.0, "The published warm-up", at_least(0))
     milestones: list[float] = setting([], "The published milestones", EPOCHS)
     image_size: int = setting(224, "The published crop", between(1, MAX_PIXELS))

@@ -28,6 +28,33 @@ def follow_recipe(config: Config) -> Config:
     return _where_unset(config, {"data.eval_resize": resize, **stretched_schedule(config, config.train.epochs)})
 
 
+def left_to_run(config: Config, given: Collection[str]) -> list[str]:
+    """The keys that are settled only once the data and the weights are open."""
+    return left_to_weights(config, given) + _following_the_run(config, given)
+
+
+def _following_the_run(config: Config, given: Collection[str]) -> list[str]:
+    recipe, keys = config.recipe, []
+    if recipe.min_steps and config.train.epochs == recipe.epochs and not {"train.epochs", "recipe.epochs"} & {*given}:
+        keys += ["train.epochs", "eval.every_epochs", *stretched_schedule(config, recipe.epochs)]
+    if recipe.weight_rms and config.model.weights:
+        keys.append("optim.lr")
+    return [key for key in keys if key not in given]
+
+
+def follow_run(config: Config, given: Collection[str], images: int) -> Config:
+    """Fits the recipe to the number of training images, and to the size of the initial weights."""
+    recipe, steps_per_epoch = config.recipe, max(1, images // config.train.batch_size)
+    epochs = max(recipe.epochs, math.ceil(recipe.min_steps / steps_per_epoch))
+    values = {
+        "train.epochs": epochs,
+        "eval.every_epochs": math.ceil(config.eval.every_epochs * epochs / recipe.epochs),  # as many evaluations
+        "optim.lr": scaled_lr(config),
+        **stretched_schedule(config, epochs),
+    }
+    return updated(config, {key: values[key] for key in _following_the_run(config, given)})
+
+
 def _where_unset(config: Config, values: dict[str, Any]) -> Config:
     return updated(config, {key: value for key, value in values.items() if attrgetter(key)(config) is None})
 
@@ -62,12 +89,16 @@ def left_to_weights(config: Config, given: Collection[str]) -> list[str]:
     keys = [key for key, default in defaults.items() if key not in chosen and attrgetter(key)(config) == default]
     if not config.model.is_chosen(given):
         keys += ["model.name", "model.arch", "model.stem"]
+    if recipe.weight_rms and config.model.weight_rms is None:
+        keys.append("model.weight_rms")
     return keys + [key for key in ("data.mean", "data.std", "data.value_range") if attrgetter(key)(config) is None]
 
 
 def scaled_lr(config: Config) -> float:
     ratio = config.train.batch_size / config.recipe.batch_size
     factor = ratio if config.optim.name == "sgd" else math.sqrt(ratio)  # the others' updates are normalised
+    if config.recipe.weight_rms and config.model.weight_rms:
+        factor *= config.model.weight_rms / config.recipe.weight_rms
     return round(config.recipe.lr * factor, 15)
 
 
@@ -95,6 +126,8 @@ def describe_rate(config: Config) -> str:
         text += f", ×{optim.gamma:g} at epoch {' and '.join(drops)}"
     if optim.lr == scaled_lr(config) != recipe.lr:
         text += f", rescaled from recipe={recipe.name}'s {recipe.lr:g} at batch {recipe.batch_size}"
+        if recipe.weight_rms and config.model.weight_rms:
+            text += f" for weights of size {recipe.weight_rms:g} (these have {config.model.weight_rms:g})"
     if optim.warmup_epochs:
         text += f", warm-up for {optim.warmup_epochs:.3g} epochs"
         if needs_warmup(config):

@@ -15,6 +15,13 @@ def start_training(model: nn.Module) -> None:
     _set_modes([(layer, was_training and layer.training) for layer, was_training in chosen])
 
 
+def freeze_statistics(model: nn.Module) -> None:
+    """BatchNorm then normalises as in evaluation. Its scale and shift are still trained."""
+    for layer in model.modules():
+        if isinstance(layer, nn.modules.batchnorm._BatchNorm):
+            layer.eval()
+
+
 @contextmanager
 def keeping_modes(model: nn.Module) -> Iterator[None]:
     """Puts each layer back in training or in evaluation mode, as it was."""

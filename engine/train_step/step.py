@@ -24,7 +24,7 @@ from halfstep.engine.train_step.fallback import Warn, print_warning
 from halfstep.engine.train_step.gradients import accumulating
 from halfstep.engine.train_step.inference import Inference, Watch
 from halfstep.engine.train_step.mixing import Mixer
-from halfstep.engine.train_step.modes import keeping_modes, start_training
+from halfstep.engine.train_step.modes import freeze_statistics, keeping_modes, start_training
 from halfstep.engine.train_step.moving_average import MovingAverage
 from halfstep.engine.train_step.network import build_network
 from halfstep.engine.train_step.normalizer import Normalizer
@@ -104,7 +104,8 @@ class TrainStep:
         self.meter = Meter(world.device)
 
         accumulate = config.train.accumulate
-        drop_rate = config.model.drop_path if self.is_ours else 0  # timm's models draw their own
+        # timm's models draw their own, and a frozen backbone runs as in evaluation.
+        drop_rate = config.model.drop_path if self.is_ours and not config.model.freeze_backbone else 0
         images = config.train.batch_size // (world.size * accumulate)
         is_mixing = config.augment.mixup or config.augment.cutmix
         self.average = MovingAverage(self.model, self.statistics, self.updater.optimizer) if config.ema.is_on else None
@@ -118,8 +119,10 @@ class TrainStep:
     def _built_model(self) -> nn.Module:
         chosen = self.config.model
         model = build_network(chosen, self.num_classes, self.config.data.image_size, self.ops)
+        if chosen.has_frozen_statistics:
+            freeze_statistics(model)
         if chosen.freeze_backbone:
-            model.eval()  # its statistics are frozen too
+            model.eval()
             classifier = classifier_keys(chosen.architecture)
             for name, parameter in model.named_parameters():
                 parameter.requires_grad_(name in classifier)

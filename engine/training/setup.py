@@ -4,9 +4,10 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from halfstep.engine.checkpoints.checkpoint import Checkpoint
-from halfstep.engine.checkpoints.resume import resumed_config
+from halfstep.engine.checkpoints.resume import resumed_config, without_newer_settings
 from halfstep.engine.config import Config
 from halfstep.engine.config.keys import updated
+from halfstep.engine.config.recipe import follow_run
 from halfstep.engine.config.schedule import rising_sizes
 from halfstep.engine.job import SAME_COPY
 from halfstep.engine.loading.datasets import Dataset, open_dataset, value_range_of, with_transforms
@@ -52,7 +53,10 @@ def settle_start(
 ) -> Start:
     """`given` has the keys that the user has set. All ranks call this together."""
     is_range_given = bool(config.data.value_range)  # the user's or a pack's, before any weights bring theirs
+    if saved:
+        config = without_newer_settings(config, given, saved)
     config, weights = follow_initial_weights(config, given, saved, world)
+    config = follow_run(config, given, len(data.train))
     world.on_main(lambda: _check_timm_model(config, weights))
     if saved:
         config = resumed_config(config, given, data, saved)

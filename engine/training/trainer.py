@@ -34,6 +34,7 @@ from halfstep.engine.runtime.interrupts import Interrupts
 from halfstep.engine.runtime.pace import WARMUP_STEPS, hardware_of, paced
 from halfstep.engine.train_step.step import TrainStep
 from halfstep.engine.train_step.stepper import Stepper
+from halfstep.engine.training.classifier import fit_classifier
 from halfstep.engine.training.divergence import check_learnt, diverged, fault_before_saving, first_non_finite
 from halfstep.engine.training.introduction import introduction
 from halfstep.engine.training.monitor import Monitor
@@ -92,7 +93,8 @@ class Trainer:
 
     def start_from(self, weights: Weights) -> None:
         model, classes = self.train_step.model, self.loaders.data.classes
-        self._origin = self.world.on_main(lambda: load_for_training(model, weights, classes))
+        fit = partial(fit_classifier, self.train_step, self.loaders) if self.config.model.fit_classifier else None
+        self._origin = self.world.on_main(lambda: load_for_training(model, weights, classes, fit))
         self.train_step.start_from(self.world.on_main(lambda: self.train_step.state_dict()["model"]))
 
     def resume(self, saved: Checkpoint, *, is_rescored: bool) -> None:

@@ -1,6 +1,6 @@
 """Starts a training run from `model.weights`."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any
 
 from torch import nn
@@ -52,7 +52,7 @@ def _with_settings_of(weights: Weights, config: Config, keys: Collection[str]) -
         return updated(config, {key: value for key, value in values.items() if key in keys})
 
     config = taking(config, {"model.use_ema": weights.is_ema, **config.model.settings_for(weights.architecture)})
-    theirs = weights.preprocessing
+    config, theirs = taking(config, {"model.weight_rms": weights.typical_rms()}), weights.preprocessing
     if theirs is None:
         return config
     config = taking(
@@ -83,10 +83,17 @@ def _with_settings_of(weights: Weights, config: Config, keys: Collection[str]) -
     return taking(config, values)
 
 
-def load_for_training(model: nn.Module, weights: Weights, classes: list[str]) -> str:
-    """Loads the weights into a freshly built model, and returns a line for the run's header."""
+def load_for_training(
+    model: nn.Module, weights: Weights, classes: list[str], fit_classifier: Callable[[], int] | None = None
+) -> str:
+    """Loads the weights into a freshly built model, and returns a line for the run's header.
+
+    `fit_classifier` is called if the classifier is new, and returns the number of images that it used.
+    """
     rows, remark = _classifier_rows(weights, classes)
     load_into(model, weights.with_outputs(rows or []).state)
+    if not rows and fit_classifier and (images := fit_classifier()):
+        remark += f", fitted to the features of {images:,} images"
     if weights.preprocessing:
         remark += f"; its input is {weights.preprocessing}"
     return f"{weights.origin}, {remark}"

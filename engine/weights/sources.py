@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import statistics
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -35,6 +36,7 @@ from halfstep.models.timm_models import is_timm, plain_name
 from halfstep.models.weights import StateDict, classifier_keys, count_classes, load_into
 from halfstep.ops.reference import BatchNormAct, MaxPool
 
+_LEAST_RMS = 1e-3
 _TRAINING_STATE = ("model", "ema", "optimizer")
 
 
@@ -103,6 +105,12 @@ class Weights:
             model = build_model(self.architecture, self.num_classes, norm=norm, pool=pool)
         load_into(model, self.state)
         return model.eval()
+
+    def typical_rms(self) -> float:
+        """The median over the convolutions and linear layers, to two digits, so that every machine finds the same."""
+        layers = [value for key, value in self.state.items() if key.endswith("weight") and value.ndim > 1]
+        rms = statistics.median(weight.square().mean().sqrt().item() for weight in layers)
+        return float(f"{max(rms, _LEAST_RMS):.2g}")
 
     def digest(self) -> str:
         digest = hashlib.sha256()

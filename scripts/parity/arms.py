@@ -11,7 +11,7 @@ from halfstep.engine.config import Config
 from halfstep.engine.config.cli import load_config
 from halfstep.engine.config.keys import affects_result, flatten, settings_of
 from halfstep.engine.config.overrides import Settings, key_of
-from halfstep.engine.config.recipe import left_to_weights
+from halfstep.engine.config.recipe import left_to_run
 from halfstep.engine.runtime.errors import UserError
 
 _SHARED_BY_ARMS = (
@@ -55,8 +55,8 @@ def configs_of(arms: Sequence[Arm], shared: Sequence[str]) -> dict[Arm, Config]:
         raise UserError("train.target_top1 and train.patience stop runs by their score, which would hide a gap.")
     named = keys_of(override for arm in arms for override in arm.overrides)
     for arm, config in configs.items():
-        if left := named.intersection(left_to_weights(config, keys_of([*shared, *arm.overrides]))):
-            raise UserError(f"--{arm.role} leaves {min(left)} to model.weights. Set it in both arms.")
+        if left := named.intersection(left_to_run(config, keys_of([*shared, *arm.overrides]))):
+            raise UserError(f"--{arm.role} leaves {min(left)} to model.weights or to the data. Set it in both arms.")
     compared = differing(*map(flatten, configs.values()))
     if unshared := [key for key in compared if key.startswith(_SHARED_BY_ARMS)]:
         raise UserError(f"both arms need the same {unshared[0]}. Set it outside --baseline and --candidate.")
@@ -73,9 +73,9 @@ def configs_of(arms: Sequence[Arm], shared: Sequence[str]) -> dict[Arm, Config]:
 
 
 def known_beforehand(overrides: Sequence[str]) -> Settings:
-    """A run's settings, without those that it will take from its initial weights."""
+    """A run's settings, without those that it will take from its initial weights or from the size of its data."""
     config = load_config(overrides)
-    left = left_to_weights(config, keys_of(overrides))
+    left = left_to_run(config, keys_of(overrides))
     return {key: value for key, value in settings_of(config).items() if key not in left}
 
 

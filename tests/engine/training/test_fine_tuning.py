@@ -1,4 +1,4 @@
-"""A lower rate for the backbone, and classes of unequal size."""
+"""The fine-tuning recipe, a lower rate for the backbone, and classes of unequal size."""
 
 import numpy as np
 import pytest
@@ -9,10 +9,13 @@ from halfstep.engine.config.cli import load_config
 from halfstep.engine.evaluation import evaluate
 from halfstep.engine.job import open_loaders
 from halfstep.engine.runtime.distributed import DistributedContext
+from halfstep.engine.runtime.errors import UserError
 from halfstep.engine.runtime.meter import Confusion
 from halfstep.engine.train_step.criterion import Criterion
+from halfstep.engine.training.classifier import ridge_classifier
 from tests.support.runs import checkpoint_of, events_of, random_batch, tiny_run, train, write_class_folders
 from tests.support.steps import make_train_step
+from tests.support.weights import named, random_state, saved
 
 pytestmark = pytest.mark.usefixtures("small_resnet")
 
@@ -20,6 +23,83 @@ pytestmark = pytest.mark.usefixtures("small_resnet")
 @pytest.fixture(scope="module")
 def unequal(tmp_path_factory):
     return write_class_folders(tmp_path_factory.mktemp("unequal"), train=(40, 18, 2), val=(8, 2, 2))
+
+
+@pytest.fixture
+def tuning(tiny, tmp_path):
+    """The recipe as it comes, from weights that have no classifier for these classes."""
+    settings = [each for each in tiny if not each.startswith(("train.epochs", "optim."))]
+    return [*settings, "recipe=finetune", f"model.weights='{saved(random_state(classes=7), tmp_path / 'weights.pt')}'"]
+
+
+@pytest.mark.parametrize("images", [12, 60])  # fewer than the features, and more
+def test_the_classifier_is_ridge_regression_at_the_penalty_that_predicts_left_out_images_best(images):
+    torch.manual_seed(0)
+    labels = torch.arange(images) % 3
+    features = (torch.randn(3, 20)[labels] + 2 * torch.randn(images, 20) + 5).double()
+    targets = F.one_hot(labels).double() - 0.5
+
+    def fitted(rows, penalty):
+        x, y = features[rows] - features[rows].mean(0), targets[rows] - targets[rows].mean(0)
+        weight = torch.linalg.solve(x.T @ x + penalty * torch.eye(20), x.T @ y)
+        return (features - features[rows].mean(0)) @ weight + targets[rows].mean(0)
+
+    def error(penalty):
+        return sum(
+            (fitted(torch.arange(images) != row, penalty) - targets)[row].square().sum() for row in range(images)
+        )
+
+    unit = torch.linalg.svdvals(features - features.mean(0)).square().mean()
+    expected = fitted(slice(None), min((unit * 10 ** (power / 2) for power in range(-4, 5)), key=error))
+    logits = F.linear(features, *ridge_classifier(features, labels, 3, 0.1))
+    assert logits.norm() >= expected.norm()
+    torch.testing.assert_close(logits / logits.norm(), expected / expected.norm())
+
+
+def test_a_new_classifier_is_right_before_the_first_step_and_the_statistics_stay(tuning, folder, capsys):
+    assert train(*tuning, "optim.lr=0", "train.max_steps=1")["top1"] == 100
+    assert "fitted to the features of 48 images" in capsys.readouterr().out
+    before, after = random_state(classes=7), checkpoint_of(folder)["model"]
+    assert all(torch.equal(before[key], after[key]) for key in before if "running_" in key)
+
+
+def test_a_classifier_that_has_the_classes_is_not_fitted_again(tuning, tmp_path, folder):
+    train(*tuning, f"model.weights='{named(random_state(), tmp_path / 'named.pt')}'", "optim.lr=0", "train.max_steps=1")
+    assert torch.equal(checkpoint_of(folder)["model"]["fc.weight"], random_state()["fc.weight"])
+
+
+@pytest.mark.parametrize(
+    ("override", "expected"),
+    [("seed=0", (50, 17, 5)), ("recipe.min_steps=8", (3, 1, 0.3)), ("train.epochs=6", (6, 1, 0.6))],
+)
+def test_a_small_set_gets_more_epochs_unless_they_are_given(tuning, folder, override, expected):
+    for steps in (1, 2):  # and the same on a resume
+        train(*tuning, override, f"train.max_steps={steps}")
+    config = checkpoint_of(folder)["config"]
+    found = config["train"]["epochs"], config["eval"]["every_epochs"], config["optim"]["warmup_epochs"]
+    assert found == pytest.approx(expected)
+
+
+def test_the_rate_follows_the_size_of_the_weights_and_a_given_one_is_not_forgotten(tuning, tmp_path):
+    def rate(name, *overrides):
+        train(*tuning, *overrides, "train.max_steps=1", f"run.dir='{tmp_path / name}'")
+        return checkpoint_of(tmp_path / name)["config"]["optim"]["lr"]
+
+    small = {key: value / 10 if value.ndim == 4 else value for key, value in random_state(classes=7).items()}
+    assert rate("small", f"model.weights='{saved(small, tmp_path / 'small.pt')}'") == pytest.approx(
+        rate("usual") / 10, 0.3
+    )
+    assert rate("given", "optim.lr=0.01") == 0.01
+    with pytest.raises(UserError, match=r"optim\.lr was 0\.01"):
+        rate("given")
+
+
+def test_drop_path_still_drops_with_frozen_statistics():
+    step = make_train_step("recipe=finetune", "model.weights=x", "model.drop_path=0.5", "precision=fp32")
+    images = step.normalize(random_batch("cpu").pixels)
+    with step.model.dropping_paths(torch.tensor([[0.0, 1, 1, 1]]).expand(3, 4)):
+        dropped = step.model(images)
+    assert (dropped != step.model(images)).any(1).tolist() == [True, False, False, False]
 
 
 @pytest.mark.parametrize("path", ["fused", "reference"])
