@@ -23,9 +23,10 @@ from halfstep.engine.runtime.files import to_json
 from halfstep.engine.runtime.text import counted, printable
 from halfstep.engine.weights import Preprocessing
 from halfstep.models.imagenet import english_name
+from halfstep.scripts.chosen_weights import open_chosen_weights
 from halfstep.scripts.data_options import add_range_option, add_timeout_option
 from halfstep.scripts.options import at_least, output_file, walk
-from halfstep.scripts.weights_options import add_weights_options, open_chosen_weights
+from halfstep.scripts.weights_options import add_weights_options
 
 BATCH_SIZE = 16
 

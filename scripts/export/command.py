@@ -1,4 +1,4 @@
-"""`halfstep export CHECKPOINT`: writes safetensors or ONNX, after checking the logits in the target library."""
+"""Converts the weights, checks the logits of the result, and writes it with its config."""
 
 import argparse
 import importlib.util
@@ -17,17 +17,14 @@ from halfstep.engine.weights import Preprocessing
 from halfstep.engine.weights.description import to_timm_config
 from halfstep.engine.weights.files import METADATA_KEY, config_beside
 from halfstep.models import export
-from halfstep.scripts.weights_options import add_weights_options, open_chosen_weights
+from halfstep.scripts.chosen_weights import open_chosen_weights
 
-FORMATS = ("safetensors", "onnx")
 BATCH_SIZES = (1, 3)  # neither is the size that ONNX is traced at
 TOLERANCE = 1e-4  # of the largest logit. Folding BatchNorm into the convolutions costs about 1e-6.
 
 
-def main(argv: list[str]) -> int:
-    options = _parse(argv)
-    output = Path(os.path.expanduser(options.output))
-    path = _model_path(output, options.format)
+def run_export(options: argparse.Namespace, output: Path, path: Path) -> int:
+    """`output` is what the user named, which may be a folder, and `path` is the model's file."""
     config_path = path.with_name("config.json") if path.stem == "model" else path.with_suffix(".json")
     is_onnx = path.suffix == ".onnx"
     missing = [name for name in export.ONNX_PACKAGES if not importlib.util.find_spec(name)]
@@ -72,17 +69,6 @@ def main(argv: list[str]) -> int:
     return 0
 
 
-def _model_path(output: Path, chosen_format: str | None) -> Path:
-    suffix = output.suffix.removeprefix(".")
-    if suffix in ("pt", "pth", "bin", "json"):
-        raise UserError(f"--output {output} must be a folder, or end in .safetensors or .onnx.")
-    if suffix not in FORMATS:
-        return output / f"model.{chosen_format or FORMATS[0]}"
-    if chosen_format not in (None, suffix):
-        raise UserError(f"--format {chosen_format} and --output {output} disagree. Drop --format.")
-    return output
-
-
 def _earlier_config(path: Path) -> Any:
     """The config in an earlier export's JSON or model file. None for any other file."""
     with suppress(Exception):  # each format's reader raises its own kind
@@ -112,23 +98,3 @@ def _largest_error(model: export.Forward, exported: export.Forward, preprocessin
         expected = model(images)
         errors.append((exported(images) - expected).abs().max() / expected.abs().max().clamp(min=1e-6))
     return torch.stack(errors).max().item()
-
-
-def _parse(argv: list[str]) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(
-        prog="halfstep export",
-        description="Writes safetensors for torchvision and timm, or ONNX, with the class names and preprocessing.",
-    )
-    add = parser.add_argument
-    add_weights_options(parser)
-    add("--format", choices=FORMATS, help="default: the output's suffix, or safetensors")
-    add(
-        "-o",
-        "--output",
-        type=Path,
-        default=Path("export"),
-        metavar="PATH",
-        help="a folder, or a file that ends in .safetensors or .onnx (default: export)",
-    )
-    add("--force", action="store_true", help="replace an earlier export")
-    return parser.parse_args(argv)
