@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections import ChainMap
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -27,7 +28,7 @@ def pair_by_settings(runs: Sequence[Run], arms: Sequence[Arm], shared: Sequence[
     recorded = {key for run in runs for key in run.settings}  # ignore keys that are newer than every run
     expected = {
         arm: {key: value for key, value in settings.items() if key in recorded}
-        for arm, settings in _expected_settings(runs[0], arms, shared).items()
+        for arm, settings in _expected_settings(runs, arms, shared).items()
     }
     by_arm: dict[Arm, list[Run]] = {arm: [] for arm in arms}
     for run in runs:
@@ -59,7 +60,7 @@ def pair_by_seed(by_arm: dict[Arm, list[Run]]) -> list[Pair]:
 
 def mismatches(actual: Settings, expected: Settings) -> list[str]:
     """In words, each expected setting that `actual` does not have."""
-    found = {key: actual.get(key, _before_it_existed(key, actual)) for key in expected}
+    found = {key: actual.get(key, before_it_existed(key, actual)) for key in expected}
     return [
         f"{key}={found[key]}, not {value}"
         for key, value in expected.items()
@@ -79,11 +80,12 @@ def listed(differences: Sequence[str], most: int = 6) -> str:
     return f"{text}; and {len(differences) - most} more" if len(differences) > most else text
 
 
-def _expected_settings(example: Run, arms: Sequence[Arm], shared: Sequence[str]) -> dict[Arm, Settings]:
-    """Each arm's settings, taking whatever the arms do not set from the run `example`.
+def _expected_settings(runs: Sequence[Run], arms: Sequence[Arm], shared: Sequence[str]) -> dict[Arm, Settings]:
+    """Each arm's settings, taking whatever the arms do not set from the first run that recorded it.
 
     The configs are composed as the trainer composes them, so derived keys follow the compared ones.
     """
+    example, recorded = runs[0], ChainMap(*(run.settings for run in runs))
     named = keys_of([*shared, *(override for arm in arms for override in arm.overrides)])
     groups = [
         f"{group}={example.settings[f'{group}.name']}"
@@ -94,9 +96,9 @@ def _expected_settings(example: Run, arms: Sequence[Arm], shared: Sequence[str])
     baseline, candidate = map(settings_of, configs_of(arms, given).values())
     compared = differing(baseline, candidate)
     inherited = [
-        as_override(key, example.settings[key])
+        as_override(key, recorded[key])
         for key in baseline
-        if key in example.settings
+        if key in recorded
         and key not in (*compared, *named)
         and not key.endswith(".name")
         and not (key.startswith("ops.") and "ops" in named)
@@ -106,7 +108,7 @@ def _expected_settings(example: Run, arms: Sequence[Arm], shared: Sequence[str])
     return {arm: known_beforehand([*inherited, *given, *arm.overrides]) | from_a_later_release for arm in arms}
 
 
-def _before_it_existed(key: str, settings: Settings) -> Any:
+def before_it_existed(key: str, settings: Settings) -> Any:
     """The value implied for a run that predates `key`: `reference` for an op, and the default for anything else."""
     if followed := re.fullmatch(r"\$\{(.+)\}", str(_DEFAULTS.get(key))):  # its default is another key's value
         return settings.get(followed[1], _DEFAULTS[followed[1]])
@@ -123,7 +125,7 @@ def _require_alike(runs: Sequence[Run]) -> None:
     """Within an arm even the backends must agree: one run whose kernel fell back would dilute the others."""
     first, *others = [run.settings | flatten({"backends": run.result["backends"]}) for run in runs]
     for run, facts in zip(runs[1:], others, strict=True):
-        if found := mismatches(facts, {key: _before_it_existed(key, first) for key in facts} | first):
+        if found := mismatches(facts, {key: before_it_existed(key, first) for key in facts} | first):
             raise UserError(f"{run.folder} cannot share an arm with {runs[0].folder}: it has {listed(found)}.")
 
 

@@ -18,14 +18,14 @@ import torch
 from halfstep.engine.checkpoints import checkpoint
 from halfstep.engine.config import Config
 from halfstep.engine.config.keys import settings_of
-from halfstep.engine.config.overrides import as_override
+from halfstep.engine.config.overrides import Settings, as_override
 from halfstep.engine.job import open_loaders
 from halfstep.engine.runtime.distributed import DistributedContext
 from halfstep.engine.runtime.errors import UserError, file_errors
 from halfstep.engine.runtime.files import atomic_write, to_json, write_text
 from halfstep.scripts.parity.arms import Arm, has_fused_ops, known_beforehand
 from halfstep.scripts.parity.eligibility import DataIdentity, require_eligible
-from halfstep.scripts.parity.matching import Pair, listed, mismatches, pair_by_seed
+from halfstep.scripts.parity.matching import Pair, before_it_existed, listed, mismatches, pair_by_seed
 from halfstep.scripts.parity.statistics import FEWEST_SEEDS
 from halfstep.scripts.processes import ROOT, Process, python
 from halfstep.scripts.runs import Run
@@ -44,6 +44,7 @@ class Plan:
     terms: dict[str, str | float]  # by the option that sets each
     sizes: list[int]  # every --seeds that the study has had
     source: str  # a digest of the code that trains
+    pinned: Settings = dataclasses.field(default_factory=dict)  # in place of `auto`, for keys newer than the study
 
     @property
     def looks(self) -> int:
@@ -82,7 +83,7 @@ class Study:
                 print(f"{heading}: already finished", flush=True)
                 continue
             print(f"\n{heading}", flush=True)
-            overrides = [*self.shared, *arm.overrides, f"seed={seed}", f"audit.at_start={self.audit}"]
+            overrides = [*self._overrides(arm, plan), f"seed={seed}", f"audit.at_start={self.audit}"]
             train(folder, overrides, self.ranks, lock)
             if not self.keep_checkpoints:  # a run that had finished before is left as it is: its files may be in use
                 keep_last_weights(Run(folder))
@@ -107,8 +108,9 @@ class Study:
         arm, seed = next(self.schedule())
         run = Run(arm.run_folder(self.folder, seed))
         with suppress(UserError):  # the folder lacks them, or they are damaged
-            changes = mismatches(_read_plan(self.folder / PLAN_FILE).terms, self._terms)
-            changes += mismatches(run.settings, known_beforehand([*self.shared, *arm.overrides]))
+            plan = _read_plan(self.folder / PLAN_FILE)
+            changes = mismatches(plan.terms, self._terms)
+            changes += mismatches(run.settings, known_beforehand(self._overrides(arm, plan)))
             return not changes and run.config["data"]["root"] == self.configs[arm].data.root
         return False
 
@@ -123,7 +125,8 @@ class Study:
         # Until a run has saved there is nothing to protect, and the user may be correcting a mistake.
         if any(self.folder.glob("*/seed_*/checkpoints/*.pt")) or any(self.folder.glob("*/seed_*/result.json")):
             earlier = _read_plan(path)
-            changes = mismatches(earlier.terms, terms) or self._changes_to_runs(dataset)
+            earlier = dataclasses.replace(earlier, pinned=self._newer_than_first_run() | earlier.pinned)
+            changes = mismatches(earlier.terms, terms) or self._changes_to_runs(earlier, dataset)
             if len(self.seeds) < earlier.sizes[-1]:
                 changes.append(f"--seeds={earlier.sizes[-1]}, not {len(self.seeds)}")
             if changes:
@@ -134,8 +137,22 @@ class Study:
         write_text(path, to_json(dataclasses.asdict(plan), indent=2))
         return plan
 
-    def _changes_to_runs(self, dataset: DataIdentity) -> list[str]:
-        expected = {arm: known_beforehand([*self.shared, *arm.overrides]) for arm in self.configs}
+    def _overrides(self, arm: Arm, plan: Plan) -> list[str]:
+        settings = settings_of(self.configs[arm])
+        pinned = [as_override(key, value) for key, value in plan.pinned.items() if settings.get(key) == "auto"]
+        return [*self.shared, *arm.overrides, *pinned]
+
+    def _newer_than_first_run(self) -> Settings:
+        """What an earlier release did for the keys that are now `auto`, so that a study's later runs do the same."""
+        arm, seed = next(self.schedule())
+        first = Run(arm.run_folder(self.folder, seed))
+        if not (first.folder / "config.yaml").exists():
+            return {}
+        automatic = [key for key, value in settings_of(self.configs[arm]).items() if value == "auto"]
+        return {key: before_it_existed(key, first.settings) for key in automatic if key not in first.settings}
+
+    def _changes_to_runs(self, plan: Plan, dataset: DataIdentity) -> list[str]:
+        expected = {arm: known_beforehand(self._overrides(arm, plan)) for arm in self.configs}
         for arm, seed in self.schedule():
             run = Run(arm.run_folder(self.folder, seed))
             if run.finished:

@@ -225,6 +225,21 @@ def test_an_unfinished_first_run_does_not_resume_with_other_settings(study, tmp_
         main([*study.arguments, f"run.dir='{tmp_path}'", change])
 
 
+def test_a_study_that_is_older_than_a_key_goes_on_as_it_began(study, tmp_path, monkeypatch):
+    first = shutil.copytree(study.folder / CANDIDATE / "seed_7", tmp_path / CANDIDATE / "seed_7")
+    for name in (PLAN_FILE, LOCK_FILE):
+        shutil.copy(study.folder / name, tmp_path)
+    (first / "result.json").unlink()
+    monkeypatch.setattr("halfstep.scripts.parity.study.Process", process := Mock(side_effect=UserError("it trains")))
+    config = OmegaConf.load(first / "config.yaml")
+    del config.data.resize_on
+    for recorded in ({}, {"resize_on": "host"}):  # as a release left the run, and once it has resumed
+        OmegaConf.save(OmegaConf.merge(config, {"data": recorded}), first / "config.yaml")
+        with pytest.raises(UserError, match="it trains"):
+            main([*study.arguments, f"run.dir='{tmp_path}'"])
+        assert "data.resize_on='host'" in process.call_args.args[0]
+
+
 @pytest.mark.parametrize("name", ["scores.json", "study.json", "parity.png", "report.md"])
 def test_the_users_own_files_are_not_replaced(name, tmp_path):
     (tmp_path / name).write_text("mine")
@@ -353,7 +368,8 @@ def test_runs_that_do_not_pair_up_are_refused(runs, chosen, expected):
 
 def test_runs_older_than_a_key_are_judged(runs):
     older = [changed(run, without="ops.accuracy") for run in runs]
-    older[0] = changed(older[0], without="optim.nesterov")
+    older = [changed(run, {"data.resize_on": "host"}) for run in older]  # as a release's study has its later runs
+    older[0] = changed(changed(older[0], without="optim.nesterov"), without="data.resize_on")
     assert [(old.seed, new.seed) for old, new in pair_by_settings(older, ARMS, [])] == [(7, 7), (8, 8), (9, 9)]
 
 
