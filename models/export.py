@@ -20,7 +20,8 @@ Forward = Callable[[Tensor], Tensor]
 
 
 def to_safetensors(model: nn.Module, metadata: dict[str, str]) -> bytes:
-    state = {key: tensor.contiguous() for key, tensor in model.state_dict().items()}
+    # Copies, since the format refuses tensors that layers share.
+    state = {key: tensor.clone(memory_format=torch.contiguous_format) for key, tensor in model.state_dict().items()}
     return safetensors.torch.save(state, {"format": "pt", **metadata})
 
 

@@ -164,7 +164,8 @@ def explain(error: BaseException, file: str = "a config file") -> str:
 
 
 def no_such_option(group: str, option: str) -> str:
-    return f"there is no {group}={option}. Choose from {', '.join(options_of(group))}."
+    others = f" For one of timm's, use model=timm model.arch={option}." if group == "model" else ""
+    return f"there is no {group}={option}. Choose from {', '.join(options_of(group))}.{others}"
 
 
 def guesses_for(key: str) -> list[str]:

@@ -176,6 +176,8 @@ def fewest_for(saved: dict[str, Any]) -> Settings:
     for prefixes in (*_SOURCES, ("",)):
         implied = _composed(tuple(as_override(*each) for each in chosen.items() if each[0] not in _FOLDER))
         chosen |= {key: value for key, value in wanted.items() if key.startswith(prefixes) and implied[key] != value}
+    if wanted["recipe.min_steps"]:  # or the size of the data would decide it
+        chosen["train.epochs"] = wanted["train.epochs"]
     # The weights might decide these otherwise. A mean that is null stays theirs.
     return chosen | {key: wanted[key] for key in left_to_weights(typed(saved), chosen) if wanted[key] is not None}
 

@@ -31,7 +31,8 @@ class OpSet:
         if convs and mode != "reference":
             fuses_any = any(convs.tiles.values())
         else:
-            fuses_any = mode == "fused" or (is_timm and mode == "auto")  # ops.fuse does its own timing
+            # ops.fuse does its own timing, and in deterministic runs folds nothing unless it is told to.
+            fuses_any = mode == "fused" or (is_timm and mode == "auto" and not config.deterministic)
         asked = asked | {"conv": "fused" if fuses_any else "reference"}
         self._conv_mode = mode
         self.input_channels = 3 if is_timm else 4  # our stem takes a fourth, of zeros, which suits the tensor cores

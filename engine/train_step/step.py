@@ -33,7 +33,7 @@ from halfstep.engine.train_step.outputs import AUXILIARY_WEIGHT, auxiliary_logit
 from halfstep.engine.train_step.running_statistics import RunningStatistics
 from halfstep.engine.train_step.teacher import Teacher
 from halfstep.engine.train_step.updater import make_updater
-from halfstep.models import ResNet, timm_models
+from halfstep.models import timm_models
 from halfstep.models.weights import classifier_keys
 from halfstep.ops.runtime.precision import autocast
 
@@ -90,7 +90,7 @@ class TrainStep:
         self.is_adopted = model is not None
         channels_last = model is None or any(each.ndim == 4 and not each.is_contiguous() for each in model.parameters())
         self.model: Any = self._built_model() if model is None else self._adopted(model)
-        self.is_ours = model is None and isinstance(self.model, ResNet)  # so we know all that its forward pass does
+        self.is_ours = model is None and config.model.name != "timm"  # so we know all that its forward pass does
         self.fit_kernels(config.data.image_size)
 
         self.normalize = Normalizer(self.ops, config.data, channels_last=channels_last)
@@ -116,7 +116,7 @@ class TrainStep:
         graph = config.cuda_graph if may_replay else False
         self.inference = Inference(self.model, self.ops, self.normalize, self.criterion, images, graph, warn)
 
-    def _built_model(self) -> nn.Module:
+    def _built_model(self) -> Any:
         chosen = self.config.model
         model = build_network(chosen, self.num_classes, self.config.data.image_size, self.ops)
         if chosen.has_frozen_statistics:

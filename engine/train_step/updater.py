@@ -11,6 +11,7 @@ from halfstep.engine.config import Config, PrecisionConfig
 from halfstep.engine.train_step.opset import OpSet
 from halfstep.engine.train_step.parameter_groups import parameter_groups
 from halfstep.engine.train_step.registry import OPTIMIZERS
+from halfstep.models.weights import classifier_keys
 from halfstep.ops.runtime.optimizer import FusedOptimizer
 
 
@@ -51,7 +52,8 @@ class Updater(ABC):
 
 def make_updater(model: nn.Module, opset: OpSet, config: Config) -> Updater:
     optim, make = config.optim, opset.forms["optimizer"]
-    groups, arguments = parameter_groups(model, optim), OPTIMIZERS[optim.name].arguments(optim)
+    classifier = classifier_keys(config.model.architecture) if config.model.name == "timm" else ()
+    groups, arguments = parameter_groups(model, optim, classifier), OPTIMIZERS[optim.name].arguments(optim)
     if opset.choices["optimizer"] == "fused":
         optimizer = make(groups, optim.lr, **arguments, max_grad_norm=optim.max_grad_norm)
         return FusedUpdater(optimizer, config.precision, opset.device)

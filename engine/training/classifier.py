@@ -31,9 +31,8 @@ _SCALES = torch.logspace(0, 5, 21, base=2).tolist()
 @torch.no_grad()
 def fit_classifier(train_step: TrainStep, loaders: DataLoaders) -> int:
     """On this rank alone. Returns how many images it used, which is 0 for a classifier that it cannot fit."""
-    layers = {key.rpartition(".")[0] for key in classifier_keys(train_step.config.model.architecture)}
-    layer = train_step.model.get_submodule(min(layers))
-    if len(layers) > 1 or type(layer) is not nn.Linear or layer.bias is None or layer.out_features > MOST_CLASSES:
+    layer = _classifier_of(train_step)
+    if not (isinstance(layer, nn.Linear) and layer.bias is not None and layer.out_features <= MOST_CLASSES):
         return 0
     features, labels = _features(train_step, loaders, layer)
     if features.ndim != 2:
@@ -75,6 +74,12 @@ def ridge_classifier(features: Tensor, labels: Tensor, classes: int, label_smoot
     scale = min(_SCALES, key=lambda each: F.cross_entropy(each * predictions, labels, label_smoothing=label_smoothing))
     weight = (projected.T * (singular / (variances + penalty))) @ right
     return scale * weight, scale * (mean_target - weight @ mean_feature)
+
+
+def _classifier_of(train_step: TrainStep) -> nn.Module | None:
+    """None if the model has several."""
+    names = {key.rpartition(".")[0] for key in classifier_keys(train_step.config.model.architecture)}
+    return train_step.model.get_submodule(names.pop()) if len(names) == 1 else None
 
 
 def _features(train_step: TrainStep, loaders: DataLoaders, classifier: nn.Module) -> tuple[Tensor, Tensor]:

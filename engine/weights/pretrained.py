@@ -92,8 +92,9 @@ def load_for_training(
     """
     rows, remark = _classifier_rows(weights, classes)
     load_into(model, weights.with_outputs(rows or []).state)
-    if not rows and fit_classifier and (images := fit_classifier()):
-        remark += f", fitted to the features of {images:,} images"
+    if not rows and fit_classifier:
+        images = fit_classifier()
+        remark += f", fitted to the features of {images:,} images" if images else ", of a kind that cannot be fitted"
     if weights.preprocessing:
         remark += f"; its input is {weights.preprocessing}"
     return f"{weights.origin}, {remark}"

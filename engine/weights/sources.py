@@ -24,7 +24,7 @@ from halfstep.engine.weights.architectures import (
     fitting_architecture,
     stated_architecture,
 )
-from halfstep.engine.weights.description import OTHER_CROP, Description, Preprocessing
+from halfstep.engine.weights.description import OTHER_CROP, Description, Preprocessing, preprocessing_of
 from halfstep.engine.weights.downloads import from_hub, from_torchvision
 from halfstep.engine.weights.files import config_beside, is_checkpoint, read_file, weights_in
 from halfstep.engine.weights.other_configs import classes_beside, from_transformers
@@ -151,6 +151,9 @@ def open_weights(
     network = find(content, name, ema=ema, prefix=prefix, option=prefix_option)
     if network.is_transformers:
         description = from_transformers(config_beside(path))
+    if known and is_timm(known) and not description.preprocessing:  # as timm assumes for a bare state dict
+        usual, caveats = preprocessing_of(timm_models.skeleton(known).pretrained_cfg, round_down=False)
+        description = replace(description, preprocessing=usual, caveats=caveats)
     architecture = fitting_architecture(name, network.state, known, description, option)
     state, outputs = _in_fp32(name, network.state, architecture), count_classes(network.state, architecture)
     if not (network.is_transformers or description.classes) and isinstance(content, dict):

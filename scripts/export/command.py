@@ -45,7 +45,11 @@ def run_export(options: argparse.Namespace, output: Path, path: Path) -> int:
 
     model, metadata = weights.build_model(), {METADATA_KEY: json.dumps(config)}
     if is_onnx:
-        exported = export.to_onnx(model, preprocessing.size, metadata)
+        try:
+            exported = export.to_onnx(model, preprocessing.size, metadata)
+        except torch.onnx.OnnxExporterError as error:
+            cause = str(error.__cause__ or error).strip().partition("\n")[0]
+            raise UserError(f"torch cannot export {weights.architecture} to ONNX: {cause}") from error
         consumer, forward = "onnxruntime", export.in_onnxruntime(exported)
     else:
         exported = export.to_safetensors(model, metadata)

@@ -9,10 +9,11 @@ from pathlib import Path
 from halfstep.data.readers.settings import KEYS
 from halfstep.engine.config import Config
 from halfstep.engine.config.cli import load_config
-from halfstep.engine.config.keys import affects_result, flatten, settings_of
+from halfstep.engine.config.keys import affects_result, flatten, settings_of, updated
 from halfstep.engine.config.overrides import Settings, key_of
-from halfstep.engine.config.recipe import left_to_run
+from halfstep.engine.config.recipe import follow_run, left_to_run, left_to_weights
 from halfstep.engine.runtime.errors import UserError
+from halfstep.scripts.runs import Run
 
 _SHARED_BY_ARMS = (
     "seed",
@@ -72,10 +73,18 @@ def configs_of(arms: Sequence[Arm], shared: Sequence[str]) -> dict[Arm, Config]:
     return configs
 
 
-def known_beforehand(overrides: Sequence[str]) -> Settings:
-    """A run's settings, without those that it will take from its initial weights or from the size of its data."""
-    config = load_config(overrides)
-    left = left_to_run(config, keys_of(overrides))
+def known_beforehand(overrides: Sequence[str], run: Run | None = None) -> Settings:
+    """A run's settings, without those that it will take from its initial weights or from the size of its data.
+
+    Given a `run` that has finished with the same weights and data, what the recipe makes of them is known too.
+    """
+    config, given = load_config(overrides), keys_of(overrides)
+    left = left_to_run(config, given)
+    if run and run.finished and "recipe.min_steps" in run.settings:  # a release's recipes followed neither
+        left = left_to_weights(config, given)
+        if "model.weight_rms" in left:
+            config = updated(config, {"model.weight_rms": run.settings["model.weight_rms"]})
+        config = follow_run(config, given, run.result["train_images"])
     return {key: value for key, value in settings_of(config).items() if key not in left}
 
 

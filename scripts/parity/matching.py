@@ -92,6 +92,9 @@ def _expected_settings(runs: Sequence[Run], arms: Sequence[Arm], shared: Sequenc
         for group in ("model", "precision", "data", "recipe")
         if group not in named and example.settings.get(f"{group}.name") in options_of(group)
     ]
+    # No config of those groups can be composed without these.
+    needed = [key for key in ("model.arch", "model.stem", "distill.teacher") if key in example.settings]
+    groups += [as_override(key, example.settings[key]) for key in needed if not {key, key.split(".")[0]} & named]
     given = [*groups, as_override("data.root", example.config["data"]["root"]), *shared]
     baseline, candidate = map(settings_of, configs_of(arms, given).values())
     compared = differing(baseline, candidate)

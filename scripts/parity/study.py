@@ -110,7 +110,7 @@ class Study:
         with suppress(UserError):  # the folder lacks them, or they are damaged
             plan = _read_plan(self.folder / PLAN_FILE)
             changes = mismatches(plan.terms, self._terms)
-            changes += mismatches(run.settings, known_beforehand(self._overrides(arm, plan)))
+            changes += mismatches(run.settings, known_beforehand(self._overrides(arm, plan), run))
             return not changes and run.config["data"]["root"] == self.configs[arm].data.root
         return False
 
@@ -152,7 +152,6 @@ class Study:
         return {key: before_it_existed(key, first.settings) for key in automatic if key not in first.settings}
 
     def _changes_to_runs(self, plan: Plan, dataset: DataIdentity) -> list[str]:
-        expected = {arm: known_beforehand(self._overrides(arm, plan)) for arm in self.configs}
         for arm, seed in self.schedule():
             run = Run(arm.run_folder(self.folder, seed))
             if run.finished:
@@ -160,7 +159,7 @@ class Study:
             elif not any(run.folder.glob("checkpoints/*.pt")):
                 continue
             # An unfinished run counts too, since the trainer would let it resume with other ops.
-            if changes := mismatches(run.settings, expected[arm]):
+            if changes := mismatches(run.settings, known_beforehand(self._overrides(arm, plan), run)):
                 return changes
             if run.finished and DataIdentity.of(run) != dataset:
                 return [f"other data: {DataIdentity.of(run).difference_from(dataset)}"]

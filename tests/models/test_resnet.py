@@ -19,7 +19,7 @@ def torchvision_model(name):
 
 
 def test_every_architecture_has_a_config():
-    assert options_of("model") == sorted(ARCHITECTURES)
+    assert options_of("model") == sorted([*ARCHITECTURES, "timm"])
 
 
 @pytest.mark.parametrize("name", [name for name in ARCHITECTURES if name != "resnet20"])

@@ -16,7 +16,8 @@ IMAGENET = ["data=imagenet", "data.root=/imagenet"]
 def test_every_option_builds(group):
     for option in options_of(group):
         needs_root = group == "experiment" or option in ("folder", "imagenet")
-        assert load_config([f"{group}={option}", *["data.root=/images"] * needs_root]).optim.lr > 0
+        needed = ["data.root=/images"] * needs_root + ["model.arch=resnet50d"] * (option == "timm")
+        assert load_config([f"{group}={option}", *needed]).optim.lr > 0
 
 
 def test_the_defaults_are_the_classic_imagenet_recipe():

@@ -251,6 +251,7 @@ def test_every_recipe_trains_both_kinds_of_model(tiny, tmp_path, monkeypatch, re
     settings = [each for each in tiny if not each.startswith("optim.")]
     if recipe == "finetune":
         settings.append(f"model.weights='{saved(random_state(model), tmp_path / 'weights.pt')}'")
+        settings.append("model.fit_classifier=false")  # so that it starts from chance, as the others do
     result = train(*settings, f"recipe={recipe}", f"model={model}", "train.max_steps=3", "audit.at_start=true")
     assert (result["steps"], result["skipped_steps"], result["audit"]) == (3, 0, "passed")
     assert (result["ema_top1"] is not None) == (recipe in ("v2", "sprint"))

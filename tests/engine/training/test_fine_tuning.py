@@ -13,6 +13,9 @@ from halfstep.engine.runtime.errors import UserError
 from halfstep.engine.runtime.meter import Confusion
 from halfstep.engine.train_step.criterion import Criterion
 from halfstep.engine.training.classifier import ridge_classifier
+from halfstep.scripts.parity.arms import known_beforehand
+from halfstep.scripts.parity.matching import mismatches
+from halfstep.scripts.runs import Run
 from tests.support.runs import checkpoint_of, events_of, random_batch, tiny_run, train, write_class_folders
 from tests.support.steps import make_train_step
 from tests.support.weights import named, random_state, saved
@@ -92,6 +95,19 @@ def test_the_rate_follows_the_size_of_the_weights_and_a_given_one_is_not_forgott
     assert rate("given", "optim.lr=0.01") == 0.01
     with pytest.raises(UserError, match=r"optim\.lr was 0\.01"):
         rate("given")
+
+
+def test_a_runs_config_gives_the_same_run_though_its_epochs_are_the_recipes(tuning, folder):
+    train(*tuning, "train.epochs=3", "train.max_steps=1")
+    assert train(str(folder / "config.yaml"), f"run.dir='{folder}'", "train.max_steps=2")["steps"] == 2
+    assert checkpoint_of(folder)["config"]["train"]["epochs"] == 3
+
+
+def test_a_study_tells_a_given_length_from_the_one_that_the_recipe_would_choose(tuning, folder):
+    train(*tuning, "train.epochs=1")
+    run = Run(folder)
+    assert not mismatches(run.settings, known_beforehand([*tuning, "train.epochs=1"], run))
+    assert any("train.epochs" in each for each in mismatches(run.settings, known_beforehand(tuning, run)))
 
 
 def test_drop_path_still_drops_with_frozen_statistics():

@@ -125,6 +125,7 @@ def test_a_dry_run_takes_one_of_ours_from_the_weights_too(tiny, tmp_path, capsys
     ("overrides", "message"),
     [
         ("model.arch=null", "needs a name"),
+        ("model=resnet50d", r"use model=timm model\.arch=resnet50d"),
         ("model=resnet18", "Add model=timm"),
         ("model.arch=resnet50dd", "Did you mean resnet50d"),
         ("model.arch=resnet50d.a1_in1k", r"hf:timm/resnet50d\.a1_in1k"),
@@ -138,6 +139,12 @@ def test_a_dry_run_takes_one_of_ours_from_the_weights_too(tiny, tmp_path, capsys
 def test_what_cannot_work_stops_before_the_first_step(photos, tmp_path, overrides, message):
     with pytest.raises(UserError, match=message):
         train(*run_of(photos, tmp_path, RESNET), "run.dry=true", *overrides.split())
+
+
+def test_a_bare_state_dict_gets_the_input_that_timm_gives_its_architecture(tmp_path):
+    path = saved(timm.create_model(VIT).state_dict(), tmp_path / "weights.pt")
+    preprocessing = open_weights(path, architecture=f"timm/{VIT}").preprocessing
+    assert (preprocessing.size, preprocessing.mean) == (160, (0.5, 0.5, 0.5))
 
 
 def test_weights_for_one_size_are_refused_at_another(photos, tmp_path):
