@@ -182,5 +182,5 @@ for command in sys.argv[1:]:
 
 def test_help_and_mistakes_are_answered_without_torch(tmp_path):
     commands = ["--help", "--version", "trian", "train.epoch=3", "help optim.lr", "pack s3://bucket packed"]
-    commands += [f"{command} --help" for command in COMMANDS if command != "predict"]
+    commands += [f"{command} --help" for command in COMMANDS]
     assert "usage: halfstep eval" in finish(start("-c", WITHOUT_TORCH, *commands, cwd=tmp_path)).stdout

@@ -1,4 +1,4 @@
-"""`halfstep predict CHECKPOINT IMAGES...`: names what is in each image."""
+"""Classifies the images in batches, and prints or writes the answers."""
 
 import argparse
 import dataclasses
@@ -24,24 +24,14 @@ from halfstep.engine.runtime.text import counted, printable
 from halfstep.engine.weights import Preprocessing
 from halfstep.models.imagenet import english_name
 from halfstep.scripts.chosen_weights import open_chosen_weights
-from halfstep.scripts.data_options import add_range_option, add_timeout_option
-from halfstep.scripts.options import at_least, output_file, walk
-from halfstep.scripts.weights_options import add_weights_options
+from halfstep.scripts.options import walk
 
 BATCH_SIZE = 16
 
 Answer = dict[str, Any]  # "file", and either "predictions" or "error"
 
 
-def main(argv: list[str]) -> int:
-    options = _parse(argv)
-    if options.csv:
-        _check_csv(options.csv, force=options.force)
-    with options.timeout.applied():
-        return _predict(options)
-
-
-def _predict(options: argparse.Namespace) -> int:
+def run_predict(options: argparse.Namespace) -> int:
     paths = [image for path in options.images for image in _images_in(Path(os.path.expanduser(path)))]
     device = join_world(options.device, to_use_cpu="add --device cpu").device
     weights, preprocessing = open_chosen_weights(options)
@@ -62,18 +52,6 @@ def _predict(options: argparse.Namespace) -> int:
     if options.json:
         print(to_json(answers, indent=2), end="")
     return int(any("error" in answer for answer in answers))
-
-
-def _check_csv(path: Path, *, force: bool) -> None:
-    """Before the work, so that it is not lost for want of a place to go."""
-    if os.path.lexists(path):
-        # Even with --force: if its FILE is left out, --csv takes the image or the weights that follow it.
-        if not path.is_file() or path.suffix.lower() != ".csv":
-            raise UserError(f"{path} exists, and is not a CSV file. Give --csv the file to write.")
-        if not force:
-            raise UserError(f"{path} exists. Choose another --csv, or replace it with --force.")
-    if not os.access(path.parent, os.W_OK):
-        raise UserError(f"cannot write {path}: its folder is read-only. Choose another --csv.")
 
 
 @watched
@@ -157,20 +135,3 @@ def _as_table(answers: list[Answer], top: int) -> Table:
         blanks = [None] * (len(header) - len(row))
         rows.append([*row, *blanks, answer.get("error")])
     return Table([*header, "error"], rows)
-
-
-def _parse(argv: list[str]) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(
-        prog="halfstep predict",
-        description="Prints each image's likeliest classes. The exit status is 1 if an image could not be read.",
-    )
-    add_weights_options(parser)
-    parser.add_argument("images", type=Path, nargs="+", metavar="IMAGE", help="an image, or a folder of them")
-    parser.add_argument("--top", type=at_least(1), default=5, metavar="K", help="classes an image (default: 5)")
-    parser.add_argument("--json", action="store_true", help="print a JSON list, with an object for each image")
-    parser.add_argument("--csv", type=output_file, metavar="FILE", help="write a row for each image, and print none")
-    parser.add_argument("--force", action="store_true", help="let --csv replace a .csv file")
-    add_range_option(parser, "Default: the weights' own, or else what each file states")
-    add_timeout_option(parser)
-    parser.add_argument("--device", choices=("auto", "cuda", "cpu"), default="auto")
-    return parser.parse_intermixed_args(argv)
