@@ -44,12 +44,15 @@ class ModelConfig:
     name: str = setting(MISSING, "What `model=` chose", one_of(*options_of("model")))
     arch: str | None = setting(None, "With `model=timm`, [its name there](weights.md#timm), such as `resnet50d`")
     stem: str = setting(
-        "standard", "Or `small`: 3×3 with no stride or pool, for images of about 32 px", one_of("standard", "small")
+        "standard",
+        "The first layers: `standard`, or `small`, which is 3×3 with no stride or pool, for images of about 32 px",
+        one_of("standard", "small"),
     )
     zero_init_residual: bool = setting(False, "Start each block as the identity")
     init: str = setting(
         "torchvision",
-        "Convolutions by fan-out. Or `fan_in`; `mlperf`, which also gives the classifier a deviation of 0.01; "
+        "The initial weights. `torchvision` scales convolutions by fan-out. Or `fan_in`; "
+        "`mlperf`, which also gives the classifier a deviation of 0.01; "
         "`mosaic`, which has fan-in everywhere, BatchNorm's γ uniform in 0 to 1, and a classifier bias of "
         "−ln(classes). Of timm's models, only the ResNets follow this key and the one before",
         one_of("torchvision", "fan_in", "mlperf", "mosaic"),
@@ -64,9 +67,10 @@ class ModelConfig:
         None, "Which network to take from a file of several, such as `teacher.backbone`"
     )
     use_ema: bool = setting(
-        False, "Take their moving average, or the plain weights. Unset, the [better](weights.md#the-moving-average)"
+        False,
+        "Take the weights' moving average, or the plain ones. Unset, the [better](weights.md#the-moving-average)",
     )
-    classes: str | None = setting(None, "A text file that [names their outputs](weights.md#classes), one a line")
+    classes: str | None = setting(None, "A text file that [names the weights' outputs](weights.md#classes), one a line")
     freeze_backbone: bool = setting(False, "Train only the classifier. BatchNorm's statistics are frozen too")
     freeze_statistics: bool = setting(False, "With `model.weights`, BatchNorm keeps their statistics, and uses them")
     fit_classifier: bool = setting(
@@ -104,11 +108,13 @@ class ModelConfig:
 
 @dataclass(frozen=True)
 class OpsConfig:
-    loss: str = setting(MISSING, "`fused`, `reference` or `apex`", _FORM, _COMPUTING)
-    accuracy: str = setting(MISSING, "The same. Where apex has no such op, the reference runs", _FORM, _COMPUTING)
-    optimizer: str = setting(MISSING, "The same", _FORM, _COMPUTING)
-    norm: str = setting(MISSING, "The same, for BatchNorm and the max pool", _FORM, _COMPUTING)
-    input: str = setting(MISSING, "The same, for normalising and mixing the images", _FORM, _COMPUTING)
+    loss: str = setting(MISSING, "The form of the loss: `fused`, `reference` or `apex`", _FORM, _COMPUTING)
+    accuracy: str = setting(
+        MISSING, "The form of the top-k counts. Where apex has no such op, the reference runs", _FORM, _COMPUTING
+    )
+    optimizer: str = setting(MISSING, "The form of the optimizer", _FORM, _COMPUTING)
+    norm: str = setting(MISSING, "The form of BatchNorm and the max pool", _FORM, _COMPUTING)
+    input: str = setting(MISSING, "The form of normalising and mixing the images", _FORM, _COMPUTING)
     conv: str = setting(
         "reference",  # what a stored config without the key ran, as for any op that is added
         "[Fold BatchNorm into convolutions](ops.md#convolutions): `auto`, `fused` or `reference`",
@@ -121,11 +127,11 @@ class OpsConfig:
 class PrecisionConfig:
     name: str = setting(MISSING, "What `precision=` chose", one_of(*options_of("precision")))
     loss_scaling: bool = setting(MISSING, "Scale the loss, and skip steps that [overflow](running.md#overflows)")
-    initial_scale: float = setting(65536.0, "The scale halves at each overflow")
-    growth_interval: int = setting(2000, "It doubles after this many clean steps", at_least(1))
-    min_scale: float = setting(1.0, "Its lower limit", POSITIVE)
+    initial_scale: float = setting(65536.0, "The first loss scale. It halves at each overflow")
+    growth_interval: int = setting(2000, "The loss scale doubles after this many clean steps", at_least(1))
+    min_scale: float = setting(1.0, "The lowest loss scale", POSITIVE)
     max_scale: float = setting(
-        2.0**24, "Its upper limit", Rule(lambda scale: 0 < scale <= 2**64, "more than 0 and at most 2^64")
+        2.0**24, "The highest loss scale", Rule(lambda scale: 0 < scale <= 2**64, "more than 0 and at most 2^64")
     )
     max_skips: int = setting(50, "Stop after this many overflows in a row", at_least(1), _COMPUTING)
 
@@ -133,8 +139,8 @@ class PrecisionConfig:
 @dataclass(frozen=True)
 class SyntheticConfig:
     num_classes: int = setting(1000, "The classes of `data=synthetic`", between(1, 10**6))
-    train_images: int = setting(1_281_167, "Its training images", between(1, 10**8))
-    val_images: int = setting(256, "Its validation images", between(1, 10**8))
+    train_images: int = setting(1_281_167, "The training images of `data=synthetic`", between(1, 10**8))
+    val_images: int = setting(256, "The validation images of `data=synthetic`", between(1, 10**8))
 
 
 @dataclass(frozen=True)
@@ -148,10 +154,14 @@ class DataConfig:
     labels: str | None = setting(
         None, "The [table to read](data.md#settings), or `folders`", None, _COMPUTING, by_node=True
     )
-    image_column: str | None = setting(None, "Its column of images, if no heading settles that", None, _COMPUTING)
-    label_column: str | None = setting(None, "Its column of labels", None, _COMPUTING)
-    split_column: str | None = setting(None, "Its column of splits, or `none`", None, _COMPUTING)
-    encoding: str | None = setting(None, "Of label files that are not UTF-8, such as `cp1252`", None, _COMPUTING)
+    image_column: str | None = setting(
+        None, "The table's column of images, if no heading settles that", None, _COMPUTING
+    )
+    label_column: str | None = setting(None, "The table's column of labels", None, _COMPUTING)
+    split_column: str | None = setting(None, "The table's column of splits, or `none`", None, _COMPUTING)
+    encoding: str | None = setting(
+        None, "The encoding of label files that are not UTF-8, such as `cp1252`", None, _COMPUTING
+    )
     val_split: str | None = setting(None, "The split to validate on, such as `test`", None, _COMPUTING)
     holdout: float | None = setting(
         None,
@@ -160,35 +170,36 @@ class DataConfig:
     )
     image_size: int = setting(II("recipe.image_size"), "A training crop's side, 24 or more", _CROP_SIZE)
     start_size: int | None = setting(None, "Crops grow from this size to `data.image_size`", _CROP_SIZE)
-    rise_epochs: list[float] | None = setting(None, "They grow between these two epochs", _TWO_EPOCHS)
+    rise_epochs: list[float] | None = setting(None, "Crops grow between these two epochs", _TWO_EPOCHS)
     rise_steps: int | None = setting(
         None,
-        "Grow in this many jumps, since each size costs a graph and a choice of kernels. Unset, by 8 px at any epoch",
+        "Crops grow in this many jumps, as each size costs a graph and a choice of kernels. Unset, by 8 px at a time",
         at_least(1),
     )
     eval_size: int | None = setting(None, "The evaluation crop's side", between(8, MAX_PIXELS))
     eval_resize: int | None = setting(
-        None, "The short side before that crop. With `squash` or `pad` the two are equal", between(8, MAX_PIXELS)
+        None,
+        "The short side before the evaluation crop. With `squash` or `pad` the two are equal",
+        between(8, MAX_PIXELS),
     )
     interpolation: str = setting(
         "bilinear",
-        "Or `bicubic`, for training and validation. It [follows the weights](weights.md#preprocessing), "
-        "as do the next four",
+        "The resizing filter, for training and validation. It [follows the weights](weights.md#preprocessing)",
         one_of("bilinear", "bicubic"),
     )
     fit: str = setting(
         "crop",
-        "Or `squash` or `pad`: [how an image that is not square](data.md#fitting-the-data) meets the square input",
+        "[How an image that is not square](data.md#fitting-the-data) meets the square input: `crop`, `squash` or `pad`",
         one_of("crop", "squash", "pad"),
     )
     mean: list[float] | None = setting(
         None,
-        "Of red, green and blue, on a scale of 0 to 1. Unset, ImageNet's",
+        "The means of red, green and blue, on a scale of 0 to 1. Unset, ImageNet's",
         Rule(lambda rgb: len(rgb) == 3 and all(0 <= each <= 1 for each in rgb), "three values from 0 to 1"),
     )
     std: list[float] | None = setting(
         None,
-        "Their deviations",
+        "The deviations of red, green and blue",
         Rule(lambda rgb: len(rgb) == 3 and all(0 < each <= 1 for each in rgb), "three values above 0, up to 1"),
     )
     value_range: list[float] | None = setting(
@@ -230,10 +241,12 @@ class RecipeConfig:
 
     name: str = setting(MISSING, "What `recipe=` chose")
     epochs: int = setting(
-        MISSING, "As published, before it is [fitted to the run](#fitting-a-recipe-to-your-run)", between(1, MAX_EPOCHS)
+        MISSING,
+        "The published length, before it is [fitted to the run](#fitting-a-recipe-to-your-run)",
+        between(1, MAX_EPOCHS),
     )
     batch_size: int = setting(MISSING, "The published batch", at_least(1))
-    lr: float = setting(MISSING, "The rate at that batch", POSITIVE)
+    lr: float = setting(MISSING, "The rate at the published batch", POSITIVE)
     weight_rms: float | None = setting(
         None, "If set, that rate is for weights of this size, and follows `model.weight_rms` in proportion", POSITIVE
     )
@@ -243,11 +256,11 @@ class RecipeConfig:
     warmup_epochs: float = setting(0.0, "The published warm-up", at_least(0))
     milestones: list[float] = setting([], "The published milestones", EPOCHS)
     image_size: int = setting(224, "The published crop", between(1, MAX_PIXELS))
-    start_size: int | None = setting(None, "The size that it grows from", between(1, MAX_PIXELS))
-    rise_epochs: list[float] = setting([0.0, 0.0], "The epochs between which it grows", _TWO_EPOCHS)
+    start_size: int | None = setting(None, "The size that the published crop grows from", between(1, MAX_PIXELS))
+    rise_epochs: list[float] = setting([0.0, 0.0], "The epochs between which the published crop grows", _TWO_EPOCHS)
     eval_size: int = setting(224, "The published evaluation crop", between(1, MAX_PIXELS))
-    eval_resize: int = setting(256, "The short side before that crop", between(1, MAX_PIXELS))
-    eval_every_epochs: int = setting(1, "The epochs between its evaluations", at_least(1), _COMPUTING)
+    eval_resize: int = setting(256, "The short side before the published evaluation crop", between(1, MAX_PIXELS))
+    eval_every_epochs: int = setting(1, "The epochs between the recipe's evaluations", at_least(1), _COMPUTING)
 
 
 @dataclass(frozen=True)
@@ -276,12 +289,16 @@ class TrainConfig:
     patience: int | None = setting(None, "Stop after this many evaluations without a gain", at_least(1), _COMPUTING)
     loss: str = setting(
         "cross_entropy",
-        "Or [`bce`](ops.md#binary-cross-entropy). Validation loss is always plain cross-entropy",
+        "`cross_entropy` or [`bce`](ops.md#binary-cross-entropy). Validation loss is always plain cross-entropy",
         one_of("cross_entropy", "bce"),
     )
-    label_smoothing: float = setting(0.0, "For training only", FRACTION)
-    bce_threshold: float | None = setting(None, "Make targets above this 1, and the rest 0", BELOW_ONE)
-    bce_sum_classes: bool = setting(False, "Sum over the classes, and do not average")
+    label_smoothing: float = setting(
+        0.0, "The share of each target that is spread over all classes, in training only", FRACTION
+    )
+    bce_threshold: float | None = setting(
+        None, "With `train.loss=bce`, make targets above this 1, and the rest 0", BELOW_ONE
+    )
+    bce_sum_classes: bool = setting(False, "With `train.loss=bce`, sum over the classes, and do not average")
     balance: str = setting(
         "none",
         "Even out [unequal classes](weights.md#unequal-classes) by loss `weights` or by `sampling`",
@@ -294,7 +311,10 @@ class TrainConfig:
 @dataclass(frozen=True)
 class EvalConfig:
     every_epochs: int = setting(
-        II("recipe.eval_every_epochs"), "The last step is always evaluated", at_least(1), _COMPUTING
+        II("recipe.eval_every_epochs"),
+        "Epochs between evaluations. The last step is always evaluated",
+        at_least(1),
+        _COMPUTING,
     )
     cache: bool = setting(
         True, "[Keep the validation crops](running.md#validation) between evaluations, where they fit", None, _NOTHING
@@ -312,33 +332,35 @@ class EvalConfig:
 class OptimConfig:
     name: str = setting(
         "sgd",
-        "Or [`adamw`, `lars`, `lamb`](ops.md#fusedadamw-fusedlamb-and-fusedlars)",
+        "The optimizer: `sgd`, or [`adamw`, `lars`, `lamb`](ops.md#fusedadamw-fusedlamb-and-fusedlars)",
         one_of("sgd", "adamw", "lars", "lamb"),
     )
     lr: float | None = setting(None, "The peak learning rate. Unset, the recipe's, scaled to the batch", at_least(0))
     backbone_lr_factor: float = setting(1.0, "The share of the rate that all but the classifier get", POSITIVE)
     schedule: str = setting(
         MISSING,
-        "Or, after the warm-up, a fall that is `cosine`, linear (`one_cycle`) or `polynomial`. Skipped steps count too",
+        "How the rate falls after warm-up: `step`, `cosine`, `one_cycle` (linear) or `polynomial`. Skipped steps count",
         one_of("step", "cosine", "one_cycle", "polynomial"),
     )
-    decay_to: float = setting(0.0, "The share of the rate at which those three would end", FRACTION)
-    power: float = setting(2.0, "The polynomial's power", POSITIVE)
+    decay_to: float = setting(0.0, "The share of the rate at which any schedule but `step` would end", FRACTION)
+    power: float = setting(2.0, "The power of `optim.schedule=polynomial`", POSITIVE)
     milestones: list[float] | None = setting(None, "The epochs at which `step` lowers the rate", EPOCHS, _SCHEDULE)
-    gamma: float = setting(0.1, "What it multiplies the rate by", FRACTION)
+    gamma: float = setting(0.1, "What each of `optim.milestones` multiplies the rate by", FRACTION)
     warmup_epochs: float | None = setting(
-        None, "The length of a linear rise, which may be fractional", at_least(0), _SCHEDULE
+        None, "The epochs of a linear rise in the rate, which may be fractional", at_least(0), _SCHEDULE
     )
-    warmup_from: float = setting(0.01, "The share of the rate that it rises from", FRACTION)
+    warmup_from: float = setting(0.01, "The share of the rate that the warm-up rises from", FRACTION)
     momentum: float = setting(MISSING, "As in `torch.optim.SGD`. For AdamW and LAMB it is β₁", BELOW_ONE)
     nesterov: bool = setting(False, "As in `torch.optim.SGD`")
     weight_decay: float = setting(MISSING, "As in `torch.optim.SGD`", at_least(0))
     norm_weight_decay: float = setting(
-        II("optim.weight_decay"), "For BatchNorm's weights and biases. Unset, `optim.weight_decay`", at_least(0)
+        II("optim.weight_decay"),
+        "The decay of BatchNorm's weights and biases. Unset, `optim.weight_decay`",
+        at_least(0),
     )
     bias_weight_decay: float = setting(
         II("optim.weight_decay"),
-        "The same for the classifier's bias. LARS and LAMB apply no trust ratio where the decay is 0",
+        "The decay of the classifier's bias. LARS and LAMB apply no trust ratio where the decay is 0",
         at_least(0),
     )
     decoupled_decay: bool = setting(
@@ -361,7 +383,7 @@ class AugmentConfig:
     )
     interpolation: str = setting(
         II("data.interpolation"),
-        "For training alone. `random` picks one of the two for each view. Unset, `data.interpolation`",
+        "The resizing filter for training alone. `random` picks one for each view. Unset, `data.interpolation`",
         one_of("bilinear", "bicubic", "random"),
     )
     padding: int = setting(
@@ -384,16 +406,16 @@ class AugmentConfig:
         False, "Keep an image's views close, so that they share one decode. Otherwise they are spread over the ranks"
     )
     mixup: float = setting(
-        0.0, "Its alpha. As in torchvision, an image mixes with the one before it in its rank's batch", at_least(0)
+        0.0, "Mixup's alpha. As in torchvision, an image mixes with the one before it in its rank's batch", at_least(0)
     )
-    cutmix: float = setting(0.0, "Its alpha. With mixup too, each batch gets one of them", at_least(0))
+    cutmix: float = setting(0.0, "CutMix's alpha. With mixup too, each batch gets one of them", at_least(0))
 
 
 @dataclass(frozen=True)
 class EmaConfig:
     decay: float | None = setting(None, "Keep a [moving average](#the-moving-average) of the weights", BELOW_ONE)
-    half_life_steps: float | None = setting(None, "The other way to give its rate", POSITIVE)
-    every_steps: int = setting(1, "Steps between its updates", at_least(1))
+    half_life_steps: float | None = setting(None, "The moving average's half-life, in place of `ema.decay`", POSITIVE)
+    every_steps: int = setting(1, "Steps between updates of the moving average", at_least(1))
 
     @property
     def is_on(self) -> bool:
@@ -435,7 +457,7 @@ class CheckpointConfig:
     )
     every_steps: int | None = setting(None, "Save after this many steps too", at_least(1), _NOTHING, by_node=True)
     best_by: str = setting(
-        "top1", "Or `balanced_top1`: what `best.pt` is chosen by", one_of("top1", "balanced_top1"), _NOTHING
+        "top1", "What `best.pt` is chosen by: `top1` or `balanced_top1`", one_of("top1", "balanced_top1"), _NOTHING
     )
 
 
@@ -490,7 +512,9 @@ class Config:
     checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
     profile: ProfileConfig = field(default_factory=ProfileConfig)
     run: RunConfig = field(default_factory=RunConfig)
-    mode: str = setting("train", "`eval` only [evaluates](weights.md#evaluation)", one_of("train", "eval"))
+    mode: str = setting(
+        "train", "`train`, or `eval` to only [evaluate](weights.md#evaluation)", one_of("train", "eval")
+    )
     device: str = setting(
         "auto",
         "`cuda` (ROCm too) or `cpu`. `auto` stops if there is a GPU that torch cannot use",
