@@ -1,4 +1,4 @@
-"""The trainer: config, step, loop, ranks, checkpoints and reporting. docs/architecture.md has its layers."""
+"""The trainer: config, step, loop, ranks, checkpoints and reporting. docs/design/architecture.md has its layers."""
 
 import shlex
 from collections.abc import Sequence
@@ -18,7 +18,7 @@ def train(
     val_set: Any = None,
     callbacks: Sequence[Callback] = (),
 ) -> dict[str, Any] | None:
-    """Does what `halfstep OVERRIDES` does, optionally with your nn.Module and Datasets. See docs/python.md.
+    """Does what `halfstep OVERRIDES` does, optionally with your nn.Module and Datasets. See docs/reference/python.md.
 
     Returns the contents of result.json, or None after a dry run or at run.time_limit_minutes.
     """

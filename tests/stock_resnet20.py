@@ -2,7 +2,7 @@
 
     python tests/stock_resnet20.py ROOT EPOCHS SEED
 
-prints the top-1 on the test images, for docs/benchmarks.md.
+prints the top-1 on the test images, for docs/design/benchmarks.md.
 """
 
 import sys

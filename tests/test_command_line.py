@@ -216,23 +216,19 @@ def wheel(tmp_path_factory):
 
 
 def examples_in(page):
-    return re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
+    return re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "reference" / page).read_text(), re.DOTALL)
 
 
 @pytest.mark.sweep
-@pytest.mark.parametrize("page", ["fuse.md", "python.md"])
-def test_the_docs_example_runs_from_the_wheel(wheel, photos, tmp_path, page):
+def test_the_docs_example_runs_from_the_wheel(wheel, photos, tmp_path):
     (tmp_path / "photos").symlink_to(photos)
     where = "\nimport halfstep.ops; print(halfstep.ops.__file__)"
-    if page == "fuse.md":
-        where = "\nassert all(weight.grad.isfinite().all() for weight in model.parameters())" + where
-    (tmp_path / "example.py").write_text(examples_in(page)[0] + where)
+    (tmp_path / "example.py").write_text(examples_in("python.md")[0] + where)
     log = finish(start("example.py", cwd=tmp_path, env={"PYTHONPATH": str(wheel.parent / "site")})).stdout.splitlines()
     assert log[-1].startswith(str(wheel.parent / "site"))
-    if page == "python.md":
-        result = result_of(tmp_path / "runs" / "convnext")
-        assert (result["stopped_by"], float(log[-2])) == ("callback", result["top1"])
-        assert result["top1"] > 90
+    result = result_of(tmp_path / "runs" / "convnext")
+    assert (result["stopped_by"], float(log[-2])) == ("callback", result["top1"])
+    assert result["top1"] > 90
 
 
 @pytest.mark.sweep

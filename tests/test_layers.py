@@ -1,4 +1,4 @@
-"""The layers of docs/architecture.md: imports go one way."""
+"""The layers of docs/design/architecture.md: imports go one way."""
 
 import ast
 import graphlib

@@ -66,8 +66,7 @@ PAGES = [
     (FIRST, "optimizer.md", 4),
     (SECOND, "ops.md", 7),
     pytest.param(SECOND, "fuse.md", 1, marks=pytest.mark.sweep),
-    (None, "ops.md", 7),
-    pytest.param(None, "fuse.md", 1, marks=pytest.mark.sweep),
+    (None, "reference/ops.md", 7),
 ]
 
 

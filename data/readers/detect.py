@@ -95,7 +95,9 @@ class Splits:
             return ClassFolders.at(tree, UNSTATED, self.reading)
         if tree.images:
             raise self._unlabelled(tree, "labels.csv")
-        raise DataError(f"found no dataset in {tree.path}. docs/data.md#layouts shows the layouts that can be read.")
+        raise DataError(
+            f"found no dataset in {tree.path}. docs/reference/datasets.md#layouts shows the layouts that can be read."
+        )
 
     def _shards(self, split: str | None) -> Source | None:
         return find_shards(self.tree, split, self.reading.encoding) or find_parquet(self.tree, split, self.reading)
@@ -150,7 +152,7 @@ class Splits:
         if not listings[UNSTATED]:
             raise DataError(
                 f"{source.where} holds no labelled images. If the dataset is in one of its folders, give that folder. "
-                "docs/data.md#layouts shows what is read."
+                "docs/reference/datasets.md#layouts shows what is read."
             )
         return Found(source, listings[UNSTATED])
 

@@ -1,4 +1,4 @@
-"""What `halfstep pack` writes: WebDataset shards, with their index. docs/data.md#packing gives the format.
+"""What `halfstep pack` writes: WebDataset shards, with their index. docs/reference/files.md#packs gives the format.
 
 Every later release must open these files. A change that an earlier one would misread must increase FORMAT.
 """

@@ -1,4 +1,4 @@
-"""Checks each fused op against fp64 on the tensors of a real training step. See docs/checking.md#audit."""
+"""Checks each fused op against fp64 on the tensors of a real training step. See docs/design/checks.md#audit."""
 
 from halfstep.engine.audit.run import AuditFailure, Report, audit
 

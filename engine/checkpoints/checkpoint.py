@@ -1,4 +1,4 @@
-"""Checkpoint files. docs/running.md#checkpoints describes the format."""
+"""Checkpoint files. docs/reference/files.md#checkpoints describes the format."""
 
 import io
 import sys

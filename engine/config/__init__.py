@@ -42,7 +42,7 @@ def _is_free_folder_name(name: str) -> bool:
 @dataclass(frozen=True)
 class ModelConfig:
     name: str = setting(MISSING, "What `model=` chose", one_of(*options_of("model")))
-    arch: str | None = setting(None, "With `model=timm`, [its name there](weights.md#timm), such as `resnet50d`")
+    arch: str | None = setting(None, "With `model=timm`, [its name there](models.md#timm), such as `resnet50d`")
     stem: str = setting(
         "standard",
         "The first layers: `standard`, or `small`, which is 3×3 with no stride or pool, for images of about 32 px",
@@ -62,19 +62,19 @@ class ModelConfig:
         "Stochastic depth: the chance that an image skips the last block's branch. It rises linearly to that from 0",
         BELOW_ONE,
     )
-    weights: str | None = setting(None, "[Weights](weights.md#sources) to start from or evaluate")
+    weights: str | None = setting(None, "[Weights](models.md#sources) to start from or evaluate")
     weights_prefix: str | None = setting(
         None, "Which network to take from a file of several, such as `teacher.backbone`"
     )
     use_ema: bool = setting(
         False,
-        "Take the weights' moving average, or the plain ones. Unset, the [better](weights.md#the-moving-average)",
+        "Take the weights' moving average, or the plain ones. Unset, the [better](models.md#the-moving-average)",
     )
-    classes: str | None = setting(None, "A text file that [names the weights' outputs](weights.md#classes), one a line")
+    classes: str | None = setting(None, "A text file that [names the weights' outputs](models.md#classes), one a line")
     freeze_backbone: bool = setting(False, "Train only the classifier. BatchNorm's statistics are frozen too")
     freeze_statistics: bool = setting(False, "With `model.weights`, BatchNorm keeps their statistics, and uses them")
     fit_classifier: bool = setting(
-        False, "With `model.weights`, [fit a new classifier](weights.md#fine-tuning) to their features before step 1"
+        False, "With `model.weights`, [fit a new classifier](models.md#fine-tuning) to their features before step 1"
     )
     weight_rms: float | None = setting(
         None, "The typical size of a weight, for `recipe.weight_rms`. Unset, that of `model.weights`", POSITIVE
@@ -126,7 +126,7 @@ class OpsConfig:
 @dataclass(frozen=True)
 class PrecisionConfig:
     name: str = setting(MISSING, "What `precision=` chose", one_of(*options_of("precision")))
-    loss_scaling: bool = setting(MISSING, "Scale the loss, and skip steps that [overflow](running.md#overflows)")
+    loss_scaling: bool = setting(MISSING, "Scale the loss, and skip steps that [overflow](runs.md#overflows)")
     initial_scale: float = setting(65536.0, "The first loss scale. It halves at each overflow")
     growth_interval: int = setting(2000, "The loss scale doubles after this many clean steps", at_least(1))
     min_scale: float = setting(1.0, "The lowest loss scale", POSITIVE)
@@ -150,9 +150,11 @@ class DataConfig:
     root: str | None = setting(
         None, "The dataset's folder, for `data=imagenet`, `folder` or `torchvision`", None, _NOTHING, by_node=True
     )
-    dataset: str | None = setting(None, "The [public set](data.md#public-sets) of `data=torchvision`", None, _COMPUTING)
+    dataset: str | None = setting(
+        None, "The [public set](datasets.md#public-sets) of `data=torchvision`", None, _COMPUTING
+    )
     labels: str | None = setting(
-        None, "The [table to read](data.md#settings), or `folders`", None, _COMPUTING, by_node=True
+        None, "The [table to read](datasets.md#tables), or `folders`", None, _COMPUTING, by_node=True
     )
     image_column: str | None = setting(
         None, "The table's column of images, if no heading settles that", None, _COMPUTING
@@ -165,7 +167,7 @@ class DataConfig:
     val_split: str | None = setting(None, "The split to validate on, such as `test`", None, _COMPUTING)
     holdout: float | None = setting(
         None,
-        "[Validate on this share](data.md#splits) of each training class",
+        "[Validate on this share](datasets.md#splits) of each training class",
         Rule(lambda share: 0 < share < 1, "more than 0 and less than 1"),
     )
     image_size: int = setting(II("recipe.image_size"), "A training crop's side, 24 or more", _CROP_SIZE)
@@ -184,12 +186,12 @@ class DataConfig:
     )
     interpolation: str = setting(
         "bilinear",
-        "The resizing filter, for training and validation. It [follows the weights](weights.md#preprocessing)",
+        "The resizing filter, for training and validation. It [follows the weights](models.md#preprocessing)",
         one_of("bilinear", "bicubic"),
     )
     fit: str = setting(
         "crop",
-        "[How an image that is not square](data.md#fitting-the-data) meets the square input: `crop`, `squash` or `pad`",
+        "[How an image that is not square](datasets.md#fitting-the-data) meets the square input: `crop`, `squash` or `pad`",
         one_of("crop", "squash", "pad"),
     )
     mean: list[float] | None = setting(
@@ -204,7 +206,7 @@ class DataConfig:
     )
     value_range: list[float] | None = setting(
         None,
-        "`[BLACK,WHITE]` for [deep images](data.md#deep-images), such as `[0,4095]`. Unset, the dataset's own",
+        "`[BLACK,WHITE]` for [deep images](datasets.md#deep-images), such as `[0,4095]`. Unset, the dataset's own",
         Rule(
             lambda ends: len(ends) == 2 and -math.inf < ends[0] < ends[1] < math.inf,
             "the values of black and white, such as [0,4095]",
@@ -215,22 +217,22 @@ class DataConfig:
     )
     resize_on: str = setting(
         "host",  # what a stored config without the key ran
-        "[Where training crops are resized](data.md#resizing-on-the-device): `auto`, `host` or `device`",
+        "[Where training crops are resized](datasets.md#resizing-on-the-device): `auto`, `host` or `device`",
         one_of("auto", "host", "device"),
         _COMPUTING,
     )
     max_damaged: float = setting(
-        0.01, "The share of each split's images that may be [damaged](data.md#damaged-files)", FRACTION, _COMPUTING
+        0.01, "The share of each split's images that may be [damaged](datasets.md#damaged-files)", FRACTION, _COMPUTING
     )
     workers: int | None = setting(
         None,
-        "Loader processes per rank. 0 loads in the training process. Unset, [from the cores](data.md#workers)",
+        "Loader processes per rank. 0 loads in the training process. Unset, [from the cores](datasets.md#workers)",
         between(0, 1024),
         _NOTHING,
         by_node=True,
     )
     timeout_seconds: float = setting(
-        300.0, "The longest [wait for data](running.md#stalls)", POSITIVE, _NOTHING, by_node=True
+        300.0, "The longest [wait for data](runs.md#stalls)", POSITIVE, _NOTHING, by_node=True
     )
     synthetic: SyntheticConfig = field(default_factory=SyntheticConfig)
 
@@ -242,7 +244,7 @@ class RecipeConfig:
     name: str = setting(MISSING, "What `recipe=` chose")
     epochs: int = setting(
         MISSING,
-        "The published length, before it is [fitted to the run](#fitting-a-recipe-to-your-run)",
+        "The published length, before it is [fitted to the run](recipes.md#fitting-a-recipe-to-your-run)",
         between(1, MAX_EPOCHS),
     )
     batch_size: int = setting(MISSING, "The published batch", at_least(1))
@@ -273,7 +275,7 @@ class TrainConfig:
     )
     accumulate: Any = setting(
         1,
-        "Batches per update on each rank. `auto` takes the least that [fits the card](running.md#memory)",
+        "Batches per update on each rank. `auto` takes the least that [fits the card](runs.md#memory)",
         Rule(lambda value: value == "auto" or (type(value) is int and value >= 1), "1 or more, or auto"),
         _COMPUTING,
     )
@@ -282,7 +284,7 @@ class TrainConfig:
     )
     target_top1: float | None = setting(
         None,
-        "[Stop early](running.md#stopping-early) at this percentage",
+        "[Stop early](runs.md#stopping-early) at this percentage",
         Rule(lambda percent: 0 < percent <= 100, "a percentage, such as 75.9"),
         _COMPUTING,
     )
@@ -301,7 +303,7 @@ class TrainConfig:
     bce_sum_classes: bool = setting(False, "With `train.loss=bce`, sum over the classes, and do not average")
     balance: str = setting(
         "none",
-        "Even out [unequal classes](weights.md#unequal-classes) by loss `weights` or by `sampling`",
+        "Even out [unequal classes](models.md#unequal-classes) by loss `weights` or by `sampling`",
         one_of("none", "weights", "sampling"),
     )
     sync_batch_norm: bool = setting(False, "BatchNorm statistics over all ranks. Rules out the CUDA graph")
@@ -317,11 +319,11 @@ class EvalConfig:
         _COMPUTING,
     )
     cache: bool = setting(
-        True, "[Keep the validation crops](running.md#validation) between evaluations, where they fit", None, _NOTHING
+        True, "[Keep the validation crops](runs.md#validation) between evaluations, where they fit", None, _NOTHING
     )
     classes: str = setting(
         "all",
-        "For `mode=eval` on a [subset of the classes](weights.md#evaluation): with `present`, the model chooses only "
+        "For `mode=eval` on a [subset of the classes](commands.md#eval): with `present`, the model chooses only "
         "among those that have images",
         one_of("all", "present"),
         _COMPUTING,
@@ -332,7 +334,7 @@ class EvalConfig:
 class OptimConfig:
     name: str = setting(
         "sgd",
-        "The optimizer: `sgd`, or [`adamw`, `lars`, `lamb`](ops.md#fusedadamw-fusedlamb-and-fusedlars)",
+        "The optimizer: `sgd`, or [`adamw`, `lars`, `lamb`](ops.md#optimizers)",
         one_of("sgd", "adamw", "lars", "lamb"),
     )
     lr: float | None = setting(None, "The peak learning rate. Unset, the recipe's, scaled to the batch", at_least(0))
@@ -398,7 +400,7 @@ class AugmentConfig:
     policy: str = setting(
         "none",
         "torchvision's TrivialAugmentWide (`trivial`) or RandAugment (`rand`), or "
-        "[timm's RandAugment](data.md#policies) such as `rand-m7-mstd0.5-inc1`",
+        "[timm's RandAugment](datasets.md#policies) such as `rand-m7-mstd0.5-inc1`",
     )
     erasing: float = setting(0.0, "The chance of random erasing", FRACTION)
     repeats: int = setting(1, "Views of each image in a global batch. An epoch keeps its steps", between(1, 1024))
@@ -413,7 +415,9 @@ class AugmentConfig:
 
 @dataclass(frozen=True)
 class EmaConfig:
-    decay: float | None = setting(None, "Keep a [moving average](#the-moving-average) of the weights", BELOW_ONE)
+    decay: float | None = setting(
+        None, "Keep a [moving average](recipes.md#the-moving-average) of the weights", BELOW_ONE
+    )
     half_life_steps: float | None = setting(None, "The moving average's half-life, in place of `ema.decay`", POSITIVE)
     every_steps: int = setting(1, "Steps between updates of the moving average", at_least(1))
 
@@ -426,7 +430,7 @@ class EmaConfig:
 class DistillConfig:
     # A teacher is known by its digest, so a resume may find it in another place.
     teacher: str | None = setting(
-        None, "[Weights](weights.md#sources) of a network whose outputs to learn from", None, _COMPUTING
+        None, "[Weights](models.md#sources) of a network whose outputs to learn from", None, _COMPUTING
     )
     weight: float = setting(0.5, "The teacher's share of the loss. The labels have the rest", FRACTION)
     temperature: float = setting(
@@ -438,7 +442,7 @@ class DistillConfig:
 class AuditConfig:
     at_start: bool | None = setting(
         None,
-        "[Audit](checking.md#audit) the fused ops before training. Unset, on a GPU or with `audit.every_steps`",
+        "[Audit](../design/checks.md#audit) the fused ops before training. Unset, on a GPU or with `audit.every_steps`",
         None,
         _NOTHING,
     )
@@ -465,7 +469,7 @@ class CheckpointConfig:
 class ProfileConfig:
     steps: list[int] | None = setting(
         None,
-        "`[FIRST,LAST]`: [trace](running.md#profiling) these steps",
+        "`[FIRST,LAST]`: [trace](runs.md#profiling) these steps",
         pair(1, math.inf, "[FIRST,LAST], such as [20,22]"),
         _NOTHING,
         by_node=True,
@@ -476,7 +480,7 @@ class ProfileConfig:
 class RunConfig:
     dir: str | None = setting(
         None,
-        "[The run directory](running.md#the-run-directory). Unset, `runs/DATE_MODEL_PRECISION_OPS`",
+        "[The run directory](files.md#the-run-directory). Unset, `runs/DATE_MODEL_PRECISION_OPS`",
         None,
         _NOTHING,
         by_node=True,
@@ -489,7 +493,7 @@ class RunConfig:
         by_node=True,
     )
     time_limit_minutes: float | None = setting(
-        None, "Save and [stop](running.md#stopping) this long after starting", POSITIVE, _NOTHING, by_node=True
+        None, "Save and [stop](runs.md#stopping) this long after starting", POSITIVE, _NOTHING, by_node=True
     )
     dry: bool = setting(False, "What `--dry-run` sets", None, _NOTHING)
 
@@ -512,9 +516,7 @@ class Config:
     checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
     profile: ProfileConfig = field(default_factory=ProfileConfig)
     run: RunConfig = field(default_factory=RunConfig)
-    mode: str = setting(
-        "train", "`train`, or `eval` to only [evaluate](weights.md#evaluation)", one_of("train", "eval")
-    )
+    mode: str = setting("train", "`train`, or `eval` to only [evaluate](commands.md#eval)", one_of("train", "eval"))
     device: str = setting(
         "auto",
         "`cuda` (ROCm too) or `cpu`. `auto` stops if there is a GPU that torch cannot use",
@@ -524,11 +526,11 @@ class Config:
     )
     cuda_graph: bool | None = setting(
         None,
-        "Replay steps as a [CUDA graph](running.md#the-cuda-graph). Unset, on a GPU with the fused optimizer",
+        "Replay steps as a [CUDA graph](runs.md#the-cuda-graph). Unset, on a GPU with the fused optimizer",
         None,
         _COMPUTING,
     )
-    compile: bool = setting(False, "Use [torch.compile](running.md#torchcompile)", None, _COMPUTING)
+    compile: bool = setting(False, "Use [torch.compile](runs.md#torchcompile)", None, _COMPUTING)
     seed: int = setting(
         0,
         "Sets initial weights, sample order and augmentation, whatever `ops` is",

@@ -25,7 +25,7 @@ class Affects(enum.Enum):
 @dataclass(frozen=True)
 class Setting:
     default: Any  # as declared, before a group or the recipe has had its say
-    help: str  # in Markdown, with links from docs/
+    help: str  # in Markdown, with links from docs/reference/
     rule: Rule | None
     affects: Affects
     may_differ_by_node: bool

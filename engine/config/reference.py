@@ -6,7 +6,7 @@ from halfstep.engine.config.defaults import default_values, shown
 from halfstep.engine.config.fields import CONFIGS
 from halfstep.engine.config.keys import SETTINGS
 
-PAGE = CONFIGS.parent / "docs" / "configuration.md"
+PAGE = CONFIGS.parent / "docs" / "reference" / "settings.md"
 _START, _END = "<!-- made by python -m halfstep.engine.config.reference -->\n", "<!-- end -->\n"
 
 

@@ -1,4 +1,4 @@
-"""The logits in what a model returns. docs/python.md lists the forms."""
+"""The logits in what a model returns. docs/reference/python.md lists the forms."""
 
 from collections.abc import Mapping
 from typing import Any

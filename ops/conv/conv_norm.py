@@ -1,4 +1,4 @@
-"""A convolution with its BatchNorm as one op. fold.py has a third form, and docs/ops.md#convolutions an overview.
+"""A convolution with its BatchNorm as one op. fold.py has a third form, and docs/design/kernels.md an overview.
 
 They work on the parameters and buffers of ordinary layers. In evaluation they have no gradient.
 """

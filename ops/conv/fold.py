@@ -1,4 +1,6 @@
-"""A 1×1 convolution with its BatchNorm folded in, so that its own result is never stored. See docs/ops.md#the-algebra.
+"""A 1×1 convolution with its BatchNorm folded in, so that its own result is never stored.
+
+See docs/design/kernels.md#the-algebra.
 
 It can also take over work from either side: the backward sums of the norm before it, and the next block's conv1.
 """

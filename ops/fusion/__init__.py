@@ -1,4 +1,4 @@
-"""Runs a torchvision or timm ResNet on the fused ops, and leaves its layers as they are. See docs/fuse.md."""
+"""Runs a torchvision or timm ResNet on the fused ops, and leaves its layers as they are. See docs/reference/ops.md."""
 
 import warnings
 from typing import Any, TypeVar

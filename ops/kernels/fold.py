@@ -2,7 +2,7 @@
 """A 1×1 convolution with its BatchNorm folded in: one matrix product each way, and no pre-norm tensor in between.
 
 These two kernels pass over the activations. fold_algebra.py prepares their small operands, and
-docs/ops.md#convolutions has the formulas.
+docs/design/kernels.md#the-algebra has the formulas.
 """
 
 import triton

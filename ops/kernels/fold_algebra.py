@@ -1,5 +1,5 @@
 # mypy: allow-untyped-defs
-"""The small matrices of a folded convolution, in fp32. docs/ops.md#convolutions derives them, in the same notation.
+"""The small matrices of a folded convolution, in fp32. docs/design/kernels.md derives them, in the same notation.
 
 The weight W is (outputs, inputs), and is the rounded one that the products really use.
 """

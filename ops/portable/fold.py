@@ -1,6 +1,6 @@
 """The folded convolution in plain PyTorch: the functions of kernels/fold.py, with the same roundings.
 
-The notation is that of docs/ops.md#convolutions. Products accumulate in fp32, as on tensor cores.
+The notation is that of docs/design/kernels.md#the-algebra. Products accumulate in fp32, as on tensor cores.
 """
 
 import torch

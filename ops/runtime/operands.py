@@ -1,7 +1,7 @@
 """The groups of values that an op hands to either of its forms, kernels or portable.
 
 Tensors here are fp32, or fp64 in the portable form of an fp64 op. Their order is that of the kernels' arguments.
-A folded convolution has I inputs and O outputs, and its symbols are those of docs/ops.md#the-algebra.
+A folded convolution has I inputs and O outputs, and its symbols are those of docs/design/kernels.md#the-algebra.
 """
 
 from typing import NamedTuple

@@ -30,7 +30,7 @@ from halfstep.scripts.options import at_least
 IMAGENET = Scale(SyntheticConfig.train_images, 50_000, SyntheticConfig.num_classes)
 H100_TARGET_MINUTES = {"sprint": 25}  # for ImageNet
 STAND_IN = {"train": 512, "val": 64}  # images
-STAND_IN_SIDES = (160, 256)  # of the pack that docs/data.md recommends for ImageNet
+STAND_IN_SIDES = (160, 256)  # of the pack that docs/reference/datasets.md recommends for ImageNet
 
 
 def main(argv: list[str]) -> int:

@@ -91,7 +91,7 @@ def _parse(argv: list[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         prog="halfstep compare",
         description="Prints a row for each run, finished or not, and for each evaluation. Seeds share a row.",
-        epilog="See docs/comparing.md.",
+        epilog="See docs/reference/commands.md#compare.",
     )
     add = parser.add_argument
     add("paths", nargs="+", type=_folder, metavar="FOLDER", help="a run, an evaluation, or a folder of them")

@@ -1,4 +1,4 @@
-"""`halfstep doctor`: reports the environment, and runs every GPU check and benchmark. See docs/checking.md."""
+"""`halfstep doctor`: reports the environment, and runs every GPU check and benchmark. See docs/design/checks.md."""
 
 import argparse
 from pathlib import Path

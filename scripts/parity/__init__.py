@@ -25,7 +25,7 @@ def _parse(argv: list[str]) -> argparse.Namespace:
         prog="halfstep parity",
         description="Trains two variants in pairs over several seeds, and tests whether their top-1 is the same.",
         epilog=f"Exit codes: {', '.join(f'{code} {verdict}' for verdict, code in EXIT_CODES.items())}; any other is an "
-        "error. The same command resumes a study. See docs/checking.md#parity.",
+        "error. The same command resumes a study. See docs/reference/commands.md#parity.",
         allow_abbrev=False,
     )
     add = parser.add_argument

@@ -1,4 +1,4 @@
-"""The equivalence test: two one-sided t-tests on the paired differences. docs/checking.md gives the reasoning."""
+"""The equivalence test: two one-sided t-tests on the paired differences. docs/design/checks.md gives the reasoning."""
 
 import math
 from collections.abc import Sequence

@@ -1,1 +1,1 @@
-"""Chooses which layers run as fused convolutions, and with which tiles. See docs/ops.md#convolutions."""
+"""Chooses which layers run as fused convolutions, and with which tiles. See docs/design/kernels.md."""

@@ -71,7 +71,7 @@ def test_the_run_folder_holds_what_the_docs_say(runs):
 
 
 def test_the_docs_name_every_key_of_the_checkpoint_and_the_result(runs):
-    text = (ROOT / "docs" / "running.md").read_text()
+    text = (ROOT / "docs" / "reference" / "files.md").read_text()
     assert [key for key in (*checkpoint_of(runs["fused"]), *result_of(runs["fused"])) if f"`{key}`" not in text] == []
 
 

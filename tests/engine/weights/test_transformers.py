@@ -144,7 +144,7 @@ def test_an_early_preprocessor_file_and_a_bad_one(save, tmp_path):
 @pytest.mark.sweep
 @torch.no_grad()
 def test_microsofts_resnet_gives_transformers_logits(transformers, test_data):
-    """On every twentieth photo. docs/weights.md has the figures for all of them."""
+    """On every twentieth photo. docs/design/benchmarks.md has the figures for all of them."""
     weights = hub_weights("microsoft/resnet-50")
     assert (weights.classes, weights.preprocessing) == (
         list(SYNSETS),

@@ -262,7 +262,7 @@ def test_synsets_and_names_are_imagenets(test_data):
 @pytest.mark.sweep
 @torch.no_grad()
 def test_public_weights_give_timms_answers(test_data):
-    """On every twentieth photo. docs/benchmarks.md has the figures for all of them."""
+    """On every twentieth photo. docs/design/benchmarks.md has the figures for all of them."""
     weights = hub_weights("timm/resnet50.a1_in1k")
     timm = pytest.importorskip("timm")
     theirs, ours = timm.create_model("resnet50.a1_in1k", pretrained=True).eval(), weights.preprocessing

@@ -1,4 +1,4 @@
-"""A simulated card under torch's real CUDA build. docs/architecture.md says what it shows and what it cannot.
+"""A simulated card under torch's real CUDA build. docs/design/checks.md says what it shows and what it cannot.
 
 This module prepares the environment of a process that is to run on it. The rest runs inside that process:
 
