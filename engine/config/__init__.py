@@ -54,7 +54,7 @@ class ModelConfig:
         "The initial weights. `torchvision` scales convolutions by fan-out. Or `fan_in`; "
         "`mlperf`, which also gives the classifier a deviation of 0.01; "
         "`mosaic`, which has fan-in everywhere, BatchNorm's γ uniform in 0 to 1, and a classifier bias of "
-        "−ln(classes). Of timm's models, only the ResNets follow this key and the one before",
+        "−ln(classes). Of timm's models, only the ResNets follow this key and `model.zero_init_residual`",
         one_of("torchvision", "fan_in", "mlperf", "mosaic"),
     )
     drop_path: float = setting(
@@ -191,7 +191,7 @@ class DataConfig:
     )
     fit: str = setting(
         "crop",
-        "[How an image that is not square](datasets.md#fitting-the-data) meets the square input: `crop`, `squash` or `pad`",
+        "[How an image that is not square](datasets.md#fitting-the-data) fills the input: `crop`, `squash` or `pad`",
         one_of("crop", "squash", "pad"),
     )
     mean: list[float] | None = setting(
@@ -250,7 +250,7 @@ class RecipeConfig:
     batch_size: int = setting(MISSING, "The published batch", at_least(1))
     lr: float = setting(MISSING, "The rate at the published batch", POSITIVE)
     weight_rms: float | None = setting(
-        None, "If set, that rate is for weights of this size, and follows `model.weight_rms` in proportion", POSITIVE
+        None, "If set, `recipe.lr` is for weights of this size, and scales with `model.weight_rms`", POSITIVE
     )
     min_steps: int = setting(
         0, "On a small set, `train.epochs` is raised until there are this many steps", between(0, MAX_EPOCHS)
