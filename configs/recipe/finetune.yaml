@@ -6,7 +6,7 @@ recipe:
   batch_size: 32
   lr: 5.0e-4
   # AdamW's steps do not grow with the weights, and timm's ResNets have weights ten times as large as torchvision's.
-  weight_rms: 0.25
+  weight_rms: 0.125
   warmup_epochs: 0.3
   min_steps: 200
 model:
