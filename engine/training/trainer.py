@@ -356,7 +356,10 @@ class Trainer:
         return self._ends_epoch(step) or ends_warmup or step % self.config.log.every_steps == 0
 
     def _ends_epoch(self, step: int) -> bool:
-        return step % self.steps_per_epoch == 0 or step >= self.last_step
+        """Epochs that the recipe finds too short are logged and saved only when they are evaluated."""
+        recipe = self.config.recipe
+        epochs = self.config.eval.every_epochs if self.steps_per_epoch * recipe.epochs < recipe.min_steps else 1
+        return step % (epochs * self.steps_per_epoch) == 0 or step >= self.last_step
 
     def _is_validation_scheduled(self) -> bool:
         return self.state.step % (self.config.eval.every_epochs * self.steps_per_epoch) == 0

@@ -5,6 +5,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from halfstep import engine
+from halfstep.engine import Callback
 from halfstep.engine.config.cli import load_config
 from halfstep.engine.evaluation import evaluate
 from halfstep.engine.job import open_loaders
@@ -95,6 +97,16 @@ def test_the_rate_follows_the_size_of_the_weights_and_a_given_one_is_not_forgott
     assert rate("given", "optim.lr=0.01") == 0.01
     with pytest.raises(UserError, match=r"optim\.lr was 0\.01"):
         rate("given")
+
+
+def test_short_epochs_are_saved_only_when_they_are_evaluated(tuning):
+    class Saves(Callback):
+        def on_save(self, run, path):
+            steps.append(run.step)
+
+    steps = []
+    engine.train([*tuning, "recipe.min_steps=24"], callbacks=[Saves()])
+    assert steps == [8, 16, 24]
 
 
 def test_a_runs_config_gives_the_same_run_though_its_epochs_are_the_recipes(tuning, folder):
