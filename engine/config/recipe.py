@@ -7,6 +7,7 @@ from typing import Any
 
 from halfstep.engine.config import MIN_IMAGE_SIZE, AugmentConfig, Config, DataConfig, RecipeConfig
 from halfstep.engine.config.keys import updated
+from halfstep.engine.runtime.text import counted
 
 LARGE_BATCH_WARMUP = 5  # in epochs, at the recipe's own run length (Goyal et al., 2017)
 
@@ -121,7 +122,7 @@ def stretched_schedule(config: Config, epochs: int) -> dict[str, Any]:
 
 def describe_rate(config: Config) -> str:
     optim, recipe = config.optim, config.recipe
-    text = f"{optim.lr:g} with {optim.name}, {optim.schedule} schedule over {config.train.epochs} epochs"
+    text = f"{optim.lr:g} with {optim.name}, {optim.schedule} schedule over {counted(config.train.epochs, 'epoch')}"
     if optim.schedule == "step" and (drops := [f"{epoch:.3g}" for epoch in optim.milestones or ()]):
         text += f", ×{optim.gamma:g} at epoch {' and '.join(drops)}"
     if optim.lr == scaled_lr(config) != recipe.lr:

@@ -37,7 +37,7 @@ def introduction(
         "resize": describe_resizing(data.train, config, world.device),
         "val": val,
         "batch": f"{train.batch_size} = {counted(world.size, 'rank')} × {train.accumulate} accumulated × "
-        f"{images} images, {loaders.sampler.steps_per_epoch:,} steps an epoch",
+        f"{images} images, {counted(loaders.sampler.steps_per_epoch, 'step')} an epoch",
         "note": advice,
         "labels": imbalance_warning(data.labels, data.classes) if train.balance == "none" else None,
         "copies": describe_left_out(data.left_out),

@@ -152,6 +152,12 @@ def test_a_run_says_what_it_rescaled(tiny, small_resnet, capsys):
     assert "rescaled from recipe=classic's 0.1 at batch 6, warm-up for 0.111 epochs because of the larger batch" in log
 
 
+def test_one_epoch_of_one_step_is_singular(tiny, small_resnet, capsys):
+    train(*tiny, "train.epochs=1", "train.batch_size=48", "--dry-run")
+    assert " 1 step an epoch" in (log := capsys.readouterr().out)
+    assert " over 1 epoch," in log
+
+
 def test_the_ema_rate_is_torchvisions():
     config = load_config([*IMAGENET, "recipe=v2"])
     schedule = Schedule.of(config.train, config.optim, config.ema, steps_per_epoch=64)
