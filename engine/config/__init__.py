@@ -457,7 +457,11 @@ class LogConfig:
 @dataclass(frozen=True)
 class CheckpointConfig:
     every_minutes: float | None = setting(
-        10.0, "Save this often, and after each epoch and on stopping", POSITIVE, _NOTHING, by_node=True
+        10.0,
+        "Save this often, on stopping, and after each epoch (in a small fine-tune, each evaluation)",
+        POSITIVE,
+        _NOTHING,
+        by_node=True,
     )
     every_steps: int | None = setting(None, "Save after this many steps too", at_least(1), _NOTHING, by_node=True)
     best_by: str = setting(

@@ -15,10 +15,9 @@ from halfstep.engine.evaluation.predictions import Predictions
 from halfstep.engine.evaluation.tables import Table, by_class, by_image, confused_pairs
 from halfstep.engine.evaluation.validation_set import ValidationSet
 from halfstep.engine.reporting.pictures import LINE, caption, file_caption
-from halfstep.engine.reporting.summary import shows_top5
 from halfstep.engine.runtime.errors import UserError, file_errors
 from halfstep.engine.runtime.files import atomic_write, to_json, write_text
-from halfstep.engine.runtime.text import markdown_block, printable
+from halfstep.engine.runtime.text import markdown_block, printable, shows_top5
 from halfstep.models.imagenet import english_name
 
 _ROWS_PRINTED, _ROWS_ON_BOARD = 5, 50

@@ -12,8 +12,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from halfstep.engine.audit import Report
 from halfstep.engine.reporting.callbacks import Run
 from halfstep.engine.reporting.reporters import Reporter
-from halfstep.engine.reporting.summary import shows_top5
-from halfstep.engine.runtime.text import Unfailing, printable_lines
+from halfstep.engine.runtime.text import Unfailing, printable_lines, shows_top5
 
 _SCORES = {"val/top1": "top-1", "val/top5": "top-5", "val_ema/top1": "EMA top-1", "val/balanced_top1": "balanced"}
 

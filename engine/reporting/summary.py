@@ -43,11 +43,6 @@ def describe_ops(backends: dict[str, str]) -> str:
     return f"all {_FORMS[usual]}, except {exceptions}" if exceptions else f"all {_FORMS[usual]}"
 
 
-def shows_top5(num_classes: int) -> bool:
-    """With five classes or fewer every label is in the top five, so the console leaves it out."""
-    return num_classes > 5
-
-
 def what_ran(ops: OpSet, ranks: int, passed_audit: bool) -> dict[str, Any]:
     return {
         "backends": ops.backends(),

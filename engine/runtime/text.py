@@ -100,5 +100,10 @@ def in_binary_units(nbytes: float) -> str:
     return f"{math.ceil(10 * nbytes / size) / 10:,.1f} {unit}"
 
 
+def shows_top5(num_classes: int) -> bool:
+    """With five classes or fewer every label is in the top five, so the console leaves it out."""
+    return num_classes > 5
+
+
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"

@@ -5,7 +5,7 @@ import textwrap
 from collections.abc import Callable
 from typing import Any
 
-from halfstep.engine.runtime.text import markdown_code, markdown_table, printable
+from halfstep.engine.runtime.text import markdown_code, markdown_table, printable, shows_top5
 from halfstep.scripts.compare.comparison import Comparison
 from halfstep.scripts.compare.groups import Group, known_values, label_of
 from halfstep.scripts.compare.summaries import Summary
@@ -84,11 +84,19 @@ def _columns(comparison: Comparison, escape: Callable[[str], str]) -> list[Colum
         if len(set(known_values(summaries, "seed"))) > 1:
             columns.append(Column("seed", [",".join(map(str, known_values(group, "seed"))) for group in groups]))
         columns.append(Column("epochs", list(map(_format_epochs, groups))))
-    for key, (heading, style) in (_OF_AN_EVALUATION if comparison.is_of_evaluations else _OF_A_RUN).items():
+    for key, (heading, style) in _shown_figures(comparison).items():
         cells = [format_speedup(group) if key == "speedup" else _format_figure(group, key, style) for group in groups]
         if any(cells) or key not in _ONLY_IF_KNOWN:
             columns.append(Column(heading, [cell or "-" for cell in cells]))
     return columns
+
+
+def _shown_figures(comparison: Comparison) -> dict[str, tuple[str, str]]:
+    if not comparison.is_of_evaluations:
+        return _OF_A_RUN
+    results = [summary.run.result for summary in comparison.summaries]
+    most_classes = max(result.get("scored_classes", result["num_classes"]) for result in results)
+    return {key: shown for key, shown in _OF_AN_EVALUATION.items() if key != "top5" or shows_top5(most_classes)}
 
 
 def _format_epochs(group: Group) -> str:

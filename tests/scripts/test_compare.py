@@ -203,6 +203,7 @@ def test_evaluations_get_a_table_of_their_own(runs, tmp_path, compared, small_re
     assert [row["data.eval_size"] for row in rows_of(tmp_path / "a.csv")] == ["", "24", "40"]
     last = dict(zip(lines[-3], lines[-1], strict=True))
     assert (last["evaluation"], last["data.eval_size"]) == (str(tmp_path / "40"), "40")
+    assert "top-5" not in last  # of three classes
     assert (last["loss"], warnings) == (f"{results[1]['loss']:.3f}", "")
 
     (tmp_path / "40" / "result.json").unlink()
