@@ -90,7 +90,7 @@ class Block(nn.Module):
 
     def join(self, norm: BatchNormAct, branch: Tensor, shortcut: Tensor) -> Fork:
         """The last norm, which adds the shortcut."""
-        if self.drop_path is not None and not norm.training:  # frozen statistics. A call would ignore the factors
+        if self.training and not norm.training and self.drop_path is not None:  # a frozen norm's call would ignore it
             return norm.compute(branch, shortcut, self.drop_path)
         return norm(branch, shortcut, self.drop_path, fork=True)
 

@@ -104,8 +104,7 @@ class TrainStep:
         self.meter = Meter(world.device)
 
         accumulate = config.train.accumulate
-        # timm's models draw their own, and a frozen backbone runs as in evaluation.
-        drop_rate = config.model.drop_path if self.is_ours and not config.model.freeze_backbone else 0
+        drop_rate = config.model.drop_path if self.is_ours else 0  # timm's models draw their own
         images = config.train.batch_size // (world.size * accumulate)
         is_mixing = config.augment.mixup or config.augment.cutmix
         self.average = MovingAverage(self.model, self.statistics, self.updater.optimizer) if config.ema.is_on else None
