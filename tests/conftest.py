@@ -77,6 +77,7 @@ def test_data():
 @pytest.fixture(scope="session", autouse=True)
 def _private_environment(tmp_path_factory):
     os.environ["HALFSTEP_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+    os.environ.pop("COLUMNS", None)  # xdist's workers inherit readline's, and compare would fit its table to that
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
 
 
