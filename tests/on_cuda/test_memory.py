@@ -155,3 +155,10 @@ def test_the_graphs_stay_if_giving_up_the_validation_crops_is_enough(card, folde
     assert "Validation is streamed from now on" in output.stdout
     assert "captured again" in output.stdout
     assert result_of(folder)["cuda_graph"]
+
+
+def test_timms_resnet50d_is_folded_and_replays_as_a_graph(card, folder):
+    output = card.run(*FULL_SIZE, "model=timm", "model.arch=resnet50d", "train.batch_size=64", dry=True)
+    assert "warning:" not in (output.stdout + output.stderr).lower()
+    assert "ops.fuse is timing" in output.stderr
+    assert (result_of(folder)["cuda_graph"], set(result_of(folder)["backends"].values())) == (True, {"triton"})

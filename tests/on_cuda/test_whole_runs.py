@@ -8,7 +8,7 @@ import torch
 from halfstep.models.resnet import ARCHITECTURES
 from tests.on_cuda.conftest import NETWORKS
 from tests.support.runs import checkpoint_of, metrics_of, result_of, train
-from tests.support.weights import named, random_state
+from tests.support.weights import named, random_state, saved
 
 OPS = ("loss", "accuracy", "optimizer", "norm", "input", "conv")
 WITHOUT_REHEARSAL = """
@@ -59,6 +59,19 @@ def test_a_timm_resnet_and_its_teacher_replay_as_one_graph(card, on_cuda, folder
 
     stock = train(*settings, "device=cpu", "ops=reference", f"run.dir='{tmp_path}/stock'")
     assert result["loss"] == pytest.approx(stock["loss"], rel=0.01)
+
+
+@pytest.mark.sweep
+def test_a_fine_tune_fits_its_classifier_and_replays_with_frozen_statistics(
+    card, on_cuda, folder, tmp_path, monkeypatch
+):
+    monkeypatch.setitem(ARCHITECTURES, "resnet18", NETWORKS["resnext"])
+    settings = [*on_cuda, "recipe=finetune", f"model.weights='{saved(random_state(classes=7), tmp_path / 'w.pt')}'"]
+    output = card.run(*settings, "ops.conv=fused", "deterministic=true", "audit.at_start=false", network="resnext")
+    assert "warning" not in output.stderr.lower()
+    assert (result_of(folder)["cuda_graph"], result_of(folder)["top1"]) == (True, 100)
+    stock = train(*settings, "device=cpu", "ops=reference", f"run.dir='{tmp_path}/stock'")
+    assert result_of(folder)["loss"] == pytest.approx(stock["loss"], rel=0.05)
 
 
 @pytest.mark.sweep
