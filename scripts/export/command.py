@@ -47,9 +47,9 @@ def run_export(options: argparse.Namespace, output: Path, path: Path) -> int:
     if is_onnx:
         try:
             exported = export.to_onnx(model, preprocessing.size, metadata)
-        except torch.onnx.OnnxExporterError as error:
-            cause = str(error.__cause__ or error).strip().partition("\n")[0]
-            raise UserError(f"torch cannot export {weights.architecture} to ONNX: {cause}") from error
+        except torch.onnx.OnnxExporterError as failure:
+            cause = str(failure.__cause__ or failure).strip().partition("\n")[0]
+            raise UserError(f"torch cannot export {weights.architecture} to ONNX: {cause}") from failure
         consumer, forward = "onnxruntime", export.in_onnxruntime(exported)
     else:
         exported = export.to_safetensors(model, metadata)
