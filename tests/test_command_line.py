@@ -81,7 +81,8 @@ def test_a_sweep_names_its_jobs_outlives_one_that_diverges_and_ends_with_the_tab
     assert [path.name for path in tmp_path.iterdir()] == ["run"]
     assert not list(run.glob(".sweep*"))
     assert f"job 1 ({names[1]}) failed: training has diverged" in ended.stderr
-    header, *rows = (line.split() for line in ended.stdout.rpartition("\n\n")[2].splitlines())
+    table = f"\n{ended.stdout}".rpartition("\n\n")[2]  # under submitit no job's output comes before it
+    header, *rows = (line.split() for line in table.splitlines())
     assert header[:3] == ["run", "ops", "optim.lr"]
     assert rows[3][:5] == [str(run / "3"), "reference", "0.01", "0.75", f"{result_of(run / '3')['top1']:.2f}"]
     assert "\x1b" not in ended.stdout
