@@ -26,6 +26,7 @@ from halfstep.engine.runtime.text import printable
 
 MIN_IMAGE_SIZE = 24  # up to 16 px the last stage starts from one pixel, where oneDNN's bf16 gradient is uninitialised
 MAX_EPOCHS, MAX_PIXELS = 10**6, 2**13
+OWN_MODEL = "custom "  # and its class: the name of a model that was given to engine.train
 MAX_NAME_BYTES = 200  # of run.name, which is a folder's
 
 _SCHEDULE, _COMPUTING, _NOTHING = Affects.SCHEDULE, Affects.COMPUTING, Affects.NOTHING

@@ -11,7 +11,7 @@ from torch.utils.data import Subset
 from halfstep.data.sampler import Request
 from halfstep.data.user.dataset import UserImages, fingerprint_of, is_ready, item_of, stated_classes, stated_labels
 from halfstep.data.user.files import copies_among, refuse_blank_files
-from halfstep.engine.config import AugmentConfig, Config, DataConfig
+from halfstep.engine.config import OWN_MODEL, AugmentConfig, Config, DataConfig
 from halfstep.engine.config.keys import flatten, updated
 from halfstep.engine.loading.datasets import Dataset, cache_folder, images_of, unseen_samples
 from halfstep.engine.runtime.errors import UserError
@@ -46,7 +46,7 @@ def follow_model(config: Config, model: Any) -> Config:
     return updated(
         config,
         {
-            "model.name": f"{CUSTOM} {type(model).__name__}",
+            "model.name": OWN_MODEL + type(model).__name__,
             **dict.fromkeys(("ops.norm", "ops.conv", "ops.input"), "reference"),
             "cuda_graph": False,  # its forward pass may do what a graph would freeze
         },

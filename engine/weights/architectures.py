@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from halfstep.data.indexing.names import some_of
-from halfstep.engine.config import ModelConfig
+from halfstep.engine.config import OWN_MODEL, ModelConfig
 from halfstep.engine.runtime.errors import UserError
 from halfstep.engine.runtime.text import printable
 from halfstep.engine.weights.description import Description
@@ -18,7 +18,6 @@ from halfstep.models.timm_models import is_timm, plain_name
 from halfstep.models.weights import StateDict, architecture_of, mismatches
 
 DEFAULT_ARCHITECTURE = "resnet50"
-OWN_MODEL = "custom "  # and its class: the name of a model that was given to engine.train
 
 
 def buildable(name: str, subject: str) -> str:

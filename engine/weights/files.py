@@ -11,7 +11,7 @@ from safetensors import SafetensorError, safe_open
 from halfstep.data.augment.crops import FITS, MEAN, STD
 from halfstep.data.images.deep import as_range
 from halfstep.engine.checkpoints import checkpoint
-from halfstep.engine.config import ModelConfig
+from halfstep.engine.config import OWN_MODEL, ModelConfig
 from halfstep.engine.runtime.errors import UserError
 from halfstep.engine.runtime.text import printable
 from halfstep.engine.weights.checksums import check_hub_blob, check_torchvision_name
@@ -102,7 +102,7 @@ def _read_checkpoint(saved: checkpoint.Checkpoint, path: Path) -> tuple[Any, Des
     try:
         model, data = saved["config"]["model"], saved["config"]["data"]
         architecture = ModelConfig(model["name"], model.get("arch"), model.get("stem", ModelConfig.stem)).architecture
-        if architecture.startswith("custom ") and data["name"] == "custom":  # whose transforms were the user's too
+        if architecture.startswith(OWN_MODEL) and data["name"] == "custom":  # whose transforms were the user's too
             return saved, Description(architecture, saved["classes"])
         size, resize, fit = data["eval_size"], data["eval_resize"], data.get("fit", "crop")
         if fit not in FITS:

@@ -7,7 +7,7 @@ from torch import nn
 
 from halfstep.data.augment.crops import MEAN, STD
 from halfstep.engine.checkpoints.checkpoint import Checkpoint
-from halfstep.engine.config import MIN_IMAGE_SIZE, Config
+from halfstep.engine.config import MIN_IMAGE_SIZE, OWN_MODEL, Config
 from halfstep.engine.config.checks import settle
 from halfstep.engine.config.keys import flatten, typed, updated
 from halfstep.engine.config.recipe import default_resize, left_to_weights
@@ -30,7 +30,7 @@ def follow_initial_weights(
         stored = flatten(typed(saved["config"]))
         return updated(config, {key: stored[key] for key in keys}), None
     if not config.model.weights:
-        if config.recipe.name == "finetune" and not config.model.name.startswith("custom "):
+        if config.recipe.name == "finetune" and not config.model.name.startswith(OWN_MODEL):
             raise UserError(
                 "recipe=finetune needs weights to start from. Add model.weights=PATH, or public ones such as "
                 "model.weights=hf:timm/resnet50.a1_in1k. To train from scratch, choose another recipe."
