@@ -129,6 +129,7 @@ def test_a_ring_that_cannot_be_pinned_is_copied_out_with_one_warning(split, monk
         return status
 
     monkeypatch.setattr(runtime, "cudaHostRegister", refuse)
+    torch.ones(1, device="cuda")  # so the allocator has a block at hand, and the error is left to a launch
     source, stream = TrainImages(split, 32, resize_on="device"), torch.cuda.Stream()
     requests, pinned = list(TrainSampler(48, 16, 0).requests(range(4))), []
     loaded = load_batches(source, requests, 16, workers=1, pinned=True, copy_stream=stream)

@@ -3,6 +3,7 @@
 Everything above the kernels stays torch's own: the allocator, autograd's threads, autocast and the checks for syncs.
 """
 
+import ctypes
 import functools
 import warnings
 from numbers import Number
@@ -30,6 +31,7 @@ SYNCING = {
 INDEXING = {"index", "index_put_", "_index_put_impl_"}
 
 _TENSOR = torch._C.TensorType.get()
+_take_last_error = ctypes.CDLL(None).cudaGetLastError
 _library = torch.library.Library("aten", "IMPL")
 _native_copy = torch.library.get_kernel(aten.copy_.default, "CUDA")
 _native_item = torch.library.get_kernel(aten._local_scalar_dense.default, "CUDA")
@@ -72,6 +74,7 @@ class StandIn:
         tensors = tensors_in((args, options))
         targets = [args[position] if position < len(args) else options[name] for position, name in self.written]
         device = self._checked_device(tensors, targets) or options["device"]
+        torch.cuda.check_error(_take_last_error())  # as each of torch's launches does
         if self.name in SYNCING or (self.name in INDEXING and any(map(_needs_the_host, tensors_in(args[1])))):
             torch.cuda.current_stream().synchronize()
         with torch.no_grad(), torch._C._DisableAutocast():
