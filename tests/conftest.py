@@ -42,6 +42,19 @@ def pytest_collection_modifyitems(items):
     gc.set_threshold(50_000)  # Hydra and Triton's interpreter make many short-lived objects
 
 
+@pytest.fixture
+def tmp_path(tmp_path, request):
+    """Emptied once its test has passed, since the suite writes over 15 GB of checkpoints.
+
+    pytest's own retention policy would give the folder's name to the next test, and caches go by path.
+    """
+    failures = request.session.testsfailed
+    yield tmp_path
+    if request.session.testsfailed == failures:
+        shutil.rmtree(tmp_path, ignore_errors=True)
+        tmp_path.mkdir(exist_ok=True)
+
+
 @pytest.fixture(params=["portable", "interpreter", pytest.param("gpu", marks=pytest.mark.gpu)])
 def device(request):
     """Runs a test once for each backend of the ops, and returns the device to put its tensors on."""
