@@ -31,10 +31,11 @@ def tap_input(train_step: TrainStep, batch: Batch, record: Record) -> None:
     record(Results("output", fused, F.pad(stock, padding), F.pad(exact, padding)))
 
 
-def tap_norm(train_step: TrainStep, _batch: Batch, record: Record) -> None:
+def tap_norm(train_step: TrainStep, _batch: Batch, record: Record, *, is_frozen: bool = False) -> None:
+    """With `is_frozen`, the layers are checked as they train on their running statistics."""
     for name, layer in train_step.model.named_modules():
         if isinstance(layer, BatchNormAct):
-            tap_layer(layer, partial(_check_norm, name, copy.deepcopy(layer), record))
+            tap_layer(layer, partial(_check_norm, name, copy.deepcopy(layer).train(not is_frozen), record))
         elif isinstance(layer, MaxPool):
             tap_layer(layer, partial(_check_pool, name, copy.deepcopy(layer), record))
 
@@ -118,9 +119,11 @@ def _check_norm(name: str, layer: BatchNormAct, record: Record, inputs: list[Ten
 @torch.enable_grad()
 def _both_ways(layer: BatchNormAct, inputs: Sequence[Tensor], grads: Sequence[Tensor]) -> dict[str, Tensor]:
     leaves, keep = [each.detach().requires_grad_() for each in inputs[:2]], inputs[2:]
+    residual = leaves[1] if leaves[1:] else None
+    mode = layer.training
     with torch.no_grad():
         results = {"evaluation output": layer.eval()(*leaves, *keep)}
-    outputs = layer.train()(*leaves, *keep, fork=True)
+    outputs = layer.train(mode).compute(leaves[0], residual, keep[0] if keep else None)
     gradients = torch.autograd.grad(outputs[: len(grads)], [layer.weight, layer.bias, *leaves], grads)
     names = ("weight gradient", "bias gradient", "input gradient", "residual gradient")
     return results | {
@@ -137,7 +140,7 @@ def _reference(
     twin = BatchNormAct(gated.shape[1], relu=False).to(gated.device, torch.promote_types(dtype, torch.float32))
     twin.load_state_dict({key: value[piece] if value.ndim else value for key, value in layer.state_dict().items()})
     *images, gated = (channels_last(each.to(dtype)) for each in (*inputs[:2], gated))
-    results = _both_ways(twin, [*images, *inputs[2:]], [gated])
+    results = _both_ways(twin.train(layer.training), [*images, *inputs[2:]], [gated])
     return results | {name: results[name].relu_() for name in ("output", "evaluation output") if layer.relu}
 
 
@@ -147,10 +150,15 @@ def _scales(layer: BatchNormAct, piece: slice, x: Tensor, gated: Tensor, exact: 
     variance = x.double().var(_PIXELS, correction=0)
     length = gated.double().square().sum(_PIXELS).sqrt()
     typical = length / (x.numel() / x.shape[1]) ** 0.5
+    spread: Tensor | float = 1.0  # of the normalised values
+    if not layer.training:
+        variance = exact["running variance"]
+        centred = x.double() - exact["running mean"][:, None, None]
+        spread = (centred.square().mean(_PIXELS) / (variance + layer.eps)).sqrt()
     return {
         "running mean": exact["running mean"].abs() + (layer.momentum or 0) * variance.sqrt(),
         "running variance": exact["running variance"],
-        "weight gradient": exact["weight gradient"].abs() + length,
+        "weight gradient": exact["weight gradient"].abs() + length * spread,
         "bias gradient": exact["bias gradient"].abs() + length,
         "input gradient": (typical * layer.weight[piece].abs() * (variance + layer.eps).rsqrt())[:, None, None],
     }

@@ -1,5 +1,6 @@
 """Runs one instrumented step on a scratch copy of the model, so that the real run is unaffected."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
@@ -21,12 +22,12 @@ from halfstep.engine.train_step.step import TrainStep
 from halfstep.models.resnet import ARCHITECTURES
 from halfstep.ops.conv.autotune.trials import restoring_rng_and_memory, without_autotuning
 from halfstep.ops.runtime.backend import fall_back
-from halfstep.ops.runtime.compare import Finding, Results, compare
+from halfstep.ops.runtime.compare import Finding, Record, Results, compare
 from halfstep.ops.runtime.launch import KernelBuildError
 
 MAX_IMAGES = 32
 # For each op, what hooks into a scratch step, and records the fused, stock and exact results.
-TAPS = {
+TAPS: dict[str, Callable[[TrainStep, Batch, Record], None]] = {
     "loss": tap_loss,
     "accuracy": tap_accuracy,
     "optimizer": tap_optimizer,
@@ -81,7 +82,7 @@ def audit(
         while True:
             scratch = _scratch_step(config, num_classes, device, weights, plan)
             try:
-                findings, unproven = _watch_a_step(scratch, batch)
+                findings, unproven = _watch_a_step(scratch, batch, config.model.has_frozen_statistics)
                 break
             except KernelBuildError as error:
                 needing = [op for op, modules in scratch.ops.kernels.items() if error.module in modules]
@@ -138,7 +139,7 @@ def randomise_norms(model: nn.Module) -> None:
             module.bias.normal_(0, 0.1)
 
 
-def _watch_a_step(train_step: TrainStep, batch: Batch) -> tuple[list[Finding], list[str]]:
+def _watch_a_step(train_step: TrainStep, batch: Batch, is_frozen: bool) -> tuple[list[Finding], list[str]]:
     _warm_up(train_step, batch)
     backends = train_step.ops.backends()
     fused = [op for op, choice in train_step.ops.choices.items() if choice == "fused"]
@@ -150,8 +151,9 @@ def _watch_a_step(train_step: TrainStep, batch: Batch) -> tuple[list[Finding], l
         if finding := compare(op, backends[op], results):
             findings.append(finding)
 
+    taps = TAPS | {"norm": partial(tap_norm, is_frozen=is_frozen)}
     for op in fused:
-        TAPS[op](train_step, batch, partial(record, op))
+        taps[op](train_step, batch, partial(record, op))
     train_step.step([batch], lr=torch.empty(()).uniform_(0.05, 0.5).item(), ema_rate=EMA_RATE)
     expected = {f"{op} {quantity}" for op in fused for quantity in seen[op] or {"results"}}
     return findings, sorted(expected - {f"{finding.op} {finding.quantity}" for finding in findings})

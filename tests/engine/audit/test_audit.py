@@ -10,6 +10,7 @@ from halfstep.engine.audit import AuditFailure, audit
 from halfstep.engine.config.cli import load_config
 from halfstep.engine.train_step.registry import LOSSES, OPS
 from halfstep.models.resnet import ARCHITECTURES, Architecture
+from halfstep.ops import batch_norm
 from halfstep.ops.conv import conv_norm
 from halfstep.ops.runtime import backend, launch
 from halfstep.ops.runtime.compare import Results, compare
@@ -276,6 +277,26 @@ def test_unbroken_drop_path_passes(device, small_resnext, seed):
     settings = [f"precision={('fp16', 'bf16', 'fp32')[seed % 3]}", f"model.drop_path={(0.05, 0.9)[seed % 2]}"]
     report = run_audit("ops.conv=fused", *settings, device=device, seed=seed, images=(16, 4)[seed // 4])
     assert report.unproven == []
+
+
+FROZEN = ("model.weights=unread.pt", "model.freeze_statistics=true")
+ONLY_NORMS = ("ops=reference", "ops.norm=fused")
+
+
+@pytest.mark.parametrize("precision", ["fp16", "bf16", "fp32"])
+@pytest.mark.sample("portable-fp16")
+def test_unbroken_norms_pass_with_frozen_statistics(device, precision):
+    report = run_audit(*FROZEN, *ONLY_NORMS, f"precision={precision}", "model.drop_path=0.1", device=device)
+    assert report.unproven == []
+    assert {each.quantity for each in report.findings if each.op == "norm"} == QUANTITIES["norm"]
+
+
+@pytest.mark.sweep
+def test_a_backward_pass_that_takes_frozen_statistics_for_the_batchs_is_caught(interpreted, monkeypatch):
+    real = batch_norm.gradients
+    monkeypatch.setattr(batch_norm, "gradients", lambda *args, training, **options: real(*args, **options))
+    with pytest.raises(AuditFailure, match="norm failed its audit: its input gradient"):
+        run_audit(*FROZEN, *ONLY_NORMS)
 
 
 def kernels_for(module, device):
