@@ -57,6 +57,14 @@ def is_resnet(architecture: str) -> bool:
     return any(line.startswith("fused") for line in report.values())
 
 
+def published_statistics(architecture: str) -> list[tuple[tuple[float, ...], tuple[float, ...]]]:
+    """Each different mean and deviation among timm's weights for it."""
+    import timm
+
+    configs: list[Any] = [*map(timm.get_pretrained_cfg, timm.list_pretrained(f"{plain_name(architecture)}.*"))]
+    return sorted({(tuple(config.mean), tuple(config.std)) for config in configs})
+
+
 def config_entries(architecture: str) -> dict[str, Any]:
     """What timm needs in an export's `pretrained_cfg` to build the model again, or to give it another classifier."""
     own = skeleton(architecture).pretrained_cfg

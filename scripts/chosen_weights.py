@@ -20,13 +20,21 @@ def open_chosen_weights(options: argparse.Namespace) -> tuple[Weights, Preproces
     weights.require_classifier()
     if not options.size:
         weights.require_centre_crop("--size ")
-    preprocessing, notes = weights.preprocessing or Preprocessing(), [weights.remark, *weights.caveats]
+    if not (options.mean and options.std):
+        weights.require_statistics("State its own with --mean R,G,B and --std R,G,B.")
+    theirs = weights.preprocessing or Preprocessing()
+    size = options.size or theirs.size
+    preprocessing = dataclasses.replace(
+        theirs,
+        size=size,
+        resize=round(size * theirs.resize / theirs.size),
+        mean=options.mean or theirs.mean,
+        std=options.std or theirs.std,
+    )
+    notes = [weights.remark, *weights.caveats]
     if weights.is_ema and not options.ema:
         notes.append("using the moving average, which scored better than the plain weights")
-    if options.size:
-        resize = round(options.size * preprocessing.resize / preprocessing.size)
-        preprocessing = dataclasses.replace(preprocessing, size=options.size, resize=resize)
-    elif not weights.preprocessing:
+    if not (weights.states_input or options.size):
         notes.append(f"the weights do not state their preprocessing, so it is {preprocessing} (see --size)")
     weights.require_sizes([preprocessing.size])
     for note in filter(None, notes):

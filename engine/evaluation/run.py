@@ -93,7 +93,7 @@ def _open_weights(config: Config, given: Collection[str]) -> Weights:
             f"mode=eval needs weights. Add model.weights={config.run.dir or 'runs/NAME'}/checkpoints/best.pt, "
             "or public ones such as model.weights=hf:timm/resnet50.a1_in1k."
         )
-    weights = weights_of(config.model, given)
+    weights = weights_of(config, given)
     weights.require_classifier()
     if not {"data.eval_size", "data.image_size"} & set(given):
         weights.require_centre_crop("data.eval_size=")

@@ -36,14 +36,14 @@ def follow_initial_weights(
                 "model.weights=hf:timm/resnet50.a1_in1k. To train from scratch, choose another recipe."
             )
         return config, None
-    weights = world.on_main(lambda: weights_of(config.model, given))
+    weights = world.on_main(lambda: weights_of(config, given))
     return settle(_with_settings_of(weights, config, keys)), weights
 
 
 def with_architecture_of_weights(config: Config, given: Collection[str], world: DistributedContext) -> Config:
     if not config.model.weights or config.model.is_chosen(given):
         return config
-    architecture = world.on_main(lambda: weights_of(config.model, given).architecture)
+    architecture = world.on_main(lambda: weights_of(config, given).architecture)
     return updated(config, config.model.settings_for(architecture))
 
 

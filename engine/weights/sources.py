@@ -14,7 +14,7 @@ from halfstep.data.indexing.names import canonical, some_of
 from halfstep.data.text import decode
 from halfstep.engine.checkpoints.best import better_entry
 from halfstep.engine.checkpoints.checkpoint import Checkpoint
-from halfstep.engine.config import ModelConfig
+from halfstep.engine.config import Config
 from halfstep.engine.runtime.errors import UserError, file_errors
 from halfstep.engine.runtime.text import printable
 from halfstep.engine.weights.architectures import (
@@ -52,6 +52,7 @@ class Weights:
     run: Checkpoint | None  # the rest of a halfstep checkpoint
     remark: str = ""  # which keys of a larger checkpoint were taken, and which left
     is_ema: bool = False
+    states_input: bool = True  # if not, any `preprocessing` is only its architecture's usual one
 
     @property
     def origin(self) -> str:
@@ -83,6 +84,17 @@ class Weights:
             raise UserError(
                 f"{self.source} asks for another input than a resized centre square, which is all that halfstep can "
                 f"give it.\nTo use it on such squares all the same, state their side with {size_option}PIXELS."
+            )
+
+    def require_statistics(self, advice: str) -> None:
+        """Nothing in a state dict shows how its images were normalised, and the wrong way only lowers its scores."""
+        if self.states_input or not is_timm(self.architecture):
+            return
+        if len(published := timm_models.published_statistics(self.architecture)) > 1:
+            choices = "".join(f"\n  mean {list(mean)} and std {list(std)}" for mean, std in published)
+            raise UserError(
+                f"{self.source} does not say how its images were normalised, and timm's weights for "
+                f"{plain_name(self.architecture)} differ:{choices}\n{advice}"
             )
 
     def require_sizes(self, sizes: Iterable[int]) -> None:
@@ -151,7 +163,8 @@ def open_weights(
     network = find(content, name, ema=ema, prefix=prefix, option=prefix_option)
     if network.is_transformers:
         description = from_transformers(config_beside(path))
-    if known and is_timm(known) and not description.preprocessing:  # as timm assumes for a bare state dict
+    states_input = description.preprocessing is not None
+    if known and is_timm(known) and not states_input:  # as timm assumes for a bare state dict
         usual, caveats = preprocessing_of(timm_models.skeleton(known).pretrained_cfg, round_down=False)
         description = replace(description, preprocessing=usual, caveats=caveats)
     architecture = fitting_architecture(name, network.state, known, description, option)
@@ -172,17 +185,21 @@ def open_weights(
     if ema:
         name += " (EMA)"
     preprocessing, caveats = description.preprocessing, description.caveats
-    return Weights(name, path, state, architecture, classes, preprocessing, caveats, run, remark, ema)
+    return Weights(name, path, state, architecture, classes, preprocessing, caveats, run, remark, ema, states_input)
 
 
-def weights_of(model: ModelConfig, given: Collection[str]) -> Weights:
+def weights_of(config: Config, given: Collection[str]) -> Weights:
     """Opens `model.weights`. `given` has the keys that the user has set."""
+    model = config.model
     assert model.weights
     architecture = chosen_architecture(model, given)
     ema = model.use_ema if model.use_ema or "model.use_ema" in given else None
-    return open_weights(
+    weights = open_weights(
         model.weights, architecture=architecture, ema=ema, prefix=model.weights_prefix, classes_file=model.classes
     )
+    if not (config.data.mean and config.data.std):
+        weights.require_statistics("State its own with 'data.mean=[R,G,B]' and 'data.std=[R,G,B]'.")
+    return weights
 
 
 def _in_fp32(name: str, state: StateDict, architecture: str) -> StateDict:

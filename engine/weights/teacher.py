@@ -19,6 +19,7 @@ def open_teacher(config: Config, classes: list[str]) -> Weights:
     assert config.distill.teacher
     weights = open_weights(config.distill.teacher, option="halfstep export --model ")
     weights.require_classifier()
+    weights.require_statistics("halfstep export, with --mean and --std, writes a copy that states them.")
     weights.require_sizes([*rising_sizes(config.data), config.data.image_size])
     theirs, ours = input_of(weights).value_range, as_range(config.data.value_range)
     if theirs and ours and theirs != ours:  # the student's batch has been brought to 8 bits already

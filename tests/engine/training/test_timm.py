@@ -147,6 +147,31 @@ def test_a_bare_state_dict_gets_the_input_that_timm_gives_its_architecture(tmp_p
     assert (preprocessing.size, preprocessing.mean) == (160, (0.5, 0.5, 0.5))
 
 
+def test_a_bare_state_dict_stops_where_timms_weights_are_normalised_in_several_ways(photos, tmp_path, capsys):
+    arch, halves = "mobilenetv4_conv_small", "[0.5,0.5,0.5]"
+    path = str(saved(timm.create_model(arch, num_classes=3).state_dict(), tmp_path / "weights.pt"))
+    (tmp_path / "classes.txt").write_text("\n".join(COLOURS))
+    settings = [*run_of(photos, tmp_path / "run", arch), f"model.weights='{path}'", "run.dry=true"]
+    arguments = [path, "--model", arch, "--classes", str(tmp_path / "classes.txt")]
+    choices = r"(?s)mean \[0.485, 0.456, 0.406\] and std .*mean \[0.5, 0.5, 0.5\] and std .*"
+
+    with pytest.raises(UserError, match=choices + "data.mean="):
+        train(*settings, f"data.mean={halves}")
+    with pytest.raises(UserError, match=choices + "data.mean="):
+        evaluate(path, tmp_path / "eval", "model=timm", f"model.arch={arch}", f"data.root='{photos}'")
+    with pytest.raises(UserError, match=choices + "--mean"):
+        predict.main([*arguments, str(photos / "val/red/red0.jpg")])
+    named = saved({"arch": arch, "state_dict": torch.load(path)}, tmp_path / "named.pt")
+    with pytest.raises(UserError, match=choices + "halfstep export"):
+        train(*run_of(photos, tmp_path / "run", RESNET), f"distill.teacher='{named}'", "run.dry=true")
+
+    train(*settings, f"data.mean={halves}", f"data.std={halves}")
+    export.main([*arguments, "--mean", halves, "--std", "0.5,0.25,0.5", "-o", str(tmp_path / "export")])
+    assert "do not state their preprocessing" in capsys.readouterr().err
+    stated = open_weights(str(tmp_path / "export")).preprocessing
+    assert (stated.mean, stated.std) == ((0.5, 0.5, 0.5), (0.5, 0.25, 0.5))
+
+
 def test_weights_for_one_size_are_refused_at_another(photos, tmp_path):
     weights = published(tmp_path / "weights", VIT, input_size=[3, 160, 160], global_pool="token")
     with pytest.raises(UserError, match=r"test_vit from .* here 160 px, and would be given 32"):
