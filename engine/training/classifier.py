@@ -88,7 +88,8 @@ def _features(train_step: TrainStep, loaders: DataLoaders, classifier: nn.Module
     chunks = [samples[start : start + batch_size] for start in range(0, len(samples), batch_size)]
     loader = Loader(_unaugmented(loaders.data), batch_size, loaders.workers, loaders.world, loaders.timeout)
     features, labels = [], []
-    hook = classifier.register_forward_pre_hook(lambda _, inputs: features.append(inputs[0]))
+    # A ViT's are a view of its class token, which would keep every other token alive.
+    hook = classifier.register_forward_pre_hook(lambda _, inputs: features.append(inputs[0].clone()))
     with hook, train_step.in_evaluation_mode(), closing(loader.load(Request(chunk, []) for chunk in chunks)) as loaded:
         for batch in loader.on_device(loaded):
             with autocast(loaders.world.device, train_step.dtype):
