@@ -30,6 +30,8 @@ from halfstep.engine.training.setup import Start
 from halfstep.engine.training.validation import wanted_cache_bytes
 from halfstep.engine.weights import Weights
 from halfstep.engine.weights.teacher import describe_teacher, input_of
+from halfstep.ops.fusion import plans_of
+from halfstep.ops.fusion.plans import Plan
 
 # Left free for what comes later: cuDNN's workspaces at other sizes, kernels that load on first use, NCCL's buffers.
 HEADROOM_BYTES = 2**30
@@ -45,6 +47,7 @@ class Kernels(NamedTuple):
     first_audit: Report | None
     teacher: Teacher | None
     has_room_for_cache: bool  # on the card, for the validation crops
+    fusion_plans: dict[str, tuple[Plan, ...]]  # of a timm ResNet. Timed at a smaller size, it might fold fewer blocks
 
 
 def rehearsed(
@@ -99,17 +102,14 @@ def _attempt(start: Start, world: DistributedContext, model: nn.Module | None) -
     first_step = start.saved["step"] if start.saved else 0
     first_audit = auditor.at_start(partial(loaders.batch_at, first_step), for_training=True)
     teacher = _set_up_teacher(start.teacher, config, loaders, sizes, first_step) if start.teacher else None
-    kernels = Kernels(convs, auditor, first_audit, teacher, has_room_for_cache=False)
+    kernels = Kernels(convs, auditor, first_audit, teacher, has_room_for_cache=False, fusion_plans={})
     if world.device.type != "cuda":
         return kernels
     if cache_bytes := wanted_cache_bytes(config, loaders):
         with suppress(torch.OutOfMemoryError):  # the crops are no reason to accumulate
-            # An eager step allocates as it goes, and could not be tried again if the crops had left it too little.
-            is_graphed = rehearse(config, loaders, kernels, model, cache_bytes)
-            return kernels._replace(has_room_for_cache=is_graphed)
+            return rehearse(config, loaders, kernels, model, cache_bytes)
         _free_card()
-    rehearse(config, loaders, kernels, model)
-    return kernels
+    return rehearse(config, loaders, kernels, model)
 
 
 def _set_up_teacher(weights: Weights, student: Config, loaders: DataLoaders, sizes: list[int], step: int) -> Teacher:
@@ -133,8 +133,8 @@ def _free_card() -> None:
 
 def rehearse(
     config: Config, loaders: DataLoaders, kernels: Kernels, model: nn.Module | None, cache_bytes: int = 0
-) -> bool:
-    """Does all that will take the run's memory, and returns whether every rank replayed its step from a graph.
+) -> Kernels:
+    """Does all that will take the run's memory, and returns `kernels` with what that has settled.
 
     Every rank raises if one runs out of memory.
 
@@ -145,23 +145,26 @@ def rehearse(
     largest = world.on_all(lambda: loaders.batch_at(last_step))
     alone = updated(config, {"train.batch_size": config.train.batch_size // world.size, "train.sync_batch_norm": False})
 
-    def on_this_rank() -> bool:
+    def on_this_rank() -> tuple[bool, dict[str, tuple[Plan, ...]]]:
         classes, one_rank = len(loaders.data.classes), DistributedContext(world.device)
         # If a capture fails, the run itself will say why.
         scratch = TrainStep(
             alone, classes, one_rank, kernels.convs, model, loaders.class_weights, lambda _: None, kernels.teacher
         )
         if not scratch.is_adopted:
-            return _run_everything(scratch, loaders, largest, cache_bytes)
+            return _run_everything(scratch, loaders, largest, cache_bytes), plans_of(scratch.model)
         check_outputs(scratch, loaders.data)
         weights = scratch.state_dict()["model"]
         try:
-            return _run_everything(scratch, loaders, largest, cache_bytes)
+            return _run_everything(scratch, loaders, largest, cache_bytes), {}
         finally:
             scratch.model.zero_grad()
             load_weights(scratch.model, weights)
 
-    return all(world.gather(world.on_all(on_this_rank)))
+    is_graphed, plans = world.on_all(on_this_rank)
+    # An eager step allocates as it goes, and could not be tried again if the crops had left it too little.
+    has_room = all(world.gather(is_graphed)) and cache_bytes > 0
+    return kernels._replace(has_room_for_cache=has_room, fusion_plans=plans)
 
 
 def _run_everything(scratch: TrainStep, loaders: DataLoaders, largest: Batch, cache_bytes: int) -> bool:

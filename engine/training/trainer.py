@@ -44,6 +44,7 @@ from halfstep.engine.training.stopping import stop_reason
 from halfstep.engine.training.validation import Validation, has_lost_its_room, passes_of, plan_cache, validate
 from halfstep.engine.weights import Weights
 from halfstep.engine.weights.pretrained import load_for_training
+from halfstep.ops.fusion import use_plans
 
 T = TypeVar("T")
 
@@ -74,6 +75,7 @@ class Trainer:
         self.train_step = TrainStep(
             config, len(data.classes), world, kernels.convs, model, self.loaders.class_weights, teacher=kernels.teacher
         )
+        use_plans(self.train_step.model, kernels.fusion_plans)
         if model is not None:
             check_outputs(self.train_step, data)
         self.stepper = Stepper(self.train_step)

@@ -1,12 +1,14 @@
 """Runs a torchvision or timm ResNet on the fused ops, and leaves its layers as they are. See docs/reference/ops.md."""
 
 import warnings
+from collections.abc import Mapping
 from typing import Any, TypeVar
 
 from torch import nn
 
 from halfstep.ops.conv.autotune.units import shapes_of
 from halfstep.ops.fusion.modules import Fused, FusedBlock, FusedNetwork, FusedStage, FusedTimm, FusedTorchvision, mixed
+from halfstep.ops.fusion.plans import Plan
 from halfstep.ops.fusion.recognise import can_fold, has_hooked_layer, kind_of, must_be_called, read_block, stem_fault
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -42,6 +44,18 @@ def unfuse(model: Model) -> Model:
         if isinstance(module, Fused):
             module.unfuse()
     return model
+
+
+def plans_of(model: nn.Module) -> dict[str, tuple[Plan, ...]]:
+    """What its fused modules have chosen by timing so far, by their names."""
+    return {name: module.fused_plans for name, module in model.named_modules() if isinstance(module, Fused)}
+
+
+def use_plans(model: nn.Module, plans: Mapping[str, tuple[Plan, ...]]) -> None:
+    """`plans` are those of another copy of `model`, on the same device."""
+    for name, module in model.named_modules():
+        if isinstance(module, Fused) and name in plans:
+            module.fused_plans = plans[name]
 
 
 def fusion_report(model: nn.Module) -> dict[str, str]:

@@ -157,6 +157,21 @@ def test_the_graphs_stay_if_giving_up_the_validation_crops_is_enough(card, folde
     assert result_of(folder)["cuda_graph"]
 
 
+def test_a_timm_resnet_reaches_its_last_size_with_the_kernels_that_were_rehearsed(card):
+    say_each_timing = """
+        from halfstep.ops.fusion import plans
+
+        def timed(conv, shapes, x, training):
+            print(f"timed at {2 * x.shape[2]} px for {'training' if training else 'evaluation'}")
+            return {}
+
+        plans.timed = timed
+    """
+    settings = ["model=timm", "model.arch=resnet26d", "train.batch_size=8", *FULL_SIZE, "data.synthetic.val_images=8"]
+    output = card.run(*settings, "data.start_size=192", "data.rise_epochs=[1,2]", code=say_each_timing, dry=True)
+    assert re.findall(r"timed at (\d+) px for training", output.stdout) == ["224"]
+
+
 def test_timms_resnet50d_is_folded_and_replays_as_a_graph(card, folder):
     output = card.run(*FULL_SIZE, "model=timm", "model.arch=resnet50d", "train.batch_size=64", dry=True)
     assert "warning:" not in (output.stdout + output.stderr).lower()

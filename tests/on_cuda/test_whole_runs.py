@@ -13,7 +13,7 @@ from tests.support.weights import named, random_state, saved
 OPS = ("loss", "accuracy", "optimizer", "norm", "input", "conv")
 WITHOUT_REHEARSAL = """
     from halfstep.engine.training import rehearsal
-    rehearsal.rehearse = lambda *_: None
+    rehearsal.rehearse = lambda _config, _loaders, kernels, *_: kernels
 """
 
 
@@ -172,7 +172,7 @@ def test_a_users_model_is_rehearsed_and_left_as_it_was(card, on_cuda, tmp_path):
             engine.train(settings, model=nn.Sequential(*layers, nn.Linear(4, 3)))
 
         train("rehearsed")
-        rehearsal.rehearse = lambda *_: None
+        rehearsal.rehearse = lambda _config, _loaders, kernels, *_: kernels
         train("plain")
     """
     card.run(code=program)
