@@ -11,7 +11,7 @@ from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig
 
 from halfstep.engine.config.cli import job_config, plain_errors, register_with_hydra, say_how_to_resume
-from halfstep.engine.config.overrides import DRY_RUN, as_override, for_hydra, key_of, with_override
+from halfstep.engine.config.overrides import DRY_RUN, as_override, for_hydra, key_of, words_and_flags
 from halfstep.engine.dispatch import run_job
 from halfstep.engine.runtime.errors import UserError
 from halfstep.scripts.sweep import Sweep
@@ -41,22 +41,28 @@ def main(arguments: list[str], mode: str | None = None) -> None:
     """`mode` is the command that came before the arguments, `train` or `eval`, if one did."""
     # From Python 3.14 on argparse checks help texts as they are added, and one of Hydra 1.3's is not a string.
     argparse.ArgumentParser._check_help = lambda *_: None  # type: ignore[attr-defined]
-    if mode == "eval" and arguments and _names_weights(arguments[0]):
-        weights, *arguments = arguments
-        arguments = _with_implied(arguments, as_override("model.weights", weights), f"halfstep eval {weights}")
+    words, flags = words_and_flags(arguments)
+    paths = [word for word in words if _is_path(word)]
+    if mode == "eval" and paths:
+        weights = paths.pop(0)
+        words.remove(weights)
+        words = _with_implied(words, as_override("model.weights", weights), f"halfstep eval {weights}")
+    if stray := next((path for path in paths if "=" not in path and os.path.exists(path)), None):
+        advice = "For several, use --multirun model.weights=A,B" if mode == "eval" else "To resume, give run.dir=FOLDER"
+        raise UserError(f"'{stray}' is not a KEY=VALUE or a .yaml file. {advice}.")
     if mode:
-        arguments = _with_implied(arguments, f"mode={mode}", f"halfstep {mode}")
+        words = _with_implied(words, f"mode={mode}", f"halfstep {mode}")
     with ExitStack() as stack:
-        if DRY_RUN in arguments:  # which must not keep even the file that Hydra writes about a sweep
+        if DRY_RUN in flags:  # which must not keep even the file that Hydra writes about a sweep
             scratch = stack.enter_context(tempfile.TemporaryDirectory())
-            arguments = with_override(arguments, as_override("hydra.sweep.dir", scratch))
-        sys.argv[1:] = for_hydra(arguments)
+            words.insert(0, as_override("hydra.sweep.dir", scratch))
+        sys.argv[1:] = for_hydra([*words, *flags])
         train()
 
 
-def _names_weights(word: str) -> bool:
-    """A path may look like an override, as ~/best.pt and runs/lr=0.1 do."""
-    if word.lower().endswith((".yaml", ".yml")) or word.startswith("-"):
+def _is_path(word: str) -> bool:
+    """It may look like an override, as ~/best.pt and runs/lr=0.1 do."""
+    if word.lower().endswith((".yaml", ".yml")) or (word.startswith("~") and "/" not in word):
         return False
     return "=" not in word or os.path.exists(os.path.expanduser(word))
 
@@ -66,7 +72,7 @@ def _with_implied(arguments: list[str], override: str, command: str) -> list[str
     for word in arguments:
         if key_of(word) == key_of(override) and word != override:
             raise UserError(f"`{command}` sets {key_of(override)}, so {word} does not go with it. Leave one out.")
-    return with_override(arguments, override)
+    return [override, *arguments]
 
 
 if __name__ == "__main__":

@@ -104,6 +104,8 @@ def test_help_on_a_group_describes_each_option(halfstep):
         ("train --cfg job seed=3", {"mode": "train", "seed": 3}),
         ("mode=eval --cfg job", {"mode": "eval"}),
         ("eval ~/best.pt --cfg=job my.yaml", {"mode": "eval", "model.weights": "~/best.pt", "seed": 5}),
+        ("eval --cfg job seed=2 runs/a", {"mode": "eval", "model.weights": "runs/a", "seed": 2}),
+        ("train seed=2 --cfg job data.workers=1", {"seed": 2, "data.workers": 1}),
         ("--cfg=job my.yaml --dry-run", {"run.dry": True, "seed": 5}),
     ],
 )
@@ -119,6 +121,8 @@ def test_a_command_stands_for_its_settings(halfstep, tmp_path, command, expected
         ("version", "Did you mean --version?"),
         ("zzz", "`halfstep --help` lists the commands."),
         ("eval mode=train", "`halfstep eval` sets mode, so mode=train does not go with it."),
+        ("eval a.pt .", "'.' is not a KEY=VALUE or a .yaml file. For several, use --multirun"),
+        ("train .", "To resume, give run.dir="),
         ("eval a.pt model.weights=b.pt", "`halfstep eval a.pt` sets model.weights"),
     ],
 )

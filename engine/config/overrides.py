@@ -34,7 +34,8 @@ _SOURCES = (
     ("optim.lr", "optim.weight_decay", "data.eval_size"),
     ("",),
 )
-_NAMING_A_CONFIG = ("--config-name", "-cn")
+_TAKING_A_VALUE = {"--config-name", "-cn", "--config-path", "-cp", "--config-dir", "-cd", "--cfg", "-c"}  # Hydra's
+_TAKING_A_VALUE |= {"--package", "-p", "--info", "-i", "--experimental-rerun"}
 _FOLDER = ("run.dir", "run.name")
 _TEXT_KEYS = {key for key, kind in types_of_keys().items() if kind is str}
 _NOT_READ_AS_TEXT = re.compile(r"[-+]?([\d.][\d._e+-]*|inf|nan)|true|false", re.IGNORECASE)
@@ -62,22 +63,25 @@ def composed(arguments: Sequence[str], defaults: Sequence[str] = ()) -> tuple[Co
 
 def for_hydra(arguments: Sequence[str]) -> list[str]:
     """A command line with overrides in place of what Hydra does not know: YAML files and --dry-run."""
-    if DRY_RUN in arguments:
-        arguments = with_override([word for word in arguments if word != DRY_RUN], "run.dry=true")
-    return with_files_read(arguments)
+    words, flags = words_and_flags(arguments)
+    if DRY_RUN in flags:
+        words, flags = ["run.dry=true", *words], [flag for flag in flags if flag != DRY_RUN]
+    return [*with_files_read(words), *flags]  # Hydra takes overrides only in one stretch, with no flag among them
+
+
+def words_and_flags(arguments: Sequence[str]) -> tuple[list[str], list[str]]:
+    """A flag's value counts as a flag."""
+    words: list[str] = []
+    flags: list[str] = []
+    for before, word in zip(["", *arguments], arguments, strict=False):
+        is_flag = word.startswith("-") or before in _TAKING_A_VALUE
+        (flags if is_flag else words).append(word)
+    return words, flags
 
 
 def is_override(word: str) -> bool:
     """Whether it is a KEY=VALUE, a ~KEY or a file of settings, and not a flag or a plain word."""
     return not word.startswith("-") and ("=" in word or word.startswith("~") or _is_file(word))
-
-
-def with_override(arguments: Sequence[str], override: str) -> list[str]:
-    """Puts it before the others. Hydra takes overrides only in one stretch, with no flag among them."""
-    for place, (before, word) in enumerate(zip(["", *arguments], arguments, strict=False)):
-        if is_override(word) and before not in _NAMING_A_CONFIG:
-            return [*arguments[:place], override, *arguments[place:]]
-    return [override, *arguments]
 
 
 def key_of(override: str) -> str:
@@ -98,7 +102,7 @@ def _spelt(key: str, value: Any) -> str:
 def with_files_read(arguments: Sequence[str], overruled: Iterable[str] = ()) -> list[str]:
     """Replaces each YAML file by its overrides, except those that `arguments`, `overruled` or a later file set."""
     arguments = list(map(_as_typed, arguments))
-    files = [word for before, word in zip(["", *arguments], arguments, strict=False) if _is_file(word, before)]
+    files = [word for word in arguments if _is_file(word)]
     if not files:
         return arguments
     given = {key_of(word) for word in arguments if word not in files} | set(overruled)
@@ -134,9 +138,8 @@ def _checked_group(override: str) -> str:
     return override
 
 
-def _is_file(word: str, before: str = "") -> bool:
-    is_hydras = word.startswith("-") or before in _NAMING_A_CONFIG
-    return word.lower().endswith((".yaml", ".yml")) and not is_hydras and ("=" not in word or os.path.isfile(word))
+def _is_file(word: str) -> bool:
+    return word.lower().endswith((".yaml", ".yml")) and ("=" not in word or os.path.isfile(word))
 
 
 def _overrides_in(path: str) -> list[str]:
