@@ -45,6 +45,7 @@ class Plan:
     sizes: list[int]  # every --seeds that the study has had
     source: str  # a digest of the code that trains
     pinned: Settings = dataclasses.field(default_factory=dict)  # in place of `auto`, for keys newer than the study
+    keep_checkpoints: bool = False  # once asked for, it holds for the study's later runs too
 
     @property
     def looks(self) -> int:
@@ -85,7 +86,7 @@ class Study:
             print(f"\n{heading}", flush=True)
             overrides = [*self._overrides(arm, plan), f"seed={seed}", f"audit.at_start={self.audit}"]
             train(folder, overrides, self.ranks, lock)
-            if not self.keep_checkpoints:  # a run that had finished before is left as it is: its files may be in use
+            if not plan.keep_checkpoints:  # a run that had finished before is left as it is: its files may be in use
                 keep_last_weights(Run(folder))
         runs = {arm: [Run(arm.run_folder(self.folder, seed)) for seed in self.seeds] for arm in self.configs}
         for run in itertools.chain(*runs.values()):
@@ -134,6 +135,8 @@ class Study:
                     f"the study in {self.folder} has {listed(changes)}.\nRepeat its command, or choose another --dir."
                 )
             plan = dataclasses.replace(earlier, sizes=sorted({*earlier.sizes, len(self.seeds)}))
+        if self.keep_checkpoints:
+            plan = dataclasses.replace(plan, keep_checkpoints=True)
         write_text(path, to_json(dataclasses.asdict(plan), indent=2))
         return plan
 

@@ -163,9 +163,14 @@ def test_a_study_keeps_only_the_last_weights_of_the_runs_that_it_trains(study, t
     before = files_in(whole)
     assert "optimizer" in checkpoint_of(whole, "best")
     assert main([*arguments, "--seeds=2"]) == 4
+    assert "optimizer" in checkpoint_of(folder / BASELINE / "seed_1", "best")
+    plan = json.loads((folder / "study.json").read_text())
+    del plan["keep_checkpoints"]  # as in a study that an earlier release began
+    (folder / "study.json").write_text(json.dumps(plan))
+    assert main([*arguments, "--seeds=3"]) == 4
     assert main([f"--dir={tmp_path / 'verdict'}", "--runs", str(folder)]) == 4
     assert files_in(whole) == before
-    assert os.listdir(folder / BASELINE / "seed_1" / "checkpoints") == ["last.pt"]
+    assert os.listdir(folder / BASELINE / "seed_2" / "checkpoints") == ["last.pt"]
 
 
 def test_a_study_is_found_again_in_a_default_folder_of_another_digest(study, tmp_path, monkeypatch, capsys):
