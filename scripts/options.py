@@ -41,9 +41,9 @@ def dataset_folder(text: str) -> Path:
 def output_file(text: str) -> Path:
     """An argparse type for an output path. It is checked up front, so that a typo does not lose the results."""
     path = Path(os.path.expanduser(text))  # a shell leaves the ~ of --csv=~/a.csv alone
-    if path.is_dir() or not path.parent.is_dir():
+    if text == "-" or not path.parent.is_dir() or (path.exists() and not path.is_file()):
         raise argparse.ArgumentTypeError(f"needs a file in a folder that exists, not {path}")
-    return path
+    return path.resolve() if path.is_symlink() else path  # the output is renamed onto it, which would replace the link
 
 
 def walk(top: Path) -> Iterator[tuple[Path, list[str]]]:

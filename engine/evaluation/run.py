@@ -71,6 +71,7 @@ def evaluate(config: Config, overrides: Sequence[str]) -> dict[str, Any]:
             "damaged_val_images": len(predictions.damaged),
             "copied_val_images": data.left_out,
             "non_finite_val_images": predictions.non_finite,
+            "names_digest": data.names_digest(),
             "num_classes": num_classes,
             "present_classes": len(data.present),
             "scored_classes": len(data.classes),

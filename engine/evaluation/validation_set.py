@@ -1,5 +1,7 @@
 """The images to evaluate, labelled with the classifier's own indices."""
 
+import hashlib
+import json
 from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -33,6 +35,10 @@ class ValidationSet:
     def present(self) -> list[int]:
         """The classes that have images."""
         return list(range(len(self.classes))) if self.labels is None else np.unique(self.labels).tolist()
+
+    def names_digest(self) -> str:
+        """Without the labels, whose numbers go by the weights' order."""
+        return hashlib.sha256(json.dumps(sorted(self.names)).encode()).hexdigest()
 
     def facts(self) -> dict[str, object]:
         """For the ranks to compare."""

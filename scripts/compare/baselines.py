@@ -14,7 +14,10 @@ _NO_REFERENCE = f"No speed-up, since no run has ops=reference. {_CHOOSE}"
 _NO_TWIN = f"No speed-up for a row whose settings none of the reference runs has. {_CHOOSE}"
 _NOT_TIMED_ALIKE = "No speed-up unless a row and its baseline are known to have been timed on the same hardware."
 _SEVERAL = "Each speed-up is over the baseline that has the row's hardware and, but for ops, its settings."
-_SEVERAL_ALIKE = "Each speed-up is over the baseline that has the row's hardware."
+
+# What an image costs. Between runs that differ in these, a ratio of images a second says nothing of the ops.
+_WORK = {"model.name", "model.arch", "model.stem", "model.freeze_backbone", "distill.teacher"}
+_WORK |= {"data.name", "data.image_size", "data.start_size"}
 
 
 def fill_in_speedups(groups: Sequence[Group], chosen: Sequence[Summary]) -> list[str]:
@@ -23,14 +26,12 @@ def fill_in_speedups(groups: Sequence[Group], chosen: Sequence[Summary]) -> list
     timed = [group for group in groups if _speed(group)]
     if not candidates:
         return [_NO_REFERENCE] if len(timed) > 1 else []
-    # Reference runs of several settings, as from a sweep over ops and the model, each stand for their own only.
-    needs_twin = any(_apart_from_ops(each) != _apart_from_ops(candidates[0]) for each in candidates)
     if len(candidates) == 1 and _speed(candidates[0]):
         _mark(candidates[0])
 
     notes = []
     for group in timed:
-        suitable = [each for each in candidates if not needs_twin or _apart_from_ops(each) == _apart_from_ops(group)]
+        suitable = candidates if chosen else _references_for(group, candidates)
         baseline = next((each for each in suitable if _are_timed_alike(each, group)), None)
         if baseline is None:
             notes.append(_NOT_TIMED_ALIKE if suitable else _NO_TWIN)
@@ -38,11 +39,8 @@ def fill_in_speedups(groups: Sequence[Group], chosen: Sequence[Summary]) -> list
             _mark(baseline)
             _measure(group, baseline)
 
-    baselines = [group for group in groups if group[0].figures["is_baseline"]]
-    if baselines and needs_twin:
+    if sum(group[0].figures["is_baseline"] for group in groups) > 1:
         notes.insert(0, _SEVERAL)
-    elif len(baselines) > 1:
-        notes.insert(0, _SEVERAL_ALIKE)
     return list(dict.fromkeys(notes))
 
 
@@ -65,8 +63,18 @@ def _reference_groups(groups: Sequence[Group]) -> list[Group]:
     return sorted(references, key=lambda group: not group[0].run.finished)
 
 
+def _references_for(group: Group, references: Sequence[Group]) -> list[Group]:
+    """Those that do the same work. If they differ from each other, as in a sweep, each stands for its own settings."""
+    alike = [each for each in references if all(each[0].config[key] == group[0].config[key] for key in _WORK)]
+    if all(_apart_from_ops(each) == _apart_from_ops(alike[0]) for each in alike):
+        return alike
+    return [each for each in alike if _apart_from_ops(each) == _apart_from_ops(group)]
+
+
 def _apart_from_ops(group: Group) -> Settings:
-    return {key: value for key, value in group[0].settings.items() if key.partition(".")[0] != "ops"}
+    """And from the spelling of the device and of the data's path, since the hardware and the data are compared too."""
+    settings = group[0].settings.items()
+    return {key: value for key, value in settings if not key.startswith(("ops", "device", "data.root"))}
 
 
 def _are_timed_alike(baseline: Group, group: Group) -> bool:

@@ -16,16 +16,28 @@ _WARNINGS = {
     "training": "were trained on different images",
     "hardware": "were timed on different hardware, so their speeds cannot be compared",
 }
+# What an evaluation reads, beside the keys of data, ops and precision. Its config has those of training too.
+_OF_AN_EVALUATION = {"model", "model.weights", "model.weights_prefix", "model.use_ema", "model.arch", "model.stem"}
+_OF_AN_EVALUATION |= {"model.classes", "ops", "precision", "device", "data", "eval.classes", "train.batch_size"}
 
 
 def fill_in_settings(summaries: Sequence[Summary]) -> None:
     values = [summary.config | summary.overrides for summary in summaries]
     chosen = dict.fromkeys(key for summary in summaries for key in summary.overrides)
-    keys = [key for key in chosen if affects_result(key) or key == "data.root"]
+    if summaries[0].is_evaluation:
+        keys = [key for key in chosen | {"data.eval_size": None} if _bears_on_a_score(key)]
+    else:
+        keys = [key for key in chosen if affects_result(key) or key in ("data.root", "data.workers")]
     differing = [key for key in keys if any(each.get(key) != values[0].get(key) for each in values)]
     differing.sort(key=lambda key: key not in GROUPS)
     for summary, own in zip(summaries, values, strict=True):
         summary.settings = {key: own.get(key) for key in differing}
+
+
+def _bears_on_a_score(key: str) -> bool:
+    if key.startswith(("data.", "ops.", "precision.")):
+        return key == "data.root" or (affects_result(key) and key not in ("data.image_size", "data.start_size"))
+    return key in _OF_AN_EVALUATION
 
 
 def group_seeds(summaries: Sequence[Summary]) -> list[Group]:

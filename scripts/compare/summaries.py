@@ -105,7 +105,7 @@ def _conditions(facts: dict[str, Any], ranks: int | None) -> dict[str, dict[str,
         "validation": {
             "classes": facts.get("classes"),
             "images": _val_images(facts),
-            "names": facts.get("val_fingerprint"),
+            "names": facts.get("val_fingerprint") or facts.get("names_digest"),
             "classes with images": facts.get("present_classes"),
         },
         "training": {"images": facts.get("train_images"), "names": facts.get("data_fingerprint")},

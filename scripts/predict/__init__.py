@@ -23,10 +23,10 @@ def main(argv: list[str]) -> int:
 
 def _check_csv(path: Path, *, force: bool) -> None:
     """Before the work, so that it is not lost for want of a place to go."""
-    if os.path.lexists(path):
+    if path.exists():
         # Even with --force: if its FILE is left out, --csv takes the image or the weights that follow it.
-        if not path.is_file() or path.suffix.lower() != ".csv":
-            raise UserError(f"{path} exists, and is not a CSV file. Give --csv the file to write.")
+        if path.suffix.lower() != ".csv":
+            raise UserError(f"{path} exists, and --csv replaces only files that end in .csv. Give it another.")
         if not force:
             raise UserError(f"{path} exists. Choose another --csv, or replace it with --force.")
     if not os.access(path.parent, os.W_OK):

@@ -162,6 +162,33 @@ def test_each_of_several_reference_runs_stands_for_its_own_settings(runs, tmp_pa
     assert "whose settings none of the reference runs has" in note[0]
 
 
+@pytest.mark.parametrize("other", [{"data.image_size": 64}, {"model.name": "resnet50"}])
+def test_a_reference_run_stands_only_for_rows_that_do_the_same_work(runs, tmp_path, compared, other):
+    variant(runs / "b_fused/0", tmp_path / "fused", {"data.root": "elsewhere", "device": "auto"}, ips=200)
+    larger = variant(runs / "a_stock", tmp_path / "larger", other, ips=10)
+    assert speedups(compared(tmp_path)[0]) == {"fused": None, "larger": 1}
+    assert speedups(compared(tmp_path, "--baseline", larger)[0]) == {"fused": 20, "larger": 1}
+    variant(runs / "a_stock", tmp_path / "stock", ips=100)
+    variant(runs / "a_stock", tmp_path / "swept", {"optim.momentum": 0.1}, ips=50)
+    assert speedups(compared(tmp_path)[0]) == {"fused": 2, "larger": None, "stock": 1, "swept": None}
+
+
+def test_runs_with_other_workers_get_a_column_and_rows_of_their_own(runs, tmp_path, compared):
+    other = variant(runs / "b_fused/1", tmp_path / "other", {"data.workers": 7})
+    _, (header, *lines), _ = compared(runs / "b_fused/0", other)
+    assert [line[header.index("data.workers")] for line in lines[:2]] == ["0", "7"]
+
+
+def test_an_output_goes_through_a_link_and_replaces_nothing_but_a_file(runs, tmp_path):
+    (tmp_path / "link.json").symlink_to("table.json")
+    compare.main([str(runs / "a_stock"), f"--json={tmp_path}/link.json"])
+    assert len(json.loads((tmp_path / "table.json").read_text())) == 1
+    os.mkfifo(tmp_path / "pipe")
+    with pytest.raises(SystemExit):
+        compare.main([str(runs / "a_stock"), f"--json={tmp_path}/pipe"])
+    assert (tmp_path / "pipe").is_fifo()
+
+
 @pytest.mark.parametrize(
     ("elsewhere", "column", "cell"),
     [({"hardware": "1 × H100"}, "hardware", "H100"), ({"hardware": "8 × A100", "ranks": 8}, "ranks", "8")],
@@ -208,6 +235,17 @@ def test_evaluations_get_a_table_of_their_own(runs, tmp_path, compared, small_re
 
     (tmp_path / "40" / "result.json").unlink()
     assert f"left out: the evaluation in {tmp_path / '40'} has not finished" in compared(tmp_path)[2]
+
+
+def test_evaluations_differ_only_in_what_they_read_and_other_images_are_warned_of(
+    runs, root, tmp_path, compared, small_resnet
+):
+    evaluate(runs / "a_stock", tmp_path / "evals/own", "optim.lr=3")
+    (root / "val/red/red0.jpg").rename(root / "val/red/other.jpg")
+    evaluate(runs / "a_stock", tmp_path / "evals/renamed", f"data.root='{root}'")
+    rows, _, warnings = compared(tmp_path / "evals")
+    assert [list(row["settings"]) for row in rows] == [["data.root"]] * 2
+    assert "cannot be compared (other names)" in warnings
 
 
 def test_the_command_imports_nothing_heavy(runs):

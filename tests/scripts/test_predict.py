@@ -71,7 +71,7 @@ def test_a_csv_has_a_row_for_every_file_and_replaces_nothing_unasked(small_resne
         answers(capsys, *arguments)
     answers(capsys, *arguments, "--top=1", "--force", code=1)
     assert list(rows_of(table)[0]) == ["file", "prediction_1", "name_1", "probability_1", "error"]
-    with pytest.raises(UserError, match="is not a CSV file"):
+    with pytest.raises(UserError, match="replaces only files that end in"):
         answers(capsys, weights, "--force", "--csv", photo, photo)
 
 
