@@ -63,7 +63,7 @@ def grouped_kernel(
     left, first, count, index = output_span(rows, channels, span, COLUMNS)
     channel = left + tl.arange(0, COLUMNS)
     span_mean, squares = tl.zeros([COLUMNS], tl.float32), tl.zeros([COLUMNS], tl.float32)
-    for done in range(0, count, ROWS):
+    for done in tl.range(0, count, ROWS, disable_licm=True):  # or Triton 3.6's ptxas serialises the products
         row = first + done + tl.arange(0, ROWS)
         image, y, x = pixel_of(row[:, None], tl.cdiv(height, STRIDE), tl.cdiv(width, STRIDE))
         z = tl.zeros([COLUMNS, ROWS], tl.float32)  # transposed, as in matmul.add_product
