@@ -10,6 +10,7 @@ from halfstep.data.indexing.listing import Found
 from halfstep.data.indexing.names import quoted, some_of
 from halfstep.data.readers.classes import Classes
 from halfstep.data.readers.detect import Splits
+from halfstep.data.readers.folders import ClassFolders
 from halfstep.data.readers.names_file import name_files
 from halfstep.data.readers.numbers import is_numbered
 from halfstep.data.readers.packed import Packed
@@ -69,13 +70,19 @@ def _index(splits: Splits, need: set[str], given: Sequence[str] | None, allow_pa
         if (name in need or not need) and (each := splits.find(split)):
             found[name] = each
     if ("train" in need and "train" not in found) or not (need or found):
-        raise DataError(f"{root} has no training split. Add one, or only evaluate with mode=eval.")
+        raise DataError(
+            f"{root} has no training split. Rename or link its folder as `train`, or its list as `train.csv`. "
+            "Or only evaluate, with mode=eval."
+        )
     if not allow_parquet and any(isinstance(source, ParquetFiles) for source, _ in found.values()):
         raise DataError(
             f"{root} holds parquet files, which cannot be read in random order. "
             f"Convert them once with `halfstep pack {root} NEW_FOLDER`."
         )
     unused = _unused(splits, found)
+    are_folders = all(isinstance(source, ClassFolders) for source, _ in found.values())
+    if splits.reading.label_column and "train" in found and are_folders:
+        raise DataError(f"data.label_column is set, but no table in {root} is read. Name one with data.labels.")
     classes = Classes(splits, given)
     labelled = {name: classes.label(each, is_training=name == "train") for name, each in found.items()}
     index = Index(_layout(found, splits.reading, unused), classes.names, labelled.get("train"), labelled.get("val"))

@@ -156,6 +156,8 @@ def _json_records(text: str, path: Path) -> list[tuple[int, Any]]:
     try:
         if path.suffix.lower() == ".json" and text.lstrip().startswith("["):
             records += enumerate(json.loads(text), 1)
+        elif path.suffix.lower() == ".json" and text.lstrip().startswith(("{\n", "{\r")):
+            records.append((1, json.loads(text)))  # one object, indented
         else:
             for number, line in enumerate(io.StringIO(text, newline=""), 1):
                 if line.strip():

@@ -124,6 +124,8 @@ def _one_hot_labels(columns: dict[str, list[str]]) -> list[str]:
 
 def _check_no_splits(header: Header, column: int, cells: set[str], path: Path) -> None:
     splits = {SPLIT_WORDS.get(cell.lower().removesuffix("_set")) for cell in cells} - {None}
+    if "train" in splits:  # then `PublicTest` is one too
+        splits |= set(map(split_mentioned, cells)) - {None}
     if not (header.splits or header.reading.split_column) and (len(splits) > 1 or "test" in splits):
         name = header.names[column]
         raise DataError(
@@ -153,11 +155,14 @@ def _splits(header: Header, columns: list[list[str]], path: Path) -> list[str]:
     split_of = {}
     for cells in dict.fromkeys(rows):
         split = _flagged(flags, cells) if any(flags) else _named(cells[0], header.reading.val)
+        if not split and header.reading.split_column and header.reading.val_split and not any(flags):
+            split = cells[0]  # the settings leave no doubt, so it is one more split that is not used
         if not split:
+            name = header.names[header.splits[0]]
             raise DataError(
-                f"{path} has {', '.join(cells)!r:.80} under {header.names[header.splits[0]]!r}, which is not train, "
-                "val or test. Correct it, or validate on such rows with data.val_split=NAME. If that column holds no "
-                "splits, set data.split_column=none."
+                f"{path} has {', '.join(cells)!r:.80} under {name!r}, which is not train, val or test. Rename it, or "
+                f"validate on such rows with data.val_split=NAME. To leave them out, set both data.val_split and "
+                f"{setting('split_column', name)}. If that column holds no splits, set data.split_column=none."
             )
         split_of[cells] = split
     return [split_of[cells] for cells in rows]

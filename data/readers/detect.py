@@ -38,7 +38,10 @@ class Splits:
             return self._scan(PublicSet(self.root, self.reading, split, self._cache))
         if packs := find_packs(self.root):
             return self._scan(packs.get(split))
-        if found := self._from_tables(self.lists.chosen(split), split):
+        chosen = self.lists.chosen(split)
+        if not any(map(self._listings, chosen)):
+            _refuse_empty(chosen)
+        if found := self._from_tables(chosen, split):
             return found
         if split not in ("train", "val") or self._is_divided():
             return self._find_in_divided(split)
@@ -73,8 +76,6 @@ class Splits:
             if table and table.source.where.suffix.lower() in RECORD_SUFFIXES:
                 return self._beside_folders(table, ClassFolders.at(self.tree, UNSTATED, self.reading))
             return table
-        if self.reading.labels:
-            _refuse_empty(tables)
         return self._scan(self._stored_undivided()) if split == self._default_split() else None
 
     @watched

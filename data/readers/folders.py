@@ -20,7 +20,9 @@ from halfstep.data.text import decode, is_utf8
 from halfstep.data.waiting import watched
 
 _KIND_OF_FILE = re.compile(r"(^metadata|^labels)?\.[a-z0-9]{1,8}\Z")  # a file of labels is counted by its name
-_NO_CLASS = re.compile(r"(jpeg)?(image|img)s?([-_ ]?(part)?[-_ ]?\d+)?|jpg|annotations|masks|part[-_ ]?\d+", re.I)
+_NO_CLASS = re.compile(
+    r"(jpeg)?(image|img)s?([-_ ]?(part)?[-_ ]?\d+)?|jpg|annotations|masks|part[-_ ]?\d+|unlabell?ed|no_label", re.I
+)
 _ARRANGE = "Arrange the images as train/CLASS_NAME/ and val/CLASS_NAME/."
 
 
@@ -54,6 +56,7 @@ class ClassFolders(Source):
             folders = [name for name in folders if split_key(name) != self.reading.val]
         left_out = Counter("outside any class" for name in files if is_image(name))
         image_folders = defaultdict[str, list[str]](list)  # by class, as paths from its folder
+        masks: list[Path] = []
 
         def rows() -> Iterator[Row]:
             for name in scanner.track([name for name in folders if not is_pack(self.folder / name)]):
@@ -66,9 +69,10 @@ class ClassFolders(Source):
                         left_out.update(_kinds_of(set(files).difference(images)))
                     if images:
                         image_folders[label].append(str(folder.relative_to(self.folder / name)))
+                        masks.extend(folder / mask for mask in _masks_among(images)[:1])
 
         listing = Listing.of(rows()).leaving_out(left_out)
-        if self.reading.labels != FOLDERS and (doubt := self._doubt(image_folders)):
+        if self.reading.labels != FOLDERS and (doubt := self._doubt(image_folders, masks)):
             fault = (
                 f"{doubt}\nFor a table of labels, set data.labels; for a public set in a format of its own, try "
                 "data=torchvision. Only if each folder is one class, set data.labels=folders."
@@ -81,7 +85,7 @@ class ClassFolders(Source):
             return name
         return decode(os.fsencode(name), self.reading.encoding, f"the name of {quoted(str(self.folder / name))}")
 
-    def _doubt(self, image_folders: dict[str, list[str]]) -> str | None:
+    def _doubt(self, image_folders: dict[str, list[str]], masks: list[Path]) -> str | None:
         """Why these folders may be no classes, or may hold more than one split."""
         classes = list(image_folders)
         if self.split == UNSTATED and (splits := _named_like_splits(classes)):
@@ -92,16 +96,25 @@ class ClassFolders(Source):
             if not is_stated and "." not in inner and (len(inner) > 1 or len(classes) == 1):
                 return (
                     f"{self.folder / name} holds only further folders, such as {inner[0]}, so it may be no "
-                    "class. If those are the classes or the splits, give it as data.root."
+                    "class. If those are the classes or the splits, give it as data.root. That leaves out all that "
+                    "lies beside it: to use that too, list the images as `file,label,split` in labels.csv."
                 )
             if len(classes) > 1 and _NO_CLASS.fullmatch(name):
                 return f"{self.folder / name} is unlikely to be a class."
-            if masks := [folder for folder in inner if folder.lower().endswith("masks")]:
-                return f"{self.folder / name / masks[0]} would be read as images of {name}. Move the masks away."
+            masks = masks + [self.folder / name / folder for folder in inner if folder.lower().endswith("masks")]
+        if masks:
+            return f"{masks[0]} would be read among the images of its class. Move the masks away."
         paths = [(f"{folder}/", name) for name, inner in image_folders.items() for folder in inner]
         if self.split in ("train", UNSTATED) and (example := looks_held_out(paths)):
             return f"the classes in {self.folder} have folders such as {example}, which look like a split. {_ARRANGE}"
         return None
+
+
+def _masks_among(images: list[str]) -> list[str]:
+    """Such as `1_mask.png`, beside `1.jpg`."""
+    named_so = [name for name in images if "_mask." in name]
+    stems = {name.rpartition(".")[0] for name in images} if named_so else set()
+    return [name for name in named_so if name.rpartition("_mask.")[0] in stems]
 
 
 def _kinds_of(files: set[str]) -> Iterator[str]:

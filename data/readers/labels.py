@@ -54,6 +54,8 @@ def _why_no_label(label: str) -> str:
         return f"no label, only the mark {label!r}"
     if "\0" in label:
         return f"a NUL character in its label, {label!r:.80}"
+    if label.startswith("{") and label.endswith("}") and ":" in label:  # as Label Studio writes several choices
+        return f"an object for a label, {label!r:.80}"
     if is_image(label):
         return f"another image for a label, {label!r:.80}"
     return ""

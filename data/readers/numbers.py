@@ -40,8 +40,10 @@ class Numbered:
             )
         if declared and (nameless := sorted(self._numbers - declared.keys())):
             raise DataError(
-                f"{where} has labels beyond its {len(declared)} class names: {some_of(map(str, nameless))}. "
-                "Correct the labels, or add the names."
+                f"{where} has labels beyond its {len(declared)} class names: {some_of(map(str, nameless))}. The names "
+                f"run from {min(declared)} to {max(declared)}, and the labels from {min(self._numbers)} to "
+                f"{max(self._numbers)}. If one counts from 0 and the other from 1, renumber the names. Otherwise "
+                "correct the labels, or add the names."
             )
         return declared or self._by_path or {number: str(number) for number in self._numbers}
 

@@ -360,6 +360,53 @@ SHAPES = {
         ("only one class", {"labels": "grades.xlsx"}),
         ("Save it as CSV", None),
     ),
+    "Label Studio": (
+        FLAT | {"labels.csv": "image,label\n" + tagged("rust", "scab", '"{""choices"":[""mould"",""rot""]}"')},
+        ("an object for a label", None),
+    ),
+    "FER2013's splits": (
+        images("images/{n}.jpg", TRAIN, VAL, TEST)
+        | {
+            "labels.csv": "image,label,Usage\n"
+            + lines("{n}.jpg,{name},Training", TRAIN)
+            + lines("{n}.jpg,{name},PublicTest", VAL)
+            + lines("{n}.jpg,{name},PrivateTest", TEST)
+        },
+        column("split", "Usage"),
+        ("data.val_split", {"val_split": "PublicTest"}),
+        (KINDS, 9, 6),
+    ),
+    "WILDS": (
+        images("images/{n}.jpg", TRAIN, VAL, TEST)
+        | {
+            "metadata.csv": "filename,label,split\n"
+            + lines("{n}.jpg,{name},train", TRAIN)
+            + lines("{n}.jpg,{name},val", VAL)
+            + lines("{n}.jpg,{name},id_val", TEST)
+        },
+        ("set both data.val_split and data.split_column=split", {"split_column": "split", "val_split": "val"}),
+        (KINDS, 9, 6),
+    ),
+    "Roboflow folders with unlabelled images": (
+        in_class_folders(train=TRAIN, valid=VAL) | masks("train/Unlabeled/{n}.jpg", TEST),
+        ("Unlabeled is unlikely to be a class", None),
+    ),
+    "breast ultrasound": (
+        images("{name}/{name} ({n}).png", TRAIN) | masks("{name}/{name} ({n})_mask.png", TRAIN),
+        (r"_mask.png would be read .* Move the masks away", None),
+    ),
+    "faces with masks": (images("{name}/{n}_mask.png", TRAIN), HOLD_OUT, (KINDS, 6, 3)),
+    "IP102": (
+        NUMBERED | {"classes.txt": lines("{k1} {name}", range(3))},
+        ("names run from 1 to 3, and the labels from 0 to 2", {"classes.txt": lines("{k} {name}", range(3))}),
+        HOLD_OUT,
+        (KINDS, 6, 3),
+    ),
+    "iNaturalist": (
+        FLAT | {"train2019.json": '{\n "images": [\n  {"file_name": "images/1000.jpg"}\n ]\n}'},
+        ("only one class", {"labels": "train2019.json"}),
+        ("one JSON object.*Write a CSV file", None),
+    ),
     # Tables that were once misread.
     "a column of masks first": (
         FLAT
@@ -439,3 +486,18 @@ def test_following_each_messages_advice_leads_to_the_true_classes_and_splits(sha
     assert (index.classes, len(index.train), len(index.val)) == (sorted(classes), train, val)
     for label, image in contents(index, "train") + contents(index, "val"):
         assert label == classes[int(image)]
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"labels": "studies.csv"}, "studies.csv has no rows of an image and its label"),
+        ({"label_column": "grade"}, "data.label_column is set, but no table"),
+    ],
+)
+def test_class_folders_never_stand_in_for_a_table_that_a_setting_asks_for(tmp_path, settings, message):
+    """As in MURA, whose table labels folders of images."""
+    files = images("train/XR_{half}/patient{n}/1.png", TRAIN) | images("valid/XR_{half}/patient{n}/1.png", VAL)
+    root = write(tmp_path / "set", files | {"studies.csv": lines("train/XR_{half}/patient{n}/,{name}", TRAIN)})
+    with pytest.raises(DataError, match=message):
+        open_index(root, Reading.of(settings), cache=tmp_path / "cache")
