@@ -66,13 +66,14 @@ def _reference_groups(groups: Sequence[Group]) -> list[Group]:
 def _references_for(group: Group, references: Sequence[Group]) -> list[Group]:
     """Those that do the same work. If they differ from each other, as in a sweep, each stands for its own settings."""
     alike = [each for each in references if all(each[0].config[key] == group[0].config[key] for key in _WORK)]
+    alike.sort(key=lambda each: each[0].config["data.root"] != group[0].config["data.root"])  # a pack loads faster
     if all(_apart_from_ops(each) == _apart_from_ops(alike[0]) for each in alike):
         return alike
     return [each for each in alike if _apart_from_ops(each) == _apart_from_ops(group)]
 
 
 def _apart_from_ops(group: Group) -> Settings:
-    """And from the spelling of the device and of the data's path, since the hardware and the data are compared too."""
+    """And from the device's spelling and the data's path, which a cluster's jobs may each have their own of."""
     settings = group[0].settings.items()
     return {key: value for key, value in settings if not key.startswith(("ops", "device", "data.root"))}
 

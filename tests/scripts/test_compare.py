@@ -173,6 +173,13 @@ def test_a_reference_run_stands_only_for_rows_that_do_the_same_work(runs, tmp_pa
     assert speedups(compared(tmp_path)[0]) == {"fused": 2, "larger": None, "stock": 1, "swept": None}
 
 
+def test_a_reference_run_on_the_rows_own_copy_of_the_data_comes_first(runs, tmp_path, compared):
+    variant(runs / "a_stock", tmp_path / "a_folder", ips=50)
+    variant(runs / "a_stock", tmp_path / "b_pack", {"data.root": "pack"}, ips=100)
+    variant(runs / "b_fused/0", tmp_path / "fused", {"data.root": "pack"}, ips=200)
+    assert speedups(compared(tmp_path)[0])["fused"] == 2
+
+
 def test_runs_with_other_workers_get_a_column_and_rows_of_their_own(runs, tmp_path, compared):
     other = variant(runs / "b_fused/1", tmp_path / "other", {"data.workers": 7})
     _, (header, *lines), _ = compared(runs / "b_fused/0", other)
