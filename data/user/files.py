@@ -40,6 +40,11 @@ def copies_among(val_set: Any, train_set: Any, cache: Path) -> np.ndarray:
         return np.array([_identity(*item, may_load) in trained for item in val])
 
 
+def files_behind(dataset: Any) -> Split | None:
+    """If every item is a file of an ImageFolder, and it is no benchmark, which keeps its protocol."""
+    return None if _is_benchmark(dataset) else _files(list(_items(dataset)))
+
+
 def refuse_blank_files(dataset: Any, cache: Path) -> None:
     """torchvision's loader clips deep grey at 255, and keeps the top 8 bits of deep colour."""
     items = list(_items(dataset))
@@ -76,13 +81,13 @@ def _items(dataset: Any) -> Iterator[_Item]:
 
 
 def _files(items: list[_Item]) -> Split | None:
-    """If every item is a file of an ImageFolder."""
     from torchvision.datasets import DatasetFolder  # which takes seconds to import
 
     if not all(isinstance(dataset, DatasetFolder) for dataset, _ in items):
         return None
     paths = Strings.of(os.path.abspath(dataset.samples[index][0]) for dataset, index in items)
-    labels, places = np.zeros(len(items), np.int64), np.full(len(items), np.array(OWN_FILE, PLACE))
+    labels = np.array([dataset.samples[index][1] for dataset, index in items], np.int64)
+    places = np.full(len(items), np.array(OWN_FILE, PLACE))
     return Split.of(Path(items[0][0].root).absolute(), paths, labels, places, Strings.of([]))
 
 

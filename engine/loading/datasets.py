@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch.utils.data import Subset
 
 from halfstep.data.augment.crops import MEAN, mean_colour
 from halfstep.data.augment.policies import Policy
@@ -28,7 +29,8 @@ from halfstep.data.readers import open_index
 from halfstep.data.readers.packed import follow_range
 from halfstep.data.readers.settings import Reading
 from halfstep.data.readers.torchvision_sets import download_folder
-from halfstep.data.user.dataset import UserImages
+from halfstep.data.user.dataset import UserImages, fingerprint_of
+from halfstep.data.user.files import files_behind
 from halfstep.engine.config import AugmentConfig, DataConfig
 from halfstep.engine.config.schedule import rising_sizes
 from halfstep.engine.runtime.errors import UserError
@@ -168,19 +170,31 @@ def has_protocol(data: DataConfig) -> bool:
     return data.name in _BENCHMARKS and not data.holdout
 
 
+def val_files(dataset: Dataset) -> Split:
+    """Of a dataset that has a trace."""
+    val = dataset.val
+    files = files_behind(val.dataset) if isinstance(val, UserImages) else getattr(val, "split", None)
+    assert files
+    return files
+
+
 def without_known(dataset: Dataset, trace: Trace, data: DataConfig) -> Dataset:
     """Gives the dataset that trace, and leaves out the validation images that are in it."""
-    assert isinstance(dataset.val, EvalImages)
-    val = dataset.val.split
-    if not has_protocol(data):
-        val = leave_out(val, Contents(val, cache_folder()).positions_in(trace.exact) >= 0)
-    return replace(
-        dataset,
-        val=replace(dataset.val, split=val),
-        val_fingerprint=val.fingerprint,
-        trace={name: torch.from_numpy(values) for name, values in vars(trace).items()},
-        left_out=dataset.left_out + len(dataset.val) - len(val),
-    )
+    dataset, files = replace(dataset, trace=as_saved(trace)), val_files(dataset)
+    if has_protocol(data):
+        return dataset
+    seen = Contents(files, cache_folder()).positions_in(trace.exact) >= 0
+    if not seen.any():
+        return dataset
+    kept, val = unseen_samples(seen, files.name(0)), dataset.val
+    if isinstance(val, UserImages):
+        val = replace(val, dataset=Subset(val.dataset, kept.tolist()))
+        fingerprint = fingerprint_of(val.dataset)
+    else:
+        assert isinstance(val, EvalImages)
+        val = replace(val, split=files.take(kept))
+        fingerprint = val.split.fingerprint
+    return replace(dataset, val=val, val_fingerprint=fingerprint, left_out=dataset.left_out + int(seen.sum()))
 
 
 def leave_out(val: Split, seen: np.ndarray) -> Split:
@@ -200,6 +214,10 @@ def describe_left_out(count: int) -> str | None:
     if count == 1:
         return "1 validation image is a copy of a training image, and is left out"
     return f"{count:,} validation images are copies of training images, and are left out" if count else None
+
+
+def as_saved(trace: Trace) -> dict[str, torch.Tensor]:
+    return {name: torch.from_numpy(values) for name, values in vars(trace).items()}
 
 
 def trace_from(saved: dict[str, torch.Tensor]) -> Trace:

@@ -33,7 +33,8 @@ def checked_inputs(loaders: DataLoaders, start: Start, model: nn.Module | None, 
     """Refuses others than a resumed run was trained from, and gives the user's `model` its weights. For all ranks."""
     saved = start.saved
     inputs = loaders.world.on_main(lambda: _checked_images(loaders, saved, folder))
-    inputs["weights"] = loaders.world.on_main(lambda: _checked_weights(start.config.model, saved, folder))
+    inputs |= loaders.world.on_main(lambda: _checked_weights(start.config.model, saved, folder))
+    inputs["left_to_weights"] = (saved["inputs"] if saved else {}).get("left_to_weights", list(start.left_to_weights))
     inputs["teacher"] = loaders.world.on_main(lambda: _checked_teacher(start.teacher, saved, folder))
     if model is not None:
         inputs["model"] = loaders.world.on_all(lambda: _checked_model(model, loaders, saved, folder))
@@ -106,19 +107,32 @@ def _drawn(sampler: TrainSampler, steps: int) -> np.ndarray:
     return was_drawn
 
 
-def _checked_weights(chosen: ModelConfig, saved: Checkpoint | None, folder: Path) -> str | None:
-    """A digest of the weights that the run began with, if they came from a file. A resume does not need that file."""
-    before = saved["inputs"].get("weights") if saved else None
-    if not chosen.weights or not Path(chosen.weights).expanduser().exists() or (saved and not before):
+def _checked_weights(chosen: ModelConfig, saved: Checkpoint | None, folder: Path) -> Inputs:
+    """The digest and the classes of the weights that the run began with, if they came from a file.
+
+    A resume does not need that file.
+    """
+    before = {key: saved["inputs"].get(key) if saved else None for key in ("weights", "classes_of_weights")}
+    if not _is_there(chosen.weights) or (saved and not before["weights"]):
         return before
+    assert chosen.weights
     options: dict[str, Any] = {"ema": chosen.use_ema, "prefix": chosen.weights_prefix}
-    digest = open_weights(chosen.weights, architecture=chosen.architecture, **options).digest()
-    if before and before != digest:
-        raise UserError(
-            f"{folder} holds a run that began with other weights than model.weights={chosen.weights} has now.\n"
-            f"Choose another run.dir. To resume that run all the same, move {chosen.weights} away."
-        )
-    return digest
+    has_lost_classes = bool(chosen.classes) and not _is_there(chosen.classes)
+    options["classes_file"] = None if has_lost_classes else chosen.classes
+    weights = open_weights(chosen.weights, architecture=chosen.architecture, **options)
+    classes = before["classes_of_weights"] if has_lost_classes else weights.classes or []
+    now = {"weights": weights.digest(), "classes_of_weights": classes}
+    for key, what in (("weights", "other weights"), ("classes_of_weights", "other class names")):
+        if before[key] not in (None, now[key]):
+            raise UserError(
+                f"{folder} holds a run that began with {what} than model.weights={chosen.weights} has now.\n"
+                f"Choose another run.dir. To resume that run all the same, move {chosen.weights} away."
+            )
+    return now
+
+
+def _is_there(path: str | None) -> bool:
+    return bool(path) and Path(str(path)).expanduser().exists()
 
 
 def _checked_teacher(teacher: Weights | None, saved: Checkpoint | None, folder: Path) -> str | None:

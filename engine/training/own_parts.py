@@ -8,12 +8,14 @@ import torch
 from torch import nn
 from torch.utils.data import Subset
 
+from halfstep.data.indexing.contents import Contents
+from halfstep.data.indexing.trace import Trace
 from halfstep.data.sampler import Request
 from halfstep.data.user.dataset import UserImages, fingerprint_of, is_ready, item_of, stated_classes, stated_labels
-from halfstep.data.user.files import copies_among, refuse_blank_files
+from halfstep.data.user.files import copies_among, files_behind, refuse_blank_files
 from halfstep.engine.config import OWN_MODEL, AugmentConfig, Config, DataConfig
 from halfstep.engine.config.keys import flatten, updated
-from halfstep.engine.loading.datasets import Dataset, cache_folder, images_of, unseen_samples
+from halfstep.engine.loading.datasets import Dataset, as_saved, cache_folder, images_of, unseen_samples
 from halfstep.engine.runtime.errors import UserError
 from halfstep.engine.train_step.outputs import logits_of
 from halfstep.engine.train_step.step import TrainStep
@@ -88,6 +90,7 @@ def dataset_of(parts: OwnParts, data: DataConfig, augment: AugmentConfig, *, nee
     classes = classes or [str(label) for label in range(int(np.max(known)) + 1)]  # type: ignore[arg-type]
     refuse_blank_files(train_set, cache_folder())
     seen = copies_among(val_set, train_set, cache_folder())
+    trace = _trace_of(train_set, val_set, seen)
     if seen.any():
         val_set = Subset(val_set, unseen_samples(seen, "item 0 of val_set").tolist())
     augmented, cropped = images_of(None, None, data, augment)
@@ -95,7 +98,16 @@ def dataset_of(parts: OwnParts, data: DataConfig, augment: AugmentConfig, *, nee
     kind = "used as they are" if is_ready(item_of(train_set, 0)[0]) else "augmented by halfstep"
     train_print, val_print = fingerprint_of(train_set), fingerprint_of(val_set)
     description = f"your {type(train_set).__name__}, {kind}"
-    return Dataset(description, classes, train, val, train_print, val_print, known, left_out=int(seen.sum()))
+    return Dataset(description, classes, train, val, train_print, val_print, known, trace, int(seen.sum()))
+
+
+def _trace_of(train_set: Any, val_set: Any, is_copy: np.ndarray) -> dict[str, torch.Tensor] | None:
+    """Only files can be recognised in another dataset."""
+    train, val = files_behind(train_set), files_behind(val_set)
+    if not (train and val):
+        return None
+    copies = Contents(val, cache_folder()).records(np.flatnonzero(is_copy))
+    return as_saved(Trace.of(train, None, cache_folder()).knowing(copies))
 
 
 @torch.no_grad()

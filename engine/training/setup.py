@@ -1,13 +1,13 @@
 """Settles a run's config before anything is built: by its data, its checkpoint and its initial weights."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from halfstep.engine.checkpoints.checkpoint import Checkpoint
 from halfstep.engine.checkpoints.resume import resumed_config, without_newer_settings
 from halfstep.engine.config import Config
 from halfstep.engine.config.keys import updated
-from halfstep.engine.config.recipe import follow_run
+from halfstep.engine.config.recipe import follow_run, left_to_weights
 from halfstep.engine.config.schedule import rising_sizes
 from halfstep.engine.job import SAME_COPY
 from halfstep.engine.loading.datasets import Dataset, open_dataset, value_range_of, with_transforms
@@ -28,6 +28,7 @@ class Start(NamedTuple):
     saved: Checkpoint | None  # to resume from
     weights: Weights | None  # to begin with
     teacher: Weights | None
+    left_to_weights: Sequence[str] = ()  # the keys that this command lets `model.weights` decide
 
 
 def open_data(config: Config, parts: OwnParts, world: DistributedContext) -> tuple[Config, Dataset]:
@@ -55,6 +56,7 @@ def settle_start(
     is_range_given = bool(config.data.value_range)  # the user's or a pack's, before any weights bring theirs
     if saved:
         config = without_newer_settings(config, given, saved)
+    undecided = left_to_weights(config, given)
     config, weights = follow_initial_weights(config, given, saved, world)
     config = follow_run(config, given, len(data.train))
     world.on_main(lambda: _check_timm_model(config, weights))
@@ -65,10 +67,8 @@ def settle_start(
         config = updated(config, {"data.value_range": found})
     transformed = with_transforms(data, config.data, config.augment)
     teacher = world.on_main(lambda: open_teacher(config, data.classes)) if config.distill.teacher else None
-    unseen = without_seen(
-        transformed, config.data, [each for each in (weights, teacher) if each and not saved], saved, world
-    )
-    return Start(config, unseen, saved, weights, teacher)
+    unseen = without_seen(transformed, config.data, [each for each in (weights, teacher) if each], saved, world)
+    return Start(config, unseen, saved, weights, teacher, undecided)
 
 
 def _check_timm_model(config: Config, weights: Weights | None) -> None:

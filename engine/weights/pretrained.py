@@ -23,10 +23,11 @@ def follow_initial_weights(
 ) -> tuple[Config, Weights | None]:
     """`config` with what the weights bring, and those weights. All ranks call this together.
 
-    A resumed run takes the values that it began with, and does not read the weights.
+    A resumed run takes the values that it began with. It reads the weights only if this command leaves them a key that
+    the first one set itself, so that the value is the one that a new run would have.
     """
     keys = left_to_weights(config, given)
-    if saved:
+    if saved and set(keys) <= set(saved["inputs"].get("left_to_weights", keys)):
         stored = flatten(typed(saved["config"]))
         return updated(config, {key: stored[key] for key in keys}), None
     if not config.model.weights:
@@ -37,7 +38,7 @@ def follow_initial_weights(
             )
         return config, None
     weights = world.on_main(lambda: weights_of(config, given))
-    return settle(_with_settings_of(weights, config, keys)), weights
+    return settle(_with_settings_of(weights, config, keys)), None if saved else weights
 
 
 def with_architecture_of_weights(config: Config, given: Collection[str], world: DistributedContext) -> Config:

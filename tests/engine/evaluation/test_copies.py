@@ -215,6 +215,40 @@ def test_the_users_own_datasets_follow_the_rule(overlap, tmp_path, kind):
 
 
 @pytest.mark.sweep
+@pytest.mark.parametrize("source", ["model.weights", "distill.teacher"])
+@pytest.mark.sample("teacher")
+def test_own_folders_leave_out_what_a_source_was_trained_on_and_pass_that_on(photos, root, tmp_path, source):
+    one_step(photos, tmp_path / "source")
+    shutil.move(root / "train/red/red0.jpg", root / "val/red/moved.jpg")
+    settings = [each for each in tiny_run("", tmp_path / "run") if not each.startswith(("data=", "data.root"))]
+    settings += ["precision=fp32", f"{source}='{tmp_path}/source'"]
+    sets = {f"{split}_set": ImageFolder(root / split) for split in ("train", "val")}
+    for steps in (1, 2):
+        assert counts(engine.train([*settings, f"train.max_steps={steps}"], **sets)) == (13, 1)
+    assert counts(evaluate(tmp_path / "run", tmp_path / "eval", f"data.root='{root}'")) == (13, 1)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("source", ["model.weights", "distill.teacher"])
+def test_a_large_sources_images_are_noticed_when_they_are_added_before_a_resume(
+    photos, root, tmp_path, monkeypatch, source
+):
+    monkeypatch.setattr(trace, "MOST_IMAGES", 0)
+    monkeypatch.setattr(trace, "PROBES", 2)  # the first image and the last
+    one_step(photos, tmp_path / "source")
+    for name in ("blue0.jpg", "blue1.jpg"):
+        (root / "train/blue" / name).unlink()
+    settings = [*tiny_run(root, tmp_path / "run"), "precision=fp32", f"{source}='{tmp_path}/source'"]
+    engine.train([*settings, "train.max_steps=1"])
+    for name in ("blue0.jpg", "blue1.jpg"):
+        shutil.copy(photos / "train/blue" / name, root / "val/blue" / f"added_{name}")
+    if source == "distill.teacher":
+        assert counts(engine.train([*settings, "train.max_steps=2"])) == (13, 2)
+    else:
+        with pytest.raises(engine.UserError, match="was trained on some of the validation images"):
+            engine.train([*settings, "train.max_steps=2"])
+
+
 def test_bench_copies_finds_those_that_it_planted(tmp_path):
     assert bench.main(["copies", "--images=1000", "--sizes=2", f"--json={tmp_path}/copies.json"]) == 0
     results = json.loads((tmp_path / "copies.json").read_text())["results"]

@@ -10,6 +10,7 @@ from halfstep import engine
 from halfstep.data.errors import DataError
 from halfstep.data.images import summaries as contents
 from tests.support.runs import At, checkpoint_of
+from tests.support.weights import named, random_state, saved
 
 pytestmark = pytest.mark.usefixtures("small_resnet")
 
@@ -75,6 +76,27 @@ def test_other_weights_under_the_same_path_are_refused_and_none_are_needed(setti
     with pytest.raises(engine.UserError, match="began with other weights"):
         engine.train(tuning)
     shutil.rmtree(source)
+    assert engine.train(tuning) == result
+
+
+def test_a_setting_that_is_dropped_goes_back_to_the_weights_and_is_compared(settings, tmp_path):
+    weights = named(random_state(), tmp_path / "weights.pt")
+    tuning = [*settings, f"model.weights='{weights}'", "train.max_steps=1"]
+    result = engine.train([*tuning, "data.interpolation=bilinear", "data.mean=[0,0,0]"])
+    assert engine.train([*tuning, "data.mean=[0,0,0]"]) == result  # the weights leave it bilinear
+    with pytest.raises(engine.UserError, match=r"data\.mean was \[0.0, 0.0, 0.0\] and is now None"):
+        engine.train(tuning)
+
+
+def test_corrected_class_names_are_another_experiment(settings, tmp_path):
+    names, weights = tmp_path / "classes.txt", saved(random_state(), tmp_path / "weights.pt")
+    tuning = [*settings, f"model.weights='{weights}'", f"model.classes='{names}'", "train.max_steps=1"]
+    names.write_text("red\ngreen\nblue\n")
+    result = engine.train(tuning)
+    names.write_text("blue\ngreen\nred\n")
+    with pytest.raises(engine.UserError, match="began with other class names"):
+        engine.train(tuning)
+    names.unlink()
     assert engine.train(tuning) == result
 
 
