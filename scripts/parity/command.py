@@ -112,7 +112,8 @@ def _score_and_report(question: Question, pairs: Sequence[Pair], folder: Path, o
     # The runs may each name another copy of the data, and all must be scored on one.
     placement = [as_override("data.root", pairs[0].baseline.config["data"]["root"])]
     placement += [override for override in overrides if key_of(override) in PLACEMENT]
-    findings = conclude(question, pairs, Evaluator(placement, folder / "scores.json").score)
+    evaluator = Evaluator(placement, folder / "scores.json", [pairs[0].baseline, pairs[0].candidate])
+    findings = conclude(question, pairs, evaluator.score)
     write_text(folder / "parity.json", to_json(dataclasses.asdict(findings), indent=2))
     save_plot(findings, folder / "parity.png")
     write_text(folder / "report.md", report.markdown(findings, plot="parity.png"))

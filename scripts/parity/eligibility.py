@@ -5,6 +5,7 @@ from typing import Any
 
 from halfstep.engine.config.keys import settings_of
 from halfstep.engine.config.overrides import Settings
+from halfstep.engine.loading.datasets import Dataset
 from halfstep.engine.runtime.errors import UserError
 from halfstep.scripts.parity.arms import differing
 from halfstep.scripts.runs import Run
@@ -17,14 +18,19 @@ class DataIdentity:
     """Identifies a dataset independently of its path."""
 
     train_images: int
-    val_images: int
+    val_images: int  # with any that are left out of the score
     classes: list[str]
     fingerprint: str  # of the training images' names, labels and order
 
     @classmethod
     def of(cls, run: Run) -> "DataIdentity":
         result, metadata = run.result, run.metadata
-        return cls(result["train_images"], result["val_images"], metadata["classes"], metadata["data_fingerprint"])
+        val_images = result["val_images"] + result.get("copied_val_images", 0)
+        return cls(result["train_images"], val_images, metadata["classes"], metadata["data_fingerprint"])
+
+    @classmethod
+    def of_dataset(cls, data: Dataset) -> "DataIdentity":
+        return cls(len(data.train), len(data.val) + data.left_out, data.classes, data.fingerprint)
 
     def difference_from(self, other: "DataIdentity") -> str:
         if (self.train_images, self.val_images) != (other.train_images, other.val_images):

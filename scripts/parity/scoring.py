@@ -1,6 +1,7 @@
 """One evaluator for both arms: stock PyTorch in fp32, so that no op under test scores its own work."""
 
 import dataclasses
+import functools
 import hashlib
 import json
 import math
@@ -11,18 +12,21 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from halfstep.data.batches import Batch
+from halfstep.data.indexing.trace import Trace
 from halfstep.data.readers.packed import is_pack
 from halfstep.engine.config import Config
 from halfstep.engine.config.cli import load_config
 from halfstep.engine.config.keys import settings_of
 from halfstep.engine.config.overrides import as_override
 from halfstep.engine.job import open_loaders, tune_process
+from halfstep.engine.loading.datasets import without_known
 from halfstep.engine.loading.loaders import DataLoaders, are_too_many
 from halfstep.engine.runtime.distributed import join_world
 from halfstep.engine.runtime.errors import UserError
 from halfstep.engine.runtime.files import to_json, write_text
 from halfstep.engine.runtime.text import printable
 from halfstep.engine.train_step.step import TrainStep
+from halfstep.engine.weights.seen import trace_of
 from halfstep.scripts.parity.eligibility import DataIdentity
 from halfstep.scripts.runs import Run
 
@@ -42,9 +46,14 @@ class Score:
 
 
 class Evaluator:
-    def __init__(self, placement: Sequence[str], cache: Path) -> None:
-        """`placement` holds overrides of the PLACEMENT keys."""
+    def __init__(self, placement: Sequence[str], cache: Path, arms: Sequence[Run] = ()) -> None:
+        """`placement` holds overrides of the PLACEMENT keys. `arms` has a run of each.
+
+        An image that either arm's teacher or initial weights were trained on is scored for neither.
+        """
         self._placement = placement
+        traces = [trace for run in arms if (trace := trace_of(run.load_checkpoint()))]
+        self._trace = functools.reduce(Trace.after, traces) if traces else None
         self._cache = cache
         self._scores = _read_cache(cache)
         self._opened: dict[tuple[str, ...], tuple[DataLoaders, TrainStep]] = {}
@@ -54,6 +63,8 @@ class Evaluator:
         with run.checkpoint_path.open("rb") as checkpoint:
             digest = hashlib.file_digest(checkpoint, "sha256")
         digest.update(ascii(overrides).encode())
+        if self._trace:
+            digest.update(self._trace.exact.tobytes())
         key = digest.hexdigest()
         if key not in self._scores:
             print(printable(f"Scoring {run.checkpoint_path}"), flush=True)
@@ -77,7 +88,7 @@ class Evaluator:
 
     def _evaluate(self, run: Run, overrides: tuple[str, ...]) -> Score:
         if overrides not in self._opened:
-            self._opened[overrides] = _open(overrides, run)
+            self._opened[overrides] = _open(overrides, run, self._trace)
         loaders, train_step = self._opened[overrides]
         try:
             train_step.model.load_state_dict(run.load_checkpoint()["model"])
@@ -102,7 +113,7 @@ class Evaluator:
         return Score(score.top1, score.top5, not math.isfinite(score.loss), 100 * max(labels.values()) / score.images)
 
 
-def _open(overrides: Sequence[str], run: Run) -> tuple[DataLoaders, TrainStep]:
+def _open(overrides: Sequence[str], run: Run, trace: Trace | None) -> tuple[DataLoaders, TrainStep]:
     overrides = [*overrides, "data.max_damaged=1"]  # a comparison has a limit of its own
     config = load_config(overrides)
     # Whichever split was chosen for a pack is its `val`.
@@ -114,12 +125,14 @@ def _open(overrides: Sequence[str], run: Run) -> tuple[DataLoaders, TrainStep]:
     loaders = open_loaders(config, world)
     # Nothing is trained here, so a copy in another layout will do.
     trained_on = DataIdentity.of(run)
-    here = DataIdentity(len(loaders.data.train), len(loaders.data.val), loaders.data.classes, trained_on.fingerprint)
+    here = dataclasses.replace(DataIdentity.of_dataset(loaders.data), fingerprint=trained_on.fingerprint)
     if here != trained_on:
         raise UserError(
             f"{config.data.root or config.data.name} is not the data of {run.folder}: "
             f"{here.difference_from(trained_on)}. Point data.root at the same dataset."
         )
+    if trace and loaders.data.trace:
+        loaders = open_loaders(config, world, without_known(loaders.data, trace, config.data))
     if is_renamed and loaders.data.val_fingerprint != run.metadata["val_fingerprint"]:
         raise UserError(
             f"{config.data.root} does not hold the validation images of {run.folder}. "

@@ -25,6 +25,7 @@ from halfstep.engine.runtime.errors import UserError, file_errors
 from halfstep.engine.runtime.files import atomic_write, to_json, write_text
 from halfstep.scripts.parity.arms import Arm, has_fused_ops, known_beforehand
 from halfstep.scripts.parity.eligibility import DataIdentity, require_eligible
+from halfstep.scripts.parity.inputs import require_same_inputs
 from halfstep.scripts.parity.matching import Pair, before_it_existed, listed, mismatches, pair_by_seed
 from halfstep.scripts.parity.statistics import FEWEST_SEEDS
 from halfstep.scripts.processes import ROOT, Process, python
@@ -72,8 +73,7 @@ class Study:
         """Finds mistakes in either arm's data and batch size now, and not after the other arm's run."""
         for config in self.configs.values():
             loaders = open_loaders(config, DistributedContext(torch.device("cpu"), size=self.ranks))
-        data = loaders.data
-        return DataIdentity(len(data.train), len(data.val), data.classes, data.fingerprint)
+        return DataIdentity.of_dataset(loaders.data)
 
     def complete(self, dataset: DataIdentity, lock: int) -> tuple[Plan, list[Pair]]:
         plan = self._agree_on_plan(dataset)
@@ -166,6 +166,8 @@ class Study:
                 return changes
             if run.finished and DataIdentity.of(run) != dataset:
                 return [f"other data: {DataIdentity.of(run).difference_from(dataset)}"]
+            if run.finished and seed == self.seeds.start:  # the later ones were trained after this very check
+                require_same_inputs(run, self.configs[arm])
         return []
 
 

@@ -17,6 +17,7 @@ from PIL import Image
 from halfstep.engine.config.cli import load_config
 from halfstep.engine.config.keys import settings_of
 from halfstep.engine.config.overrides import as_override
+from halfstep.engine.loading.loaders import DataLoaders
 from halfstep.engine.runtime.errors import UserError
 from halfstep.scripts.parity import main, report
 from halfstep.scripts.parity.arms import Arm
@@ -171,6 +172,25 @@ def test_a_study_keeps_only_the_last_weights_of_the_runs_that_it_trains(study, t
     assert main([f"--dir={tmp_path / 'verdict'}", "--runs", str(folder)]) == 4
     assert files_in(whole) == before
     assert os.listdir(folder / BASELINE / "seed_2" / "checkpoints") == ["last.pt"]
+
+
+@pytest.mark.sweep
+def test_both_arms_are_scored_without_a_teachers_images_and_another_teacher_is_refused(
+    tiny, root, folder, tmp_path, monkeypatch
+):
+    teacher = tmp_path / "teacher"
+    train(*tiny, f"run.dir='{teacher}'", "train.max_steps=1")
+    shutil.move(root / "train/red/red0.jpg", root / "val/red/moved.jpg")
+    train_in_this_process(monkeypatch)
+    scored, validate = [], DataLoaders.validate
+    monkeypatch.setattr(DataLoaders, "validate", lambda *args: scored.append(len(args[0].data.val)) or validate(*args))
+    arguments = ["--skip-audit", "--seeds=1", *tiny, f"data.root='{root}'", "precision=fp32", "train.max_steps=1"]
+    arguments += ["--baseline=distill.teacher=null", f"--candidate=distill.teacher={teacher}/checkpoints/last.pt"]
+    assert main(arguments) == main(arguments) == 4
+    assert scored[-2:] == [13, 13]
+    train(*tiny, f"run.dir='{teacher}'", "train.max_steps=2")
+    with pytest.raises(UserError, match=r"(?s)holds a run with the teacher that .* another --dir"):
+        main(arguments)
 
 
 def test_a_study_is_found_again_in_a_default_folder_of_another_digest(study, tmp_path, monkeypatch, capsys):
