@@ -124,7 +124,7 @@ def _one_hot_labels(columns: dict[str, list[str]]) -> list[str]:
 
 def _check_no_splits(header: Header, column: int, cells: set[str], path: Path) -> None:
     splits = {SPLIT_WORDS.get(cell.lower().removesuffix("_set")) for cell in cells} - {None}
-    if "train" in splits:  # then `PublicTest` is one too
+    if "train" in splits and all(split_mentioned(cell) for cell in cells if cell):  # as `PublicTest` does
         splits |= set(map(split_mentioned, cells)) - {None}
     if not (header.splits or header.reading.split_column) and (len(splits) > 1 or "test" in splits):
         name = header.names[column]

@@ -41,7 +41,7 @@ def copies_among(val_set: Any, train_set: Any, cache: Path) -> np.ndarray:
 
 
 def files_behind(dataset: Any) -> Split | None:
-    """If every item is a file of an ImageFolder, and it is no benchmark, which keeps its protocol."""
+    """If every item is a file of an ImageFolder, and it is no benchmark, which keeps its protocol. Each label is 0."""
     return None if _is_benchmark(dataset) else _files(list(_items(dataset)))
 
 
@@ -86,8 +86,7 @@ def _files(items: list[_Item]) -> Split | None:
     if not all(isinstance(dataset, DatasetFolder) for dataset, _ in items):
         return None
     paths = Strings.of(os.path.abspath(dataset.samples[index][0]) for dataset, index in items)
-    labels = np.array([dataset.samples[index][1] for dataset, index in items], np.int64)
-    places = np.full(len(items), np.array(OWN_FILE, PLACE))
+    labels, places = np.zeros(len(items), np.int64), np.full(len(items), np.array(OWN_FILE, PLACE))
     return Split.of(Path(items[0][0].root).absolute(), paths, labels, places, Strings.of([]))
 
 

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 from torch.utils.data import Subset
 
+from halfstep.data.index import Split
 from halfstep.data.indexing.contents import Contents
 from halfstep.data.indexing.trace import Trace
 from halfstep.data.sampler import Request
@@ -90,7 +91,7 @@ def dataset_of(parts: OwnParts, data: DataConfig, augment: AugmentConfig, *, nee
     classes = classes or [str(label) for label in range(int(np.max(known)) + 1)]  # type: ignore[arg-type]
     refuse_blank_files(train_set, cache_folder())
     seen = copies_among(val_set, train_set, cache_folder())
-    trace = _trace_of(train_set, val_set, seen)
+    trace = _trace_of(train_set, val_set, known, seen)
     if seen.any():
         val_set = Subset(val_set, unseen_samples(seen, "item 0 of val_set").tolist())
     augmented, cropped = images_of(None, None, data, augment)
@@ -101,11 +102,15 @@ def dataset_of(parts: OwnParts, data: DataConfig, augment: AugmentConfig, *, nee
     return Dataset(description, classes, train, val, train_print, val_print, known, trace, int(seen.sum()))
 
 
-def _trace_of(train_set: Any, val_set: Any, is_copy: np.ndarray) -> dict[str, torch.Tensor] | None:
+def _trace_of(
+    train_set: Any, val_set: Any, labels: np.ndarray | None, is_copy: np.ndarray
+) -> dict[str, torch.Tensor] | None:
     """Only files can be recognised in another dataset."""
     train, val = files_behind(train_set), files_behind(val_set)
     if not (train and val):
         return None
+    if labels is not None:
+        train = Split.of(train.root, train.names, labels, train.places, train.archives)
     copies = Contents(val, cache_folder()).records(np.flatnonzero(is_copy))
     return as_saved(Trace.of(train, None, cache_folder()).knowing(copies))
 

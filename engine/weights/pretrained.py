@@ -27,7 +27,8 @@ def follow_initial_weights(
     the first one set itself, so that the value is the one that a new run would have.
     """
     keys = left_to_weights(config, given)
-    if saved and set(keys) <= set(saved["inputs"].get("left_to_weights", keys)):
+    dropped = sorted(set(keys) - set(saved["inputs"].get("left_to_weights", keys))) if saved else []
+    if saved and not dropped:
         stored = flatten(typed(saved["config"]))
         return updated(config, {key: stored[key] for key in keys}), None
     if not config.model.weights:
@@ -37,7 +38,13 @@ def follow_initial_weights(
                 "model.weights=hf:timm/resnet50.a1_in1k. To train from scratch, choose another recipe."
             )
         return config, None
-    weights = world.on_main(lambda: weights_of(config, given))
+    try:
+        weights = world.on_main(lambda: weights_of(config, given))
+    except UserError as error:
+        if not dropped:
+            raise
+        advice = f"To resume without the weights, give {', '.join(dropped)} as the run's first command did."
+        raise UserError(f"{error}\n{advice}") from error
     return settle(_with_settings_of(weights, config, keys)), None if saved else weights
 
 

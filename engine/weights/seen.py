@@ -91,7 +91,8 @@ def without_seen(
     if earlier := trace_of(saved):
         trace = trace.after(earlier)
         data = world.on_all(partial(without_known, data, trace, config))
-    for weights in sources:
+    is_known = saved and saved["val_fingerprint"] == data.val_fingerprint  # so the sources' data need not be opened
+    for weights in [] if is_known else sources:
         if earlier := trace_of(weights.run):
             trace = trace.after(earlier)
         if weights.run and not has_protocol(config):

@@ -1,5 +1,7 @@
 """Checks a study's finished run as the trainer would on a resume, so that it never answers for other files."""
 
+from contextlib import suppress
+
 import torch
 
 from halfstep.engine.checkpoints.resume import has_other_validation_set
@@ -25,11 +27,16 @@ def require_same_inputs(run: Run, wanted: Config) -> None:
     paths = {"data.root": wanted.data.root, "distill.teacher": wanted.distill.teacher}
     config, world = updated(typed(saved["config"]), paths), DistributedContext(torch.device("cpu"))
     data = without_seen(open_dataset(config.data, config.augment, pinned=False), config.data, [], saved, world)
-    teacher = open_teacher(config, data.classes) if config.distill.teacher else None
+    teacher = None
+    with suppress(UserError):  # a finished run needs none, so one that is gone is not compared
+        teacher = open_teacher(config, data.classes) if config.distill.teacher else None
+    if not teacher:
+        saved["inputs"]["teacher"] = None
     loaders, advice = open_loaders(config, world, data), "Put that back as it was, or choose another --dir."
     try:
         inputs = checked_inputs(loaders, Start(config, data, saved, None, teacher), None, run.folder)
     except UserError as error:
         raise UserError(f"{str(error).splitlines()[0]}\n{advice}") from error
-    if has_other_validation_set(saved, data, inputs):
+    may_be_repaired = bool(saved["damaged"]["val"])  # as the evaluator asks
+    if not may_be_repaired and has_other_validation_set(saved, data, inputs):
         raise UserError(f"{run.folder} holds a run with other validation images.\n{advice}")

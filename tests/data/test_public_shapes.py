@@ -447,6 +447,17 @@ SHAPES = {
         HOLD_OUT,
         (KINDS, 6, 3),
     ),
+    "a column of objects": (
+        FLAT
+        | {
+            "labels.csv": "file,label,object\n"
+            + lines("{n},{name},train", TRAIN[:5])
+            + lines("{n},{name},test tube", TRAIN[5:7])
+            + lines("{n},{name},bay", TRAIN[7:])
+        },
+        HOLD_OUT,
+        (KINDS, 6, 3),
+    ),
     "a test folder among the rows": (
         FLAT
         | images("images_test/{n}.jpg", TEST)

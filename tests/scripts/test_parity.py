@@ -191,6 +191,20 @@ def test_both_arms_are_scored_without_a_teachers_images_and_another_teacher_is_r
     train(*tiny, f"run.dir='{teacher}'", "train.max_steps=2")
     with pytest.raises(UserError, match=r"(?s)holds a run with the teacher that .* another --dir"):
         main(arguments)
+    shutil.rmtree(teacher)
+    assert main(arguments) == 4
+
+
+@pytest.mark.sweep
+def test_a_study_is_scored_once_its_damaged_validation_images_are_repaired(tiny, root, photos, monkeypatch):
+    for name in ("red0.jpg", "red1.jpg", "red2.jpg"):
+        (root / "val/red" / name).write_bytes(b"damaged")
+    train_in_this_process(monkeypatch)
+    arguments = ["--skip-audit", "--seeds=1", *tiny, f"data.root='{root}'", "precision=fp32", "train.max_steps=1"]
+    with pytest.raises(UserError, match="Repair them"):
+        main([*arguments, "data.max_damaged=0.5"])
+    shutil.copytree(photos / "val", root / "val", dirs_exist_ok=True)
+    assert main([*arguments, "data.max_damaged=0.5"]) == 4
 
 
 def test_a_study_is_found_again_in_a_default_folder_of_another_digest(study, tmp_path, monkeypatch, capsys):

@@ -86,6 +86,9 @@ def test_a_setting_that_is_dropped_goes_back_to_the_weights_and_is_compared(sett
     assert engine.train([*tuning, "data.mean=[0,0,0]"]) == result  # the weights leave it bilinear
     with pytest.raises(engine.UserError, match=r"data\.mean was \[0.0, 0.0, 0.0\] and is now None"):
         engine.train(tuning)
+    (tmp_path / "weights.pt").unlink()
+    with pytest.raises(engine.UserError, match=r"give data\.interpolation, data\.mean as the run's first command did"):
+        engine.train(tuning)
 
 
 def test_corrected_class_names_are_another_experiment(settings, tmp_path):
