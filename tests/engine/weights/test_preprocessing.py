@@ -9,9 +9,7 @@ import torch
 from PIL import Image
 
 from halfstep.data.augment.crops import MEAN
-from halfstep.engine.config.cli import load_config
 from halfstep.engine.runtime.errors import UserError
-from halfstep.engine.training.run import dry_run
 from halfstep.engine.weights import open_weights
 from halfstep.scripts import export
 from halfstep.scripts.parity.scoring import Evaluator
@@ -93,7 +91,7 @@ def test_fine_tuning_takes_the_weights_mean_and_resumes_without_them(small_resne
     stated, bare = stating_a_mean(tmp_path / "weights"), saved(random_state(), tmp_path / "bare.pt")
     train(*settings, f"model.weights='{stated}'", "train.max_steps=1")
     shutil.rmtree(stated)
-    dry_run(load_config([*settings, f"model.weights='{stated}'"]))
+    train(*settings, f"model.weights='{stated}'", "run.dry=true")
     resumed = train(*settings, f"model.weights='{stated}'")
     told = train(*settings, f"model.weights='{bare}'", STATISTICS[0], f"run.dir='{tmp_path / 'told'}'")
     assert resumed["loss"] == told["loss"]
