@@ -105,6 +105,7 @@ def test_the_command_line_and_a_run_older_than_the_keys_keep_their_mean(small_re
     train(*settings, "train.max_steps=1", "data.mean=[0.485,0.456,0.406]")
     older = checkpoint_of(tmp_path / "run")
     assert [older["config"]["data"].pop(key) for key in ("mean", "std", "fit")] == [list(MEAN), None, "crop"]
+    del older["inputs"]  # which no such run has
     saved(older, tmp_path / "run/checkpoints/last.pt")
     train(*settings, "train.max_steps=2")
     assert open_weights(str(tmp_path / "run/checkpoints/last.pt")).preprocessing.mean == MEAN
