@@ -57,7 +57,7 @@ def settle_start(
     if saved:
         config = without_newer_settings(config, given, saved)
     undecided = left_to_weights(config, given)
-    config, weights = follow_initial_weights(config, given, saved, world)
+    config, weights = follow_initial_weights(config, given, undecided, saved, world)
     config = follow_run(config, given, len(data.train))
     world.on_main(lambda: _check_timm_model(config, weights))
     if saved:

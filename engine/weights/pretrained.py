@@ -10,7 +10,7 @@ from halfstep.engine.checkpoints.checkpoint import Checkpoint
 from halfstep.engine.config import MIN_IMAGE_SIZE, OWN_MODEL, Config
 from halfstep.engine.config.checks import settle
 from halfstep.engine.config.keys import flatten, typed, updated
-from halfstep.engine.config.recipe import default_resize, left_to_weights
+from halfstep.engine.config.recipe import default_resize
 from halfstep.engine.runtime.distributed import DistributedContext
 from halfstep.engine.runtime.errors import UserError
 from halfstep.engine.weights.classes import UnclearClasses, match_classes
@@ -19,14 +19,13 @@ from halfstep.models.weights import load_into
 
 
 def follow_initial_weights(
-    config: Config, given: Collection[str], saved: Checkpoint | None, world: DistributedContext
+    config: Config, given: Collection[str], keys: Collection[str], saved: Checkpoint | None, world: DistributedContext
 ) -> tuple[Config, Weights | None]:
-    """`config` with what the weights bring, and those weights. All ranks call this together.
+    """`config` with what the weights bring for `keys`, and those weights. All ranks call this together.
 
     A resumed run takes the values that it began with. It reads the weights only if this command leaves them a key that
     the first one set itself, so that the value is the one that a new run would have.
     """
-    keys = left_to_weights(config, given)
     dropped = sorted(set(keys) - set(saved["inputs"].get("left_to_weights", keys))) if saved else []
     if saved and not dropped:
         stored = flatten(typed(saved["config"]))
