@@ -227,14 +227,19 @@ def _classes_in(file: str, outputs: int) -> list[str]:
     return classes
 
 
+def is_missing(source: str) -> bool:
+    """Whether it is a path at which there is nothing."""
+    return not (source.startswith(("hf:", "torchvision:")) or Path(os.path.expanduser(source)).exists())
+
+
 def _locate(source: str, architecture: str) -> tuple[Path, Description | None]:
     if source.startswith("hf:"):
         return from_hub(source.removeprefix("hf:")), None
     if source.startswith("torchvision:"):
         return from_torchvision(source.removeprefix("torchvision:"), architecture)
-    path = Path(os.path.expanduser(source))
-    if not path.exists():
+    if is_missing(source):
         raise UserError(
             f"there is no file {printable(source)}. Weights are a file, hf:OWNER/NAME or torchvision:IMAGENET1K_V2."
         )
+    path = Path(os.path.expanduser(source))
     return weights_in(path) if path.is_dir() else path, None

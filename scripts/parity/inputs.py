@@ -1,7 +1,5 @@
 """Checks a study's finished run as the trainer would on a resume, so that it never answers for other files."""
 
-from contextlib import suppress
-
 import torch
 
 from halfstep.engine.checkpoints.resume import has_other_validation_set
@@ -15,6 +13,7 @@ from halfstep.engine.runtime.errors import UserError
 from halfstep.engine.training.inputs import checked_inputs
 from halfstep.engine.training.setup import Start
 from halfstep.engine.weights.seen import without_seen
+from halfstep.engine.weights.sources import is_missing
 from halfstep.engine.weights.teacher import open_teacher
 from halfstep.scripts.runs import Run
 
@@ -27,10 +26,9 @@ def require_same_inputs(run: Run, wanted: Config) -> None:
     paths = {"data.root": wanted.data.root, "distill.teacher": wanted.distill.teacher}
     config, world = updated(typed(saved["config"]), paths), DistributedContext(torch.device("cpu"))
     data = without_seen(open_dataset(config.data, config.augment, pinned=False), config.data, [], saved, world)
-    teacher = None
-    with suppress(UserError):  # a finished run needs none, so one that is gone is not compared
-        teacher = open_teacher(config, data.classes) if config.distill.teacher else None
-    if not teacher:
+    source = config.distill.teacher
+    teacher = open_teacher(config, data.classes) if source and not is_missing(source) else None
+    if not teacher:  # a finished run needs none, so one that is gone is not compared
         saved["inputs"]["teacher"] = None
     loaders, advice = open_loaders(config, world, data), "Put that back as it was, or choose another --dir."
     try:

@@ -191,6 +191,9 @@ def test_both_arms_are_scored_without_a_teachers_images_and_another_teacher_is_r
     train(*tiny, f"run.dir='{teacher}'", "train.max_steps=2")
     with pytest.raises(UserError, match=r"(?s)holds a run with the teacher that .* another --dir"):
         main(arguments)
+    (teacher / "checkpoints/last.pt").write_bytes(b"no weights")
+    with pytest.raises(UserError, match="is cut short"):
+        main(arguments)
     shutil.rmtree(teacher)
     assert main(arguments) == 4
 
